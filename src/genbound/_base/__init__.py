@@ -1,0 +1,1 @@
+"""Errors, checks, files and progress: what every other package needs."""

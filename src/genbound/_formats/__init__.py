@@ -1,0 +1,1 @@
+"""Readers of models, and the ONNX writer."""

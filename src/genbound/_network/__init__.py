@@ -1,0 +1,1 @@
+"""The graph of a model, the same whatever framework it came from."""

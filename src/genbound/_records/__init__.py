@@ -1,0 +1,1 @@
+"""Plain frozen records: what the theorems read and what results store."""

@@ -1,0 +1,107 @@
+"""What `analyze` and `norms` store."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from genbound._records.bound import Bound
+from genbound._records.note import Note
+from genbound._records.stored import Stored
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One affine layer, with its operator norm at its real input size."""
+
+    name: str
+    kind: str
+    inputs: int
+    outputs: int
+    parameters: int
+    norm_upper: float
+    norm_lower: float
+    singular_values: tuple[float, ...] = ()
+    """Estimates, for drawing: evenly spaced in rank, from the largest to the smallest."""
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Errors on one sample. A tie is an error."""
+
+    n: int
+    errors: int
+
+
+@dataclass(frozen=True)
+class ClassBound:
+    """The held-out bound on the error among the examples of one class."""
+
+    label: str
+    n: int
+    errors: int
+    value: float
+    delta: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The bound that the first sentence and `--require` read. It holds at `delta`."""
+
+    bound: str
+    value: float
+    delta: float
+
+
+@dataclass(frozen=True)
+class Margins:
+    """The distribution of the training margins."""
+
+    quantiles: tuple[float, ...]
+    """At evenly spaced levels from 0 to 1."""
+    log10_spectral_complexity: float | None
+    log10_normalizer: float | None
+    """Margins over this, the spectral complexity times ‖X‖_F / n, are the normalised margins."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormsRecord(Stored):
+    """The operator norms of a network's layers, and its Lipschitz bound."""
+
+    kind: ClassVar[str] = "norms"
+    format: ClassVar[int] = 1
+
+    genbound_version: str
+    model: str
+    input_shape: tuple[int, ...]
+    layers: tuple[Layer, ...]
+    lipschitz_upper: float | None
+    log10_lipschitz_upper: float | None
+    warnings: tuple[Note, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnalysisRecord(Stored):
+    """Every bound that applies to one model and its data."""
+
+    kind: ClassVar[str] = "analysis"
+    format: ClassVar[int] = 1
+
+    genbound_version: str
+    model: str
+    delta: float
+    classes: int
+    verdict: Verdict | None
+    """`None` where no bound applies."""
+    baseline_error: float
+    """The error of always guessing the commonest class, on the verdict's sample."""
+    train: Counts | None
+    holdout: Counts | None
+    per_class: tuple[ClassBound, ...]
+    layers: tuple[Layer, ...]
+    lipschitz_upper: float | None
+    log10_lipschitz_upper: float | None
+    margins: Margins | None
+    bounds: dict[str, Bound]
+    not_applicable: dict[str, str]
+    assumptions: tuple[Note, ...]
+    """Those that all bounds share. Each bound lists its own besides."""
+    warnings: tuple[Note, ...]

@@ -1,0 +1,38 @@
+"""The result of one theorem."""
+
+from dataclasses import dataclass, field
+
+from genbound._records.note import Note
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Points of a curve, both coordinates as base-10 logarithms."""
+
+    log10_x: tuple[float, ...]
+    log10_y: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """With probability 1 − `delta` over the sample, the true error is at most `value`."""
+
+    value: float
+    """Optimised over the theorem's free numbers, and capped at 1."""
+    delta: float
+    vacuous: bool
+    """Whether `value` is no better than guessing, 1 − 1/k."""
+    log10_uncapped: float | None
+    """The bound at the median margin and the largest input norm, which compares networks."""
+    log10_samples_needed: float | None
+    """The least n at which the bound would beat guessing; `None` if no n does."""
+    terms: dict[str, float | None] = field(default_factory=dict)
+    assumptions: tuple[Note, ...] = ()
+    log10_factors: dict[str, float] = field(default_factory=dict)
+    """Named factors whose product is the complexity term of the uncapped bound."""
+    layer_shares: tuple[float, ...] = ()
+    """Each affine layer's share of that term. They sum to one."""
+    by_gamma: Curve | None = None
+    """The uncapped bound against γ."""
+    by_samples: Curve | None = None
+    """The uncapped bound against n, with the network and its margins held fixed."""

@@ -1,0 +1,102 @@
+"""All that the theorems need to know of a network and a sample."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """The counts of one use of an affine layer. A shared layer has one for each use."""
+
+    inputs: int
+    """Columns of the unrolled matrix, the bias not counted."""
+    outputs: int
+    """Rows of the unrolled matrix: `channels * positions`."""
+    channels: int
+    groups: int
+    positions: int
+    """Places at which the layer is applied to one example, with or without a bias."""
+    overlap: int
+    """The most times that one input value appears in all patches together."""
+    has_bias: bool
+    parameters: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """One node of the graph. The fields after `layer` describe `fixed` steps."""
+
+    name: str
+    kind: Literal["input", "affine", "fixed", "sum", "concat"]
+    inputs: tuple[int, ...]
+    """Indices of earlier steps. One may stand twice, as in `x + x`."""
+    size: int
+    """Scalars in its output, for one example."""
+    layer: LayerShape | None = None
+    lipschitz: float = 1.0
+    offset: float = 0.0
+    """An upper bound on ‖φ(0)‖."""
+    sign_tests: int | None = 0
+    """Sign tests per example: 0 if the step is linear, `None` if not piecewise linear."""
+    homogeneous: bool = True
+    """Whether φ(cx) = cφ(x) for every c > 0."""
+    elementwise: bool = False
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A network without its weights, in topological order: the input first, the logits last."""
+
+    steps: tuple[Step, ...]
+
+    @property
+    def layers(self) -> tuple[LayerShape, ...]:
+        """The affine layers, in order."""
+        return tuple(step.layer for step in self.steps if step.layer is not None)
+
+    @property
+    def outputs(self) -> int:
+        """The number of logits. One output f stands for the logits (0, f)."""
+        return self.steps[-1].size
+
+    @property
+    def classes(self) -> int:
+        """The number of classes."""
+        return max(2, self.outputs)
+
+
+@dataclass(frozen=True)
+class LayerNorms:
+    """Upper bounds on the norms of one affine layer. W and b are unrolled, W⁰ is the reference."""
+
+    spectral: float
+    """‖W‖₂."""
+    bias: float
+    """‖b‖."""
+    frobenius: float
+    """‖W‖_F."""
+    augmented: float
+    """‖[[W, b], [0, 1]]‖₂, or ‖[W, b]‖₂ for the last layer. `spectral` if no layer has a bias."""
+    distance: float
+    """The Euclidean distance of the parameters (kernel and bias, not unrolled) from W⁰'s."""
+    row_distance: float
+    """The sum over rows of the Euclidean norm of that row of [W − W⁰, b − b⁰]."""
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """A trained network and its training sample, as the theorems see them."""
+
+    graph: Graph
+    norms: tuple[LayerNorms, ...]
+    """One for each of `graph.layers`."""
+    margins: NDArray[np.float64]
+    """A lower bound on each example's margin."""
+    input_norms: NDArray[np.float64]
+    """An upper bound on each example's Euclidean norm, at the graph's input."""
+    head_difference: float | None = None
+    """If two logits come straight from a dense layer: the norm of the difference of its two
+    rows, the bias included."""
