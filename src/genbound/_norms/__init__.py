@@ -1,0 +1,1 @@
+"""Operator norms of dense and convolutional layers: tensors in, a proven interval out."""
