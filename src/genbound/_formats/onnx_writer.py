@@ -1,0 +1,130 @@
+"""The one ONNX writer: a module becomes a file that takes the data as stored."""
+
+import copy
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from genbound._base.errors import blame
+from genbound._base.version import __version__
+
+PREPROCESSED = "genbound_preprocessed"
+
+
+class Declared(Protocol):
+    """Preprocessing that the user declared fixed in advance: `(x·scale − mean)/std`."""
+
+    @property
+    def scale(self) -> float: ...
+    @property
+    def mean(self) -> Any: ...
+    @property
+    def std(self) -> Any: ...
+    @property
+    def is_identity(self) -> bool: ...
+
+
+def to_onnx(
+    module: nn.Module,
+    input_shape: Sequence[int],
+    *,
+    preprocessing: Declared | None = None,
+    classes: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+) -> bytes:
+    """`module` in eval mode as ONNX, from `input` (float32, any batch size) to `logits`.
+
+    BatchNorm stays unfolded and weights keep their names, so that a model and its initialisation
+    give the same graph. Unless it is the identity, `preprocessing` becomes the first three nodes,
+    Mul, Sub and Div, which end in the tensor `PREPROCESSED`. Readers take those as fixed in
+    advance: whatever was fitted to the sample belongs in `module`.
+    """
+    model = _export(module, tuple(input_shape))
+    metadata: dict[str, Any] = {}
+    if preprocessing is not None and not preprocessing.is_identity:
+        values = {
+            "scale": float(preprocessing.scale),
+            "mean": np.ravel(preprocessing.mean).tolist(),
+            "std": np.ravel(preprocessing.std).tolist(),
+        }
+        _prepend(model.graph, values, len(input_shape))
+        metadata["genbound.preprocessing"] = values
+    if classes is not None:
+        metadata["genbound.classes"] = list(classes)
+    if columns is not None:
+        metadata["genbound.columns"] = list(columns)
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
+    model.producer_name, model.producer_version = "genbound", __version__
+    return model.SerializeToString()
+
+
+def _export(module: nn.Module, input_shape: tuple[int, ...]) -> onnx.ModelProto:
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+    from onnxscript import optimizer
+
+    with blame("Cannot write the model as ONNX"), _quiet():
+        program = torch.onnx.export(
+            copy.deepcopy(module).to("cpu", torch.float32).eval(),
+            (torch.zeros(2, *input_shape),),
+            input_names=["input"],
+            output_names=["logits"],
+            dynamic_shapes=({0: "batch"},),
+            opset_version=18,
+            optimize=False,  # The optimiser folds BatchNorm and merges equal weights.
+            verbose=False,
+        )
+        assert program is not None
+        optimizer.fold_constants(program.model)
+        weights = module.state_dict()
+        for node in program.model.graph:
+            if node.op_type == "Conv" and len(node.inputs) == 3:
+                bias = node.inputs[2]
+                made_up = bias and bias.name not in weights and bias.const_value
+                if made_up and not made_up.numpy().any():  # The exporter's stand-in for no bias.
+                    node.replace_input_with(2, None)
+        optimizer.remove_unused_nodes(program.model)
+        ClearMetadataAndDocStringPass()(program.model)  # Stack traces, with this machine's paths.
+        model: onnx.ModelProto = program.model_proto
+    graph = model.graph
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        del value.metadata_props[:]
+    return model
+
+
+def _prepend(graph: onnx.GraphProto, values: dict[str, Any], rank: int) -> None:
+    source = graph.input[0].name
+    for node in graph.node:
+        node.input[:] = [PREPROCESSED if name == source else name for name in node.input]
+    stages = (
+        ("Mul", "scale", "genbound_scaled"),
+        ("Sub", "mean", "genbound_centred"),
+        ("Div", "std", PREPROCESSED),
+    )
+    for index, (operation, key, output) in enumerate(stages):
+        constant = np.asarray(values[key], np.float32)
+        shape = () if constant.size == 1 else (-1,) + (1,) * (rank - 1)
+        name = f"genbound_{key}"
+        graph.initializer.append(onnx.numpy_helper.from_array(constant.reshape(shape), name))
+        graph.node.insert(index, onnx.helper.make_node(operation, [source, name], [output], output))
+        source = output
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence the exporter's remarks on packages and deprecations, which users cannot act on."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

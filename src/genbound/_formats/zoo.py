@@ -1,0 +1,199 @@
+"""The ARCH grammar: `linear`, `mlp`, `mlp:600,600`, `cnn`, `cnn:32,64` and `file.py:factory`."""
+
+import copy
+import math
+import runpy
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from genbound._base.errors import InputError, blame, check_choice
+from genbound._base.files import existing
+
+_DEFAULT_WIDTHS = {"linear": (), "mlp": (256, 256), "cnn": (32, 64, 64)}
+_CNN_HEAD = 128
+_RANDOM_STATE = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Arch:
+    """A parsed ARCH. `family` is linear, mlp, cnn or factory; `widths` is `None` if left out."""
+
+    family: str
+    widths: tuple[int, ...] | None = None
+    file: str = ""
+    factory: str = ""
+
+
+def parse(arch: str) -> Arch:
+    """Read an ARCH, without running anything.
+
+    >>> parse("mlp:600,600").widths
+    (600, 600)
+    """
+    file, _, factory = arch.rpartition(":")
+    if file.endswith(".py"):
+        return Arch("factory", file=file, factory=factory)
+    if arch.endswith(".py"):
+        raise InputError(f"Name the function that builds the model too: {arch}:factory.")
+    family, colon, listed = arch.partition(":")
+    check_choice("architecture", family, [*_DEFAULT_WIDTHS, "file.py:factory"])
+    if not colon:
+        return Arch(family)
+    widths = [width.strip() for width in listed.split(",")]
+    if family == "linear" or not all(width.isdecimal() and int(width) for width in widths):
+        raise InputError(
+            f"Cannot read the architecture {arch!r}. Widths are positive whole numbers after mlp "
+            "or cnn, as in mlp:600,600."
+        )
+    return Arch(family, tuple(map(int, widths)))
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
+    """Seed torch's generators inside the block, and put them back after it.
+
+    Initialisers and dropout take no generator, so threads take turns at the global one.
+    """
+    place = torch.device(device)
+    gpus = [place] if place.type == "cuda" else []
+    with _RANDOM_STATE, torch.random.fork_rng(gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+def build(
+    arch: str,
+    input_shape: Sequence[int],
+    classes: int,
+    *,
+    features: str | None = None,
+    bias: bool = True,
+    normalize: bool = False,
+    seed: int = 0,
+) -> nn.Module:
+    """A new model with `classes` outputs, initialised from `seed` and from no data.
+
+    Fixed `features` come first, then per-example normalisation if asked for, then the layers. A
+    factory takes no arguments, and its model is returned with the weights that it was given.
+    """
+    parsed = parse(arch)
+    shape = tuple(input_shape)
+    front: OrderedDict[str, nn.Module] = OrderedDict()
+    if features is not None:
+        from genbound._formats.features import build_features
+
+        front["features"] = build_features(features, shape, seed)
+        with torch.no_grad():
+            shape = tuple(front["features"](torch.zeros(2, *shape)).shape[1:])
+    if normalize:
+        from genbound._network.normalize import Normalize
+
+        front["normalize"] = Normalize()
+    with seeded(seed), blame(f"Cannot build {arch}"):
+        if parsed.family == "factory":
+            if not bias:
+                raise InputError(f"--no-bias cannot change {arch}: leave the biases out there.")
+            model = _from_factory(parsed)
+            return nn.Sequential(OrderedDict(front, model=model)) if front else model
+        widths = parsed.widths or _DEFAULT_WIDTHS[parsed.family]
+        family = _cnn if parsed.family == "cnn" else _mlp
+        return nn.Sequential(OrderedDict([*front.items(), *family(shape, widths, classes, bias)]))
+
+
+def reinitialize(module: nn.Module, seed: int) -> nn.Module:
+    """A copy of `module` on the CPU in float32, whose parameters depend on `seed` alone.
+
+    Each layer resets itself, BatchNorm's statistics included. A parameter that no layer resets is
+    drawn as a dense weight would be, or is 0 for a shift and 1 for a scale. `kept_buffers` names
+    what is carried over.
+    """
+    with blame("Cannot copy the model"):
+        fresh = copy.deepcopy(module).to("cpu", torch.float32)
+    with seeded(seed), torch.no_grad():
+        for name, parameter in fresh.named_parameters():
+            parameter.grad = None
+            if parameter.ndim > 1:
+                nn.init.kaiming_uniform_(parameter, a=math.sqrt(5))
+            else:
+                parameter.fill_(0 if name.endswith(("bias", "beta", "shift")) else 1)
+        for layer in fresh.modules():
+            if callable(reset := getattr(layer, "reset_parameters", None)):
+                reset()
+    return fresh
+
+
+def kept_buffers(module: nn.Module) -> tuple[str, ...]:
+    """The buffers that `reinitialize` leaves as they are, which may have been fitted to data."""
+    return tuple(
+        name
+        for path, layer in module.named_modules()
+        if not hasattr(layer, "reset_running_stats")
+        for name, _ in layer.named_buffers(path, recurse=False)
+    )
+
+
+def _from_factory(arch: Arch) -> nn.Module:
+    names = runpy.run_path(str(existing(arch.file)))
+    if not callable(names.get(arch.factory)):
+        raise InputError(f"{arch.file} defines no function or class named {arch.factory!r}.")
+    model = names[arch.factory]()
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"{arch.file}:{arch.factory} returned a {type(model).__name__}, not an nn.Module."
+        )
+    return model
+
+
+def _mlp(
+    shape: tuple[int, ...], widths: tuple[int, ...], outputs: int, bias: bool
+) -> Iterator[tuple[str, nn.Module]]:
+    yield "flatten", nn.Flatten()
+    size = math.prod(shape)
+    for index, width in enumerate(widths, 1):
+        yield f"fc{index}", nn.Linear(size, width, bias)
+        yield f"relu{index}", nn.ReLU()
+        size = width
+    yield f"fc{len(widths) + 1}", nn.Linear(size, outputs, bias)
+
+
+def _cnn(
+    shape: tuple[int, ...], widths: tuple[int, ...], outputs: int, bias: bool
+) -> Iterator[tuple[str, nn.Module]]:
+    """3 × 3 convolutions, pooled down to under 8 × 8, then one hidden dense layer.
+
+    BatchNorm supplies the convolutions' biases, so a network without biases has none.
+    """
+    if len(shape) == 2:
+        yield "channel", nn.Unflatten(1, (1, shape[0]))
+        shape = (1, *shape)
+    if len(shape) != 3:
+        raise InputError(f"cnn needs images, but one example has shape {shape}. Use mlp.")
+    channels, height, width = shape
+    for index, filters in enumerate(widths, 1):
+        conv = nn.Conv2d(channels, filters, 3, padding=1, bias=False)
+        if channels == 1:
+            # This weight is contiguous either way, and makes every later map channels-last,
+            # which pools several times faster on a CPU.
+            conv.weight.data = conv.weight.data.to(memory_format=torch.channels_last)
+        yield f"conv{index}", conv
+        if bias:
+            yield f"norm{index}", nn.BatchNorm2d(filters)
+        if (side := min(height, width)) >= 8:
+            window = side // 8 + 1 if index == len(widths) else 2
+            yield f"pool{index}", nn.MaxPool2d(window)
+            height, width = height // window, width // window
+        yield f"conv_relu{index}", nn.ReLU()
+        channels = filters
+    for name, layer in _mlp((channels, height, width), (_CNN_HEAD,), outputs, bias):
+        yield name, layer
+        if name == "flatten":
+            yield "dropout", nn.Dropout(0.25)

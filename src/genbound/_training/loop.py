@@ -1,0 +1,204 @@
+"""The one training loop: `train`, `certify` and studies all run it."""
+
+import hashlib
+import io
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from genbound._base.errors import InputError, blame, check_choice
+from genbound._base.files import PathLike, write_file
+from genbound._base.progress import track
+from genbound._formats.zoo import seeded
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+OPTIMIZERS = ("adam", "sgd")
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "one-cycle": lambda done: min(0.04 + 4.8 * done, (1 - done) / 0.8),
+}
+
+
+class DivergedError(InputError):
+    """The loss or a weight stopped being finite."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How to optimise. `weight_decay` is decoupled under Adam; `momentum` is SGD's."""
+
+    epochs: int = 10
+    batch_size: int = 128
+    optimizer: str = "adam"
+    lr: float = 1e-3
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    schedule: str = "cosine"
+    seed: int = 0
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        check_choice("schedule", self.schedule, SCHEDULES)
+        for name, least in (("epochs", 0), ("batch_size", 1), ("seed", 0)):
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Integral) or value < least:
+                raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+        check_positive("lr", self.lr)
+        check_positive("weight_decay", self.weight_decay, or_zero=True)
+        if not 0 <= self.momentum < 1:
+            raise InputError(f"momentum must be at least 0 and below 1, not {self.momentum!r}.")
+        with blame(f"Cannot use the device {self.device!r}"):
+            torch.zeros(1, device=self.device).item()
+
+
+def check_positive(name: str, value: float, *, or_zero: bool = False) -> float:
+    """Return `value` as a float if it is finite and above zero."""
+    if isinstance(value, numbers.Real) and math.isfinite(value):  # noqa: SIM102
+        if value > 0 or (or_zero and value == 0):
+            return float(value)
+    wanted = "zero or a positive number" if or_zero else "a positive number"
+    raise InputError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def fit(
+    module: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    settings: Settings,
+    *,
+    loss: Loss | None = None,
+    groups: Iterable[dict[str, Any]] | None = None,
+    augment: Callable[[Tensor], Tensor] | None = None,
+    after_step: Callable[[], object] | None = None,
+    after_epoch: Callable[[int, float], object] | None = None,
+    checkpoint: PathLike | None = None,
+    description: str = "Training",
+    progress: bool = True,
+) -> list[float]:
+    """Train `module` in place, leave it in eval mode on the device, and return each epoch's loss.
+
+    Args:
+        module: Holds all that is learned.
+        loss: `loss(x, y)` runs the module on a batch and gives a scalar. Cross-entropy if left out.
+        groups: The optimiser's parameter groups, each with its own `lr` or `weight_decay` if
+            wanted. All trainable parameters if left out.
+        augment: Applied to each batch of `x`. It, the loss and the hooks may draw from torch's
+            global generators, which are seeded here and put back afterwards.
+        after_step: Returns `True` to stop.
+        after_epoch: Takes the epochs done and the last one's mean loss. Returns `True` to stop.
+        checkpoint: Written after each epoch, and left for the caller to remove. It is resumed only
+            by a call with the same starting weights, data, settings and `description`, so name
+            there whatever else sets the loss.
+        progress: Whether to show a bar, labelled `description`.
+    """
+    device = torch.device(settings.device)
+    identity = "" if checkpoint is None else _identity(module, x, y, settings, description)
+    module.to(device)
+    x, y = x.to(device), y.to(device)
+    optimizer = _optimizer(module, groups, settings)
+    rates = [group["lr"] for group in optimizer.param_groups]
+    history, stop = _resume(checkpoint, identity, module, optimizer)
+    # Batches of near-equal size: a last batch of one row would break BatchNorm.
+    batches = math.ceil(len(x) / settings.batch_size)
+    steps = settings.epochs * batches
+    left = range(len(history) * batches, steps)
+    counter = track(left, description) if progress else iter(left)
+
+    while len(history) < settings.epochs and not stop:
+        # A stream for each epoch makes a resumed run equal an unbroken one.
+        stream = np.random.SeedSequence([settings.seed, len(history)]).generate_state(1)[0]
+        with seeded(int(stream), device), torch.enable_grad():
+            module.train()
+            order = torch.randperm(len(x)).to(device)
+            total, seen = torch.zeros((), device=device), 0
+            for rows, step in zip(order.tensor_split(batches), counter, strict=False):
+                for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                    group["lr"] = rate * SCHEDULES[settings.schedule](step / steps)
+                inputs = x[rows] if augment is None else augment(x[rows])
+                value = loss(inputs, y[rows]) if loss else cross_entropy(module(inputs), y[rows])
+                optimizer.zero_grad()
+                value.backward()
+                optimizer.step()
+                total += value.detach() * len(rows)
+                seen += len(rows)
+                if stop := after_step is not None and after_step() is True:
+                    break
+            history.append(total.item() / seen)
+            _check_finite(module, history)
+            if after_epoch is not None and after_epoch(len(history), history[-1]) is True:
+                stop = True
+        if checkpoint is not None:
+            state = {"module": module.state_dict(), "optimizer": optimizer.state_dict()}
+            saved = io.BytesIO()
+            torch.save({"identity": identity, "history": history, "stop": stop, **state}, saved)
+            write_file(checkpoint, saved.getvalue())
+    optimizer.zero_grad()
+    module.eval()
+    return history
+
+
+def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
+    """The mean cross-entropy. One output f stands for the logits (0, f)."""
+    return nn.functional.cross_entropy(class_logits(logits), y)
+
+
+def class_logits(logits: Tensor) -> Tensor:
+    """One column for each class: a single output f becomes (0, f)."""
+    logits = logits.reshape(len(logits), -1)
+    return nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
+def _optimizer(
+    module: nn.Module, groups: Iterable[dict[str, Any]] | None, settings: Settings
+) -> torch.optim.Optimizer:
+    if groups is None:
+        trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        if not trainable:
+            raise InputError("The model has no parameters to train.")
+        groups = [{"params": trainable}]
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(
+            groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay
+        )
+    return torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
+
+
+def _check_finite(module: nn.Module, history: list[float]) -> None:
+    if math.isfinite(history[-1]) and all(p.isfinite().all() for p in module.parameters()):
+        return
+    raise DivergedError(
+        f"Training diverged in epoch {len(history)}: the loss or a weight is no longer finite. "
+        "Lower the learning rate, or scale the inputs to about 1 with --scale."
+    )
+
+
+def _identity(module: nn.Module, x: Tensor, y: Tensor, settings: Settings, name: str) -> str:
+    digest = hashlib.sha256(f"{name} {settings}".encode())
+    for tensor in (x, y, *module.state_dict().values()):
+        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def _resume(
+    checkpoint: PathLike | None, identity: str, module: nn.Module, optimizer: torch.optim.Optimizer
+) -> tuple[list[float], bool]:
+    """Load this run's checkpoint if there is one. Returns the losses so far, and whether done."""
+    if checkpoint is None or not (path := Path(checkpoint).expanduser()).is_file():
+        return [], False
+    with blame(f"Cannot resume from {checkpoint}; remove it to start afresh"):
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        if state["identity"] != identity:
+            return [], False
+        module.load_state_dict(state["module"])
+        optimizer.load_state_dict(state["optimizer"])
+        return state["history"], state["stop"]
