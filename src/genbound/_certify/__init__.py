@@ -1,0 +1,1 @@
+"""Certificates: six ways to train a predictor together with a bound, and to check one."""
