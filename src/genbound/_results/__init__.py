@@ -1,0 +1,1 @@
+"""The results that users hold: records that can show and save themselves."""

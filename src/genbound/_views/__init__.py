@@ -1,0 +1,1 @@
+"""Terminal, HTML, LaTeX and figures. They read records only."""

@@ -1,0 +1,19 @@
+"""What is said of each kind of result: one file for each, from its record to a `Page`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from genbound._records.stored import Stored
+from genbound._views.page import Page
+from genbound._views.pages.analysis import analysis_page
+from genbound._views.pages.norms import norms_page
+
+_PAGES: dict[str, Callable[[Any], Page]] = {
+    "analysis": analysis_page,
+    "norms": norms_page,
+}
+
+
+def page_of(record: Stored) -> Page:
+    """The page of one result."""
+    return _PAGES[record.kind](record)

@@ -1,0 +1,65 @@
+"""Layers and their operator norms."""
+
+from collections.abc import Sequence
+
+from genbound._records.analysis import AnalysisRecord, Layer, NormsRecord
+from genbound._views import numbers
+from genbound._views.page import Page, Section, Table
+
+
+def norms_page(record: NormsRecord) -> Page:
+    """The Lipschitz bound, then the layers."""
+    lipschitz = _lipschitz(record)
+    shape = ",".join(map(str, record.input_shape))
+    return Page(
+        title=f"Operator norms of {record.model}",
+        headline=f"The network's Lipschitz constant is at most {lipschitz}."
+        if lipschitz
+        else "No Lipschitz bound is proved for this network.",
+        tone="proved" if lipschitz else "weak",
+        summary=[
+            f"{record.model}: {numbers.counted(len(record.layers), 'affine layer')} at input shape "
+            f"{shape}. Each layer's Euclidean operator norm lies between its two figures."
+        ],
+        warnings=[note.message for note in record.warnings],
+        screen=[largest_layers(record.layers, 30)],
+        sections=[Section(title="Layers", table=_table(record.layers))],
+    )
+
+
+def largest_layers(layers: Sequence[Layer], room: int, remarks: Sequence[str] = ()) -> Section:
+    """All the layers if there is room for them, or else those with the largest norms."""
+    if len(layers) > room:
+        more = numbers.counted(len(layers) - room, "more layer")
+        remarks = [f"These have the largest norms; the JSON has {more}.", *remarks]
+        layers = sorted(layers, key=lambda layer: -layer.norm_upper)[:room]
+    return Section(title="", table=_table(layers), remarks=remarks)
+
+
+def lipschitz_remarks(record: AnalysisRecord) -> list[str]:
+    """A sentence on the Lipschitz bound, where there is one."""
+    lipschitz = _lipschitz(record)
+    return [f"The network's Lipschitz constant is at most {lipschitz}."] if lipschitz else []
+
+
+def _lipschitz(record: AnalysisRecord | NormsRecord) -> str | None:
+    if record.lipschitz_upper is not None:
+        return numbers.upper(record.lipschitz_upper)
+    if record.log10_lipschitz_upper is not None:
+        return numbers.upper_power(record.log10_lipschitz_upper, 4)
+    return None
+
+
+def _table(layers: Sequence[Layer]) -> Table:
+    rows = [
+        (
+            layer.name,
+            layer.kind,
+            f"{layer.inputs:,}",
+            f"{layer.outputs:,}",
+            numbers.lower(layer.norm_lower, 5),
+            numbers.upper(layer.norm_upper, 5),
+        )
+        for layer in layers
+    ]
+    return Table(("Layer", "Kind", "Inputs", "Outputs", "Norm from", "to"), "llrrrr", rows)

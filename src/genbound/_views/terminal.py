@@ -1,0 +1,77 @@
+"""A page as text on one terminal screen."""
+
+import io
+import sys
+
+from rich.console import Console
+from rich.table import Table as Grid
+from rich.text import Text
+
+from genbound._views.page import Page, Section, Table
+from genbound._views.text import one_line
+
+_WIDEST = 100
+_COLOURS = {"proved": "bold green", "weak": "bold yellow", "neutral": "bold"}
+
+
+def show(page: Page) -> None:
+    """Print a page on standard output, in colour where that is a terminal."""
+    console = Console(file=sys.stdout)
+    if not console.is_terminal or console.width > _WIDEST:
+        console.width = _WIDEST
+    sys.stdout.write(_Screen(console).draw(page))
+
+
+def as_text(page: Page) -> str:
+    """A page as plain text."""
+    console = Console(file=io.StringIO(), width=_WIDEST, color_system=None, force_jupyter=False)
+    return _Screen(console).draw(page).rstrip()
+
+
+class _Screen:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+
+    def draw(self, page: Page) -> str:
+        with self.console.capture() as captured:
+            self.console.print(self._text(page.headline, _COLOURS[page.tone]))
+            for paragraph in page.summary:
+                self.console.print(self._text(paragraph))
+            for warning in page.warnings:
+                self._hanging("Warning:", warning, "bold yellow")
+            for section in filter(None, page.screen):
+                self._section(section)
+        return "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+
+    def _section(self, section: Section) -> None:
+        self.console.print()
+        if section.title:
+            self.console.print(self._text(section.title, "bold"))
+        if section.table and section.table.rows:
+            self._table(section.table)
+        for item in section.items:
+            self._hanging("-", item)
+        for remark in section.remarks:
+            self.console.print(self._text(remark))
+
+    def _table(self, table: Table) -> None:
+        grid = Grid(box=None, pad_edge=False, header_style="bold")
+        for name, align in zip(table.header, table.align, strict=True):
+            grid.add_column(
+                self._text(name), justify="right" if align == "r" else "left", overflow="fold"
+            )
+        for row in table.rows:
+            grid.add_row(*map(self._text, row))
+        self.console.print(grid)
+
+    def _hanging(self, mark: str, text: str, style: str = "") -> None:
+        grid = Grid.grid(padding=(0, 1))
+        grid.add_column(no_wrap=True)
+        grid.add_column(overflow="fold")
+        grid.add_row(Text(mark, style), self._text(text))
+        self.console.print(grid)
+
+    def _text(self, text: str, style: str = "") -> Text:
+        """A `Text` is never read as markup. What the terminal cannot encode is spelt out."""
+        encoding = self.console.encoding
+        return Text(one_line(text).encode(encoding, "backslashreplace").decode(encoding), style)

@@ -1,0 +1,35 @@
+"""Users' text, made safe to show."""
+
+import re
+
+# Control characters, direction overrides, line separators, and what UTF-8 or XML cannot hold.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def printable(text: str) -> str:
+    r"""Spell out every character that a terminal would obey, but keep line feeds.
+
+    >>> print(printable("é\x1b[2J"))
+    é\x1b[2J
+    """
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """As `printable`, with line feeds spelt out too, so that a name cannot forge a line."""
+    return printable(text).replace("\n", "\\n")
+
+
+def shorten(text: str, length: int) -> str:
+    """Cut the middle out of a long name: both of its ends tell it from its neighbours."""
+    if len(text) <= length:
+        return text
+    head = (length - 3) // 3
+    return f"{text[:head]}...{text[head + 3 - length :]}"
+
+
+def sentence(text: str) -> str:
+    """End a clause with a full stop."""
+    return text if text.endswith((".", "?", "!")) else f"{text}."
