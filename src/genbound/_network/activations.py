@@ -1,0 +1,90 @@
+"""Elementwise activations, with their Lipschitz constants and sign tests."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from genbound._network.ops import SLACK, NoRuleError, Op, Shape
+from genbound._records.profile import Step
+
+
+@dataclass(frozen=True)
+class Activation(Op):
+    """A fixed function of each scalar. `kinks` is `None` unless it is piecewise linear."""
+
+    function: Callable[[Tensor], Tensor]
+    lipschitz: float = 1.0
+    kinks: int | None = None
+    homogeneous: bool = False
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.function(inputs[0])
+
+    def describe(self, step: Step, input_shape: Shape) -> Step:
+        at_zero = abs(float(self.function(torch.zeros((), dtype=torch.float64))))
+        return replace(
+            step,
+            lipschitz=self.lipschitz,
+            offset=at_zero * math.sqrt(step.size) * SLACK,
+            sign_tests=None if self.kinks is None else self.kinks * step.size,
+            homogeneous=self.homogeneous,
+            elementwise=True,
+        )
+
+
+RELU = Activation(torch.relu, kinks=1, homogeneous=True)
+ABS = Activation(torch.abs, kinks=1, homogeneous=True)
+NEGATE = Activation(torch.neg, kinks=0, homogeneous=True)
+SIGMOID = Activation(torch.sigmoid, 0.25)
+TANH = Activation(torch.tanh)
+SOFTSIGN = Activation(functional.softsign)
+SILU = Activation(functional.silu, 1.1)
+MISH = Activation(functional.mish, 1.09)
+HARDSWISH = Activation(functional.hardswish, 1.5)
+SELU = Activation(functional.selu, 1.7581)
+GELU = {
+    form: Activation(partial(functional.gelu, approximate=form), 1.13) for form in ("none", "tanh")
+}
+
+GATED = (SILU, MISH, HARDSWISH, *GELU.values())
+"""Activations of the form x·g(x), which exporters spell out as a product."""
+
+
+def leaky_relu(slope: float) -> Activation:
+    """x above zero and slope·x below."""
+    function = partial(functional.leaky_relu, negative_slope=slope)
+    return Activation(function, max(1.0, abs(slope)), kinks=1, homogeneous=True)
+
+
+def elu(alpha: float, scale: float = 1.0, rate: float = 1.0) -> Activation:
+    """scale·x above zero and scale·α(exp(rate·x) − 1) below."""
+    if rate < 0:
+        raise NoRuleError("an exponential unit that grows below zero has no Lipschitz constant")
+    slope = abs(scale) * max(1.0, abs(alpha * rate))
+    return Activation(
+        lambda x: torch.ops.aten.elu(x, alpha, scale, rate), slope if slope == 1 else slope * SLACK
+    )
+
+
+def softplus(beta: float = 1.0) -> Activation:
+    """ln(1 + exp(βx)) / β."""
+    return Activation(lambda x: -functional.logsigmoid(-beta * x) / beta)
+
+
+def clip(low: float | None, high: float | None) -> Activation:
+    """x held between two limits, as in ReLU6 and hard tanh."""
+    limits = [limit for limit in (low, high) if limit is not None and math.isfinite(limit)]
+    floor, ceiling = -math.inf if low is None else low, math.inf if high is None else high
+    return Activation(
+        lambda x: x.clamp(floor, ceiling), kinks=len(limits), homogeneous=not any(limits)
+    )
+
+
+def hard_sigmoid(slope: float, level: float) -> Activation:
+    """slope·x + level, held between 0 and 1."""
+    return Activation(lambda x: (slope * x + level).clamp(0, 1), abs(slope) * SLACK, kinks=2)

@@ -1,0 +1,270 @@
+"""What the readers build a graph with: arithmetic on nodes and constants."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from genbound._network import activations
+from genbound._network.activations import Activation
+from genbound._network.affine import Conv, Dense, Diagonal
+from genbound._network.network import Node, ancestry, evaluate
+from genbound._network.ops import (
+    Concat,
+    Mixing,
+    NoRuleError,
+    Op,
+    Opaque,
+    Pad,
+    Reshape,
+    Shape,
+    Sum,
+)
+from genbound._norms.geometry import ConvGeometry
+
+Operand = Node | Tensor | float
+
+
+@dataclass
+class Builder:
+    """Makes nodes. A reader sets `name` and `parameter` before each operation of its source."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shapes: list[Shape]
+    """The nodes' shapes in order of making. A second build of one graph reuses the first's."""
+    rows: int = 1
+    """The batch size at which the source was captured."""
+    name: str = "input"
+    parameter: tuple[str, ...] = ()
+    made: int = 0
+
+    def input(self, shape: Shape) -> Node:
+        """The first node, for examples of this shape."""
+        return Node("input", Op(), (), (1, *shape))
+
+    def apply(self, op: Op, *inputs: Operand) -> Node:
+        """`op` applied to nodes."""
+        nodes = tuple(x for x in inputs if isinstance(x, Node))
+        if len(nodes) < len(inputs):
+            raise NoRuleError("there is no rule for this operation on a constant")
+        if self.made == len(self.shapes):
+            zeros = [torch.zeros(1, *x.shape, dtype=self.dtype, device=self.device) for x in nodes]
+            self.shapes.append(tuple(op(*zeros).shape[1:]))
+        self.made += 1
+        return Node(self.name, op, nodes, self.shapes[self.made - 1])
+
+    def constant(self, value: Operand) -> Tensor:
+        """A weight, in the graph's precision."""
+        if isinstance(value, Node):
+            raise NoRuleError("a product of activations has no global Lipschitz constant")
+        return torch.as_tensor(value, dtype=self.dtype, device=self.device)
+
+    def reshape(self, x: Node, shape: Sequence[int]) -> Node:
+        """`x` in another shape, which may be the shape of the source's whole batch."""
+        target = tuple(shape)
+        if self.rows > 1 and math.prod(target) == self.rows * x.size and target[0] % self.rows == 0:
+            target = (target[0] // self.rows, *target[1:])
+        if isinstance(x.op, Reshape):
+            x = x.inputs[0]
+        return x if x.shape == target else self.apply(Reshape(target), x)
+
+    def dense(self, x: Node, weight: Operand, bias: Operand | None = None) -> Node:
+        """`F.linear`."""
+        op = Dense(
+            name=self.name,
+            weight=self.constant(weight),
+            bias=None if bias is None else self.constant(bias),
+            input_shape=x.shape,
+            parameters=self.parameter,
+        )
+        return self.apply(op, x)
+
+    def matmul(self, left: Operand, right: Operand) -> Node:
+        """The product of a node and a constant matrix or vector, in either order."""
+        x, weight = (left, right) if isinstance(left, Node) else (right, left)
+        matrix = self.constant(weight)
+        assert isinstance(x, Node)
+        if math.prod(matrix.shape[:-2]) != 1:
+            raise NoRuleError("there is no rule for a product with a stack of matrices")
+        if matrix.ndim == 1 and x is left:
+            return self.reshape(self.dense(x, matrix[None]), x.shape[:-1])
+        matrix = matrix.reshape(matrix.shape[-2:])
+        if x is left:
+            return self.dense(x, matrix.T)
+        swap = Mixing(lambda z: z.mT)
+        return self.apply(swap, self.dense(self.apply(swap, x), matrix))
+
+    def conv(
+        self,
+        x: Node,
+        weight: Operand,
+        bias: Operand | None,
+        stride: Sequence[int],
+        padding: Sequence[tuple[int, int]],
+        dilation: Sequence[int],
+        groups: int,
+    ) -> Node:
+        """A convolution over one or two axes, which takes over any padding just before it."""
+        kernel, mode = self.constant(weight), "zeros"
+        axes = kernel.ndim - 2
+        if axes not in (1, 2) or len(x.shape) != kernel.ndim:
+            raise NoRuleError("there is a rule for 1-D and 2-D convolutions only")
+        sides = [side for pair in padding for side in pair]
+        pad = x.op
+        spatial = isinstance(pad, Pad) and len(pad.widths) <= 2 * axes and min(pad.widths) >= 0
+        if isinstance(pad, Pad) and spatial and (pad.mode == "zeros" or not any(sides)):
+            extra = (*pad.widths, 0, 0)[: 2 * axes]
+            sides = [a + b for a, b in zip(sides, extra[2:] + extra[:2], strict=True)]
+            x, mode = x.inputs[0], pad.mode
+        if axes == 1:
+            x, kernel = self.reshape(x, (*x.shape[:2], 1, x.shape[2])), kernel[:, :, None]
+            stride, dilation, sides = (1, *stride), (1, *dilation), [0, 0, *sides]
+        geometry = ConvGeometry(
+            size=(x.shape[2], x.shape[3]),
+            stride=(stride[0], stride[1]),
+            padding=(sides[0], sides[1], sides[2], sides[3]),
+            dilation=(dilation[0], dilation[1]),
+            groups=groups,
+            padding_mode=mode,  # type: ignore[arg-type]
+        )
+        op = Conv(
+            name=self.name,
+            weight=kernel,
+            bias=None if bias is None else self.constant(bias),
+            input_shape=x.shape,
+            parameters=self.parameter,
+            geometry=geometry,
+        )
+        y = self.apply(op, x)
+        return y if axes == 2 else self.reshape(y, (*y.shape[:2], y.shape[3]))
+
+    def diagonal(self, x: Node, scale: Operand | None, shift: Operand | None = None) -> Node:
+        """x·scale + shift. Constants count as learned, since they may have been."""
+        weight = self.constant(1.0 if scale is None else scale)
+        bias = None if shift is None else self.constant(shift)
+        if bias is not None:
+            weight, bias = torch.broadcast_tensors(weight, bias)
+        x = self._broadcast(x, tuple(torch.broadcast_shapes(x.shape, weight.shape)))
+        full = (1,) * (len(x.shape) - weight.ndim) + tuple(weight.shape)
+        op = Diagonal(
+            name=self.name,
+            weight=weight.reshape(full),
+            bias=None if bias is None else bias.reshape(full),
+            input_shape=x.shape,
+            parameters=() if scale is None else self.parameter,
+            shift_only=scale is None,
+        )
+        return self.apply(op, x)
+
+    def batch_norm(
+        self,
+        x: Node,
+        weight: Operand | None,
+        bias: Operand | None,
+        mean: Operand,
+        variance: Operand,
+        eps: float,
+    ) -> Node:
+        """BatchNorm with its stored statistics, over the second axis."""
+        scale = self.constant(1.0 if weight is None else weight)
+        scale = scale / (self.constant(variance) + eps).sqrt()
+        shift = self.constant(0.0 if bias is None else bias) - self.constant(mean) * scale
+        shape = (-1,) + (1,) * (len(x.shape) - 2)
+        return self.diagonal(x, scale.reshape(shape), shift.reshape(shape))
+
+    def prelu(self, x: Node, slope: Operand) -> Node:
+        """relu(x) − slope·relu(−x), so that the learned slope is a layer like any other."""
+        below = self.apply(activations.RELU, self.apply(activations.NEGATE, x))
+        return self.add(
+            self.apply(activations.RELU, x), self.diagonal(below, -self.constant(slope))
+        )
+
+    def add(self, left: Operand, right: Operand) -> Node:
+        """left + right."""
+        if isinstance(left, Node) and isinstance(right, Node):
+            shape = tuple(torch.broadcast_shapes(left.shape, right.shape))
+            return self.apply(Sum(), self._broadcast(left, shape), self._broadcast(right, shape))
+        x, shift = (left, right) if isinstance(left, Node) else (right, left)
+        assert isinstance(x, Node)
+        return self.diagonal(x, None, shift)
+
+    def subtract(self, left: Operand, right: Operand) -> Node:
+        """left − right."""
+        if not isinstance(right, Node):
+            return self.add(left, -self.constant(right))
+        if not isinstance(left, Node):
+            return self.diagonal(right, -1.0, left)
+        return self.add(left, self.apply(activations.NEGATE, right))
+
+    def multiply(self, left: Operand, right: Operand) -> Node:
+        """left·right. A product of two nodes has a rule only if it spells a known activation."""
+        if isinstance(left, Node) and isinstance(right, Node):
+            op = Opaque(torch.mul, "a product of activations", left.shape == right.shape)
+            return self._recognised(self.apply(op, left, right))
+        x, scale = (left, right) if isinstance(left, Node) else (right, left)
+        assert isinstance(x, Node)
+        return self.diagonal(x, scale)
+
+    def divide(self, left: Operand, right: Operand) -> Node:
+        """left / right."""
+        if isinstance(right, Node):
+            return self.apply(Opaque(torch.div, "a division by an activation"), left, right)
+        return self.multiply(left, 1 / self.constant(right))
+
+    def concat(self, parts: Sequence[Operand], axis: int) -> Node:
+        """Nodes side by side. Constant zeros among them are padding."""
+        nodes = [part for part in parts if isinstance(part, Node)]
+        axis = axis % len(nodes[0].shape) - len(nodes[0].shape)
+
+        def zeros(constant: Tensor) -> Node:
+            if bool(constant.any()):
+                raise NoRuleError("there is no rule for joining a constant other than zero")
+            shape = list(nodes[0].shape)
+            shape[axis] = constant.shape[axis]
+            return self.apply(Mixing(lambda z: (z.sum() * 0).expand(shape)), nodes[0])
+
+        filled = [x if isinstance(x, Node) else zeros(self.constant(x)) for x in parts]
+        return filled[0] if len(filled) == 1 else self.apply(Concat(axis), *filled)
+
+    def softmax(self, x: Node, axis: int, *, log: bool) -> Node:
+        """Softmax or its logarithm. Over all of several outputs, it keeps their order."""
+        function = partial(torch.log_softmax if log else torch.softmax, dim=axis)
+        what = "an inner softmax, as in attention,"
+        return self.apply(Opaque(function, what, ranks=1 < x.size == x.shape[axis]), x)
+
+    def function(self, x: Node, function: Callable[[Tensor], Tensor], what: str) -> Node:
+        """An elementwise function with no Lipschitz constant on record."""
+        return self.apply(Opaque(function, what, elementwise=True), x)
+
+    def _broadcast(self, x: Node, shape: Shape) -> Node:
+        if math.prod(shape) == x.size:
+            return self.reshape(x, shape)
+        return self.apply(Mixing(lambda z: z.expand(shape)), x)
+
+    def _recognised(self, product: Node) -> Node:
+        """`product` as a multiple of a gated activation of one of its factors, if it is one."""
+        for root in dict.fromkeys(
+            [*product.inputs, *(x for y in product.inputs for x in y.inputs)]
+        ):
+            nodes = ancestry(product, root)
+            if nodes[0] is not root or not all(_is_scalar(node.op) for node in nodes[1:]):
+                continue
+            grid = torch.linspace(-12, 12, 193, dtype=self.dtype, device=self.device)
+            values = evaluate(nodes, grid.reshape(-1, *[1] * len(root.shape))).detach().flatten()
+            gain = round(float(values[-1]) / 12, 5)
+            for known in activations.GATED:
+                if torch.allclose(values, gain * known(grid), rtol=1e-6, atol=1e-6):
+                    y = self.apply(known, root)
+                    return y if gain == 1 else self.diagonal(y, gain)
+        return product
+
+
+def _is_scalar(op: Op) -> bool:
+    """Whether `op` applies one function of one number everywhere."""
+    if isinstance(op, Diagonal):
+        return op.weight.numel() == 1
+    return isinstance(op, Activation | Sum) or (isinstance(op, Opaque) and op.elementwise)
