@@ -19,6 +19,7 @@ class Run:
     status: Literal["done", "failed"]
     failure: str | None = None
     n: int | None = None
+    epochs_run: int | None = None
     train_error: float | None = None
     test_error: float | None = None
     gap: float | None = None

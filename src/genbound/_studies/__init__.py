@@ -1,0 +1,1 @@
+"""Studies of many networks: their file, their runs, their store and their statistics."""

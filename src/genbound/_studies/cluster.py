@@ -1,0 +1,61 @@
+"""Run tasks on a Dask cluster. Only a study with a scheduler imports this, and so Dask."""
+
+import sys
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
+
+from distributed import Client, KilledWorker, WorkerPlugin, as_completed, get_worker
+
+from genbound._base.errors import InputError, blame
+
+Task = TypeVar("Task")
+Outcome = TypeVar("Outcome")
+
+
+class _Holder(WorkerPlugin):
+    """Carries the work and its data to every worker once, also to those that join later."""
+
+    idempotent = True  # a restarted driver finds it in place
+
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        self.work = work
+
+
+def run_on_cluster(
+    work: Callable[[Task], Outcome], tasks: Mapping[str, Task], scheduler: str, name: str
+) -> Generator[tuple[str, Outcome | None], None, None]:
+    """Yield each task's key with its outcome, or with `None` if it keeps killing its workers.
+
+    `name` stands for `work` on the cluster, so it must change when `work` does.
+    """
+    with blame(f"Cannot reach a Dask scheduler at {scheduler}"):
+        client = Client(scheduler, set_as_default=False)
+    with client:
+        try:
+            with blame("Cannot send the study to the workers, which need genbound installed"):
+                client.register_plugin(_Holder(work), name=name)
+            if not client.nthreads():
+                print(f"genbound: waiting for workers to join {scheduler}.", file=sys.stderr)
+            labels = {f"{name}-{key}": key for key in tasks}
+            submitted = client.map(_call, list(tasks.values()), key=list(labels), holder=name)
+            for future in as_completed(submitted, loop=client.loop):
+                try:
+                    outcome = future.result()
+                except KilledWorker:
+                    outcome = None
+                yield labels[future.key], outcome
+        except (CancelledError, OSError) as error:
+            raise InputError(
+                f"Lost the Dask scheduler at {scheduler}. Finished runs are stored: start the "
+                "study again to go on."
+            ) from error
+        finally:
+            if client.status == "running":
+                client.unregister_worker_plugin(name)
+
+
+def _call(task: Any, holder: str) -> Any:
+    plugin = get_worker().plugins[holder]
+    assert isinstance(plugin, _Holder)
+    return plugin.work(task)
