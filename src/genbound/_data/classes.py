@@ -1,0 +1,125 @@
+"""Which output of the model each label stands for."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from genbound._base.errors import InputError
+from genbound._data.labels import in_order, label_text
+from genbound._data.source import Sample
+from genbound._data.text import fold, listing
+from genbound._records.note import Note
+
+ClassList = str | Iterable[object]
+
+_SYNONYMS = {"False": "0", "True": "1", "0": "False", "1": "True"}
+
+
+def shared_classes(*samples: Sample) -> tuple[str, ...]:
+    """One class list for several samples: every label that occurs in any of them."""
+    return in_order(label for sample in samples for label in sample.labels())
+
+
+def choose_classes(
+    sample: Sample, outputs: int | None, given: ClassList | None, named: ClassList | None
+) -> tuple[tuple[str, ...], tuple[Note, ...]]:
+    """The labels in output order: the user's, the model's, the indices, or the data's own."""
+    count = None if outputs is None else max(outputs, 2)
+    users, models = (
+        _parse("--classes", given, count),
+        _parse("The model's class list", named, count),
+    )
+    if users and models and users != models and set(users) == set(models):
+        raise InputError(
+            f"--classes gives the order {listing(users)}, but the model's outputs are "
+            f"{listing(models)}. Leave out --classes."
+        )
+    if classes := users or models:
+        return classes, ()
+    return _from_data(sample) if count is None else _by_index(sample, count)
+
+
+def output_indices(sample: Sample, classes: Sequence[str], labels: Iterable[str]) -> list[int]:
+    """The output of each of `labels`, or an error that lists the labels without one."""
+    index = {label: position for position, label in enumerate(classes)}
+    if set(classes) in ({"0", "1"}, {"False", "True"}):
+        index |= {_SYNONYMS[label]: position for label, position in index.items()}
+    try:
+        return [index[label] for label in labels]
+    except KeyError:
+        found = sample.labels()
+    unknown = [label for label in found if label not in index]
+    if len(found) > len(classes):
+        remedy = f"The data has {len(found):,} labels for {len(classes):,} classes: are the model "
+        remedy += "and the label column (--label) the right ones?"
+    else:
+        example = ",".join(found)
+        usable = len(found) == len(classes) and len(example) < 200 and example.isprintable()
+        remedy = "List the data's labels in the order of the model's outputs with --classes"
+        remedy += f", as in --classes={example} if that is their order." if usable else "."
+    raise InputError(
+        f"{sample.name} has labels that are not among the model's classes: {listing(unknown)}. "
+        f"The classes are {listing(classes)}. {remedy}"
+    )
+
+
+def _parse(what: str, classes: ClassList | None, count: int | None) -> tuple[str, ...] | None:
+    if classes is None:
+        return None
+    if not isinstance(classes, Iterable) or isinstance(classes, set | frozenset):
+        raise InputError(f"{what} must list the labels in output order, not be {classes!r}.")
+    items = classes.split(",") if isinstance(classes, str) else classes
+    names = tuple(label_text(item.item() if hasattr(item, "item") else item) for item in items)
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+        raise InputError(f"{what} names {listing(repeated)} more than once.")
+    if "" in names or len(names) < 2:
+        raise InputError(f"{what} needs two or more labels, none empty; it has {listing(names)}.")
+    if count is not None and len(names) != count:
+        raise InputError(f"{what} names {len(names)} classes, but the model has {count}.")
+    return names
+
+
+def _by_index(sample: Sample, count: int) -> tuple[tuple[str, ...], tuple[Note, ...]]:
+    """The classes of a model that names none: labels are output indices, or signs."""
+    labels = sample.known_labels
+    if "0" not in labels and "False" not in labels:
+        labels = sample.labels()
+    if count == 2 and "-1" in labels and set(labels) <= {"-1", "1"}:
+        message = (
+            f"The label −1 of {sample.name} was taken as the model's first class and +1 as its "
+            "second (a positive logit). Pass --classes if it is the other way round."
+        )
+        return ("-1", "1"), (Note("signed-labels", message),)
+    classes = tuple(map(str, range(count)))
+    if labels[0] == "1" and labels[-1] in classes:
+        message = (
+            f"No example of {sample.name} has the label 0. Labels were taken as output indices "
+            "from 0; if they count from 1, pass --classes 1,2,…"
+        )
+        return classes, (Note("labels-from-one", message),)
+    return classes, ()
+
+
+def _from_data(sample: Sample) -> tuple[tuple[str, ...], tuple[Note, ...]]:
+    """The classes of a model that is yet to be built."""
+    labels = sample.labels()
+    if len(labels) < 2:
+        raise InputError(
+            f"Every example of {sample.name} has the label {listing(labels)}, and a classifier "
+            "needs two classes. Check --label, or list all classes with --classes."
+        )
+    fractions = any(re.fullmatch(r"-?\d*[.,]\d+([eE][+-]?\d+)?", label) for label in labels)
+    if fractions or len(labels) > max(20, sample.n / 2):
+        raise InputError(
+            f"The labels of {sample.name} look like measurements or identifiers, not classes: "
+            f"{listing(labels, 5)}. Name the label column with --label or, if they are classes, "
+            "list them with --classes."
+        )
+    spellings = Counter(fold(label) for label in labels if label[0] != "-")
+    if alike := [label for label in labels if label[0] != "-" and spellings[fold(label)] > 1]:
+        message = (
+            f"In {sample.name}, {listing(alike)} differ only in letter case or spacing, and were "
+            "taken as different classes."
+        )
+        return labels, (Note("similar-labels", message),)
+    return labels, ()

@@ -1,0 +1,201 @@
+"""A sample bound to a model: batches of inputs and output indices."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genbound._base.errors import InputError
+from genbound._base.progress import track
+from genbound._data.arrays import open_values
+from genbound._data.classes import ClassList, choose_classes, output_indices
+from genbound._data.hashing import row_hashes
+from genbound._data.labels import Array, encode
+from genbound._data.limits import chunk_rows
+from genbound._data.preprocessing import Preprocessing
+from genbound._data.sample import check_layout
+from genbound._data.shaping import Shaping, plan_shaping
+from genbound._data.source import Sample, numbered_row, shifted
+from genbound._records.note import Note
+
+_AS_STORED = Preprocessing()
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Inputs `x`, ready for the model and free to be changed, and their output indices `y`.
+
+    `values` holds the same examples as flat rows before preprocessing.
+    """
+
+    x: Array
+    y: NDArray[np.int64]
+    values: Array
+
+    @cached_property
+    def hashes(self) -> NDArray[np.uint64]:
+        """A hash of each example's values, whatever their dtype or file format."""
+        return row_hashes(self.values)
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """A sample as one model takes it.
+
+    `classes` are the labels in output order, and `columns` the names in input order. `notes`
+    holds the sample's own notes and what was assumed in fitting it to the model.
+    """
+
+    sample: Sample
+    classes: tuple[str, ...]
+    columns: tuple[str, ...] | None
+    preprocessing: Preprocessing
+    shaping: Shaping
+    notes: tuple[Note, ...]
+
+    @property
+    def n(self) -> int:
+        """The number of examples."""
+        return self.sample.n
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one example of a batch."""
+        return self.shaping.input_shape
+
+    def alike(self, other: Sample) -> "Examples":
+        """Another sample with the same classes, column order, input shape and preprocessing."""
+        return bind(
+            other,
+            input_shape=self.input_shape,
+            outputs=len(self.classes),
+            model_classes=self.classes,
+            model_columns=self.columns,
+            preprocessing=self.preprocessing,
+        )
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        """Every example once, in the stored order, `size` at a time; the last batch has the rest."""
+        sample, start = self.sample, 0
+        for stored, labels in _resized(sample, size):
+            place = shifted(sample.place, start)
+            values = self.shaping.arrange(stored)
+            names, codes = encode(labels, sample.name, place)
+            y = np.array(output_indices(sample, self.classes, names), np.int64)[codes]
+            yield Batch(self.shaping.finish(values, sample.name, place), y, values)
+            start += len(y)
+
+    def arrays(self) -> tuple[Array, NDArray[np.int64]]:
+        """All inputs and output indices, in memory."""
+        x, y, start = None, np.empty(self.n, np.int64), 0
+        for batch in self._whole_pass():
+            if x is None:
+                x = self._room(batch.x.dtype)
+            rows = slice(start, start + len(batch.y))
+            x[rows], y[rows], start = batch.x, batch.y, rows.stop
+        assert x is not None  # A sample is never empty.
+        return x, y
+
+    def digest(self) -> str:
+        """SHA-256 of the values before preprocessing, and of the labels, in row order.
+
+        Values count as float64 in the model's order and labels as text, so the file's format,
+        its dtype and the order of its named columns make no difference.
+        """
+        values, labels = hashlib.sha256(), hashlib.sha256()
+        lines = [json.dumps(label).encode() + b"\n" for label in self.classes]
+        for batch in self._whole_pass():
+            values.update(np.add(batch.values, 0.0, dtype=np.float64, order="C").data)
+            labels.update(b"".join([lines[index] for index in batch.y.tolist()]))
+        return hashlib.sha256(values.digest() + labels.digest()).hexdigest()
+
+    def _whole_pass(self) -> Iterator[Batch]:
+        size = chunk_rows(self.input_shape)
+        return track(self.batches(size), "Reading data", -(-self.n // size))
+
+    def _room(self, dtype: np.dtype[Any]) -> Array:
+        try:
+            return np.empty((self.n, *self.input_shape), dtype)
+        except MemoryError as error:
+            raise InputError(f"{self.sample.name} does not fit in memory: {error}.") from error
+
+
+def bind(
+    sample: Sample,
+    *,
+    input_shape: Sequence[int],
+    outputs: int | None,
+    classes: ClassList | None = None,
+    model_classes: ClassList | None = None,
+    model_columns: Sequence[str] | None = None,
+    preprocessing: Preprocessing = _AS_STORED,
+) -> Examples:
+    """Fit a sample to a model, or say why it does not fit.
+
+    `classes` is the user's list of labels in output order, and `model_classes` the model's own.
+    `outputs=None` means that the model is yet to be built, so its classes come from the data.
+    """
+    named = None if model_columns is None else tuple(map(str, model_columns))
+    try:
+        shaping = plan_shaping(
+            sample.name,
+            sample.shape,
+            sample.columns,
+            sample.layout,
+            tuple(input_shape),
+            named,
+            preprocessing,
+        )
+        names, notes = choose_classes(sample, outputs, classes, model_classes)
+        output_indices(sample, names, sample.known_labels)
+    except InputError as error:
+        # What the reader left out or assumed is often the cause.
+        raise InputError(" ".join([str(error), *(n.message for n in sample.notes)])) from None
+    notes = (*sample.notes, *shaping.notes, *notes)
+    return Examples(sample, names, named or sample.columns, preprocessing, shaping, notes)
+
+
+def model_inputs(
+    x: object,
+    *,
+    input_shape: Sequence[int],
+    model_columns: Sequence[str] | None = None,
+    layout: str | None = None,
+    preprocessing: Preprocessing = _AS_STORED,
+) -> Array:
+    """Unlabelled examples (an array, a tensor or a frame), shaped and checked as `bind` would."""
+    values, columns = open_values(x, "x")
+    shape, target = tuple(values.shape), tuple(input_shape)
+    if shape == target and shape[0] > 1:
+        raise InputError(f"x has shape {shape}, that of one example. Pass a batch, as in x[None].")
+    shaping = plan_shaping(
+        "x", shape[1:], columns, check_layout(layout), target, model_columns, preprocessing
+    )
+    return shaping.finish(shaping.arrange(values.rows(0, shape[0])), "x", numbered_row)
+
+
+def _resized(sample: Sample, size: int) -> Iterator[tuple[Array, Array]]:
+    """The sample's chunks, cut and joined to `size` rows each."""
+    held: list[tuple[Array, Array]] = []
+    count = 0
+    for _, x, y in sample.chunks():
+        while len(x):
+            taken = min(size - count, len(x))
+            held.append((x[:taken], y[:taken]))
+            x, y, count = x[taken:], y[taken:], count + taken
+            if count == size:
+                yield _joined(held)
+                held, count = [], 0
+    if held:
+        yield _joined(held)
+
+
+def _joined(pieces: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    if len(pieces) == 1:
+        return pieces[0]
+    return np.concatenate([x for x, _ in pieces]), np.concatenate([y for _, y in pieces])

@@ -1,0 +1,183 @@
+"""PyTorch's Datasets and DataLoaders, and any other stream of (x, y) batches.
+
+A loader is never iterated as it is. Its dataset is read in index order with the loader's own
+batch size, collate function and workers, so shuffling and `drop_last` change nothing.
+"""
+
+import random
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data as td
+
+from genbound._base.errors import InputError, blame
+from genbound._base.progress import track
+from genbound._data.arrays import numbers, read_pair, to_array
+from genbound._data.labels import flat_labels
+from genbound._data.limits import GIB, MAX_STREAM_BYTES, check_size
+from genbound._data.source import Chunk, Sample, check_counts, numbered_row, shifted
+from genbound._records.note import Note
+
+_BATCH = 64
+
+
+def read_loader(data: Any, name: str) -> Sample:
+    """A DataLoader, a Dataset of (x, y) examples, or an iterable of (x, y) batches."""
+    if isinstance(data, td.Dataset) or (_indexed(data) and not isinstance(data, Sequence)):
+        data = td.DataLoader(data, _BATCH)
+    if not isinstance(data, td.DataLoader):
+        return _spooled(lambda: data, name)
+    options: dict[str, Any] = {
+        "collate_fn": data.collate_fn,
+        "num_workers": data.num_workers,
+        "worker_init_fn": data.worker_init_fn,
+        "multiprocessing_context": data.multiprocessing_context,
+    }
+    if isinstance(data.dataset, td.IterableDataset):
+        return _spooled(lambda: td.DataLoader(data.dataset, data.batch_size, **options), name)
+    if data.batch_sampler is None:  # The dataset's items are batches already.
+        items = td.DataLoader(data.dataset, None, sampler=_indices(data, name)[0], **options)
+        return _spooled(lambda: items, name)
+    indices, notes = _indices(data, name)
+    check_size(name, len(indices), ())
+    plain = type(data.dataset) is td.TensorDataset and data.collate_fn is td.default_collate
+    if plain and not notes and len(data.dataset.tensors) == 2:
+        return read_pair(*data.dataset.tensors, name)
+    size, state = data.batch_size or _BATCH, _random_state()
+
+    def read(rows: Sequence[int] = indices) -> Iterator[Chunk]:
+        loader = td.DataLoader(data.dataset, size, sampler=rows, **options)
+        return _chunks(lambda: loader, name, state)
+
+    x, y = next(read(indices[:size]))
+    return Sample(name, len(indices), x.shape[1:], read, y, notes=notes)
+
+
+def _indexed(data: object) -> bool:
+    return hasattr(data, "__getitem__") and hasattr(data, "__len__")
+
+
+def _indices(loader: Any, name: str) -> tuple[Sequence[int], tuple[Note, ...]]:
+    """The items of the dataset that a loader covers, in order."""
+    batches = loader.batch_sampler
+    custom = batches is not None and type(batches) is not td.BatchSampler
+    sampler = loader.sampler if batches is None or custom else batches.sampler
+    unfair = InputError(
+        f"{name} draws rows by weight or with replacement, so they are not a sample of the data. "
+        "Pass its dataset, or a loader without that sampler."
+    )
+    if isinstance(sampler, td.WeightedRandomSampler) or getattr(sampler, "replacement", False):
+        raise unfair
+    with blame(f"Cannot tell which rows {name} holds"), _private_randomness(_random_state()):
+        total = len(loader.dataset)
+        whole = type(sampler) in (td.SequentialSampler, td.RandomSampler) and len(sampler) == total
+        if whole and not custom:
+            return range(total), ()
+        if type(sampler) is td.SubsetRandomSampler:
+            sampler = sampler.indices
+        drawn: set[int] = set()
+        for group in batches if custom else sampler:
+            for index in np.ravel(group).tolist():
+                if index in drawn:
+                    raise unfair
+                drawn.add(index)
+    message = (
+        f"The sampler of {name} covers {len(drawn):,} of its dataset's {total:,} rows, and only "
+        "those were used. They must have been chosen without looking at them."
+    )
+    return sorted(drawn), (Note("sampler-subset", message),) if len(drawn) < total else ()
+
+
+def _random_state() -> list[Any]:
+    return [torch.get_rng_state(), np.random.get_state(), random.getstate()]
+
+
+def _set_random_state(state: list[Any]) -> None:
+    torch.set_rng_state(state[0])
+    np.random.set_state(state[1])
+    random.setstate(state[2])
+
+
+@contextmanager
+def _private_randomness(state: list[Any]) -> Iterator[None]:
+    """Let the user's code draw from `state`, which moves on, in place of the global generators."""
+    outer = _random_state()
+    _set_random_state(state)
+    try:
+        yield
+    finally:
+        state[:] = _random_state()
+        _set_random_state(outer)
+
+
+def _chunks(batches: Callable[[], Iterable[Any]], name: str, state: list[Any]) -> Iterator[Chunk]:
+    """The batches as arrays. Random transforms repeat in every pass that starts from `state`."""
+    state, start, end = list(state), 0, object()
+    with blame(f"Cannot read {name}"):
+        with _private_randomness(state):
+            stream = iter(batches())
+        while True:
+            with _private_randomness(state):
+                batch = next(stream, end)
+            if batch is end:
+                return
+            x, y = _pair(batch, name)
+            x, y = numbers(x, name), to_array(y, name)
+            if not x.ndim or not y.ndim:
+                raise InputError(
+                    f"{name} gives single examples, not batches. Pass a pair (x, y) of arrays, a "
+                    "Dataset, or a DataLoader with a batch size."
+                )
+            check_counts(f"A batch of {name}", len(x), len(y))
+            # The copies keep a batch from changing if the user's code reuses its buffers.
+            yield x.copy(), flat_labels(y, name, shifted(numbered_row, start)).copy()
+            start += len(x)
+
+
+def _pair(batch: Any, name: str) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping):
+        labels = [key for key in batch if key in ("y", "label", "labels", "target")]
+        if len(batch) == 2 and len(labels) == 1:
+            return next(batch[key] for key in batch if key not in labels), batch[labels[0]]
+        found = f"a dictionary of {', '.join(map(repr, batch))}"
+    elif isinstance(batch, list | tuple):
+        if len(batch) == 2:
+            return batch[0], batch[1]
+        found = f"{len(batch)} items"
+    else:
+        found = f"a {type(batch).__name__}"
+    raise InputError(f"{name} must give pairs (x, y) of examples and labels, but gives {found}.")
+
+
+def _spooled(batches: Callable[[], Iterable[Any]], name: str) -> Sample:
+    """A stream that may not bear a second pass, read once into a temporary file."""
+    pieces, labels, shape = [], [], None
+    with blame(f"Cannot keep {name} in a temporary file"):
+        spool = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as `read` does
+
+        def read() -> Iterator[Chunk]:
+            for offset, y in zip(pieces, labels, strict=True):
+                spool.seek(offset)
+                yield np.load(spool), y
+
+        weakref.finalize(read, spool.close)
+        for x, y in track(_chunks(batches, name, _random_state()), "Reading data"):
+            if spool.tell() + x.nbytes > MAX_STREAM_BYTES:
+                raise InputError(
+                    f"{name} has not ended after {MAX_STREAM_BYTES // GIB} GiB, the limit for a "
+                    "stream. Pass a Dataset that has a length, or a file."
+                )
+            if len(x):
+                shape = x.shape[1:] if shape is None else shape
+                pieces.append(spool.tell())
+                labels.append(y)
+                np.save(spool, x)
+    if shape is None:
+        raise InputError(f"{name} holds no examples. If it is an iterator, was it used up?")
+    known = np.concatenate(labels)
+    return Sample(name, len(known), shape, read, known)

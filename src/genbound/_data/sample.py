@@ -1,0 +1,83 @@
+"""`open_sample`: the one way in for labelled data."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from genbound._base.errors import InputError, check_choice
+from genbound._base.files import existing
+from genbound._data.arrays import is_frame, read_frame, read_pair
+from genbound._data.binary import is_idx, read_idx, read_npz
+from genbound._data.delimited import read_delimited
+from genbound._data.parquet import read_parquet
+from genbound._data.source import Sample
+
+__all__ = ["Sample", "check_layout", "open_sample"]
+
+
+def open_sample(
+    data: Any, *, label: str | None = None, layout: str | None = None, name: str = "the data"
+) -> Sample:
+    """Open a path, a pair (x, y), a frame, a Dataset, a DataLoader or a stream of batches.
+
+    `label` names a table's label column, and `layout` says how arrays of images are stored; data
+    that has no use for one ignores it. Messages call a file by its path and all else by `name`.
+    """
+    layout = check_layout(layout)
+    sample = data if isinstance(data, Sample) else _read(data, label, name)
+    return replace(sample, layout=layout) if layout and not sample.layout else sample
+
+
+def check_layout(layout: str | None) -> str | None:
+    """Return "nchw", "nhwc" or `None`."""
+    return None if layout is None else check_choice("layout", str(layout).lower(), ("nchw", "nhwc"))
+
+
+def _read(data: Any, label: str | None, name: str) -> Sample:
+    if isinstance(data, str | os.PathLike):
+        return _read_path(existing(data), label)
+    if is_frame(data):
+        return read_frame(data, name, label)
+    if isinstance(data, Mapping) and "x" in data and "y" in data:
+        return read_pair(data["x"], data["y"], name)
+    if isinstance(data, tuple | list) and len(data) == 2 and not all(map(_is_batch, data)):
+        return read_pair(data[0], data[1], name)
+    stream = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    if not stream or hasattr(data, "shape") or isinstance(data, Mapping | bytes):
+        raise InputError(
+            f"{name} must be a pair (x, y) of examples and labels, a frame, a Dataset, a "
+            f"DataLoader or a path, not a lone {type(data).__name__}."
+        )
+    from genbound._data.loaders import read_loader  # Imports torch.
+
+    return read_loader(data, name)
+
+
+def _is_batch(item: object) -> bool:
+    """Whether an item of a list is itself a pair of arrays."""
+    pair = isinstance(item, tuple | list) and len(item) == 2
+    return pair and all(len(getattr(part, "shape", ())) for part in item)  # type: ignore[attr-defined]
+
+
+def _read_path(path: Path, label: str | None) -> Sample:
+    if path.is_dir():
+        from genbound._data.images import read_images  # Imports Pillow.
+
+        return read_images(path)
+    if not path.is_file():
+        raise InputError(f"{path} is not an ordinary file. Data is read more than once: save it.")
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        return read_npz(path)
+    if suffix in (".parquet", ".pq"):
+        return read_parquet(path, label)
+    if suffix in (".csv", ".tsv", ".tab", ".txt", ".data"):
+        return read_delimited(path, label)
+    if is_idx(path):
+        return read_idx(path)
+    raise InputError(
+        f"{path} is not in a format that genbound reads. Give an .npz with x and y, a .csv, .tsv "
+        "or .parquet table, an IDX images file (plain or .gz), or a folder of class folders."
+    )
