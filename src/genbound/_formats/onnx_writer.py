@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,9 +26,9 @@ class Declared(Protocol):
     @property
     def scale(self) -> float: ...
     @property
-    def mean(self) -> Any: ...
+    def mean(self) -> tuple[float, ...]: ...
     @property
-    def std(self) -> Any: ...
+    def std(self) -> tuple[float, ...]: ...
     @property
     def is_identity(self) -> bool: ...
 
@@ -51,11 +52,11 @@ def to_onnx(
     metadata: dict[str, Any] = {}
     if preprocessing is not None and not preprocessing.is_identity:
         values = {
-            "scale": float(preprocessing.scale),
-            "mean": np.ravel(preprocessing.mean).tolist(),
-            "std": np.ravel(preprocessing.std).tolist(),
+            "scale": preprocessing.scale,
+            "mean": preprocessing.mean,
+            "std": preprocessing.std,
         }
-        _prepend(model.graph, values, len(input_shape))
+        _prepend(model.graph, values, tuple(input_shape))
         metadata["genbound.preprocessing"] = values
     if classes is not None:
         metadata["genbound.classes"] = list(classes)
@@ -99,7 +100,7 @@ def _export(module: nn.Module, input_shape: tuple[int, ...]) -> onnx.ModelProto:
     return model
 
 
-def _prepend(graph: onnx.GraphProto, values: dict[str, Any], rank: int) -> None:
+def _prepend(graph: onnx.GraphProto, values: dict[str, Any], input_shape: tuple[int, ...]) -> None:
     source = graph.input[0].name
     for node in graph.node:
         node.input[:] = [PREPROCESSED if name == source else name for name in node.input]
@@ -109,10 +110,13 @@ def _prepend(graph: onnx.GraphProto, values: dict[str, Any], rank: int) -> None:
         ("Div", "std", PREPROCESSED),
     )
     for index, (operation, key, output) in enumerate(stages):
-        constant = np.asarray(values[key], np.float32)
-        shape = () if constant.size == 1 else (-1,) + (1,) * (rank - 1)
+        constant = np.asarray(values[key], np.float32).squeeze()
+        if constant.size == math.prod(input_shape):
+            constant = constant.reshape(input_shape)
+        elif constant.ndim and constant.size == input_shape[0]:  # One for each leading channel.
+            constant = constant.reshape(-1, *[1] * (len(input_shape) - 1))
         name = f"genbound_{key}"
-        graph.initializer.append(onnx.numpy_helper.from_array(constant.reshape(shape), name))
+        graph.initializer.append(onnx.numpy_helper.from_array(constant, name))
         graph.node.insert(index, onnx.helper.make_node(operation, [source, name], [output], output))
         source = output
 
