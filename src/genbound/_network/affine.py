@@ -117,6 +117,11 @@ class Affine(Op):
         bias = None if self.bias is None else self.bias.to(device, dtype)
         return replace(self, weight=self.weight.to(device, dtype), bias=bias)
 
+    def detached(self) -> Self:
+        """The layer without gradients."""
+        bias = None if self.bias is None else self.bias.detach()
+        return replace(self, weight=self.weight.detach(), bias=bias)
+
     def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
 

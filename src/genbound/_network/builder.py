@@ -236,6 +236,11 @@ class Builder:
         what = "an inner softmax, as in attention,"
         return self.apply(Opaque(function, what, ranks=1 < x.size == x.shape[axis]), x)
 
+    def normalize(self, x: Node, order: float, axis: int) -> Node:
+        """Division by a norm along an axis. Over all of several outputs, it keeps their order."""
+        function = partial(torch.nn.functional.normalize, p=order, dim=axis)
+        return self.apply(Opaque(function, "normalisation", ranks=1 < x.size == x.shape[axis]), x)
+
     def function(self, x: Node, function: Callable[[Tensor], Tensor], what: str) -> Node:
         """An elementwise function with no Lipschitz constant on record."""
         return self.apply(Opaque(function, what, elementwise=True), x)

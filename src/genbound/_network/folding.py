@@ -29,9 +29,9 @@ def _merge(nodes: Sequence[Node], *, backward: bool) -> list[Node]:
         merged = None
         if isinstance(new.op, Diagonal if backward else Dense | Conv):
             source = new.inputs[0]
-            while isinstance(source.op, Reshape) and readers[source] == 1 and source.inputs:
+            while isinstance(source.op, Reshape) and readers[source] <= 1:
                 source = source.inputs[0]
-            if readers[source] == 1 and source is not nodes[0]:
+            if readers[source] <= 1 and source is not nodes[0]:
                 merged = (_into_previous if backward else _into_next)(source, new)
         result = merged or new
         readers[result] = readers[old]

@@ -1,0 +1,262 @@
+"""Reading an `nn.Module`, through `torch.export`."""
+
+import io
+import logging
+import operator
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from genbound._base.errors import summary
+from genbound._formats.model import Model, fitting_shape, in_batches_of, score_rows
+from genbound._formats.torch_rules import RULES, Call
+from genbound._formats.zoo import seeded
+from genbound._network.assembly import assemble, no_rule
+from genbound._network.builder import Builder
+from genbound._network.network import Network, Node
+from genbound._network.ops import NoRuleError, Shape
+
+_PREFIX = "module."
+_WEIGHT_SUFFIX = re.compile(r"\.(parametrizations\.weight\.\w+|weight(_orig|_[gv])?|running_mean)$")
+_FIRST_ONLY = {"type_as", "view_as", "reshape_as", "expand_as"}
+_SHAPE_ONLY = {"zeros_like", "ones_like", "new_zeros", "new_ones"}
+_COMMON_NAMES = {
+    "scaled_dot_product_attention": "attention",
+    "_native_multi_head_attention": "attention",
+}
+
+
+def read_module(module: nn.Module, shapes: Sequence[Shape], name: str, rows: int = 0) -> Model:
+    """A module, at the first of `shapes` that it runs on. `rows` is its batch size, if fixed."""
+    module = unwrap(module)
+    like = _first_tensor(module)
+
+    def forward(x: Tensor) -> Tensor:
+        with torch.no_grad(), _inference(module):
+            return score_rows(_scores(module(x.to(like, copy=True))), len(x)).cpu()
+
+    def any_rows(x: Tensor) -> Tensor:  # A `squeeze()` in the model may fail on one row.
+        return forward(x) if len(x) > 1 else forward(x.expand(2, *x.shape[1:]))[:1]
+
+    run = in_batches_of(rows, forward) if rows else any_rows
+    shape = fitting_shape(name, shapes, lambda shape: run(torch.zeros(2, *shape)))
+    return Model(
+        name=name,
+        input_shape=shape,
+        outputs=run(torch.zeros(2, *shape)).shape[1],
+        capture=lambda: _detached(trace(module, shape, rows)),
+        run=run,
+        precision=like.dtype,
+    )
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside `DataParallel`, `DistributedDataParallel` and `torch.compile`."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(module.module)
+    inner = dict(module.named_children()).get("_orig_mod")
+    return module if inner is None else unwrap(inner)
+
+
+def trace(module: nn.Module, input_shape: Sequence[int], rows: int = 0) -> Callable[..., Network]:
+    """Capture a module in eval mode once, and return a function that builds its Network.
+
+    Each call reads the module's present weights, so gradients flow from the Network back to
+    them. It takes an optional dtype. Either step raises `NoRuleError`, naming what is in the way.
+    """
+    module, shape = unwrap(module), tuple(input_shape)
+    program, rows = _export(module, shape, rows)
+    signature = program.graph_signature
+    state = {
+        spec.arg.name: spec.target.removeprefix(_PREFIX)
+        for spec in signature.input_specs
+        if spec.target
+    }
+    constants = {key.removeprefix(_PREFIX): x for key, x in program.constants.items()}
+    nodes, varying = _needed(program.graph, state)
+    problems = [
+        (_place(node), _COMMON_NAMES.get(_operation(node), _operation(node)))
+        for node in nodes
+        if node in varying and node.op == "call_function" and node.target is not operator.getitem
+        if _operation(node) not in RULES
+    ]
+    if problems:
+        raise no_rule(problems)
+    shapes: list[Shape] = []
+
+    def build(dtype: torch.dtype | None = None) -> Network:
+        like = _first_tensor(module)
+        builder = Builder(dtype or like.dtype, like.device, shapes, rows)
+        values: dict[fx.Node, Any] = {}
+        with torch.autocast(like.device.type, enabled=False):
+            for node in nodes:
+                if node.name in state:
+                    target = state[node.name]
+                    values[node] = _live(module, target, constants)
+                elif node.op == "placeholder":
+                    values[node] = builder.input(shape)
+                else:
+                    values[node] = _call(node, values, builder if node in varying else None, state)
+            if not isinstance(values[nodes[-1]], Node):
+                raise NoRuleError("the model's output does not depend on its input")
+            return assemble(values[nodes[-1]], shape)
+
+    return build
+
+
+def _detached(build: Callable[..., Network]) -> Network:
+    with torch.no_grad():
+        network = build(torch.float64)
+        # A float64 module's own parameters would otherwise stand in the graph, gradients and all.
+        return network.with_layers([layer.detached() for layer in network.layers])
+
+
+def _live(module: nn.Module, path: str, constants: Mapping[str, Any]) -> Any:
+    """The tensor now at `path`, or the traced one where the module keeps none."""
+    try:
+        return operator.attrgetter(path)(module)
+    except AttributeError:
+        return constants[path]
+
+
+def _first_tensor(module: nn.Module) -> Tensor:
+    tensors = chain(module.parameters(), module.buffers())
+    return next((x for x in tensors if x.is_floating_point()), torch.zeros(()))
+
+
+def _scores(output: Any) -> Tensor:
+    """The scores among what a module returns: its `logits`, or else the first thing."""
+    if isinstance(output, Mapping):
+        return _scores(output["logits"] if "logits" in output else next(iter(output.values())))
+    if isinstance(output, tuple | list):
+        return _scores(output[0])
+    if not isinstance(output, Tensor) or not output.is_floating_point():
+        raise TypeError("it returned no scores")
+    return output
+
+
+@contextmanager
+def _inference(module: nn.Module) -> Iterator[None]:
+    """Eval mode inside the block, and each submodule's own mode after it."""
+    modes = {part: getattr(part, "training", False) for part in module.modules()}
+    try:
+        if any(modes.values()):
+            module.eval()
+        yield
+    finally:
+        for part, mode in modes.items():
+            if mode != getattr(part, "training", False):
+                part.training = mode
+
+
+class _Scores(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _scores(self.module(x))
+
+
+def _export(module: nn.Module, shape: Shape, rows: int) -> tuple[torch.export.ExportedProgram, int]:
+    """The module's graph, on one row if it can take one, and the batch size that was traced."""
+    like = _first_tensor(module)
+    errors = []
+    for count in [rows] if rows else [1, 2]:
+        example = like.new_zeros(count, *shape)
+        try:
+            with (
+                _inference(module),
+                seeded(0),
+                _quiet(),
+                torch.autocast(like.device.type, enabled=False),
+            ):
+                return torch.export.export(_Scores(module), (example,), strict=False), count
+        except Exception as error:
+            errors.append(error)
+    raise NoRuleError(f"torch.export could not capture the model: {summary(errors[-1])}")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep the tracer's remarks and graph dumps from users, who get the reason in the report."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _operation(node: fx.Node) -> str:
+    packet = getattr(node.target, "overloadpacket", node.target)
+    return str(getattr(packet, "__name__", packet)).removesuffix("_")
+
+
+def _place(node: fx.Node) -> str:
+    """The path of the module that made a node."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    path = str(paths[-1]) if paths else ""
+    return path.removeprefix(_PREFIX) if path.startswith(_PREFIX) else node.name
+
+
+def _needed(graph: fx.Graph, state: Mapping[str, str]) -> tuple[list[fx.Node], set[fx.Node]]:
+    """The nodes that the output needs, it being last, and those that vary with the input."""
+    output: Any = graph.output_node().args[0]
+    needed = {output[-1]}
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    nodes = [node for node in graph.nodes if node in needed]
+    varying: set[fx.Node] = set()
+    for node in nodes:
+        is_input = node.op == "placeholder" and node.name not in state
+        sources = node.all_input_nodes[: 1 if _operation(node) in _FIRST_ONLY else None]
+        if is_input or (varying.intersection(sources) and _operation(node) not in _SHAPE_ONLY):
+            varying.add(node)
+    return nodes, varying
+
+
+def _weight_source(node: fx.Node, state: Mapping[str, str]) -> str | None:
+    """The first stored tensor that a node takes, directly or as a transposed or masked weight."""
+    for source in node.all_input_nodes:
+        if source.name in state:
+            return state[source.name]
+        if source.meta.get("constant") and (found := _weight_source(source, state)):
+            return found
+    return None
+
+
+def _call(
+    node: fx.Node, values: Mapping[fx.Node, Any], builder: Builder | None, state: Mapping[str, str]
+) -> Any:
+    """A node's value: computed if it is constant, and otherwise made by `builder`."""
+    target: Any = node.target
+    if node.op != "call_function":
+        raise NoRuleError(f"{_place(node)}: there is no rule for control flow")
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    if builder is None:
+        node.meta["constant"] = True
+        stand_ins = [x.meta["val"] for x in node.all_input_nodes if isinstance(values[x], Node)]
+        blank = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in stand_ins]
+        return target(*(blank[0] if isinstance(x, Node) else x for x in args), **kwargs)
+    source = _weight_source(node, state)
+    builder.name = _place(node) if source is None else _WEIGHT_SUFFIX.sub("", source)
+    builder.parameter = () if source is None else (source,)
+    try:
+        if target is operator.getitem:
+            return args[0][args[1]]
+        names = target._schema.arguments
+        arguments = {x.name: kwargs.get(x.name, x.default_value) for x in names}
+        arguments.update(zip(arguments, args, strict=False))
+        shape = tuple(getattr(node.meta.get("val"), "shape", ()))
+        return RULES[_operation(node)](builder, Call(target, arguments, shape))
+    except (NoRuleError, RuntimeError, IndexError) as error:
+        raise NoRuleError(f"{builder.name}: {summary(error)}") from error

@@ -1,0 +1,213 @@
+"""Reading bare weights, a state dict, into the architecture that `--arch` names."""
+
+import pickle
+import re
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from genbound._base.errors import InputError, blame
+from genbound._formats import zoo
+from genbound._formats.model import Model, fitting_shape
+from genbound._formats.torch_reader import read_module
+from genbound._network.activations import RELU
+from genbound._network.assembly import assemble
+from genbound._network.builder import Builder
+from genbound._network.ops import Shape
+from genbound._records.note import Note
+
+State = dict[str, Tensor]
+
+_CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+_RELU = Note(
+    "relu-assumed", "The weights' file names no activation: ReLU stands between the layers."
+)
+
+
+def load_weights(path: Path, trust: bool) -> Any:
+    """What a weights file holds. Without `trust`, nothing in it can run."""
+    with blame(f"Cannot read the weights in {path}, which may be cut short"):
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        if path.suffix.lower() == ".npz":
+            with np.load(path, allow_pickle=False) as arrays:
+                return {key: torch.from_numpy(arrays[key]) for key in arrays}
+        try:
+            return torch.load(path, map_location="cpu", weights_only=not trust)
+        except pickle.UnpicklingError as error:
+            if trust:
+                raise
+            raise InputError(
+                f"{path} is damaged, or holds more than weights and could run code when loaded. "
+                "If you trust it, pass --trust. Otherwise save model.state_dict(), or use ONNX."
+            ) from error
+
+
+def read_weights(
+    content: Any,
+    name: str,
+    shapes: Sequence[Shape],
+    arch: str | None,
+    features: str | None,
+    bias: bool,
+) -> Model:
+    """A state dict, or a checkpoint that holds one. Every tensor must find its place."""
+    state = _state(content, name)
+    if arch is None:
+        raise InputError(
+            f"{name} holds weights but no architecture. Pass --arch mlp, linear, cnn or "
+            "file.py:factory."
+        )
+    parsed = zoo.parse(arch)
+    if parsed.family in ("linear", "mlp") and features is None:
+        return _dense_model(state, name, parsed, bias)
+    outputs = 0
+    if parsed.family != "factory":
+        tensors = [state[key] for key in sorted(state, key=_natural)]
+        dense = [len(x) for x in tensors if x.ndim == 2] or [1]
+        widths = [len(x) for x in tensors if x.ndim == 4] if parsed.family == "cnn" else dense[:-1]
+        outputs = dense[-1]
+        if parsed.widths is None and widths and parsed.family != "linear":
+            arch = f"{arch}:{','.join(map(str, widths))}"
+
+    def build(shape: Shape) -> nn.Module:
+        module = zoo.build(arch, shape, outputs, features=features, bias=bias)
+        _load_strictly(module, state, name, arch)
+        return module
+
+    if parsed.family == "factory" and features is None:
+        return read_module(build(()), shapes, name)
+    shape = fitting_shape(name, shapes, build)
+    return read_module(build(shape), [shape], name)
+
+
+def _state(content: Any, name: str) -> State:
+    while True:
+        if isinstance(content, list | tuple) and len(content) == 1:
+            content = content[0]
+        elif isinstance(content, Mapping) and (key := _container(content)):
+            content = content[key]
+        else:
+            break
+    if not isinstance(content, Mapping) or not content:
+        raise InputError(f"{name} holds no state dict, or more than one.")
+    if strays := [str(key) for key, x in content.items() if not isinstance(x, Tensor)]:
+        raise InputError(
+            f"{name} holds no state dict: {_some(strays)} are not tensors. Save "
+            "model.state_dict() alone, or under 'state_dict'."
+        )
+    return {str(key): x for key, x in content.items()}
+
+
+def _container(content: Mapping[str, Any]) -> str | None:
+    nested = (key for key in _CONTAINERS if isinstance(content.get(key), Mapping | list | tuple))
+    return next(nested, None)
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
+
+
+def _unwrapped(state: State) -> State:
+    while all(_WRAPPERS.match(key) for key in state):
+        state = {key.partition(".")[2]: x for key, x in state.items()}
+    return state
+
+
+def _load_strictly(module: nn.Module, state: State, name: str, arch: str) -> None:
+    wanted = module.state_dict()
+    if not wanted.keys() & state.keys():
+        state = _unwrapped(state)
+    wrong = [
+        f"{key} is {tuple(x.shape)}, not {tuple(wanted[key].shape)}"
+        for key, x in state.items()
+        if key in wanted and x.shape != wanted[key].shape
+    ]
+    if wrong:
+        raise InputError(f"{name} does not fit {arch}: {_some(wrong)}.")
+    if any(x.dtype == torch.float64 for x in state.values()):
+        module.double()
+    with blame(f"{name} does not fit {arch}"):
+        missing, extra = module.load_state_dict(OrderedDict(state), strict=False)
+    faults = [
+        f"{what} {_some(keys)}"
+        for what, keys in (("lacks", missing), ("also holds", extra))
+        if keys
+    ]
+    if faults:
+        raise InputError(f"{name} does not fit {arch}: it {' and '.join(faults)}.")
+
+
+def _natural(key: str) -> list[str | int]:
+    """A sort key under which layer 11 follows layer 9."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", key)]
+
+
+def _chain(state: State, name: str) -> list[str]:
+    """The weights' keys from input to output: by their numbers, the file's order or their shapes."""
+    stored = [key for key, x in state.items() if key.endswith("weight") and x.ndim == 2]
+    biases = {key.removesuffix("weight") + "bias" for key in stored}
+    if others := [key for key in state if key not in stored and key not in biases]:
+        raise InputError(
+            f"{name} is not a plain dense network: it also holds {_some(others)}. Pass its "
+            "architecture as --arch file.py:factory."
+        )
+    numbered = len({re.sub(r"[\d.]+", "", key) for key in stored}) == 1
+    # A file sorted by key has lost its order, and only numbers or shapes can bring it back.
+    orders = [stored] if stored != sorted(stored) and not numbered else []
+    orders.append(sorted(stored, key=_natural))
+    following = {state[key].shape[1]: key for key in stored}
+    for first in stored if len(following) == len(stored) else []:
+        order = [first]
+        while len(order) < len(stored) and len(state[order[-1]]) in following:
+            order.append(following[len(state[order[-1]])])
+        orders.append(order)
+    for order in orders:
+        joins = all(len(state[a]) == state[b].shape[1] for a, b in pairwise(order))
+        if joins and len(set(order)) == len(stored):
+            return order
+    raise InputError(
+        f"The layers of {name} ({_some(stored)}) form no chain in an order that their names or "
+        "shapes give. Pass its architecture as --arch file.py:factory."
+    )
+
+
+def _dense_model(state: State, name: str, arch: zoo.Arch, bias: bool) -> Model:
+    state = _unwrapped(state)
+    keys = _chain(state, name)
+    layers = [(key, state[key], state.get(key.removesuffix("weight") + "bias")) for key in keys]
+    widths = tuple(len(weight) for _, weight, _ in layers[:-1])
+    wanted = () if arch.family == "linear" else arch.widths
+    if wanted is not None and wanted != widths:
+        raise InputError(
+            f"{name} has hidden widths {list(widths)}, but --arch says {list(wanted)}."
+        )
+    for key, weight, shift in layers:
+        if shift is not None and not bias:
+            raise InputError(f"{name} has biases, but --no-bias says it has none.")
+        if shift is not None and shift.shape != weight.shape[:1]:
+            raise InputError(f"In {name}, the bias beside {key} has shape {tuple(shift.shape)}.")
+    shape = (layers[0][1].shape[1],)
+    builder = Builder(torch.float64, torch.device("cpu"), [])
+    x = builder.input(shape)
+    for index, (key, weight, shift) in enumerate(layers):
+        x = builder.apply(RELU, x) if index else x
+        builder.name = key.removesuffix(".weight")
+        x = builder.dense(x, weight.detach(), None if shift is None else shift.detach())
+    network = assemble(x, shape)
+    return Model(
+        name=name,
+        input_shape=shape,
+        outputs=len(layers[-1][1]),
+        capture=lambda: network,
+        run=lambda x: network(x.double()),
+        assumptions=(_RELU,) if widths else (),
+    )
