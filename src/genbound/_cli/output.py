@@ -13,6 +13,7 @@ from genbound._base.files import PathLike, write_file
 
 if TYPE_CHECKING:
     from genbound._records.stored import Stored
+    from genbound._views.page import Page
 
 
 def check_outputs(*outputs: PathLike | None, inputs: Iterable[PathLike | None] = ()) -> None:
@@ -79,8 +80,20 @@ def emit(
     try:
         if json is not None and json != "-":
             write_file(json, json_text(result.to_dict()))
+        write_views(page, html=html, latex=latex)
     finally:  # A full disk must not cost the user the answer.
         if json == "-":
             sys.stdout.write(json_text(result.to_dict()))
         else:
             show(page)
+
+
+def write_views(
+    page: "Page", *, html: PathLike | None, latex: PathLike | None, pdf: PathLike | None = None
+) -> None:
+    """Write each view that has a path."""
+    from genbound._views.formats import FORMATS
+
+    for suffix, path in {".html": html, ".tex": latex, ".pdf": pdf}.items():
+        if path is not None:
+            write_file(path, FORMATS[suffix](page))

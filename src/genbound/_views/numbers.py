@@ -1,9 +1,12 @@
 """Numbers as text. Each function names its direction, so a printed claim stays true."""
 
 import math
+import re
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
 
 MISSING = "-"
+EXPONENT = re.compile(r"(\d)e(-?\d+)")
+"""Finds the exponent in a number written here, for views that can raise it."""
 
 
 def _rounded(value: float, digits: int, rounding: str) -> Decimal:
@@ -93,3 +96,19 @@ def counted(count: int, noun: str) -> str:
     """A count and its noun."""
     ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}{ending}"
+
+
+def rate(errors: int, n: int) -> str:
+    """A measured error, from its counts."""
+    return percent(errors / n if n else None)
+
+
+def count_power(log10: float | None) -> str:
+    """A whole number that suffices, given as its logarithm.
+
+    >>> count_power(math.log10(15)), count_power(13.6)
+    ('15', '4e13')
+    """
+    if log10 is not None and log10 < 6:
+        return f"{math.ceil(10**log10 - 1e-6):,}"
+    return upper_power(log10, 2)

@@ -38,12 +38,12 @@ class Plot:
 class Section:
     """A heading and what stands under it, in this order."""
 
-    title: str
+    title: str = ""
     intro: str = ""
+    plots: Sequence[Plot] = ()
     table: Table | None = None
     items: Sequence[str] = ()
     remarks: Sequence[str] = ()
-    plots: Sequence[Plot] = ()
 
     def __bool__(self) -> bool:
         return bool((self.table and self.table.rows) or self.items or self.remarks or self.plots)
@@ -72,8 +72,10 @@ class Page:
     """What fits on one terminal screen."""
     sections: Sequence[Section] = ()
     """The full account, for HTML. The first one's table is the table for LaTeX."""
+    assumptions: Sequence[str] = ()
+    sources: Sequence[str] = ()
 
     @property
     def plots(self) -> dict[str, Plot]:
-        """Every figure, by name."""
+        """Every figure, by name, in the order of the page."""
         return {plot.name: plot for section in self.sections for plot in section.plots}

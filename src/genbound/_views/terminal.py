@@ -39,7 +39,8 @@ class _Screen:
                 self.console.print(self._text(paragraph))
             for warning in page.warnings:
                 self._hanging("Warning:", warning, "bold yellow")
-            for section in filter(None, page.screen):
+            assumed = Section(title="Assumed", items=page.assumptions)
+            for section in filter(None, [*page.screen, assumed]):
                 self._section(section)
         return "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
 

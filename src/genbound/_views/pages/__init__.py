@@ -6,11 +6,17 @@ from typing import Any
 from genbound._records.stored import Stored
 from genbound._views.page import Page
 from genbound._views.pages.analysis import analysis_page
+from genbound._views.pages.certificate import certificate_page
+from genbound._views.pages.measures import measures_page
 from genbound._views.pages.norms import norms_page
+from genbound._views.pages.study import study_page
 
 _PAGES: dict[str, Callable[[Any], Page]] = {
     "analysis": analysis_page,
     "norms": norms_page,
+    "certificate": certificate_page,
+    "measures": measures_page,
+    "study": study_page,
 }
 
 

@@ -1,79 +1,117 @@
 """What is said of an analysis."""
 
-from genbound._records.analysis import AnalysisRecord, Counts
+from genbound._records.analysis import AnalysisRecord, ClassBound, Counts
 from genbound._records.bound import Bound
 from genbound._views import numbers
-from genbound._views.page import Page, Section, Table
-from genbound._views.pages.norms import largest_layers, lipschitz_remarks
+from genbound._views.page import Page, Section, Table, Tile
+from genbound._views.pages.norms import largest_layers, layers_section, lipschitz_remarks
+from genbound._views.pages.sources import sources
+from genbound._views.pages.verdict import against_baseline, promise
+from genbound._views.plots.bounds import bounds_plot, factors_plot, gamma_plot, samples_plot
+from genbound._views.plots.guarantees import Guarantee, guarantees_plot
+from genbound._views.plots.layers import shares_plot
+from genbound._views.plots.margins import margins_plot
 from genbound._views.text import sentence, shorten
 
-_ROOM = 10
+_CLASSES_ON_SCREEN, _CLASSES_DRAWN, _LAYERS_ON_SCREEN = 10, 20, 8
 
 
 def analysis_page(record: AnalysisRecord) -> Page:
     """The verdict, then each bound and why it is what it is."""
+    alone = {record.model: record}
+    bounds = _bounds(record)
+    refused = _not_applicable(record)
     return Page(
         title=f"Analysis of {record.model}",
-        headline=headline(record),
-        tone="proved" if _informative(record) else "weak",
+        headline=_headline(record),
+        tone="proved" if _informative(record) and not _above_baseline(record) else "weak",
         summary=[_beside_verdict(record), _subject(record)],
-        warnings=[note.message for note in record.warnings],
+        tiles=_tiles(record),
+        # The summary has already said this one.
+        warnings=[note.message for note in record.warnings if note.code != "above-baseline"],
         screen=[
-            Section(title="", table=_bounds(record), remarks=_not_applicable(record)),
-            Section(title="", remarks=_worst_classes(record)),
-            largest_layers(record.layers, 8, lipschitz_remarks(record)),
-            Section(title="Assumed", items=assumptions(record)),
+            Section(table=bounds, remarks=[*_shared_delta(record), *refused]),
+            Section(remarks=_worst_classes(record)),
+            largest_layers(record.layers, _LAYERS_ON_SCREEN, lipschitz_remarks(record)),
         ],
+        sections=[
+            Section(
+                title="What can be proved",
+                plots=bounds_plot(alone),
+                table=bounds,
+                remarks=[*_reading(record), *_shared_delta(record), *refused],
+            ),
+            _classes(record),
+            Section(
+                title="What makes the bounds large",
+                plots=[*factors_plot(alone), *shares_plot(record)],
+            ),
+            Section(title="Margins", plots=margins_plot(alone)),
+            Section(
+                title="What would change them", plots=[*gamma_plot(alone), *samples_plot(alone)]
+            ),
+            layers_section(record),
+            Section(title="The numbers in each bound", table=_terms(record)),
+        ],
+        assumptions=_assumptions(record),
+        sources=sources(record.bounds),
     )
-
-
-def headline(record: AnalysisRecord) -> str:
-    """The first sentence."""
-    if record.verdict is None:
-        return "No bound applies, so nothing is proved about the error."
-    value = numbers.upper_percent(record.verdict.value)
-    if not _informative(record):
-        return f"Nothing here beats guessing: the error is only proved to be at most {value}."
-    return f"With {numbers.confidence(record.delta)} confidence the error is at most {value}."
-
-
-def assumptions(record: AnalysisRecord) -> list[str]:
-    """Those that all bounds share, then the others, each once, with the bounds that make it."""
-    shared = [note.message for note in record.assumptions]
-    users: dict[str, list[str]] = {}
-    for name, bound in record.bounds.items():
-        for note in bound.assumptions:
-            if note.message not in shared:
-                users.setdefault(note.message, []).append(name)
-    return shared + [f"{', '.join(names)}: {message}" for message, names in users.items()]
 
 
 def _informative(record: AnalysisRecord) -> bool:
-    return record.verdict is not None and record.verdict.value < 1 - 1 / record.classes
+    return record.verdict is not None and record.verdict.value < 1 - 1 / max(record.classes, 2)
+
+
+def _above_baseline(record: AnalysisRecord) -> bool:
+    return record.verdict is not None and record.verdict.value >= record.baseline_error
+
+
+def _headline(record: AnalysisRecord) -> str:
+    if record.verdict is None:
+        return "No bound applies, so nothing is proved about the error."
+    return promise(record.verdict.value, record.delta, vacuous=not _informative(record))
 
 
 def _beside_verdict(record: AnalysisRecord) -> str:
-    baseline = f"Always guessing the commonest class errs {numbers.percent(record.baseline_error)}"
     if record.verdict and _informative(record):
-        weak = record.verdict.value >= record.baseline_error
-        ending = ": the bound is no better than that." if weak else "."
-        return f"That is the {record.verdict.bound} bound. {baseline}{ending}"
-    if record.holdout:
-        return f"{baseline}. Check the labels and the preprocessing, or hold out more examples."
-    return (
-        f"{baseline}. For a useful bound, pass --holdout with examples that the model has never "
-        "seen, or train a model that comes with one: genbound certify."
+        baseline = against_baseline(record.baseline_error, record.verdict.value)
+        return f"That is the {record.verdict.bound} bound. {baseline}"
+    remedy = (
+        "Check the labels and the preprocessing, or hold out more examples."
+        if record.holdout
+        else "For a useful bound, pass --holdout with examples that the model has never seen, or "
+        "train a model that comes with one: genbound certify."
     )
+    return f"{against_baseline(record.baseline_error)} {remedy}"
+
+
+def _samples(record: AnalysisRecord) -> list[tuple[str, Counts]]:
+    samples = {"training": record.train, "held-out": record.holdout}
+    return [(name, counts) for name, counts in samples.items() if counts]
 
 
 def _subject(record: AnalysisRecord) -> str:
-    def errors(counts: Counts, where: str) -> str:
-        share = numbers.percent(counts.errors / counts.n)
-        return f"{numbers.counted(counts.errors, where + ' error')} in {counts.n:,} ({share})"
-
-    samples = [(record.train, "training"), (record.holdout, "held-out")]
-    parts = [errors(counts, where) for counts, where in samples if counts]
+    parts = [
+        f"{numbers.counted(counts.errors, f'{name} error')} in {counts.n:,} "
+        f"({numbers.rate(counts.errors, counts.n)})"
+        for name, counts in _samples(record)
+    ]
     return f"{record.model}: {', '.join([f'{record.classes:,} classes', *parts])}."
+
+
+def _tiles(record: AnalysisRecord) -> list[Tile]:
+    tiles = [
+        Tile(
+            f"{name.capitalize()} error",
+            numbers.rate(counts.errors, counts.n),
+            f"{counts.errors:,} of {counts.n:,}",
+        )
+        for name, counts in reversed(_samples(record))
+    ]
+    if record.verdict:
+        proved = numbers.upper_percent(record.verdict.value)
+        tiles.insert(0, Tile("Proved at most", proved, f"by {record.verdict.bound}"))
+    return [*tiles, Tile("Guessing", numbers.percent(record.baseline_error), "the commonest class")]
 
 
 def _bounds(record: AnalysisRecord) -> Table:
@@ -82,7 +120,7 @@ def _bounds(record: AnalysisRecord) -> Table:
             name,
             numbers.upper_percent(bound.value),
             numbers.upper_power(bound.log10_uncapped),
-            numbers.upper_power(bound.log10_samples_needed, 2),
+            numbers.count_power(bound.log10_samples_needed),
             _largest_factor(bound),
         )
         for name, bound in record.bounds.items()
@@ -97,6 +135,25 @@ def _largest_factor(bound: Bound) -> str:
     return f"{name.replace('_', ' ')} ({numbers.nearest_power(log10)})"
 
 
+def _reading(record: AnalysisRecord) -> list[str]:
+    reading = (
+        f"Each bound holds on its own with {numbers.confidence(record.delta)} confidence. "
+        "The uncapped value compares networks. The examples needed are the fewest with which the "
+        "bound would beat guessing, for this same network."
+    )
+    return [reading] if record.bounds else []
+
+
+def _shared_delta(record: AnalysisRecord) -> list[str]:
+    """Why the verdict is not the least number in the table, where it is not."""
+    least = min((bound.value for bound in record.bounds.values()), default=1.0)
+    if record.verdict is None or record.verdict.value <= least:
+        return []
+    if record.verdict.bound == "holdout":
+        return ["The verdict is always the holdout bound: picking the least would cost confidence."]
+    return ["The verdict is a little higher: picking the least of these costs confidence."]
+
+
 def _not_applicable(record: AnalysisRecord) -> list[str]:
     names: dict[str, list[str]] = {}
     for name, reason in record.not_applicable.items():
@@ -104,11 +161,53 @@ def _not_applicable(record: AnalysisRecord) -> list[str]:
     return [f"Not applicable: {', '.join(n)}: {sentence(reason)}" for reason, n in names.items()]
 
 
+def _worst_first(record: AnalysisRecord) -> list[ClassBound]:
+    return sorted(record.per_class, key=lambda bound: -bound.value)
+
+
 def _worst_classes(record: AnalysisRecord) -> list[str]:
-    if not record.per_class:
-        return []
-    worst = sorted(record.per_class, key=lambda bound: -bound.value)
-    listed = [f"{shorten(b.label, 30)}: {numbers.upper_percent(b.value)}" for b in worst[:_ROOM]]
-    if len(worst) > _ROOM:
-        listed.append(f"{len(worst) - _ROOM:,} more in the JSON")
-    return [f"Held-out bound for each class, worst first: {'; '.join(listed)}."]
+    worst = _worst_first(record)
+    listed = [
+        f"{shorten(bound.label, 30)}: {numbers.upper_percent(bound.value)}"
+        for bound in worst[:_CLASSES_ON_SCREEN]
+    ]
+    if len(worst) > _CLASSES_ON_SCREEN:
+        listed.append(f"{len(worst) - _CLASSES_ON_SCREEN:,} more in the JSON")
+    return [f"Held-out bound for each class, worst first: {'; '.join(listed)}."] if worst else []
+
+
+def _classes(record: AnalysisRecord) -> Section:
+    worst = _worst_first(record)
+    drawn = [Guarantee(b.label, b.value, b.errors / b.n if b.n else None) for b in worst]
+    caption = (
+        "The held-out bound on the error among the examples of one class. With "
+        f"{numbers.confidence(record.delta)} confidence all of them hold together."
+    )
+    if len(worst) > _CLASSES_DRAWN:
+        caption += f" These are the worst {_CLASSES_DRAWN}."
+    rows = [(b.label, f"{b.n:,}", f"{b.errors:,}", numbers.upper_percent(b.value)) for b in worst]
+    return Section(
+        title="Class by class",
+        plots=guarantees_plot("classes", "Worst class first", caption, drawn[:_CLASSES_DRAWN]),
+        table=Table(("Class", "Examples", "Errors", "At most"), "lrrr", rows),
+    )
+
+
+def _terms(record: AnalysisRecord) -> Table:
+    rows = [
+        (name, ", ".join(f"{term} = {numbers.nearest(v)}" for term, v in bound.terms.items()))
+        for name, bound in record.bounds.items()
+        if bound.terms
+    ]
+    return Table(("Bound", "Terms"), "ll", rows)
+
+
+def _assumptions(record: AnalysisRecord) -> list[str]:
+    """Those that all bounds share, then the others, each once, with the bounds that make it."""
+    shared = [note.message for note in record.assumptions]
+    users: dict[str, list[str]] = {}
+    for name, bound in record.bounds.items():
+        for note in bound.assumptions:
+            if note.message not in shared:
+                users.setdefault(note.message, []).append(name)
+    return shared + [f"{message} ({', '.join(names)})" for message, names in users.items()]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from genbound._records.analysis import AnalysisRecord, Layer, NormsRecord
 from genbound._views import numbers
 from genbound._views.page import Page, Section, Table
+from genbound._views.plots.layers import norms_plot, spectrum_plot
 
 
 def norms_page(record: NormsRecord) -> Page:
@@ -23,7 +24,18 @@ def norms_page(record: NormsRecord) -> Page:
         ],
         warnings=[note.message for note in record.warnings],
         screen=[largest_layers(record.layers, 30)],
-        sections=[Section(title="Layers", table=_table(record.layers))],
+        sections=[layers_section(record)],
+    )
+
+
+def layers_section(record: AnalysisRecord | NormsRecord) -> Section:
+    """Every layer, with its figures."""
+    alone = {record.model: record.layers}
+    return Section(
+        title="Layers",
+        plots=[*norms_plot(alone), *spectrum_plot(alone)],
+        table=_table(record.layers),
+        remarks=lipschitz_remarks(record) if isinstance(record, AnalysisRecord) else (),
     )
 
 
@@ -33,7 +45,7 @@ def largest_layers(layers: Sequence[Layer], room: int, remarks: Sequence[str] = 
         more = numbers.counted(len(layers) - room, "more layer")
         remarks = [f"These have the largest norms; the JSON has {more}.", *remarks]
         layers = sorted(layers, key=lambda layer: -layer.norm_upper)[:room]
-    return Section(title="", table=_table(layers), remarks=remarks)
+    return Section(table=_table(layers), remarks=remarks)
 
 
 def lipschitz_remarks(record: AnalysisRecord) -> list[str]:
@@ -62,4 +74,4 @@ def _table(layers: Sequence[Layer]) -> Table:
         )
         for layer in layers
     ]
-    return Table(("Layer", "Kind", "Inputs", "Outputs", "Norm from", "to"), "llrrrr", rows)
+    return Table(("Layer", "Kind", "Inputs", "Outputs", "Norm at least", "At most"), "llrrrr", rows)

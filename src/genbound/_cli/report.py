@@ -1,0 +1,55 @@
+"""`genbound report`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from genbound._base.errors import InputError
+from genbound._cli import options
+from genbound._cli.output import check_outputs, write_views
+
+
+def command(
+    results: Annotated[
+        list[Path],
+        Argument(metavar="RESULT.json...", help="Saved results, or certificate or study folders."),
+    ],
+    html: options.Html = None,
+    latex: options.Latex = None,
+    pdf: Annotated[
+        Path | None,
+        Option(help="Write the figures here, one to a page.", rich_help_panel="Output"),
+    ] = None,
+) -> None:
+    """Redraw saved results, and lay several over each other. It needs no model and no data."""
+    from genbound._results.reading import read_result, result_file
+    from genbound._views.pages import page_of
+    from genbound._views.pages.comparison import comparison_page
+    from genbound._views.terminal import show
+
+    files = [result_file(path) for path in results]
+    check_outputs(html, latex, pdf, inputs=files)
+    records = [read_result(file) for file in files]
+    if len(records) == 1:
+        page = page_of(records[0])
+    else:
+        page = comparison_page(dict(zip(_names(files), records, strict=True)))
+    write_views(page, html=html, latex=latex, pdf=pdf)
+    show(page)
+
+
+def _names(files: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that tell the results apart."""
+    from genbound._results.reading import FOLDER_FILES
+
+    paths = [file.absolute() for file in files]
+    parts = [p.parent.parts if p.name in FOLDER_FILES else (*p.parent.parts, p.stem) for p in paths]
+    for length in range(1, max(map(len, parts)) + 1):
+        names = ["/".join(part[-length:]) for part in parts]
+        if len(set(names)) == len(names):
+            return names
+    if len(set(paths)) < len(paths):
+        raise InputError("One result is named twice. Give each once.")
+    return [str(file) for file in files]

@@ -1,0 +1,38 @@
+"""Open a stored result by its kind, without torch."""
+
+from pathlib import Path
+
+from genbound._base.errors import InputError
+from genbound._base.files import PathLike, existing
+from genbound._records.certificate import CertificateRecord
+from genbound._records.stored import Stored, read_document
+from genbound._results.measures import Measures
+from genbound._results.norms import Norms
+from genbound._results.report import Report
+from genbound._results.study import Study
+
+_CLASSES: tuple[type[Stored], ...] = (Report, Norms, Measures, Study, CertificateRecord)
+_KINDS = {stored.kind: stored for stored in _CLASSES}
+FOLDER_FILES = ("certificate.json", "study.json")
+
+
+def result_file(path: PathLike) -> Path:
+    """The file itself, or the result in a certificate's or a study's folder."""
+    found = existing(path)
+    if not found.is_dir():
+        return found
+    inside = [found / name for name in FOLDER_FILES if (found / name).is_file()]
+    if len(inside) != 1:
+        problem = "both {} and {}" if inside else "neither {} nor {}"
+        raise InputError(f"{path} holds {problem.format(*FOLDER_FILES)}. Name a result's file.")
+    return inside[0]
+
+
+def read_result(file: Path) -> Stored:
+    """The result in a JSON file. A certificate comes as its record, without its predictor."""
+    document = read_document(file)
+    if document["kind"] not in _KINDS:
+        raise InputError(
+            f"{file} is of kind {document['kind']!r}; genbound opens {', '.join(_KINDS)}."
+        )
+    return _KINDS[document["kind"]]._from_dict(document, file)

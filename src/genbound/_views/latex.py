@@ -1,0 +1,106 @@
+"""A page's main table as LaTeX. It needs booktabs and nothing else, under any engine."""
+
+import unicodedata
+from collections.abc import Sequence
+
+from genbound._views.numbers import EXPONENT, MISSING
+from genbound._views.page import Page, Table
+from genbound._views.text import one_line, shorten
+
+_ROWS_ON_A_PAGE = 36
+_WIDE_CELL = 34
+_GREEK = {
+    **dict(zip("αβγδ", ("alpha", "beta", "gamma", "delta"), strict=True)),
+    **dict(zip("εθλμρ", ("varepsilon", "theta", "lambda", "mu", "rho"), strict=True)),
+    **dict(zip("στΔΠΣ", ("sigma", "tau", "Delta", "Pi", "Sigma"), strict=True)),
+}
+_SIGNS = {"≤": "leq", "≥": "geq", "×": "times", "·": "cdot", "‖": "|", "√": "surd"}
+_SYMBOLS = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    # After \\ or a rule, a bare bracket or star would be read as its argument.
+    **{character: f"{{{character}}}" for character in "[]*"},
+    **{character: f"$\\{name}$" for character, name in (_GREEK | _SIGNS).items()},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    '"': r"\texttt{\char34}",
+    "−": "$-$",
+    "ß": r"\ss{}",
+    "æ": r"\ae{}",
+    "ø": r"\o{}",
+    "ł": r"\l{}",
+}
+_ACCENTS = dict(
+    zip(
+        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
+        "`'^~=u.\"rHvc",
+        strict=True,
+    )
+)
+
+
+def as_latex(page: Page) -> str:
+    """The table of the first section, continued in further floats if it is long."""
+    table = page.sections[0].table or Table(("",), "l", ())
+    caption = " ".join(map(_escape, [f"{page.title}.", page.headline, *page.sections[0].remarks]))
+    floats = [
+        _float(
+            table, table.rows[start : start + _ROWS_ON_A_PAGE], "Continued." if start else caption
+        )
+        for start in range(0, max(len(table.rows), 1), _ROWS_ON_A_PAGE)
+    ]
+    return "% Needs \\usepackage{booktabs}\n" + "\n".join(floats)
+
+
+def _float(table: Table, rows: Sequence[Sequence[str]], caption: str) -> str:
+    def column(index: int, align: str) -> str:
+        wide = align == "l" and any(len(row[index]) > _WIDE_CELL for row in rows)
+        return r"p{0.36\linewidth}" if wide else align
+
+    columns = "".join(column(index, align) for index, align in enumerate(table.align))
+    lines = [
+        r"\begin{table}[htbp]",
+        r"\centering\footnotesize",
+        rf"\caption{{{caption}}}",
+        rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}",
+        r"\toprule",
+        " & ".join(map(_escape, table.header)) + r" \\",
+        r"\midrule",
+        *(" & ".join(map(_cell, row, table.align)) + r" \\" for row in rows),
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _cell(text: str, align: str) -> str:
+    if align == "l":
+        return _escape(shorten(text, 200))
+    if text == MISSING:
+        return "--"
+    number = EXPONENT.sub(r"\1\\times10^{\2}", text).replace(",", "{,}").replace(" %", r"\,\%")
+    return f"${number}$" if number else ""
+
+
+def _escape(text: str) -> str:
+    escaped = "".join(map(_character, unicodedata.normalize("NFC", one_line(text))))
+    return escaped.replace("--", "-{}-{}")
+
+
+def _character(character: str) -> str:
+    if character in _SYMBOLS:
+        return _SYMBOLS[character]
+    if character.isascii():
+        return character
+    base, *marks = unicodedata.normalize("NFD", character)
+    if base.isascii() and base.isalpha() and marks and set(marks) <= set(_ACCENTS):
+        for mark in marks:
+            base = f"\\{_ACCENTS[mark]}{{{base}}}"
+        return base
+    # pdfLaTeX stops at a character that its fonts lack.
+    return f"{{[}}U+{ord(character):04X}{{]}}"

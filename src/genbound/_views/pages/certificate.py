@@ -1,0 +1,135 @@
+"""What is said of a certificate."""
+
+from genbound._records.certificate import CertificateRecord
+from genbound._views import numbers
+from genbound._views.page import Page, Section, Table, Tile
+from genbound._views.pages.sources import sources
+from genbound._views.pages.verdict import against_baseline, promise
+from genbound._views.plots.guarantees import Guarantee, guarantees_plot, parts_plot
+
+
+def certificate_page(record: CertificateRecord) -> Page:
+    """The guarantee, what it is of, and how to check it."""
+    caption = (
+        "Against the error of always guessing the commonest class, and the error measured on "
+        + ("test data." if record.test else "the sample.")
+    )
+    spent = Table(
+        ("Chance of failure spent on", "delta"),
+        "lr",
+        [(item.purpose, numbers.upper(item.delta)) for item in record.deltas],
+    )
+    terms = [(name, numbers.nearest(value)) for name, value in record.terms.items()]
+    summary = _summary(record)
+    return Page(
+        title=f"Certificate by {record.method}",
+        headline=promise(record.value, record.delta, vacuous=record.vacuous),
+        tone="weak" if record.vacuous or record.value >= record.baseline_error else "proved",
+        summary=[_beside_verdict(record), record.statement],
+        tiles=_tiles(record),
+        warnings=[note.message for note in record.warnings if note.code != "above-baseline"],
+        screen=[
+            Section(table=summary, remarks=_on_one_line("Terms", terms)),
+            Section(table=spent),
+        ],
+        sections=[
+            Section(
+                title="What is proved",
+                plots=[
+                    *guarantees_plot("bounds", "The certificate", caption, [guarantee(record)]),
+                    *parts_plot(record),
+                ],
+                table=summary,
+            ),
+            Section(title="The numbers in the bound", table=Table(("Term", "Value"), "lr", terms)),
+            Section(
+                title="Where the confidence went",
+                intro=f"The items add up to δ = {numbers.upper(record.delta)}.",
+                table=spent,
+            ),
+            Section(
+                title="Which rows did what",
+                intro=f"Positions are in the shuffle drawn from seed {record.recipe.seed}.",
+                table=_split(record),
+            ),
+            Section(title="What was fixed beforehand", table=_recipe(record)),
+            Section(
+                title="How to check it",
+                intro="This page repeats what the certificate says. To trust none of it, run "
+                "genbound verify DIR --train DATA, which recomputes:",
+                items=record.checked,
+            ),
+            Section(title="Fingerprints", table=_fingerprints(record)),
+        ],
+        assumptions=[note.message for note in record.assumptions],
+        sources=sources([record.method]),
+    )
+
+
+def guarantee(record: CertificateRecord) -> Guarantee:
+    """The certificate, beside its test error if it has one."""
+    test = record.test
+    measured = test.errors / test.n if test and test.n else record.empirical_error
+    return Guarantee(record.method, record.value, measured, record.baseline_error)
+
+
+def _beside_verdict(record: CertificateRecord) -> str:
+    if record.vacuous:
+        remedy = "Try more examples, a smaller architecture or another --method."
+        return f"{against_baseline(record.baseline_error)} {remedy}"
+    return against_baseline(record.baseline_error, record.value)
+
+
+def _tiles(record: CertificateRecord) -> list[Tile]:
+    test = record.test
+    return [
+        Tile("Proved at most", numbers.upper_percent(record.value), f"by {record.method}"),
+        *(
+            [Tile("Test error", numbers.rate(test.errors, test.n), "no part of the proof")]
+            if test
+            else []
+        ),
+        Tile("Sample error", numbers.percent(record.empirical_error), f"on {record.n:,} rows"),
+        Tile("Guessing", numbers.percent(record.baseline_error), "the commonest class"),
+    ]
+
+
+def _summary(record: CertificateRecord) -> Table:
+    row = (
+        record.method,
+        record.predictor,
+        f"{record.n:,}",
+        numbers.percent(record.empirical_error),
+        numbers.rate(record.test.errors, record.test.n) if record.test else numbers.MISSING,
+        numbers.upper_percent(record.value),
+    )
+    header = ("Method", "Predictor", "Rows", "Sample error", "Test error", "At most")
+    return Table(header, "llrrrr", [row])
+
+
+def _on_one_line(title: str, pairs: list[tuple[str, str]]) -> list[str]:
+    return [f"{title}: {', '.join(f'{name} = {value}' for name, value in pairs)}."] if pairs else []
+
+
+def _split(record: CertificateRecord) -> Table:
+    rows = [(p.role, f"{p.start:,}", f"{p.stop:,}", f"{p.stop - p.start:,}") for p in record.split]
+    return Table(("Role", "From", "Up to", "Rows"), "lrrr", rows)
+
+
+def _recipe(record: CertificateRecord) -> Table:
+    def text(value: object) -> str:
+        if isinstance(value, dict):
+            return "; ".join(f"{name} {text(item)}" for name, item in value.items())
+        if not isinstance(value, list):
+            return str(value)
+        more = f", and {len(value) - 20:,} more" if len(value) > 20 else ""
+        return ", ".join(map(str, value[:20])) + more
+
+    recipe = record.to_dict()["recipe"]
+    rows = [(name, text(value)) for name, value in recipe.items() if value is not None]
+    return Table(("Setting", "Value"), "ll", rows)
+
+
+def _fingerprints(record: CertificateRecord) -> Table:
+    rows = [("the data", record.data_sha256), *record.files_sha256.items()]
+    return Table(("Of", "SHA-256"), "ll", rows)

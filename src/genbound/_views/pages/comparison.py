@@ -1,0 +1,120 @@
+"""Several results on one page, their figures laid over each other."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from genbound._records.analysis import AnalysisRecord, NormsRecord
+from genbound._records.certificate import CertificateRecord
+from genbound._records.stored import Stored
+from genbound._views import numbers
+from genbound._views.page import Page, Section, Table
+from genbound._views.pages import page_of
+from genbound._views.pages.certificate import guarantee
+from genbound._views.plots.bounds import (
+    bounds_plot,
+    factors_plot,
+    gamma_plot,
+    measured_error,
+    samples_plot,
+)
+from genbound._views.plots.guarantees import Guarantee, guarantees_plot
+from genbound._views.plots.layers import norms_plot, spectrum_plot
+from genbound._views.plots.margins import margins_plot
+
+_ALONE = "Each holds on its own. If you pick the best of several, their chances of failure add up."
+
+
+def comparison_page(records: Mapping[str, Stored]) -> Page:
+    """Results by name. Analyses, certificates and norms share figures; the others follow."""
+    pages = {name: page_of(record) for name, record in records.items()}
+    analyses = {name: r for name, r in records.items() if isinstance(r, AnalysisRecord)}
+    networks = {
+        name: record.layers
+        for name, record in records.items()
+        if isinstance(record, AnalysisRecord | NormsRecord) and record.layers
+    }
+    guarantees = [found for name, r in records.items() if (found := _guarantee(name, r))]
+    table = _side_by_side(records, pages)
+    caption = (
+        "Each result's proved error, beside its measured one (on unseen data where there is any) "
+        "and that of always guessing the commonest class."
+    )
+    return Page(
+        title=f"Comparison of {', '.join(records)}",
+        headline=f"{len(records)} results, side by side.",
+        tone="neutral",
+        summary=[f"{name}: {page.headline}" for name, page in pages.items()],
+        warnings=_by_result({name: page.warnings for name, page in pages.items()}),
+        screen=[Section(table=table, remarks=[_ALONE])] if guarantees else [],
+        sections=[
+            Section(
+                title="What can be proved" if guarantees else "The results",
+                plots=[
+                    *guarantees_plot("verdicts", "The verdicts", caption, guarantees),
+                    *bounds_plot(analyses),
+                ],
+                table=table,
+                remarks=[_ALONE] if guarantees else [],
+            ),
+            Section(title="Margins", plots=margins_plot(analyses)),
+            Section(title="What makes the bounds large", plots=factors_plot(analyses)),
+            Section(
+                title="What would change them",
+                plots=[*gamma_plot(analyses), *samples_plot(analyses)],
+            ),
+            Section(title="Layers", plots=[*norms_plot(networks), *spectrum_plot(networks)]),
+            *(_own_section(name, records[name], page) for name, page in pages.items()),
+        ],
+        assumptions=_by_result({name: page.assumptions for name, page in pages.items()}),
+        sources=list(dict.fromkeys(line for page in pages.values() for line in page.sources)),
+    )
+
+
+def _guarantee(name: str, record: Stored) -> Guarantee | None:
+    if isinstance(record, CertificateRecord):
+        return replace(guarantee(record), name=name)
+    if isinstance(record, AnalysisRecord) and record.verdict:
+        return Guarantee(name, record.verdict.value, measured_error(record), record.baseline_error)
+    return None
+
+
+def _side_by_side(records: Mapping[str, Stored], pages: Mapping[str, Page]) -> Table:
+    rows: list[tuple[str, ...]] = []
+    for name, record in records.items():
+        if isinstance(record, CertificateRecord):
+            value = numbers.upper_percent(record.value)
+            rows.append((name, record.method, numbers.confidence(record.delta), value, "-"))
+        elif isinstance(record, AnalysisRecord):
+            rows += [
+                (
+                    name,
+                    bound_name,
+                    numbers.confidence(bound.delta),
+                    numbers.upper_percent(bound.value),
+                    numbers.upper_power(bound.log10_uncapped),
+                )
+                for bound_name, bound in record.bounds.items()
+            ]
+    if not rows:
+        return Table(("Result", "Finding"), "ll", [(n, p.headline) for n, p in pages.items()])
+    return Table(("Result", "Bound", "Confidence", "Error", "Uncapped"), "llrrr", rows)
+
+
+def _own_section(name: str, record: Stored, page: Page) -> Section:
+    """A result's main table, and those of its figures that are laid over no others."""
+    first = page.sections[0]
+    overlaid = isinstance(record, AnalysisRecord | CertificateRecord | NormsRecord)
+    plots = [] if overlaid else [replace(p, name=f"{name}-{p.name}") for p in first.plots]
+    return replace(first, title=name, intro=" ".join(page.summary), plots=plots)
+
+
+def _by_result(lines: Mapping[str, Iterable[str]]) -> list[str]:
+    """Each line once, led by the results that it is true of unless that is all of them."""
+    owners: dict[str, list[str]] = {}
+    for name, own in lines.items():
+        for line in dict.fromkeys(own):
+            owners.setdefault(line, []).append(name)
+    return [
+        line if len(names) == len(lines) else f"{', '.join(names)}: {line}"
+        for line, names in owners.items()
+    ]

@@ -1,0 +1,144 @@
+"""What is said of a study."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from genbound._records.study import Estimate, Run, Score, StudyRecord
+from genbound._views import numbers
+from genbound._views.page import Page, Section, Table, Tile
+from genbound._views.pages.sources import sources
+from genbound._views.plots.study import (
+    axis_plots,
+    best_plot,
+    measure_name,
+    ranking_plot,
+    study_margins_plot,
+)
+from genbound._views.text import sentence
+
+_SCORES_ON_SCREEN, _RUNS_ON_PAGE, _FAILURES = 15, 200, 5
+_STATISTICS = (
+    "Kendall's tau compares all pairs of networks; the granulated tau only pairs that differ in "
+    "one setting. Mutual information is conditional and normalised. For these, higher is better. "
+    "The sign error is in the worst environment, and lower is better."
+)
+
+
+def study_page(record: StudyRecord) -> Page:
+    """Which measure ranks the generalization gaps best, then the evidence."""
+    done = [run for run in record.runs if run.status == "done"]
+    failed = len(record.runs) - len(done)
+    best = record.scores[0] if record.scores and record.scores[0].kendall_tau else None
+    varied = f", varying {', '.join(record.axes)}" if record.axes else ""
+    more = len(record.scores) - _SCORES_ON_SCREEN
+    ranking = Section(
+        title="Which measures predict the gap",
+        plots=[*ranking_plot(record), *best_plot(record)],
+        table=_scores(record.scores),
+        remarks=[_STATISTICS] if record.scores else [],
+    )
+    return Page(
+        title=f"Study {record.name}",
+        headline=_headline(best, len(done)),
+        tone="neutral" if done else "weak",
+        summary=[
+            f"{record.name}: {numbers.counted(len(done), 'run')} finished and {failed:,} "
+            f"failed{varied}.",
+            "These are measures, not bounds: they rank networks, and promise nothing of any one.",
+        ],
+        tiles=_tiles(done, failed, best),
+        warnings=[note.message for note in record.warnings],
+        screen=[
+            Section(
+                table=_scores(record.scores[:_SCORES_ON_SCREEN]),
+                remarks=[f"The JSON has {more:,} more, and intervals."] if more > 0 else [],
+            ),
+            Section(title="Failed", items=_failures(record.runs)),
+        ],
+        sections=[
+            *([ranking] if record.scores else [_runs(record, done)]),
+            Section(title="What each setting does to the bounds", plots=axis_plots(record)),
+            Section(title="Margins", plots=study_margins_plot(record)),
+            Section(title="Failed runs", items=_failures(record.runs)),
+            *([_runs(record, done)] if record.scores else []),
+        ],
+        sources=[
+            "The granulated tau and the conditional mutual information: Jiang, Neyshabur, Mobahi, "
+            "Krishnan and Bengio (2020).",
+            "The robust sign error: Dziugaite et al. (2020).",
+            *sources(dict.fromkeys(name for run in done for name in run.bounds)),
+        ],
+    )
+
+
+def _headline(best: Score | None, done: int) -> str:
+    if best is None or best.kendall_tau is None:
+        return f"With {numbers.counted(done, 'finished run')}, no measure can be ranked."
+    if best.kendall_tau.value <= 0:
+        return f"Over {done:,} networks, no measure rises with the generalization gap."
+    return (
+        f"Over {best.runs:,} networks, {measure_name(best.measure)} ranks the generalization gap "
+        f"best, with Kendall's tau {_value(best.kendall_tau)}."
+    )
+
+
+def _tiles(done: Sequence[Run], failed: int, best: Score | None) -> list[Tile]:
+    tiles = [Tile("Networks", f"{len(done):,}", f"and {failed:,} failed")]
+    tau = best.kendall_tau if best else None
+    if tau:
+        interval = tau.low is not None and tau.high is not None
+        detail = f"95 % interval {tau.low:.2f} to {tau.high:.2f}" if interval else ""
+        tiles.append(Tile("Best Kendall's τ", _value(tau), detail))
+    tests = [run.test_error for run in done if run.test_error is not None]
+    gaps = [run.gap for run in done if run.gap is not None]
+    for name, values in {"Least test error": tests, "Least gap": gaps}.items():
+        if values:
+            greatest = f"greatest {numbers.percent(max(values))}"
+            tiles.append(Tile(name, numbers.percent(min(values)), greatest))
+    return tiles
+
+
+def _value(estimate: Estimate | None) -> str:
+    return f"{estimate.value:.2f}" if estimate else numbers.MISSING
+
+
+def _scores(scores: Sequence[Score]) -> Table:
+    rows = [
+        (
+            measure_name(score.measure),
+            _value(score.kendall_tau),
+            _value(score.granulated_tau),
+            _value(score.mutual_information),
+            _value(score.robust_sign_error),
+        )
+        for score in scores
+    ]
+    return Table(("Measure", "Kendall", "Granulated", "Information", "Sign error"), "lrrrr", rows)
+
+
+def _failures(runs: Sequence[Run]) -> list[str]:
+    reasons = Counter(run.failure or "no reason given" for run in runs if run.status == "failed")
+    lines = [
+        f"{numbers.counted(count, 'run')}: {sentence(reason)}"
+        for reason, count in reasons.most_common(_FAILURES)
+    ]
+    if len(reasons) > _FAILURES:
+        lines.append(f"{numbers.counted(len(reasons) - _FAILURES, 'more reason')} in the JSON.")
+    return lines
+
+
+def _runs(record: StudyRecord, done: Sequence[Run]) -> Section:
+    def name(run: Run) -> str:
+        shown = [key for key in dict.fromkeys((*record.axes, "seed")) if key in run.settings]
+        return ", ".join(f"{key} {run.settings[key]}" for key in shown) or run.id
+
+    rows = [
+        (name(run), *map(numbers.percent, (run.train_error, run.test_error, run.gap)))
+        for run in done[:_RUNS_ON_PAGE]
+    ]
+    more = len(done) - _RUNS_ON_PAGE
+    return Section(
+        title="The networks",
+        table=Table(("Run", "Training", "Test", "Gap"), "lrrr", rows),
+        remarks=[f"The study's table has {numbers.counted(more, 'more run')}."] if more > 0 else [],
+    )
