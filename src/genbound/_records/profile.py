@@ -44,6 +44,8 @@ class Step:
     homogeneous: bool = True
     """Whether φ(cx) = cφ(x) for every c > 0."""
     elementwise: bool = False
+    slope: float | None = None
+    """α, if each output is z where its input z is positive and αz elsewhere: 0 for a ReLU."""
 
 
 @dataclass(frozen=True)

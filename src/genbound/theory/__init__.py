@@ -4,9 +4,36 @@ from genbound._records.bound import Bound
 from genbound._records.profile import Graph, LayerNorms, LayerShape, Profile, Step
 from genbound.theory._binomial import binomial_upper
 from genbound.theory._checks import NotApplicable
+from genbound.theory._covering import covering_bound, log10_spectral_complexity
+from genbound.theory._frobenius import frobenius_bound
+from genbound.theory._graphs import dense_graph
+from genbound.theory._growth import (
+    effective_depth,
+    log_growth,
+    log_growth_closed_form,
+    log_sauer_shelah,
+    shattering_limit,
+    vc_dimension_closed_form,
+    vc_dimension_upper,
+)
+from genbound.theory._holdout import holdout_bound
 from genbound.theory._kl import binary_kl, kl_inverse
+from genbound.theory._margins import margin_loss, ramp_loss
+from genbound.theory._pac_bayes import (
+    gaussian_kl,
+    margin_lemma,
+    pac_bayes_interval,
+    pac_bayes_relaxed,
+    pac_bayes_square_root,
+    pac_bayes_upper,
+    perturbation_bound,
+    tropp_tail,
+)
+from genbound.theory._pac_bayes_margin import pac_bayes_margin_bound
+from genbound.theory._pac_bayes_spectral import pac_bayes_spectral_bound
 from genbound.theory._pick_to_learn import pick_to_learn_bound
 from genbound.theory._prices import price, round_down, round_up
+from genbound.theory._vc import vc_bound, vc_risk
 
 __all__ = [
     "Bound",
@@ -18,9 +45,35 @@ __all__ = [
     "Step",
     "binary_kl",
     "binomial_upper",
+    "covering_bound",
+    "dense_graph",
+    "effective_depth",
+    "frobenius_bound",
+    "gaussian_kl",
+    "holdout_bound",
     "kl_inverse",
+    "log10_spectral_complexity",
+    "log_growth",
+    "log_growth_closed_form",
+    "log_sauer_shelah",
+    "margin_lemma",
+    "margin_loss",
+    "pac_bayes_interval",
+    "pac_bayes_margin_bound",
+    "pac_bayes_relaxed",
+    "pac_bayes_spectral_bound",
+    "pac_bayes_square_root",
+    "pac_bayes_upper",
+    "perturbation_bound",
     "pick_to_learn_bound",
     "price",
+    "ramp_loss",
     "round_down",
     "round_up",
+    "shattering_limit",
+    "tropp_tail",
+    "vc_bound",
+    "vc_dimension_closed_form",
+    "vc_dimension_upper",
+    "vc_risk",
 ]

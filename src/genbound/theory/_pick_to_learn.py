@@ -16,7 +16,7 @@ def pick_to_learn_bound(k: int, n: int, delta: float) -> float:
 
         δ/2n Σ_{m=k}^{n−1} rₘ + δ/6n Σ_{m=n+1}^{4n} rₘ = 1,   rₘ = C(m,k)/C(n,k) (1 − ε)^(m−n)
 
-    (Paccagnan, Campi and Garatti 2023). If the learner stopped early, k also counts the errors left.
+    (Paccagnan, Campi and Garatti 2023). After an early stop, k also counts the errors left.
 
     >>> round(pick_to_learn_bound(326, 24_000, 0.01), 6)
     0.016679

@@ -1,0 +1,93 @@
+"""Margins, and the losses that the margin bounds read from them."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from genbound._base.errors import InputError
+from genbound.theory._checks import check_nonnegative, check_positive
+from genbound.theory._prices import log_round_down, log_round_up
+
+Floats = NDArray[np.float64]
+
+_RADIUS_LEVELS = (0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 0.999, 0.9999, 1.0)
+_SLACK = 1e-11  # More than the rounding of a logarithm, less than the slack of the price grid.
+
+
+def margin_loss(margins: ArrayLike, gamma: float = 0.0) -> float:
+    """The share of margins that are at most γ. At γ = 0 it is the error, ties included.
+
+    A margin is the true class's logit less the largest other (the survey's Definition 3.1).
+
+    >>> margin_loss([-1.0, 0.0, 0.5, 2.0], 0.5)
+    0.75
+    """
+    return float(np.mean(check_margins(margins) <= check_nonnegative("gamma", gamma)))
+
+
+def ramp_loss(margins: ArrayLike, gamma: float) -> float:
+    """The mean of clip(1 − m/γ, 0, 1), which lies between the error and the margin loss.
+
+    >>> ramp_loss([-1.0, 0.0, 0.5, 2.0], 1.0)
+    0.625
+    """
+    gamma = check_positive("gamma", gamma)
+    return float(np.mean(1 - np.clip(check_margins(margins), 0, gamma) / gamma))
+
+
+def check_margins(margins: ArrayLike) -> Floats:
+    """Return the margins as a float64 vector, if there are any and none is NaN."""
+    values = np.asarray(margins, dtype=np.float64)
+    if values.ndim != 1 or not len(values) or np.isnan(values).any():
+        raise InputError("Margins must be one number for each of one or more examples, none NaN.")
+    return np.minimum(values, np.finfo(np.float64).max)
+
+
+def log_of(values: ArrayLike) -> Floats:
+    """The natural logarithm, and −∞ for all that is not positive."""
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.log(np.maximum(values, 0.0)))
+
+
+class Losses:
+    """A sample's margin losses at many γ and B at once, from one sort. Each is rounded up."""
+
+    def __init__(self, log_margins: Floats, log_input_norms: Floats) -> None:
+        self._n = len(log_margins)
+        order = np.argsort(log_margins)[np.count_nonzero(log_margins == -np.inf) :]
+        self._log_margins, self._log_input_norms = log_margins[order], log_input_norms[order]
+
+    def __bool__(self) -> bool:
+        """Whether any margin is positive."""
+        return len(self._log_margins) > 0
+
+    def log_gammas(self) -> Floats:
+        """Values of γ worth trying, in order: quantiles of the margins, and a geometric grid."""
+        levels = np.concatenate([np.linspace(0, 1, 129), np.geomspace(1e-5, 0.5, 64)])
+        quantiles = self._log_margins[(levels * (len(self._log_margins) - 1)).astype(int)]
+        top = self._log_margins[-1]
+        grid = np.linspace(max(self._log_margins[0], top - 6), top, 192)
+        return np.unique(log_round_down(np.concatenate([quantiles, grid])))
+
+    def log_radii(self) -> Floats:
+        """Values of B worth trying, on the price grid."""
+        quantiles = np.quantile(self._log_input_norms, _RADIUS_LEVELS, method="higher")
+        return np.unique(log_round_up(quantiles))
+
+    def step(self, log_gamma: ArrayLike, log_radius: ArrayLike) -> Floats:
+        """The share of examples with margin at most γ or norm above B. The arguments broadcast."""
+        gammas, radii = np.broadcast_arrays(log_gamma, log_radius)
+        first = np.searchsorted(self._log_margins, gammas + _SLACK, side="right")
+        passed = np.zeros(gammas.shape)
+        for radius in np.unique(radii):
+            inside = np.append(0, np.cumsum(self._log_input_norms + _SLACK <= radius))
+            passed = np.where(radii == radius, inside[-1] - inside[first], passed)
+        return (self._n - passed) / self._n
+
+    def ramp(self, log_gamma: Floats) -> Floats:
+        """The mean of clip(1 − m/γ, 0, 1)."""
+        top = self._log_margins[-1] if self else 0.0
+        scaled = self._log_margins - top
+        sums = np.append(0, np.cumsum(np.exp(scaled) * (scaled > -700)))
+        below = np.searchsorted(self._log_margins, log_gamma)
+        credit = np.exp(log_of(sums[below]) + top - log_gamma) + len(scaled) - below
+        return np.asarray(1 - credit / self._n * (1 - _SLACK - 2.0**-52 * self._n))
