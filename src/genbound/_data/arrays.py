@@ -1,7 +1,7 @@
 """Data in memory: arrays, tensors, sparse matrices and frames."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,8 @@ class Values:
 
     def rows(self, start: int, stop: int) -> Array:
         """These rows, as an array of real numbers."""
-        return numbers(self.whole[start:stop], self.name)
+        with blame(f"{self.name} cannot be read as an array"):
+            return numbers(self.whole[start:stop], self.name)
 
 
 def read_pair(x: object, y: object, name: str) -> Sample:
@@ -50,17 +51,13 @@ def read_frame(frame: Any, name: str, label: str | None) -> Sample:
     frame = as_frame(frame)
     names = [tidy(str(column)) for column in frame.columns]
     check_names(name, names)
-    kept = list(range(len(names)))
-    index = bool(names) and is_index(names[0], frame.iloc[:, 0].tolist(), label)
-    kept = kept[index:]
-    text = [frame.dtypes.iloc[position].kind not in "biuf" for position in kept]
+    index = int(bool(names) and is_index(names[0], frame.iloc[:, 0].tolist(), label))
+    kept = list(range(index, len(names)))
+    text = [dtype.kind not in "biuf" for dtype in frame.dtypes.iloc[index:]]
     chosen, notes = choose_label(name, [names[position] for position in kept], text, label)
     y = frame.iloc[:, kept.pop(chosen)]
     sample = read_pair(frame.iloc[:, kept], y, name)
-    notes = (*left_out(name, names[:index]), *notes)
-    return Sample(
-        name, sample.n, sample.shape, sample.read, sample.known, sample.columns, notes=notes
-    )
+    return replace(sample, notes=(*left_out(name, names[:index]), *notes))
 
 
 def open_values(x: Any, name: str) -> tuple[Values, tuple[str, ...] | None]:
@@ -97,11 +94,10 @@ def frame_values(frame: Any, name: str, place: Place) -> Array:
     """A frame's numbers, with NaN where one is missing. Text that is no number is refused."""
     import pandas as pd
 
-    double = any(
-        dtype.kind not in "biuf" or (dtype.kind == "f" and getattr(dtype, "itemsize", 8) >= 8)
-        for dtype in frame.dtypes
-    )
-    values = np.empty(frame.shape, np.float64 if double else np.float32)
+    dtypes = set(frame.dtypes)
+    if dtypes and all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
+        return np.asarray(frame.to_numpy(np.result_type(*dtypes)))
+    values = np.empty(frame.shape, np.float64)
     for position, (title, column) in enumerate(frame.items()):
         if column.dtype.kind not in "biuf":
             cells = column.astype(object)

@@ -98,6 +98,8 @@ def _npy(path: Path, key: str, member: zipfile.ZipInfo) -> _Stored:
         with zipfile.ZipFile(path) as archive, archive.open(member.filename) as stream:
             yield stream
 
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise InputError(f"{name} is not compressed as numpy.savez_compressed would. Save it so.")
     check_expansion(name, min(member.compress_size, path.stat().st_size), member.file_size)
     with opened() as stream:
         first = npy.read_magic(stream) == (1, 0)
@@ -130,7 +132,7 @@ def read_idx(path: Path) -> Sample:
     names = [f"{stem}.gz", stem] if path.suffix == ".gz" else [stem, f"{stem}.gz"]
     for labels in map(path.with_name, names):
         if "images" in path.name and labels.is_file():
-            return _sample(f"{path}", x, _idx(labels))
+            return _sample(str(path), x, _idx(labels))
     expected = names[0] if "images" in path.name else "named with 'labels' in place of 'images'"
     raise InputError(f"{path} needs its labels file beside it, {expected}.")
 

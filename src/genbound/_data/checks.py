@@ -1,4 +1,4 @@
-"""Warnings about data that is valid but suspicious. Each returns no note or one; no row is dropped."""
+"""Warnings about data that is valid but suspicious. Each gives no note or one."""
 
 import math
 

@@ -2,12 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from unicodedata import normalize
+
+import numpy as np
 
 from genbound._base.errors import InputError
-from genbound._data.labels import in_order, label_text
+from genbound._data.labels import encode, in_order, label_text
 from genbound._data.source import Sample
-from genbound._data.text import fold, listing
+from genbound._data.text import listing
 from genbound._records.note import Note
 
 ClassList = str | Iterable[object]
@@ -82,8 +85,8 @@ def _parse(what: str, classes: ClassList | None, count: int | None) -> tuple[str
 def _by_index(sample: Sample, count: int) -> tuple[tuple[str, ...], tuple[Note, ...]]:
     """The classes of a model that names none: labels are output indices, or signs."""
     labels = sample.known_labels
-    if "0" not in labels and "False" not in labels:
-        labels = sample.labels()
+    if count == 2 and set(labels) <= {"-1", "1"}:
+        labels = sample.labels()  # A loader's first batch does not settle it.
     if count == 2 and "-1" in labels and set(labels) <= {"-1", "1"}:
         message = (
             f"The label −1 of {sample.name} was taken as the model's first class and +1 as its "
@@ -91,7 +94,7 @@ def _by_index(sample: Sample, count: int) -> tuple[tuple[str, ...], tuple[Note, 
         )
         return ("-1", "1"), (Note("signed-labels", message),)
     classes = tuple(map(str, range(count)))
-    if labels[0] == "1" and labels[-1] in classes:
+    if len(sample.known) == sample.n and labels[0] == "1" and labels[-1] in classes:
         message = (
             f"No example of {sample.name} has the label 0. Labels were taken as output indices "
             "from 0; if they count from 1, pass --classes 1,2,…"
@@ -115,11 +118,21 @@ def _from_data(sample: Sample) -> tuple[tuple[str, ...], tuple[Note, ...]]:
             f"{listing(labels, 5)}. Name the label column with --label or, if they are classes, "
             "list them with --classes."
         )
-    spellings = Counter(fold(label) for label in labels if label[0] != "-")
-    if alike := [label for label in labels if label[0] != "-" and spellings[fold(label)] > 1]:
-        message = (
-            f"In {sample.name}, {listing(alike)} differ only in letter case or spacing, and were "
-            "taken as different classes."
-        )
-        return labels, (Note("similar-labels", message),)
-    return labels, ()
+    return labels, tuple(_doubtful(sample, labels))
+
+
+def _doubtful(sample: Sample, labels: Sequence[str]) -> Iterator[Note]:
+    """Notes on classes that may be slips of the pen, or a row of totals."""
+    keys = {label: normalize("NFKC", label).casefold().rstrip(".") for label in labels}
+    spellings = Counter(keys.values())
+    if alike := [label for label in labels if spellings[keys[label]] > 1]:
+        message = f"In {sample.name}, {listing(alike)} look alike but count as different classes."
+        yield Note("similar-labels", message)
+    if len(sample.known) == sample.n:
+        texts, codes = encode(sample.known, sample.name, sample.place)
+        counts = Counter[str]()
+        for text, count in zip(texts, np.bincount(codes).tolist(), strict=True):
+            counts[text] += count
+        if single := [label for label in labels if counts[label] == 1]:
+            message = f"In {sample.name}, these classes have one example only: {listing(single)}."
+            yield Note("rare-labels", message)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 
 from genbound._base.errors import InputError
 from genbound._data.text import fold, listing, quote, tidy
@@ -84,6 +84,11 @@ def choose_label(
         return text.index(True), ()
     if "y" in folded and "x" not in folded:
         return folded.index("y"), ()
+    if any(text):
+        raise InputError(
+            f"In {name}, the columns {listing(compress(names, text))} all hold text. Name the one "
+            "with the labels by --label, and encode the others as numbers or remove them."
+        )
     message = (
         f"The last column of {name}, {quote(names[-1])}, was taken as the labels. "
         "Choose another with --label."

@@ -74,9 +74,7 @@ def read_delimited(path: Path, label: str | None) -> Sample:
     table = _Table(path, top, _names(top))
     check_names(name, table.names)
     kept, index = _data_columns(table, label)
-    text = [
-        2 * sum(is_text(c[at]) for _, c in top.head if at < len(c)) > len(top.head) for at in kept
-    ]
+    text = [_holds_text(top, at) for at in kept]
     chosen, notes = choose_label(name, [table.names[at] for at in kept], text, label)
     labels = kept.pop(chosen)
     reading = _read_numbers(table, kept, labels)
@@ -84,6 +82,13 @@ def read_delimited(path: Path, label: str | None) -> Sample:
         _check_first_row(table, reading, labels)
     x, y = _narrowed(reading.x), np.array(reading.labels, dtype=object)
     lines = reading.lines
+    notes = (*_outline_notes(name, top), *left_out(name, index), *notes)
+    if len(x) >= 10 and x[0, 0] in (0, 1) and (np.diff(x[:, 0]) == 1).all():
+        message = (
+            f"The column {quote(table.names[kept[0]])} of {name} counts the rows, but was kept as "
+            "a feature. To leave it out, remove it or name it 'index'."
+        )
+        notes += (Note("row-numbers", message),)
     return Sample(
         name,
         len(y),
@@ -91,7 +96,7 @@ def read_delimited(path: Path, label: str | None) -> Sample:
         lambda: iter([(x, y)]),
         y,
         tuple(table.names[at] for at in kept) if _has_names(table, kept) else None,
-        notes=(*_outline_notes(name, top), *left_out(name, index), *notes),
+        notes=notes,
         place=lambda row: f"line {lines[row]}",
     )
 
@@ -142,6 +147,11 @@ def _data_columns(table: _Table, label: str | None) -> tuple[list[int], list[str
                 "Name the column or remove it."
             )
     return kept, index
+
+
+def _holds_text(top: Outline, position: int) -> bool:
+    column = [cells[position] for _, cells in top.head if position < len(cells)]
+    return sum(map(is_text, column)) > sum(map(is_number, column))
 
 
 def _has_names(table: _Table, features: list[int]) -> bool:

@@ -80,7 +80,7 @@ class Examples:
         )
 
     def batches(self, size: int) -> Iterator[Batch]:
-        """Every example once, in the stored order, `size` at a time; the last batch has the rest."""
+        """Every example once, in the stored order, `size` at a time and then the rest."""
         sample, start = self.sample, 0
         for stored, labels in _resized(sample, size):
             place = shifted(sample.place, start)

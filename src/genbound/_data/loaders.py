@@ -1,14 +1,17 @@
 """PyTorch's Datasets and DataLoaders, and any other stream of (x, y) batches.
 
-A loader is never iterated as it is. Its dataset is read in index order with the loader's own
+A DataLoader is not iterated as it is. Its dataset is read in index order with the loader's own
 batch size, collate function and workers, so shuffling and `drop_last` change nothing.
 """
 
 import random
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +21,7 @@ from torch.utils import data as td
 from genbound._base.errors import InputError, blame
 from genbound._base.progress import track
 from genbound._data.arrays import numbers, read_pair, to_array
-from genbound._data.labels import flat_labels
+from genbound._data.labels import Array, flat_labels
 from genbound._data.limits import GIB, MAX_STREAM_BYTES, check_size
 from genbound._data.source import Chunk, Sample, check_counts, numbered_row, shifted
 from genbound._records.note import Note
@@ -28,38 +31,58 @@ _BATCH = 64
 
 def read_loader(data: Any, name: str) -> Sample:
     """A DataLoader, a Dataset of (x, y) examples, or an iterable of (x, y) batches."""
-    if isinstance(data, td.Dataset) or (_indexed(data) and not isinstance(data, Sequence)):
+    if _is_dataset(data, name):
         data = td.DataLoader(data, _BATCH)
     if not isinstance(data, td.DataLoader):
-        return _spooled(lambda: data, name)
-    options: dict[str, Any] = {
-        "collate_fn": data.collate_fn,
-        "num_workers": data.num_workers,
-        "worker_init_fn": data.worker_init_fn,
-        "multiprocessing_context": data.multiprocessing_context,
-    }
-    if isinstance(data.dataset, td.IterableDataset):
-        return _spooled(lambda: td.DataLoader(data.dataset, data.batch_size, **options), name)
-    if data.batch_sampler is None:  # The dataset's items are batches already.
-        items = td.DataLoader(data.dataset, None, sampler=_indices(data, name)[0], **options)
-        return _spooled(lambda: items, name)
-    indices, notes = _indices(data, name)
+        return _spooled(data, name)
+    stream = isinstance(data.dataset, td.IterableDataset)
+    indices, notes = ((), ()) if stream else _indices(data, name)
+    if type(data).__iter__ is not td.DataLoader.__iter__:  # A subclass that does more than load.
+        if data.drop_last:
+            raise InputError(f"{name} may drop its last rows. Make it with drop_last=False.")
+        return replace(_spooled(data, name), notes=notes)
+    usual = data.collate_fn is td.default_collate
+    loader = partial(
+        td.DataLoader,
+        data.dataset,
+        collate_fn=partial(_collate, name) if usual else data.collate_fn,
+        num_workers=data.num_workers,
+        worker_init_fn=data.worker_init_fn,
+        multiprocessing_context=data.multiprocessing_context,
+    )
+    if stream:
+        return _spooled(loader(data.batch_size), name)
     check_size(name, len(indices), ())
-    plain = type(data.dataset) is td.TensorDataset and data.collate_fn is td.default_collate
-    if plain and not notes and len(data.dataset.tensors) == 2:
-        return read_pair(*data.dataset.tensors, name)
-    size, state = data.batch_size or _BATCH, _random_state()
+    if data.batch_sampler is None:  # The dataset's items are batches already.
+        return replace(_spooled(loader(None, sampler=indices), name), notes=notes)
+    plain = type(data.dataset) is td.TensorDataset and len(data.dataset.tensors) == 2
+    if plain and usual and not notes:
+        return read_pair(data.dataset.tensors[0], data.dataset.tensors[1], name)
+    size, state = data.batch_size or _BATCH, _own_state(name)
 
     def read(rows: Sequence[int] = indices) -> Iterator[Chunk]:
-        loader = td.DataLoader(data.dataset, size, sampler=rows, **options)
-        return _chunks(lambda: loader, name, state)
+        return _chunks(loader(size, sampler=rows), name, state)
 
     x, y = next(read(indices[:size]))
     return Sample(name, len(indices), x.shape[1:], read, y, notes=notes)
 
 
-def _indexed(data: object) -> bool:
-    return hasattr(data, "__getitem__") and hasattr(data, "__len__")
+def _is_dataset(data: Any, name: str) -> bool:
+    """Whether the items of `data` are single examples."""
+    if isinstance(data, list | tuple):
+        return bool(data) and not to_array(_pair(data[0], name)[1], name).ndim
+    indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    return indexed or isinstance(data, td.Dataset)
+
+
+def _collate(name: str, items: list[Any]) -> tuple[Any, Any]:
+    """Stack examples. PyTorch's own function refuses images, and transposes lists of numbers."""
+    xs, ys = zip(*(_pair(item, name) for item in items), strict=True)
+    arrays = [to_array(x, name) for x in xs]
+    if len(shapes := {x.shape for x in arrays}) > 1:
+        one, other, *_ = sorted(shapes)
+        raise InputError(f"{name} has examples of shapes {one} and {other}. All need one shape.")
+    return np.stack(arrays), to_array(ys, name)
 
 
 def _indices(loader: Any, name: str) -> tuple[Sequence[int], tuple[Note, ...]]:
@@ -97,6 +120,16 @@ def _random_state() -> list[Any]:
     return [torch.get_rng_state(), np.random.get_state(), random.getstate()]
 
 
+def _own_state(name: str) -> list[Any]:
+    """Generators seeded from the global ones and from `name`, so that two samples differ."""
+    state, salt = _random_state(), zlib.crc32(name.encode())
+    with _private_randomness(state):
+        torch.default_generator.manual_seed(int(torch.randint(2**31, (), device="cpu")) ^ salt)
+        np.random.seed(np.random.randint(2**31) ^ salt)
+        random.seed(random.getrandbits(31) ^ salt)
+    return state
+
+
 def _set_random_state(state: list[Any]) -> None:
     torch.set_rng_state(state[0])
     np.random.set_state(state[1])
@@ -115,12 +148,12 @@ def _private_randomness(state: list[Any]) -> Iterator[None]:
         _set_random_state(outer)
 
 
-def _chunks(batches: Callable[[], Iterable[Any]], name: str, state: list[Any]) -> Iterator[Chunk]:
+def _chunks(batches: Iterable[Any], name: str, state: list[Any]) -> Iterator[Chunk]:
     """The batches as arrays. Random transforms repeat in every pass that starts from `state`."""
     state, start, end = list(state), 0, object()
     with blame(f"Cannot read {name}"):
         with _private_randomness(state):
-            stream = iter(batches())
+            stream = iter(batches)
         while True:
             with _private_randomness(state):
                 batch = next(stream, end)
@@ -154,9 +187,11 @@ def _pair(batch: Any, name: str) -> tuple[Any, Any]:
     raise InputError(f"{name} must give pairs (x, y) of examples and labels, but gives {found}.")
 
 
-def _spooled(batches: Callable[[], Iterable[Any]], name: str) -> Sample:
+def _spooled(batches: Iterable[Any], name: str) -> Sample:
     """A stream that may not bear a second pass, read once into a temporary file."""
-    pieces, labels, shape = [], [], None
+    pieces: list[int] = []
+    labels: list[Array] = []
+    shape = None
     with blame(f"Cannot keep {name} in a temporary file"):
         spool = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as `read` does
 
@@ -166,7 +201,7 @@ def _spooled(batches: Callable[[], Iterable[Any]], name: str) -> Sample:
                 yield np.load(spool), y
 
         weakref.finalize(read, spool.close)
-        for x, y in track(_chunks(batches, name, _random_state()), "Reading data"):
+        for x, y in track(_chunks(batches, name, _own_state(name)), "Reading data"):
             if spool.tell() + x.nbytes > MAX_STREAM_BYTES:
                 raise InputError(
                     f"{name} has not ended after {MAX_STREAM_BYTES // GIB} GiB, the limit for a "

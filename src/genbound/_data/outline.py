@@ -65,7 +65,7 @@ def outline(path: Path, label: str | None) -> Outline:
     width = max(multimode(_filled(cells) for _, cells in head if len(cells) > 1))
     rows = [cells for _, cells in head]
     top = 0
-    while top < len(rows) - 1 and _is_title(rows[top], rows[top + 1], width):
+    while top < len(rows) - 1 and _is_title(rows[top], rows[top + 1 :], width):
         top += 1
     if not _is_header(rows[top], rows[top + 1 :], label):
         return Outline(separator, head[:top], None, head[top:])
@@ -101,15 +101,17 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _is_title(cells: list[str], below: list[str], width: int) -> bool:
+def _is_title(cells: list[str], below: list[list[str]], width: int) -> bool:
     """Whether a record above the table is prose: it begins with text and is not a full row."""
     filled = [cell for cell in cells if cell.strip()]
     if is_number(filled[0]) or _numbers(filled) > 1:
         return False
-    if not _numbers(below) and _filled(below) >= width > len(filled):
-        return True
+    if len(filled) < width and any(_filled(row) >= width and not _numbers(row) for row in below):
+        return True  # The header is yet to come.
+    if not cells[0].strip() and len(filled) > 1:
+        return False  # A header that gives its index columns no names.
     if len(filled) == width - 1 and len(cells) > 1:
-        # A header that gives an index column no name, or a row with one cell missing.
+        # A header or a row that lacks one cell, unless it is one word at the left.
         return width == 2 and bool(cells[0].strip())
     return len(filled) < width
 

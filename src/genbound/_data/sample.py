@@ -57,8 +57,9 @@ def _read(data: Any, label: str | None, name: str) -> Sample:
 
 def _is_batch(item: object) -> bool:
     """Whether an item of a list is itself a pair of arrays."""
-    pair = isinstance(item, tuple | list) and len(item) == 2
-    return pair and all(len(getattr(part, "shape", ())) for part in item)  # type: ignore[attr-defined]
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        return False
+    return all(len(getattr(part, "shape", ())) for part in item)
 
 
 def _read_path(path: Path, label: str | None) -> Sample:
