@@ -91,7 +91,7 @@ def as_pdf(page: Page) -> bytes:
     with _style(), PdfPages(stream, metadata={"CreationDate": None}) as sheets:
         for plot in page.plots.values():
             figure = as_figure(plot)
-            figure.suptitle(plot.title, fontsize="medium", fontweight="bold", wrap=True)
+            figure.suptitle(plot.title, fontsize="medium", wrap=True)
             figure.set_figheight(plot.height + 0.25)
             sheets.savefig(figure)
     return stream.getvalue()

@@ -3,11 +3,11 @@
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from genbound._base.version import __version__
 from genbound._views.figures import as_svg
-from genbound._views.numbers import EXPONENT
+from genbound._views.numbers import raised
 from genbound._views.page import Page
 from genbound._views.text import one_line
 
@@ -22,8 +22,9 @@ def as_fragment(page: Page) -> str:
     return _template("page.html").render(page=page, version=__version__)
 
 
-def _number(text: str) -> Markup:
-    return Markup(EXPONENT.sub(r"\1&nbsp;×&nbsp;10<sup>\2</sup>", escape(one_line(text))))
+def _prose(text: str) -> str:
+    """Never break a line between a number and its percent sign."""
+    return text.replace(" %", "\N{NO-BREAK SPACE}%")
 
 
 def _shown(value: object) -> object:
@@ -40,5 +41,5 @@ def _template(name: str) -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=_number, svg=lambda plot: Markup(as_svg(plot)))
+    environment.filters.update(number=raised, prose=_prose, svg=lambda plot: Markup(as_svg(plot)))
     return environment.get_template(name)

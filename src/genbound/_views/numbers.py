@@ -7,6 +7,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decima
 MISSING = "-"
 EXPONENT = re.compile(r"(\d)e(-?\d+)")
 """Finds the exponent in a number written here, for views that can raise it."""
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def _rounded(value: float, digits: int, rounding: str) -> Decimal:
@@ -92,6 +93,20 @@ def confidence(delta: float) -> str:
     return f"{((1 - chance) * 100).normalize():f} %"
 
 
+def power_of_ten(exponent: int) -> str:
+    """10 with a raised exponent."""
+    return f"10{str(exponent).translate(_RAISED)}"
+
+
+def raised(number: str) -> str:
+    """A number written here, with its exponent raised.
+
+    >>> raised("3.17e-12")
+    '3.17×10⁻¹²'
+    """
+    return EXPONENT.sub(lambda found: f"{found[1]}×{power_of_ten(int(found[2]))}", number)
+
+
 def counted(count: int, noun: str) -> str:
     """A count and its noun."""
     ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
@@ -112,3 +127,8 @@ def count_power(log10: float | None) -> str:
     if log10 is not None and log10 < 6:
         return f"{math.ceil(10**log10 - 1e-6):,}"
     return upper_power(log10, 2)
+
+
+def left_out(count: int, noun: str) -> list[str]:
+    """A remark on the rows for which there was no room, if there are any."""
+    return [f"The JSON has {counted(count, f'more {noun}')}."] if count > 0 else []

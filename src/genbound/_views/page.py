@@ -42,11 +42,14 @@ class Section:
     intro: str = ""
     plots: Sequence[Plot] = ()
     table: Table | None = None
+    pairs: Sequence[tuple[str, str]] = ()
+    """Names with their numbers, set in as many columns as fit."""
     items: Sequence[str] = ()
     remarks: Sequence[str] = ()
 
     def __bool__(self) -> bool:
-        return bool((self.table and self.table.rows) or self.items or self.remarks or self.plots)
+        rows = self.table and self.table.rows
+        return any((self.plots, rows, self.pairs, self.items, self.remarks))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import io
 import sys
 
+from rich.columns import Columns
 from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
@@ -11,6 +12,8 @@ from genbound._views.page import Page, Section, Table
 from genbound._views.text import one_line
 
 _WIDEST = 100
+# rich wraps lines at any space, even a no-break one. `one_line` has taken this one out of the text.
+_GLUE = "\uffff"
 _COLOURS = {"proved": "bold green", "weak": "bold yellow", "neutral": "bold"}
 
 
@@ -42,7 +45,8 @@ class _Screen:
             assumed = Section(title="Assumed", items=page.assumptions)
             for section in filter(None, [*page.screen, assumed]):
                 self._section(section)
-        return "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+        lines = captured.get().replace(_GLUE, " ").splitlines()
+        return "".join(f"{line.rstrip()}\n" for line in lines)
 
     def _section(self, section: Section) -> None:
         self.console.print()
@@ -50,6 +54,9 @@ class _Screen:
             self.console.print(self._text(section.title, "bold"))
         if section.table and section.table.rows:
             self._table(section.table)
+        if section.pairs:
+            cells = [self._text(f"{name}: {value}") for name, value in section.pairs]
+            self.console.print(Columns(cells, padding=(0, 4)))
         for item in section.items:
             self._hanging("-", item)
         for remark in section.remarks:
@@ -75,4 +82,5 @@ class _Screen:
     def _text(self, text: str, style: str = "") -> Text:
         """A `Text` is never read as markup. What the terminal cannot encode is spelt out."""
         encoding = self.console.encoding
-        return Text(one_line(text).encode(encoding, "backslashreplace").decode(encoding), style)
+        shown = one_line(text).encode(encoding, "backslashreplace").decode(encoding)
+        return Text(shown.replace(" %", f"{_GLUE}%"), style, overflow="fold")

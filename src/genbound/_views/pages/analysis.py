@@ -13,7 +13,7 @@ from genbound._views.plots.layers import shares_plot
 from genbound._views.plots.margins import margins_plot
 from genbound._views.text import sentence, shorten
 
-_CLASSES_ON_SCREEN, _CLASSES_DRAWN, _LAYERS_ON_SCREEN = 10, 20, 8
+_CLASSES_ON_SCREEN, _CLASSES_ON_PAGE, _LAYERS_ON_SCREEN = 10, 30, 8
 
 
 def analysis_page(record: AnalysisRecord) -> Page:
@@ -31,7 +31,7 @@ def analysis_page(record: AnalysisRecord) -> Page:
         warnings=[note.message for note in record.warnings if note.code != "above-baseline"],
         screen=[
             Section(table=bounds, remarks=[*_shared_delta(record), *refused]),
-            Section(remarks=_worst_classes(record)),
+            _worst_classes(record),
             largest_layers(record.layers, _LAYERS_ON_SCREEN, lipschitz_remarks(record)),
         ],
         sections=[
@@ -48,7 +48,8 @@ def analysis_page(record: AnalysisRecord) -> Page:
             ),
             Section(title="Margins", plots=margins_plot(alone)),
             Section(
-                title="What would change them", plots=[*gamma_plot(alone), *samples_plot(alone)]
+                title="Other margins, more examples",
+                plots=[*gamma_plot(alone), *samples_plot(alone)],
             ),
             layers_section(record),
             Section(title="The numbers in each bound", table=_terms(record)),
@@ -165,31 +166,28 @@ def _worst_first(record: AnalysisRecord) -> list[ClassBound]:
     return sorted(record.per_class, key=lambda bound: -bound.value)
 
 
-def _worst_classes(record: AnalysisRecord) -> list[str]:
-    worst = _worst_first(record)
-    listed = [
-        f"{shorten(bound.label, 30)}: {numbers.upper_percent(bound.value)}"
-        for bound in worst[:_CLASSES_ON_SCREEN]
-    ]
-    if len(worst) > _CLASSES_ON_SCREEN:
-        listed.append(f"{len(worst) - _CLASSES_ON_SCREEN:,} more in the JSON")
-    return [f"Held-out bound for each class, worst first: {'; '.join(listed)}."] if worst else []
+def _worst_classes(record: AnalysisRecord) -> Section:
+    worst = _worst_first(record)[:_CLASSES_ON_SCREEN]
+    return Section(
+        title="Held-out bound for each class, worst first",
+        pairs=[(shorten(bound.label, 30), numbers.upper_percent(bound.value)) for bound in worst],
+        remarks=numbers.left_out(len(record.per_class) - len(worst), "class"),
+    )
 
 
 def _classes(record: AnalysisRecord) -> Section:
-    worst = _worst_first(record)
+    worst = _worst_first(record)[:_CLASSES_ON_PAGE]
     drawn = [Guarantee(b.label, b.value, b.errors / b.n if b.n else None) for b in worst]
     caption = (
         "The held-out bound on the error among the examples of one class. With "
         f"{numbers.confidence(record.delta)} confidence all of them hold together."
     )
-    if len(worst) > _CLASSES_DRAWN:
-        caption += f" These are the worst {_CLASSES_DRAWN}."
     rows = [(b.label, f"{b.n:,}", f"{b.errors:,}", numbers.upper_percent(b.value)) for b in worst]
     return Section(
         title="Class by class",
-        plots=guarantees_plot("classes", "Worst class first", caption, drawn[:_CLASSES_DRAWN]),
+        plots=guarantees_plot("classes", "Worst class first", caption, drawn),
         table=Table(("Class", "Examples", "Errors", "At most"), "lrrr", rows),
+        remarks=numbers.left_out(len(record.per_class) - len(worst), "class"),
     )
 
 

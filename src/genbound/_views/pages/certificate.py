@@ -14,11 +14,7 @@ def certificate_page(record: CertificateRecord) -> Page:
         "Against the error of always guessing the commonest class, and the error measured on "
         + ("test data." if record.test else "the sample.")
     )
-    spent = Table(
-        ("Chance of failure spent on", "delta"),
-        "lr",
-        [(item.purpose, numbers.upper(item.delta)) for item in record.deltas],
-    )
+    spent = [(item.purpose, numbers.upper(item.delta)) for item in record.deltas]
     terms = [(name, numbers.nearest(value)) for name, value in record.terms.items()]
     summary = _summary(record)
     return Page(
@@ -29,8 +25,9 @@ def certificate_page(record: CertificateRecord) -> Page:
         tiles=_tiles(record),
         warnings=[note.message for note in record.warnings if note.code != "above-baseline"],
         screen=[
-            Section(table=summary, remarks=_on_one_line("Terms", terms)),
-            Section(table=spent),
+            Section(table=summary),
+            Section(title="The numbers in the bound", pairs=terms),
+            Section(title="Chance of failure, item by item", pairs=spent),
         ],
         sections=[
             Section(
@@ -41,11 +38,11 @@ def certificate_page(record: CertificateRecord) -> Page:
                 ],
                 table=summary,
             ),
-            Section(title="The numbers in the bound", table=Table(("Term", "Value"), "lr", terms)),
+            Section(title="The numbers in the bound", pairs=terms),
             Section(
                 title="Where the confidence went",
-                intro=f"The items add up to δ = {numbers.upper(record.delta)}.",
-                table=spent,
+                intro=f"The chances of failure add up to δ = {numbers.upper(record.delta)}.",
+                pairs=spent,
             ),
             Section(
                 title="Which rows did what",
@@ -55,8 +52,8 @@ def certificate_page(record: CertificateRecord) -> Page:
             Section(title="What was fixed beforehand", table=_recipe(record)),
             Section(
                 title="How to check it",
-                intro="This page repeats what the certificate says. To trust none of it, run "
-                "genbound verify DIR --train DATA, which recomputes:",
+                intro="This page only repeats what the certificate says. Given its folder and the "
+                "training data, the command “genbound verify” recomputes:",
                 items=record.checked,
             ),
             Section(title="Fingerprints", table=_fingerprints(record)),
@@ -105,10 +102,6 @@ def _summary(record: CertificateRecord) -> Table:
     )
     header = ("Method", "Predictor", "Rows", "Sample error", "Test error", "At most")
     return Table(header, "llrrrr", [row])
-
-
-def _on_one_line(title: str, pairs: list[tuple[str, str]]) -> list[str]:
-    return [f"{title}: {', '.join(f'{name} = {value}' for name, value in pairs)}."] if pairs else []
 
 
 def _split(record: CertificateRecord) -> Table:

@@ -59,7 +59,7 @@ def comparison_page(records: Mapping[str, Stored]) -> Page:
             Section(title="Margins", plots=margins_plot(analyses)),
             Section(title="What makes the bounds large", plots=factors_plot(analyses)),
             Section(
-                title="What would change them",
+                title="Other margins, more examples",
                 plots=[*gamma_plot(analyses), *samples_plot(analyses)],
             ),
             Section(title="Layers", plots=[*norms_plot(networks), *spectrum_plot(networks)]),
@@ -79,16 +79,19 @@ def _guarantee(name: str, record: Stored) -> Guarantee | None:
 
 
 def _side_by_side(records: Mapping[str, Stored], pages: Mapping[str, Page]) -> Table:
+    """Every bound of every result, with like beside like."""
     rows: list[tuple[str, ...]] = []
     for name, record in records.items():
         if isinstance(record, CertificateRecord):
             value = numbers.upper_percent(record.value)
-            rows.append((name, record.method, numbers.confidence(record.delta), value, "-"))
+            rows.append(
+                (record.method, name, numbers.confidence(record.delta), value, numbers.MISSING)
+            )
         elif isinstance(record, AnalysisRecord):
             rows += [
                 (
-                    name,
                     bound_name,
+                    name,
                     numbers.confidence(bound.delta),
                     numbers.upper_percent(bound.value),
                     numbers.upper_power(bound.log10_uncapped),
@@ -97,7 +100,9 @@ def _side_by_side(records: Mapping[str, Stored], pages: Mapping[str, Page]) -> T
             ]
     if not rows:
         return Table(("Result", "Finding"), "ll", [(n, p.headline) for n, p in pages.items()])
-    return Table(("Result", "Bound", "Confidence", "Error", "Uncapped"), "llrrr", rows)
+    order = [row[0] for row in rows]
+    rows.sort(key=lambda row: order.index(row[0]))
+    return Table(("Bound", "Result", "Confidence", "Error", "Uncapped"), "llrrr", rows)
 
 
 def _own_section(name: str, record: Stored, page: Page) -> Section:

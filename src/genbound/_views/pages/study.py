@@ -30,7 +30,6 @@ def study_page(record: StudyRecord) -> Page:
     failed = len(record.runs) - len(done)
     best = record.scores[0] if record.scores and record.scores[0].kendall_tau else None
     varied = f", varying {', '.join(record.axes)}" if record.axes else ""
-    more = len(record.scores) - _SCORES_ON_SCREEN
     ranking = Section(
         title="Which measures predict the gap",
         plots=[*ranking_plot(record), *best_plot(record)],
@@ -51,7 +50,7 @@ def study_page(record: StudyRecord) -> Page:
         screen=[
             Section(
                 table=_scores(record.scores[:_SCORES_ON_SCREEN]),
-                remarks=[f"The JSON has {more:,} more, and intervals."] if more > 0 else [],
+                remarks=numbers.left_out(len(record.scores) - _SCORES_ON_SCREEN, "measure"),
             ),
             Section(title="Failed", items=_failures(record.runs)),
         ],
@@ -122,9 +121,7 @@ def _failures(runs: Sequence[Run]) -> list[str]:
         f"{numbers.counted(count, 'run')}: {sentence(reason)}"
         for reason, count in reasons.most_common(_FAILURES)
     ]
-    if len(reasons) > _FAILURES:
-        lines.append(f"{numbers.counted(len(reasons) - _FAILURES, 'more reason')} in the JSON.")
-    return lines
+    return lines + numbers.left_out(len(reasons) - _FAILURES, "reason")
 
 
 def _runs(record: StudyRecord, done: Sequence[Run]) -> Section:
@@ -136,9 +133,8 @@ def _runs(record: StudyRecord, done: Sequence[Run]) -> Section:
         (name(run), *map(numbers.percent, (run.train_error, run.test_error, run.gap)))
         for run in done[:_RUNS_ON_PAGE]
     ]
-    more = len(done) - _RUNS_ON_PAGE
     return Section(
         title="The networks",
         table=Table(("Run", "Training", "Test", "Gap"), "lrrr", rows),
-        remarks=[f"The study's table has {numbers.counted(more, 'more run')}."] if more > 0 else [],
+        remarks=numbers.left_out(len(done) - _RUNS_ON_PAGE, "run"),
     )

@@ -28,6 +28,7 @@ def bounds_plot(analyses: Analyses) -> list[Plot]:
             ("uncapped", {"color": INK, "marker": "o", "linestyle": "", "mfc": "white"}),
             ("guessing", GUESSING),
         ]
+        axes.margins(x=0.08)
         measured = {"linestyle": ":", "linewidth": 1.4}
         errors = [drawing.log10(measured_error(record)) for record in analyses.values()]
         if any(error is not None for error in errors):
@@ -43,17 +44,18 @@ def bounds_plot(analyses: Analyses) -> list[Plot]:
             if several:
                 entries.append((label, {"color": shade}))
         low, high = axes.get_xlim()
-        axes.set_xlim(low - 0.03 * (high - low), high + 0.3 * (high - low))
+        axes.axvspan(low, min(map(_guessing, analyses.values())), color="#e6f3ee", zorder=0)
+        axes.set_xlim(low, high)
         axes.set_xlabel("error rate (log scale)")
         drawing.logarithmic(axes.xaxis)
         drawing.name_rows(axes, [drawing.label(name) for name in names])
         drawing.legend(axes, entries)
 
     caption = (
-        "A bound promises something only to the left of the dashed line, the error of a random "
-        "guess. A filled dot is what is proved; an error rate cannot pass 1. An open dot is the "
-        "same formula uncapped, at the median margin: it compares networks. The measured error is "
-        "on held-out data where there is any, and otherwise on the training data."
+        "A bound promises something only in the green, left of the error of a random guess. A "
+        "filled dot is what is proved, which never passes 1. An open dot is the same formula "
+        "uncapped, which compares networks. The measured error is on held-out data if there is "
+        "any, and otherwise on the training data."
     )
     height = 1.2 + len(names) * (0.14 + 0.2 * len(analyses))
     height += drawing.legend_height(len(analyses) * several)
@@ -69,9 +71,8 @@ def _dumbbell(axes: "Axes", bound: Bound, row: float, shade: str) -> None:
     if uncapped is not None and uncapped > end + 0.01:
         axes.plot([end, uncapped], [row, row], color=shade, alpha=0.45)
         axes.plot(uncapped, row, "o", color=shade, mfc="white", zorder=3)
-        text = numbers.upper_power(uncapped) if bound.vacuous else f"{text} proved"
-        end = uncapped
-    drawing.annotate(axes, text, end, row)
+        text = numbers.upper_power(uncapped) if bound.vacuous else text
+    drawing.annotate(axes, text, row)
 
 
 def factors_plot(analyses: Analyses) -> list[Plot]:
@@ -95,16 +96,14 @@ def factors_plot(analyses: Analyses) -> list[Plot]:
                 place = row + thickness * (index + 0.5) - 0.37
                 axes.barh(place, found[factor], thickness, color=shade)
                 if not several:
-                    text = numbers.nearest_power(found[factor])
-                    drawing.annotate(axes, text, max(found[factor], 0), place)
-        low, high = axes.get_xlim()
-        axes.set_xlim(low, high + (0 if several else 0.3) * (high - low))
+                    drawing.annotate(axes, numbers.nearest_power(found[factor]), place)
         axes.axvline(0, color=GREY, linewidth=0.8)
         axes.set_xlabel("factor (log scale)")
         drawing.logarithmic(axes.xaxis)
         drawing.name_rows(axes, [drawing.label((f or n).replace("_", " "), 26) for n, f in rows])
         for text, (_, factor) in zip(axes.get_yticklabels(), rows, strict=True):
-            text.set_fontweight("normal" if factor else "bold")
+            if factor is None:  # The fonts for other scripts have no bold.
+                text.set(fontweight="bold", fontfamily="DejaVu Sans")
         if several:
             drawing.legend(axes, drawing.series(analyses))
 

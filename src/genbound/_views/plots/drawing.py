@@ -16,7 +16,6 @@ INK, GREY = "#1c2430", "#7b8491"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", INK, GREY)
 _DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
 _BOUNDS = ("pac-bayes-margin", "covering", "vc", "pac-bayes-spectral", "frobenius", "holdout")
-_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 Style = dict[str, Any]
 GUESSING: Style = {"color": GREY, "linestyle": "--", "linewidth": 1.1}
@@ -46,26 +45,28 @@ def label(text: str, length: int = 24) -> str:
     return shorten(one_line(text), length)
 
 
-def raised(number: str) -> str:
-    """A number from `numbers`, with its exponent raised."""
-    return numbers.EXPONENT.sub(lambda found: f"{found[1]}×{power_of_ten(int(found[2]))}", number)
-
-
-def power_of_ten(exponent: int) -> str:
-    """10 with a raised exponent."""
-    return f"10{str(exponent).translate(_RAISED)}"
-
-
-def logarithmic(axis: "Axis") -> None:
+def logarithmic(axis: "Axis", *, percent: bool = False) -> None:
     """Label an axis that holds base-10 logarithms, since the numbers may overflow a float."""
     from matplotlib.ticker import MaxNLocator
 
     def tick(log10: float, _: int) -> str:
-        if abs(log10) < 3.5 or abs(log10 - round(log10)) > 1e-9:
-            return raised(numbers.nearest_power(log10, 2))
-        return power_of_ten(round(log10))
+        if percent:
+            return numbers.raised(numbers.percent(10**log10)) if log10 <= 0 else ""
+        if abs(log10) < 3.5 or log10 != round(log10):
+            return numbers.raised(numbers.nearest_power(log10, 1))
+        return numbers.power_of_ten(round(log10))
 
-    axis.set_major_locator(MaxNLocator(5, integer=True))
+    low, high = axis.get_view_interval()
+    if high - low < 2.2:
+        middle, half = (low + high) / 2, max(high - low, 0.9) / 2
+        low, high = middle - half, middle + half
+        steps = (1, 2, 5) if high - low < 1.6 else (1, 3)
+        decades = range(math.floor(low), math.floor(high) + 1)
+        ticks = [decade + math.log10(step) for decade in decades for step in steps]
+        axis.set_view_interval(low, high)
+        axis.set_ticks([tick for tick in ticks if low <= tick <= high])
+    else:
+        axis.set_major_locator(MaxNLocator(5, integer=True))
     axis.set_major_formatter(tick)
 
 
@@ -83,12 +84,9 @@ def name_rows(axes: "Axes", names: Sequence[str]) -> None:
     axes.spines["left"].set_visible(False)
 
 
-def annotate(axes: "Axes", text: str, x: float, y: float) -> None:
-    """Write a number to the right of its mark."""
-    backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.6}
-    axes.annotate(
-        raised(text), (x, y), (7, 0), textcoords="offset points", va="center", size=9, bbox=backing
-    )
+def annotate(axes: "Axes", number: str, row: float) -> None:
+    """Write a row's number in a column to the right of the chart."""
+    axes.text(1.03, row, numbers.raised(number), transform=axes.get_yaxis_transform(), va="center")
 
 
 def legend(axes: "Axes", entries: Sequence[tuple[str, Style]]) -> None:

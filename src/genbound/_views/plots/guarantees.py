@@ -45,18 +45,14 @@ def guarantees_plot(name: str, title: str, caption: str, rows: Sequence[Guarante
             start, end = drawing.log10(row.measured), drawing.log10(row.value)
             if start is not None and end is not None:
                 axes.plot([start, end], [place, place], color=proved["color"], alpha=0.4)
-            if end is not None:
-                text = numbers.upper_percent(row.value)
-                drawing.annotate(axes, text, end if start is None else max(start, end), place)
-        low, high = axes.get_xlim()
-        span = max(high - low, 1)
-        axes.set_xlim(high - 1.05 * span, high + 0.25 * span)
+            drawing.annotate(axes, numbers.upper_percent(row.value), place)
+        axes.margins(x=0.08)
         axes.set_xlabel("error rate (log scale)")
-        drawing.logarithmic(axes.xaxis)
+        drawing.logarithmic(axes.xaxis, percent=True)
         drawing.name_rows(axes, [drawing.label(row.name, 20) for row in rows])
         drawing.legend(axes, list(entries.items()))
 
-    return [Plot(name, title, caption, draw, 1.05 + 0.25 * max(len(rows), 2))] if rows else []
+    return [Plot(name, title, caption, draw, 1.15 + 0.23 * max(len(rows), 2))] if rows else []
 
 
 def parts_plot(record: CertificateRecord) -> list[Plot]:
@@ -72,12 +68,12 @@ def parts_plot(record: CertificateRecord) -> list[Plot]:
         for row, (name, (start, size, shade)) in enumerate(parts.items()):
             axes.barh(row, 100 * size, 0.6, left=100 * start, color=shade)
             text = numbers.upper_percent(size) if name == "certificate" else numbers.percent(size)
-            drawing.annotate(axes, text, 100 * (start + size), row)
-        axes.set(xlabel="error, %", xlim=(0, 135 * record.value or 1))
+            drawing.annotate(axes, text, row)
+        axes.set(xlabel="error, %", xlim=(0, 105 * record.value or 1))
         drawing.name_rows(axes, list(parts))
 
     caption = (
         "A better predictor lowers the first part. More examples, or a predictor that takes less "
         "from them, lower the second."
     )
-    return [Plot("parts", "What the certificate is made of", caption, draw, 1.55)]
+    return [Plot("parts", "What the certificate is made of", caption, draw, 1.61)]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from genbound._records.analysis import AnalysisRecord
+from genbound._views import numbers
 from genbound._views.page import Plot
 from genbound._views.plots import drawing
 from genbound._views.plots.drawing import GREY, Style
@@ -44,7 +45,7 @@ def distributions_plot(
             axes.plot(margins, [100 * level for level in drawing.levels(quantiles)], **style)
         axes.axvline(0, color=GREY, linewidth=0.8)
         name = "normalised margin" if normalised else "margin"
-        axes.set_xlabel(f"{name}, in units of {drawing.power_of_ten(unit)}" if unit else name)
+        axes.set_xlabel(f"{name}, in units of {numbers.power_of_ten(unit)}" if unit else name)
         axes.set(ylabel="% of examples at or below", ylim=(0, 101))
         drawing.legend(axes, entries)
 
