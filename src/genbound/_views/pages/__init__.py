@@ -7,6 +7,7 @@ from genbound._records.stored import Stored
 from genbound._views.page import Page
 from genbound._views.pages.analysis import analysis_page
 from genbound._views.pages.certificate import certificate_page
+from genbound._views.pages.counts import holdout_page, vc_page
 from genbound._views.pages.measures import measures_page
 from genbound._views.pages.norms import norms_page
 from genbound._views.pages.study import study_page
@@ -17,6 +18,8 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
     "certificate": certificate_page,
     "measures": measures_page,
     "study": study_page,
+    "vc": vc_page,
+    "holdout": holdout_page,
 }
 
 
