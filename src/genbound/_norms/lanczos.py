@@ -1,0 +1,62 @@
+"""Estimates of eigenvalues. They guide the proofs, and no proof relies on them."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.linalg import eigh_tridiagonal
+from torch import Tensor
+
+STEPS_BETWEEN_CHECKS = 4
+
+
+class Ritz(NamedTuple):
+    """Approximate eigenvalues in rising order, the start's share in each, and the top vector."""
+
+    values: NDArray[np.float64]
+    shares: NDArray[np.float64]
+    vector: Tensor
+
+
+def noise(like: Tensor) -> Tensor:
+    """A Gaussian tensor that is the same on every call and device."""
+    generator = torch.Generator().manual_seed(0x6E6F726D)
+    return torch.randn(like.shape, generator=generator, dtype=torch.float32, device="cpu").to(like)
+
+
+def lanczos(
+    operator: Callable[[Tensor], Tensor],
+    start: Tensor,
+    steps: int,
+    tolerance: float = -math.inf,
+    enough: float = math.inf,
+) -> Ritz:
+    """Run Lanczos's method on a positive semidefinite operator.
+
+    It stops after `steps` products, when the top value grows by less than the fraction
+    `tolerance` between two checks, or when that value reaches `enough`.
+    """
+    basis = start.new_empty(min(steps, start.numel()), start.numel())
+    vector = start.flatten() / torch.linalg.vector_norm(start)
+    diagonal: list[float] = []
+    beside: list[float] = []
+    top = 0.0
+    for step in range(1, len(basis) + 1):
+        basis[step - 1] = vector
+        image = operator(vector.view(start.shape)).flatten()
+        overlaps = (basis[:step] @ image.conj()).conj()
+        image = image - overlaps @ basis[:step]
+        diagonal.append(float(overlaps[-1].real))
+        beside.append(math.sqrt(float(torch.vdot(image, image).real)))
+        exhausted = step == len(basis) or beside[-1] <= 1e-7 * max(map(abs, diagonal))
+        if exhausted or step % STEPS_BETWEEN_CHECKS == 0:
+            values, vectors = eigh_tridiagonal(np.array(diagonal), np.array(beside[:-1]))
+            previous, top = top, float(values[-1])
+            if exhausted or top - previous <= tolerance * top or top >= enough:
+                break
+        vector = image / beside[-1]
+    mixture = torch.from_numpy(vectors[:, -1].copy()).to(basis)
+    return Ritz(values, vectors[0] ** 2, (mixture @ basis[: len(mixture)]).view(start.shape))

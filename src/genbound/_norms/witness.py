@@ -1,0 +1,163 @@
+"""A lower bound on a convolution's norm: the gain of its transpose on an actual vector."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from genbound._norms.axis import Axis
+from genbound._norms.dense import gain
+from genbound._norms.kernel import Kernel
+from genbound._norms.lanczos import lanczos, noise
+from genbound._norms.rounding import slack
+from genbound._norms.torus import Ring, Wave
+
+MOST_STEPS = 200
+FLOPS_PER_PASS = 16
+"""What reading and writing one number costs, in floating-point operations."""
+
+
+class Operator:
+    """A convolution as a linear map, made of plain matrix products, whose rounding is known.
+
+    Its inputs and outputs have shape (groups, channels, height, width).
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._extent = tuple(axis.stop - axis.start for axis in kernel.axes)
+        rows, columns = (_slices(axis) for axis in kernel.axes)
+        self._taps = list(
+            zip(kernel.taps.flatten(0, 1), itertools.product(rows, columns), strict=True)
+        )
+        self._sources = [
+            torch.from_numpy(np.unique(axis.sources(), return_inverse=True)[1]).to(
+                kernel.taps.device
+            )
+            for axis in kernel.axes
+        ]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for dim, axis, sources in zip((2, 3), self._kernel.axes, self._sources, strict=True):
+            if axis.mode == "zeros":
+                ends = (max(0, -axis.start), max(0, axis.stop - axis.size))
+                x = functional.pad(x, (0, 0) * (3 - dim) + ends)
+            else:
+                x = x.index_select(dim, sources)
+        down, across = (axis.outputs for axis in self._kernel.axes)
+        y = x.new_zeros(*self._kernel.taps.shape[2:4], down * across)
+        for tap, (rows, columns) in self._taps:
+            y.baddbmm_(tap, x[:, :, rows, columns].flatten(2))
+        return y.unflatten(2, (down, across))
+
+    def transposed(self, y: Tensor) -> Tensor:
+        x = y.new_zeros(len(y), self._kernel.taps.shape[4], *self._extent)
+        flat = y.flatten(2)
+        for tap, (rows, columns) in self._taps:
+            x[:, :, rows, columns].add_(torch.bmm(tap.mT, flat).unflatten(2, y.shape[2:]))
+        for dim, axis, sources in zip((2, 3), self._kernel.axes, self._sources, strict=True):
+            if axis.mode == "zeros":
+                first = max(0, -axis.start)
+                x = x.narrow(dim, first, min(axis.stop, axis.size) - axis.start - first)
+            else:
+                x = x.movedim(dim, 0)
+                merged = x.new_zeros(int(sources.max()) + 1, *x.shape[1:])
+                x = merged.index_put_((sources,), x, accumulate=True).movedim(0, dim)
+        return x
+
+    def witnessed(self, y: Tensor) -> float:
+        """The lower bound that an output proves."""
+        copies = math.prod(axis.copies() for axis in self._kernel.axes)
+        terms = y.shape[1] + len(self._taps) + copies
+        return gain(y, self.transposed(y), slack(terms) * self._kernel.unsigned_norm)
+
+
+def wave_bound(kernel: Kernel, rings: tuple[Ring, Ring], wave: Wave, density: float) -> float:
+    """The lower bound that the torus's best wave proves, in its own group."""
+    part = next(_corners(kernel, rings, density))
+    part = replace(part, taps=part.taps[:, :, wave.group, None])
+    return Operator(part).witnessed(_output(part, rings, wave)[None])
+
+
+def refined_bound(
+    kernel: Kernel,
+    rings: tuple[Ring, Ring],
+    wave: Wave,
+    density: float,
+    *,
+    flops: float,
+    tolerance: float,
+    enough: float,
+) -> float:
+    """The lower bound that Lanczos reaches from that wave, stopping once it has `enough`."""
+    parts = list(_corners(kernel, rings, density))
+    return max(_refined(part, rings, wave, flops / len(parts), tolerance, enough) for part in parts)
+
+
+def _refined(
+    kernel: Kernel,
+    rings: tuple[Ring, Ring],
+    wave: Wave,
+    flops: float,
+    tolerance: float,
+    enough: float,
+) -> float:
+    height, width, groups, outputs, inputs = kernel.taps.shape
+    shape = (groups, outputs, *(axis.outputs for axis in kernel.axes))
+    per_position = 4 * outputs * inputs + 4 * FLOPS_PER_PASS * (outputs + inputs)
+    steps = int(flops / (groups * shape[2] * shape[3] * height * width * per_position))
+    steps = min(steps, MOST_STEPS, 2**26 // math.prod(shape))
+    if steps < 2:
+        return 0.0
+    # The noise reaches the other groups, and the modes that cling to a padded edge.
+    start = functional.normalize(noise(kernel.taps.new_empty(shape)), dim=(0, 1, 2, 3))
+    start[wave.group] += 4 * functional.normalize(_output(kernel, rings, wave), dim=(0, 1, 2))
+    operator = Operator(kernel)
+    ritz = lanczos(lambda y: operator(operator.transposed(y)), start, steps, tolerance, enough**2)
+    return operator.witnessed(ritz.vector)
+
+
+def _corners(kernel: Kernel, rings: tuple[Ring, Ring], density: float) -> Iterator[Kernel]:
+    """The convolution with only some of a large map's outputs: their norm is no larger."""
+
+    def ends(axis: Axis, ring: Ring) -> list[Axis]:
+        outputs = 3 + density * axis.degree * axis.spacing
+        if axis.mode != "zeros":
+            outputs += density + max(-axis.start, axis.stop - axis.size)
+        if ring.closed or outputs >= axis.outputs:
+            return [axis]
+        first = replace(axis, outputs=int(outputs))
+        last = replace(first, start=axis.start + (axis.outputs - first.outputs) * axis.stride)
+        return [first] if axis.mode == "zeros" else [first, last]
+
+    for down, across in itertools.product(*map(ends, kernel.axes, rings)):
+        yield replace(kernel, axes=(down, across))
+
+
+def _output(kernel: Kernel, rings: tuple[Ring, Ring], wave: Wave) -> Tensor:
+    """The wave as a real output of one group, fading toward any edge."""
+    profiles = []
+    for axis, ring, step in zip(kernel.axes, rings, wave.steps, strict=True):
+        places = torch.arange(axis.outputs, dtype=torch.float64, device=kernel.taps.device)
+        profile = torch.exp(1j * step * (axis.stride // ring.axis.stride) * places)
+        window = torch.sin((places + 1) * (math.pi / (axis.outputs + 1)))
+        profiles.append(profile if ring.closed else profile * window)
+    # Of all its complex multiples, take the one whose real part is largest.
+    square = math.prod(complex(part.square().sum()) for part in (wave.channels, *profiles))
+    channels = wave.channels * complex(np.exp(-0.5j * np.angle(square)))
+    plane = torch.outer(*profiles)
+    return channels.real[:, None, None] * plane.real - channels.imag[:, None, None] * plane.imag
+
+
+def _slices(axis: Axis) -> list[slice]:
+    """The positions that each tap reads, counted from the axis's start."""
+    length = (axis.outputs - 1) * axis.stride + 1
+    return [
+        slice(first, first + length, axis.stride)
+        for first in range(0, axis.reach + 1, axis.dilation)
+    ]
