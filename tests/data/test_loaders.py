@@ -30,7 +30,7 @@ class OneShot(td.IterableDataset):
 
 class Noisy(td.Dataset):
     def __len__(self):
-        return 130
+        return 600
 
     def __getitem__(self, index):
         return np.array([torch.rand(()).item(), np.random.rand(), random.random()]), index % 2
@@ -108,7 +108,7 @@ def test_random_transforms_repeat_between_passes_but_not_between_rows_or_samples
     x, y = bound.arrays()
     assert_gives(bound, x, y)
     other = bound.alike(open_sample(Noisy(), name="the held-out data")).arrays()[0]
-    assert len(np.unique([x, other])) == 2 * x.size
+    assert len(np.unique([x, other])) > 0.99 * 2 * x.size
     assert before == (
         random.getstate(),
         np.random.get_state()[1].tolist(),

@@ -32,6 +32,7 @@ def number(decimal: str, cell: str) -> float:
     raise ValueError(cell)
 
 
+@lru_cache(maxsize=2**12)
 def is_number(cell: str) -> bool:
     """Whether a cell is a number with either decimal mark."""
     text = cell.strip().replace("−", "-")

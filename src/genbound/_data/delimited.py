@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import dropwhile
+from itertools import compress, dropwhile
 from pathlib import Path
 
 import numpy as np
@@ -194,9 +194,10 @@ def _read(
     table: _Table, features: list[int], labels: int, parse: Callable[[str], float]
 ) -> _Reading:
     values, lines, found = array("d"), array("q"), []
+    wanted = np.isin(np.arange(len(table.names)), features).tolist()
     for line, cells in track(table.rows(), f"Reading {table.path.name}"):
         try:
-            row = [parse(cells[at]) for at in features]
+            row = list(map(parse, compress(cells, wanted)))
             if not math.isfinite(sum(row)) and not all(map(math.isfinite, row)):
                 raise ValueError
         except ValueError:

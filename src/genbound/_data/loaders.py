@@ -1,7 +1,7 @@
 """PyTorch's Datasets and DataLoaders, and any other stream of (x, y) batches.
 
 A DataLoader is not iterated as it is. Its dataset is read in index order with the loader's own
-batch size, collate function and workers, so shuffling and `drop_last` change nothing.
+collate function and workers, so shuffling and `drop_last` change nothing.
 """
 
 import random
@@ -22,11 +22,11 @@ from genbound._base.errors import InputError, blame
 from genbound._base.progress import track
 from genbound._data.arrays import numbers, read_pair, to_array
 from genbound._data.labels import Array, flat_labels
-from genbound._data.limits import GIB, MAX_STREAM_BYTES, check_size
+from genbound._data.limits import GIB, MAX_STREAM_BYTES, check_size, chunk_rows
 from genbound._data.source import Chunk, Sample, check_counts, numbered_row, shifted
 from genbound._records.note import Note
 
-_BATCH = 64
+_BATCH, _LARGEST_BATCH = 64, 512
 
 
 def read_loader(data: Any, name: str) -> Sample:
@@ -55,15 +55,18 @@ def read_loader(data: Any, name: str) -> Sample:
     check_size(name, len(indices), ())
     if data.batch_sampler is None:  # The dataset's items are batches already.
         return replace(_spooled(loader(None, sampler=indices), name), notes=notes)
-    plain = type(data.dataset) is td.TensorDataset and len(data.dataset.tensors) == 2
-    if plain and usual and not notes:
-        return read_pair(data.dataset.tensors[0], data.dataset.tensors[1], name)
+    dataset = data.dataset
+    if type(dataset) is td.TensorDataset and len(dataset.tensors) == 2 and usual and not notes:
+        return read_pair(dataset.tensors[0], dataset.tensors[1], name)
     size, state = data.batch_size or _BATCH, _own_state(name)
 
-    def read(rows: Sequence[int] = indices) -> Iterator[Chunk]:
-        return _chunks(loader(size, sampler=rows), name, state)
+    x, y = next(_chunks(loader(size, sampler=indices[:size]), name, state))
+    if usual:  # Only the user's own collate function can depend on the size of a batch.
+        size = min(_LARGEST_BATCH, chunk_rows(x.shape[1:]))
 
-    x, y = next(read(indices[:size]))
+    def read() -> Iterator[Chunk]:
+        return _chunks(loader(size, sampler=indices), name, state)
+
     return Sample(name, len(indices), x.shape[1:], read, y, notes=notes)
 
 
@@ -78,11 +81,18 @@ def _is_dataset(data: Any, name: str) -> bool:
 def _collate(name: str, items: list[Any]) -> tuple[Any, Any]:
     """Stack examples. PyTorch's own function refuses images, and transposes lists of numbers."""
     xs, ys = zip(*(_pair(item, name) for item in items), strict=True)
-    arrays = [to_array(x, name) for x in xs]
-    if len(shapes := {x.shape for x in arrays}) > 1:
+    return _stack(xs, name), _stack(ys, name)
+
+
+def _stack(parts: Sequence[Any], name: str) -> Any:
+    if np.isscalar(parts[0]):
+        return to_array(parts, name)
+    tensors = all(isinstance(part, torch.Tensor) for part in parts)
+    arrays: list[Any] = list(parts) if tensors else [np.asarray(part) for part in parts]
+    if len(shapes := {tuple(part.shape) for part in arrays}) > 1:
         one, other, *_ = sorted(shapes)
         raise InputError(f"{name} has examples of shapes {one} and {other}. All need one shape.")
-    return np.stack(arrays), to_array(ys, name)
+    return torch.stack(arrays) if tensors else np.stack(arrays)
 
 
 def _indices(loader: Any, name: str) -> tuple[Sequence[int], tuple[Note, ...]]:

@@ -43,7 +43,7 @@ class Shaping:
         """Arranged rows as a new, preprocessed and finite array of the model's input shape."""
         double = rows.dtype.kind == "f" and rows.dtype.itemsize >= 8
         with np.errstate(all="ignore"):
-            x = rows.astype(np.float64 if double else np.float32, order="C")
+            x: Array = rows.astype(np.float64 if double else np.float32, order="C")
             if self.scale != 1:
                 x *= self.scale
             if self.mean.any():
