@@ -21,12 +21,12 @@ Arch = Annotated[
 Features = Annotated[
     str | None, Option(help="Fixed features to put before the layers.", rich_help_panel=_MODEL)
 ]
-NoBias = Annotated[
-    bool, Option("--no-bias", help="Layers without biases.", rich_help_panel=_MODEL)
-]
+NoBias = Annotated[bool, Option("--no-bias", help="Layers without biases.", rich_help_panel=_MODEL)]
 Trust = Annotated[
     bool,
-    Option("--trust", help="Load a file that can run code, as a pickle can.", rich_help_panel=_MODEL),
+    Option(
+        "--trust", help="Load a file that can run code, as a pickle can.", rich_help_panel=_MODEL
+    ),
 ]
 
 Label = Annotated[str | None, Option(help="A table's label column.", rich_help_panel=_DATA)]
@@ -59,3 +59,10 @@ Html = Annotated[
     Path | None, Option(help="Write a self-contained page here.", rich_help_panel=_OUTPUT)
 ]
 Latex = Annotated[Path | None, Option(help="Write a booktabs table here.", rich_help_panel=_OUTPUT)]
+
+InputShape = Annotated[
+    str | None, Option(help="The shape of one example, as in 3,32,32.", rich_help_panel=_MODEL)
+]
+Tight = Annotated[
+    bool, Option("--tight", help="Spend longer on the norms of convolutions over small maps.")
+]

@@ -109,7 +109,7 @@ def _read_object(source: Any, shapes: Sequence[Shape], options: Options, name: s
     if callable(source):
         return _read_callable(source, shapes, getattr(source, "__name__", name))
     raise InputError(
-        f"{name} is not a model. Give an nn.Module, a scikit-learn classifier, a function or a path."
+        f"{name} is not a model. Give a module, a scikit-learn classifier, a function or a path."
     )
 
 

@@ -152,7 +152,7 @@ def _natural(key: str) -> list[str | int]:
 
 
 def _chain(state: State, name: str) -> list[str]:
-    """The weights' keys from input to output: by their numbers, the file's order or their shapes."""
+    """The weights' keys from input to output: by their numbers, their order or their shapes."""
     stored = [key for key, x in state.items() if key.endswith("weight") and x.ndim == 2]
     biases = {key.removesuffix("weight") + "bias" for key in stored}
     if others := [key for key in state if key not in stored and key not in biases]:

@@ -21,6 +21,7 @@ class Activation(Op):
     lipschitz: float = 1.0
     kinks: int | None = None
     homogeneous: bool = False
+    slope: float | None = None
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return self.function(inputs[0])
@@ -34,11 +35,12 @@ class Activation(Op):
             sign_tests=None if self.kinks is None else self.kinks * step.size,
             homogeneous=self.homogeneous,
             elementwise=True,
+            slope=self.slope,
         )
 
 
-RELU = Activation(torch.relu, kinks=1, homogeneous=True)
-ABS = Activation(torch.abs, kinks=1, homogeneous=True)
+RELU = Activation(torch.relu, kinks=1, homogeneous=True, slope=0.0)
+ABS = Activation(torch.abs, kinks=1, homogeneous=True, slope=-1.0)
 NEGATE = Activation(torch.neg, kinks=0, homogeneous=True)
 SIGMOID = Activation(torch.sigmoid, 0.25)
 TANH = Activation(torch.tanh)
@@ -58,7 +60,7 @@ GATED = (SILU, MISH, HARDSWISH, *GELU.values())
 def leaky_relu(slope: float) -> Activation:
     """x above zero and slope·x below."""
     function = partial(functional.leaky_relu, negative_slope=slope)
-    return Activation(function, max(1.0, abs(slope)), kinks=1, homogeneous=True)
+    return Activation(function, max(1.0, abs(slope)), kinks=1, homogeneous=True, slope=slope)
 
 
 def elu(alpha: float, scale: float = 1.0, rate: float = 1.0) -> Activation:
@@ -80,6 +82,8 @@ def clip(low: float | None, high: float | None) -> Activation:
     """x held between two limits, as in ReLU6 and hard tanh."""
     limits = [limit for limit in (low, high) if limit is not None and math.isfinite(limit)]
     floor, ceiling = -math.inf if low is None else low, math.inf if high is None else high
+    if (floor, ceiling) == (0, math.inf):
+        return RELU
     return Activation(
         lambda x: x.clamp(floor, ceiling), kinks=len(limits), homogeneous=not any(limits)
     )

@@ -19,6 +19,9 @@ _NORMALIZED = Note(
     "Each example is first normalised by itself, in a way fixed without the sample. Input norms "
     "and the Lipschitz bound are those after that step.",
 )
+_DROPPED = Note(
+    "dropped-softmax", "The final softmax or sigmoid was dropped: margins are of logits."
+)
 
 
 def assemble(output: Node, input_shape: Shape, stages: tuple[Stage, ...] = ()) -> Network:
@@ -36,7 +39,9 @@ def assemble(output: Node, input_shape: Shape, stages: tuple[Stage, ...] = ()) -
     if not any(isinstance(node.op, Affine) for node in nodes):
         raise NoRuleError("the model has no layer with weights")
     squashed = any(not isinstance(node.op, Reshape) for node in ending[1:])
-    return Network(input_shape, nodes, stages, _runner(ending) if squashed else None)
+    return Network(
+        input_shape, nodes, stages, Stage(_runner(ending), _DROPPED) if squashed else None
+    )
 
 
 def no_rule(problems: Sequence[tuple[str, str]]) -> NoRuleError:

@@ -64,7 +64,7 @@ def rewrite(nodes: Sequence[Node], change: Callable[[Node, Node], Node]) -> list
 
 @dataclass(frozen=True)
 class Stage:
-    """A function that nothing learned enters, which the bounds take as part of the data."""
+    """A function without weights, before or after the part of a model that the bounds speak of."""
 
     function: Callable[[Tensor], Tensor]
     note: Note
@@ -77,7 +77,7 @@ class Network:
     input_shape: Shape
     nodes: Sequence[Node]
     stages: tuple[Stage, ...] = ()
-    ending: Callable[[Tensor], Tensor] | None = None
+    ending: Stage | None = None
     """From the logits to the source's outputs, where a final softmax or sigmoid was dropped."""
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -1,0 +1,63 @@
+"""Checking a captured graph against its source, on the user's own rows, before it is trusted."""
+
+import torch
+from torch import Tensor
+
+from genbound._base.errors import InputError, blame, summary
+from genbound._formats.model import Model
+from genbound._network.network import Network
+from genbound._network.ops import NoRuleError
+from genbound._records.note import Note
+
+_TOLERANCE = 5e-4
+
+_RANDOM = Note(
+    "random-model",
+    "The model answers differently each time, so the held-out bound is of that random predictor, "
+    "and needs fresh noise for each example.",
+)
+
+
+def captured(model: Model) -> Network:
+    """The model's graph, with finite weights. Raises `NoRuleError` where there is none."""
+    network = model.capture()
+    for layer in network.layers:
+        if not all(x.isfinite().all() for x in (layer.weight, layer.bias) if x is not None):
+            raise InputError(f"{model.name}: layer {layer.name} holds NaN or infinite weights.")
+    return network.to("cpu")
+
+
+def check_agreement(model: Model, network: Network, x: Tensor) -> None:
+    """Raise `NoRuleError` unless the graph gives the source's outputs on the rows `x`."""
+    if model.run is None:
+        raise NoRuleError("the model gives no scores to check its graph against")
+    with blame(f"{model.name} failed on the data"):
+        theirs = model.run(x).double()
+    try:
+        logits = network(x.double())
+    except RuntimeError as error:
+        raise NoRuleError(f"the graph read from it does not run: {summary(error)}") from error
+    ours = network.ending.function(logits).reshape(len(x), -1) if network.ending else logits
+    relative = max(_TOLERANCE, 64 * torch.finfo(model.precision).eps)
+    allowed = relative * torch.maximum(logits.abs().max(), theirs.abs().max() / 256)
+    # A large scale would excuse any difference between probabilities, which cannot pass 1.
+    allowed = torch.minimum(allowed, 64 * relative * theirs.abs().max())
+    if ours.shape != theirs.shape or not bool(((ours - theirs).abs() <= allowed).all()):
+        raise NoRuleError("the graph read from the model does not give the model's own outputs")
+
+
+def check_rows_apart(model: Model, x: Tensor) -> tuple[Note, ...]:
+    """Refuse a model whose answer for one example depends on the others in its batch."""
+    if model.run is None or len(x) < 4:
+        return ()
+    with blame(f"{model.name} failed on the data"):
+        whole, again, part = (model.run(rows).double() for rows in (x, x, x[: len(x) // 2]))
+    allowed = 64 * max(_TOLERANCE / 16, torch.finfo(model.precision).eps) * whole.abs().max()
+    if (whole - again).abs().max() > allowed:
+        return (_RANDOM,)
+    if (whole[: len(part)] - part).abs().max() > allowed:
+        raise InputError(
+            f"The outputs of {model.name} for one example depend on the rest of its batch, as with "
+            "BatchNorm without stored statistics, so it has no error rate of its own to bound."
+        )
+    return ()

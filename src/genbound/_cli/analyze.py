@@ -1,0 +1,68 @@
+"""`genbound analyze`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from genbound._cli import options
+from genbound._cli.output import check_outputs, check_require, emit, gate
+
+
+def command(
+    model: options.Model,
+    train: Annotated[Path | None, Option(help="The data that the model was trained on.")] = None,
+    holdout: Annotated[Path | None, Option(help="Data that no choice has seen.")] = None,
+    init: options.Init = None,
+    delta: options.Delta = 0.05,
+    gamma: Annotated[
+        float | None, Option(help="The margin for the uncapped values, in place of the median.")
+    ] = None,
+    require: options.Require = None,
+    arch: options.Arch = None,
+    features: options.Features = None,
+    no_bias: options.NoBias = False,
+    trust: options.Trust = False,
+    input_shape: options.InputShape = None,
+    label: options.Label = None,
+    classes: options.Classes = None,
+    layout: options.Layout = None,
+    scale: options.Scale = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    tight: options.Tight = False,
+    seed: options.Seed = 0,
+    device: options.Device = "cpu",
+    json: options.Json = None,
+    html: options.Html = None,
+    latex: options.Latex = None,
+) -> None:
+    """Bound a trained classifier's error, and show what makes each bound large."""
+    check_outputs(json, html, latex, inputs=[model, train, holdout, init])
+    check_require(require)
+    from genbound._analysis.analyze import analyze
+
+    report = analyze(
+        model,
+        train,
+        holdout,
+        init=init,
+        delta=delta,
+        gamma=gamma,
+        arch=arch,
+        features=features,
+        no_bias=no_bias,
+        trust=trust,
+        input_shape=input_shape,
+        label=label,
+        classes=classes,
+        layout=layout,
+        scale=scale,
+        mean=mean,
+        std=std,
+        tight=tight,
+        seed=seed,
+        device=device,
+    )
+    emit(report, json=json, html=html, latex=latex)
+    gate(report.verdict and report.verdict.value, require)

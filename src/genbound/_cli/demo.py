@@ -1,0 +1,40 @@
+"""`genbound demo`."""
+
+from genbound._base.errors import check_delta
+from genbound._cli import options
+from genbound._cli.output import check_outputs, emit
+
+_HELD_OUT = 600
+
+
+def command(
+    delta: options.Delta = 0.05,
+    seed: options.Seed = 0,
+    device: options.Device = "cpu",
+    json: options.Json = None,
+    html: options.Html = None,
+    latex: options.Latex = None,
+) -> None:
+    """Train a small network on scikit-learn's digits, offline, and analyse it."""
+    check_outputs(json, html, latex)
+    check_delta(delta)
+    from dataclasses import replace
+
+    import torch
+    from sklearn.datasets import load_digits
+
+    from genbound._analysis.analyze import analyze
+    from genbound._formats.zoo import build
+    from genbound._network.devices import open_device
+    from genbound._training.loop import Settings, fit
+
+    open_device(device)
+    pixels, labels = load_digits(return_X_y=True)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    x, y = torch.tensor(pixels / 16, dtype=torch.float32)[order], torch.tensor(labels)[order]
+    train, holdout = (x[_HELD_OUT:], y[_HELD_OUT:]), (x[:_HELD_OUT], y[:_HELD_OUT])
+    model, init = (build("mlp:64", (64,), 10, seed=seed) for _ in range(2))
+    fit(model, *train, Settings(epochs=60, batch_size=64, lr=0.01, seed=seed))
+    report = analyze(model, train, holdout, init=init, delta=delta, device=device)
+    named = replace(report, model="a 64-64-10 network on scikit-learn's digits")
+    emit(named, json=json, html=html, latex=latex)
