@@ -17,6 +17,8 @@ from genbound._base.errors import InputError, blame, check_choice
 from genbound._base.files import PathLike, write_file
 from genbound._base.progress import track
 from genbound._formats.zoo import seeded
+from genbound._network.devices import open_device
+from genbound.theory._checks import check_count
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 OPTIMIZERS = ("adam", "sgd")
@@ -48,19 +50,17 @@ class Settings:
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
         check_choice("schedule", self.schedule, SCHEDULES)
-        for name, least in (("epochs", 0), ("batch_size", 1), ("seed", 0)):
-            value = getattr(self, name)
-            if not isinstance(value, numbers.Integral) or value < least:
-                raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+        check_count("epochs", self.epochs, 0, 10**9)
+        check_count("batch_size", self.batch_size, 1, 10**12)
+        check_count("seed", self.seed, 0, 2**64 - 1)
         check_positive("lr", self.lr)
         check_positive("weight_decay", self.weight_decay, or_zero=True)
         if not 0 <= self.momentum < 1:
             raise InputError(f"momentum must be at least 0 and below 1, not {self.momentum!r}.")
-        with blame(f"Cannot use the device {self.device!r}"):
-            torch.zeros(1, device=self.device).item()
+        open_device(self.device)
 
 
-def check_positive(name: str, value: float, *, or_zero: bool = False) -> float:
+def check_positive(name: str, value: float, or_zero: bool = False) -> float:
     """Return `value` as a float if it is finite and above zero."""
     if isinstance(value, numbers.Real) and math.isfinite(value):  # noqa: SIM102
         if value > 0 or (or_zero and value == 0):

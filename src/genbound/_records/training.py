@@ -1,0 +1,31 @@
+"""What `train` stores."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from genbound._records.analysis import Counts
+from genbound._records.note import Note
+from genbound._records.stored import Stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRecord(Stored):
+    """One training run. Its errors are measured, and none is a bound."""
+
+    kind: ClassVar[str] = "training"
+    format: ClassVar[int] = 1
+
+    genbound_version: str
+    model: str
+    """The path of the ONNX model, as it was given."""
+    init: str
+    """The path of its initialisation."""
+    settings: dict[str, bool | int | float | str | None]
+    classes: tuple[str, ...]
+    parameters: int
+    nonzero_parameters: int
+    losses: tuple[float, ...]
+    """Each epoch's mean loss, with its penalty."""
+    train: Counts
+    test: Counts | None
+    warnings: tuple[Note, ...]

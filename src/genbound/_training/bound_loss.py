@@ -1,0 +1,141 @@
+"""A norm bound as the training loss."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from genbound._analysis.evaluation import margins
+from genbound._analysis.layers import head_difference
+from genbound._base.errors import InputError, check_choice
+from genbound._network.network import Network
+from genbound._training.live import LiveNetwork, logs
+from genbound._training.loop import check_positive, class_logits
+from genbound.theory import NotApplicable, _complexity
+from genbound.theory._checks import check_count
+from genbound.theory._graphs import has_bias
+
+BOUNDS = ("frobenius", "pac-bayes-margin", "covering")
+
+_SHARPNESS = 16.0
+_EPSILON = 0.05  # The chance of failure that `pac-bayes-margin` allows its noise.
+
+
+class BoundLoss:
+    """A smooth stand-in for a norm bound, to minimise: `loss = criterion(x, y)`.
+
+    It is the margin loss at γ = 1 plus the theorem's complexity term, from estimated norms and
+    without the confidence term. It proves nothing itself: `analyze` confirms the result.
+
+    Where no useful network has a bound below 1, the minimum is a constant network. Give a
+    `strength` then: the loss becomes cross-entropy + `strength` · ln(complexity term).
+
+    Args:
+        model: The module being trained. Each call runs it on the batch.
+        input_shape: The shape of one example, without the batch axis.
+        n: The number of training examples.
+        bound: `"frobenius"` (two classes), `"pac-bayes-margin"` or `"covering"`.
+        init: A copy of the model before training, if `analyze` will be given it too.
+        strength: Trades the complexity against cross-entropy. About 0.01 to 0.1.
+        warmup: Training steps over which the loss changes from plain cross-entropy into the above.
+            The margin loss is flat on errors, and would otherwise give up on whole classes.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        input_shape: Sequence[int],
+        n: int,
+        *,
+        bound: str = "frobenius",
+        init: nn.Module | None = None,
+        strength: float | None = None,
+        warmup: int = 500,
+    ) -> None:
+        self._bound = check_choice("bound", bound, BOUNDS)
+        self._log_root_n = math.log(check_count("n", n, 1, 10**15)) / 2
+        self._warmup = check_count("warmup", warmup, 0, 10**15)
+        self._strength = None if strength is None else check_positive("strength", strength, True)
+        self._model, self._live, self._steps = model, LiveNetwork(model, input_shape, init), 0
+        with self._live.full_precision(), torch.no_grad():
+            _check_logits(self._live.network())
+        if bound == "frobenius":
+            try:
+                self._log_constant = math.log(_complexity.frobenius_constant(self._live.graph))
+            except NotApplicable as error:
+                raise InputError(
+                    f"frobenius does not apply: {error}. Choose pac-bayes-margin or covering."
+                ) from None
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        """The loss on a batch of inputs and their output indices."""
+        outputs = self._model(x)
+        self._steps += torch.is_grad_enabled()
+        warm = min(1.0, self._steps / self._warmup) if self._warmup else 1.0
+        with self._live.full_precision():
+            logits, y, network = class_logits(outputs.float()), y.long(), self._live.network()
+            with torch.no_grad():
+                sizes = torch.linalg.vector_norm(network.enter(x.float()).flatten(1), dim=1)
+            log_term = self._log_complexity(network, sizes) - self._log_root_n
+            if self._strength is not None:
+                return functional.cross_entropy(logits, y) + warm * self._strength * log_term
+            if self._bound == "frobenius":  # Its margins are over each example's own norm.
+                sizes = (sizes.square() + has_bias(self._live.graph)).sqrt()
+                logits = logits / sizes.clamp_min(1e-6)[:, None]
+            bound = self._margin_loss(margins(logits, y)) + self._excess(log_term)
+            return torch.lerp(functional.cross_entropy(4 * logits, y) / 4, bound, warm)
+
+    def _margin_loss(self, leads: Tensor) -> Tensor:
+        if self._bound == "pac-bayes-margin":
+            return torch.sigmoid(_SHARPNESS * (1 - leads)).mean()
+        ramp = functional.softplus(1 - leads, _SHARPNESS)
+        return (ramp - functional.softplus(-leads, _SHARPNESS)).mean()
+
+    def _excess(self, log_term: Tensor) -> Tensor:
+        """What the theorem adds to the margin loss, continued as a logarithm far above 1."""
+        term = log_term.clamp(max=5).exp() * (1 + functional.relu(log_term - 5))
+        if self._bound != "covering":
+            return term
+        links = torch.arange(1, 20, device=term.device)
+        return (torch.exp(-links) + links * term).min()
+
+    def _log_complexity(self, network: Network, sizes: Tensor) -> Tensor:
+        """ln of what 1/√n multiplies, for inputs with these norms."""
+        live, graph = self._live, self._live.graph
+        layers = live.layers(network)
+        biases = logs([layer.bias_norm() for layer in layers])
+        if self._bound == "frobenius":
+            difference = head_difference(network)
+            head = None if difference is None else logs(difference)
+            frobenius = logs([layer.frobenius() for layer in layers])
+            product: Tensor = _complexity.log_frobenius_product(
+                graph, frobenius, biases, head, torch
+            )
+            return product + self._log_constant
+        norms, moves = logs(live.norm_estimates(layers)), live.moves(layers)
+        if self._bound == "covering":
+            rows, typical = logs([move.row_norms() for move in moves]), sizes.square().mean().sqrt()
+            term: Tensor = _complexity.log_covering_complexity(
+                graph, norms, biases, rows, logs(typical), torch
+            )
+            return term + math.log(2 * math.sqrt(2) * math.e)
+        distances = logs([move.parameter_norm() for move in moves])
+        term = _complexity.log_margin_complexity(
+            graph, norms, biases, distances, logs(sizes.max()), _EPSILON, torch
+        )
+        return term - math.log(2) / 2  # Pinsker's inequality: kl⁻¹(q, c) ≤ q + √(c/2).
+
+
+def _check_logits(network: Network) -> None:
+    """Refuse a model whose outputs do not differ from one another as its logits do."""
+    if network.ending is None:
+        return
+    logits = torch.linspace(1, 2, network.nodes[-1].size)[None]
+    outputs = class_logits(network.ending.function(logits))
+    if not torch.allclose(outputs.diff(), class_logits(logits).diff(), atol=1e-4):
+        raise InputError(
+            "The model ends in a softmax or sigmoid, which hides its margins. Return the logits "
+            "while training."
+        )

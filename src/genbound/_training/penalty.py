@@ -1,0 +1,69 @@
+"""A penalty on true operator norms, for any training loop."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from genbound._base.errors import check_choice
+from genbound._training.live import LiveNetwork, logs
+from genbound.theory._checks import check_count
+from genbound.theory._walk import log_lipschitz, log_spectral_complexity
+
+PENALTIES = ("sum", "log-lipschitz", "log-complexity")
+
+
+class SpectralPenalty:
+    """Penalise the operator norms of a model's layers: `loss = loss + 0.01 * penalty()`.
+
+    Convolutions count as operators at their real input size, and BatchNorm is folded in. Each call
+    takes one step of power iteration from where the last one stopped, so the value is an estimate
+    from below: `operator_norms` gives proven norms. The model is not changed.
+
+    Args:
+        model: The module being trained.
+        input_shape: The shape of one example, without the batch axis.
+        penalty: `"sum"` of the norms, `"log-lipschitz"` for the logarithm of the graph's Lipschitz
+            bound, or `"log-complexity"` for that of the spectral complexity (Bartlett, Foster and
+            Telgarsky 2017).
+        init: A copy of the model before training, from which the complexity measures distances.
+        every: Give `every` times the penalty at one call in `every`, and zero at the others.
+
+    >>> model = nn.Linear(2, 2)
+    >>> _ = model.weight.data.copy_(torch.tensor([[3.0, 0.0], [0.0, 1.0]]))
+    >>> round(SpectralPenalty(model, (2,))().item(), 3)
+    3.0
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        input_shape: Sequence[int],
+        *,
+        penalty: str = "sum",
+        init: nn.Module | None = None,
+        every: int = 1,
+    ) -> None:
+        self._penalty = check_choice("penalty", penalty, PENALTIES)
+        self._every = check_count("every", every, 1, 10**9)
+        self._live = LiveNetwork(model, input_shape, init)
+        self._calls = 0
+
+    def __call__(self) -> Tensor:
+        """The penalty on the present weights, as a scalar through which gradients flow."""
+        due = self._calls % self._every == 0
+        self._calls += 1
+        if not due:
+            return torch.zeros(())
+        live = self._live
+        with live.full_precision():
+            layers = live.layers(live.network())
+            norms = live.norm_estimates(layers)
+            if self._penalty == "sum":
+                value = norms.sum()
+            elif self._penalty == "log-lipschitz":
+                value = log_lipschitz(live.graph, logs(norms), torch)
+            else:
+                rows = logs([move.row_norms() for move in live.moves(layers)])
+                value = log_spectral_complexity(live.graph, logs(norms), rows, torch)
+            return self._every * value

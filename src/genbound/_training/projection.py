@@ -1,0 +1,117 @@
+"""A limit on each layer's operator norm, enforced after each step."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from genbound._base.errors import InputError
+from genbound._network.affine import Affine
+from genbound._training.live import LiveNetwork
+from genbound._training.loop import check_positive
+
+_ITERATIONS = 2
+
+
+class SpectralProjection:
+    """Hold each layer's operator norm under `limit`: call it after each `optimizer.step()`.
+
+    A layer over the limit is scaled down to it, in place (Gouk, Frank, Pfahringer and Cree 2021).
+    Where BatchNorm follows a layer, the folded norm counts and BatchNorm's weight is scaled.
+
+    Such a network's logits are too small for cross-entropy, so take the loss of
+    `projection.logit_scale * model(x)`. The scale changes no prediction, so the model needs none.
+
+    Args:
+        model: The module being trained. Making the projection does not change it.
+        input_shape: The shape of one example, without the batch axis.
+        limit: The largest operator norm that a layer may have.
+        logit_scale: Larger fits the sample better; smaller gives wider margins.
+
+    >>> model = nn.Linear(2, 2)
+    >>> _ = model.weight.data.copy_(torch.tensor([[4.0, 0.0], [0.0, 1.0]]))
+    >>> SpectralProjection(model, (2,), limit=2)()
+    >>> [round(value, 3) for value in model.weight.diag().tolist()]
+    [2.0, 0.5]
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        input_shape: Sequence[int],
+        *,
+        limit: float = 1.0,
+        logit_scale: float = 16.0,
+    ) -> None:
+        self.limit = check_positive("limit", limit)
+        self.logit_scale = check_positive("logit_scale", logit_scale)
+        self._live = LiveNetwork(model, input_shape)
+        with self._live.full_precision(), torch.enable_grad():
+            layers = self._live.network().layers
+            self._handles = [self._handle(layer) for layer in layers]
+        loose = [
+            layer.name
+            for layer, handle in zip(layers, self._handles, strict=True)
+            if handle is None and layer.detached().norm().lower > self.limit
+        ]
+        if loose:
+            warnings.warn(
+                f"The projection leaves {', '.join(loose)} above the limit: no trainable parameter "
+                "scales them.",
+                stacklevel=2,
+            )
+
+    def __call__(self, *, proven: bool = False) -> None:
+        """Scale down each layer that is over the limit.
+
+        Norms are estimated by warm-started power iteration. With `proven`, they are the slower
+        upper bounds that `analyze` uses: do that once, after the last step.
+        """
+        with self._live.full_precision(), torch.no_grad():
+            layers = self._live.network().layers
+            if proven:
+                uppers = [layer.to(None, torch.float64).norm().upper for layer in layers]
+                norms = torch.tensor(uppers) * (1 + 1e-5)  # Room for rounding the new weights.
+            else:
+                norms = self._live.norm_estimates(layers, _ITERATIONS)
+            factors: dict[str, Tensor] = {}
+            for handle, factor in zip(
+                self._handles, (self.limit / norms).clamp(max=1), strict=True
+            ):
+                if handle is not None:  # A shared weight is scaled once, for its largest use.
+                    factors[handle] = torch.minimum(factors.get(handle, factor), factor)
+            for handle, factor in factors.items():
+                self._live.model.get_parameter(handle).mul_(factor)
+
+    def _handle(self, layer: Affine) -> str | None:
+        """The name of a trainable parameter to which the layer's weight is proportional."""
+        norm = self._live.batch_norm_after(layer)
+        if norm is not None and getattr(norm, "weight", None) is None:
+            raise InputError(
+                f"{layer.name}: the BatchNorm after it undoes any scaling and has no weight of its "
+                "own. Give it affine=True, or use SpectralPenalty."
+            )
+        if not layer.weight.requires_grad:
+            return None
+        trainable = {
+            name: parameter
+            for name, parameter in self._live.model.named_parameters(remove_duplicate=False)
+            if parameter.requires_grad
+        }
+        first_name = {id(parameter): name for name, parameter in reversed(trainable.items())}
+        size = layer.weight.square().sum() / 2
+        for source in layer.parameters[-1:] if norm else reversed(layer.parameters):
+            # A parametrised weight is made of several parameters, which are kept side by side.
+            owner = source.rpartition(".")[0]
+            siblings = [name for name in trainable if name.rpartition(".")[0] == owner]
+            for name in sorted(siblings, key=lambda name: name != source):
+                parameter = trainable[name]
+                (slope,) = torch.autograd.grad(size, parameter, None, True, allow_unused=True)
+                # Euler's identity holds where the weight is proportional to the parameter.
+                if slope is not None and math.isclose(
+                    (slope * parameter).sum().item(), 2 * size.item(), rel_tol=1e-2
+                ):
+                    return first_name[id(parameter)]
+        return None

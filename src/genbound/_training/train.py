@@ -1,0 +1,181 @@
+"""`train`: from data to an ONNX model and its initialisation."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from genbound._analysis.evaluation import margins
+from genbound._base.errors import InputError
+from genbound._base.files import PathLike, write_file
+from genbound._base.version import __version__
+from genbound._data.checks import unscaled_bytes
+from genbound._data.examples import Examples, bind
+from genbound._data.preprocessing import Preprocessing
+from genbound._data.sample import open_sample
+from genbound._formats.onnx_writer import to_onnx
+from genbound._records.analysis import Counts
+from genbound._records.note import Note
+from genbound._results.training import Training
+from genbound._training.loop import class_logits
+from genbound._training.recipe import Recipe, build, train_arrays
+
+_ROWS = 256
+
+
+def train(
+    train: Any,
+    *,
+    out: PathLike,
+    arch: str = "mlp",
+    regularize: str = "none",
+    strength: float | None = None,
+    penalty: str | None = None,
+    limit: float | None = None,
+    bound: str | None = None,
+    normalize: bool = False,
+    features: str | None = None,
+    no_bias: bool = False,
+    epochs: int = 10,
+    batch_size: int = 128,
+    optimizer: str = "adam",
+    lr: float = 1e-3,
+    test: Any = None,
+    label: str | None = None,
+    classes: str | Sequence[Any] | None = None,
+    layout: str | None = None,
+    scale: float | None = None,
+    mean: str | float | Sequence[float] | None = None,
+    std: str | float | Sequence[float] | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+) -> Training:
+    """Train a classifier, and write it as `NAME.onnx` and its initialisation as `NAME.init.onnx`.
+
+    Args:
+        train: The data, in any form that `analyze` takes. It is held in memory.
+        out: The model's path, ending in `.onnx`.
+        arch: `linear`, `mlp`, `mlp:600,600`, `cnn`, `cnn:32,64` or `file.py:factory`.
+        regularize: `none`, `l1`, `l2`, `spectral`, `projection` or `bound`.
+        strength: The penalty's weight; for `projection`, one over the logit scale.
+        penalty: For `spectral`: `sum`, `log-lipschitz` or `log-complexity`.
+        limit: For `projection`: the largest operator norm of a layer, 1 if left out.
+        bound: For `bound`: `frobenius` (the default for two classes), `pac-bayes-margin` or
+            `covering` (the default for more).
+        normalize: Begin the model by centring each example and scaling it to norm 1.
+        features: Fixed features to put before the layers.
+        no_bias: Layers without biases.
+        epochs: Passes over the data.
+        batch_size: The most examples in a step.
+        optimizer: `adam`, or `sgd` with momentum 0.9.
+        lr: The learning rate, which falls to zero along a cosine.
+        test: Data on which to measure the error at the end.
+        label: A table's label column.
+        classes: The labels in output order.
+        layout: How images are stored: `nchw` or `nhwc`.
+        scale: With `mean` and `std`, the model begins with (x·scale − mean)/std, fixed in advance.
+        mean: One number, or one for each channel or column.
+        std: Likewise.
+        seed: Seeds the initialisation, the order of the examples and dropout.
+        device: `cpu` or `cuda`.
+
+    Raises:
+        InputError: The data or an argument is at fault, or training diverged.
+    """
+    recipe = Recipe(
+        arch=arch,
+        features=features,
+        no_bias=no_bias,
+        normalize=normalize,
+        regularize=regularize,
+        strength=strength,
+        penalty=penalty,
+        limit=limit,
+        bound=bound,
+        epochs=epochs,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        lr=lr,
+        seed=seed,
+        device=str(device),
+    )
+    recipe.check_used()
+    start = init_path(out)
+    sample = open_sample(train, label=label, layout=layout, name="the training data")
+    examples = bind(
+        sample,
+        input_shape=sample.natural_shape,
+        outputs=None,
+        classes=classes,
+        preprocessing=Preprocessing.parse(scale, mean, std),
+    )
+    tested = None
+    if test is not None:
+        tested = examples.alike(open_sample(test, label=label, layout=layout, name="the test data"))
+
+    # The untrained model meets the exporter and the test data first, so that no fault waits.
+    model = build(recipe, examples.input_shape, len(examples.classes))
+    initial = _file(model, examples)
+    if tested is not None:
+        tested.digest()
+    losses = train_arrays(*examples.arrays(), len(examples.classes), recipe, model=model).losses
+    final = _file(model, examples)
+    write_file(start, initial)
+    write_file(out, final)
+
+    counts = _counts(model.to(device), examples, device)
+    return Training(
+        genbound_version=__version__,
+        model=str(out),
+        init=str(start),
+        settings=asdict(recipe),
+        classes=examples.classes,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        nonzero_parameters=sum(int(parameter.count_nonzero()) for parameter in model.parameters()),
+        losses=tuple(losses),
+        train=counts,
+        test=tested and _counts(model, tested, device),
+        warnings=(
+            *dict.fromkeys([*examples.notes, *(tested.notes if tested else ())]),
+            *(() if normalize or scale is not None else unscaled_bytes(examples)),
+            *_collapse(counts, len(examples.classes), recipe),
+        ),
+    )
+
+
+def init_path(out: PathLike) -> Path:
+    """Where the initialisation of the model `out` goes."""
+    if Path(out).suffix.lower() != ".onnx":
+        raise InputError(f"--out must name an .onnx file, as in model.onnx, not {out}.")
+    return Path(out).with_suffix(".init.onnx")
+
+
+def _file(model: nn.Module, examples: Examples) -> bytes:
+    return to_onnx(
+        model,
+        examples.input_shape,
+        preprocessing=examples.preprocessing,
+        classes=examples.classes,
+        columns=examples.columns,
+    )
+
+
+@torch.no_grad()
+def _counts(model: nn.Module, examples: Examples, device: str) -> Counts:
+    errors = 0
+    for batch in examples.batches(_ROWS):
+        logits = class_logits(model(torch.from_numpy(batch.x).to(device, torch.float32))).cpu()
+        errors += len(logits) - int((margins(logits, torch.from_numpy(batch.y)) > 0).sum())
+    return Counts(examples.n, errors)
+
+
+def _collapse(counts: Counts, classes: int, recipe: Recipe) -> tuple[Note, ...]:
+    if counts.errors / counts.n < 0.8 * (1 - 1 / classes):
+        return ()
+    remedy = "Train for more --epochs, try another --lr, or scale the inputs to about 1."
+    if recipe.regularize != "none":
+        remedy += " The regulariser may also be too strong: give a small --strength."
+    return (Note("near-chance", f"The model is little better than guessing. {remedy}"),)
