@@ -46,6 +46,9 @@ class Step:
     elementwise: bool = False
     slope: float | None = None
     """α, if each output is z where its input z is positive and αz elsewhere: 0 for a ReLU."""
+    window: int | None = None
+    """For max-pooling, the most inputs in one window. `lipschitz` is then at least the square root
+    of the most windows that hold one input."""
 
 
 @dataclass(frozen=True)

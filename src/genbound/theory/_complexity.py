@@ -4,12 +4,13 @@ The conventions are those of `_walk`. Nothing here is rounded or priced: the the
 """
 
 import math
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
 from scipy.special import gammaln, ndtri
 
-from genbound._records.profile import Graph
+from genbound._records.profile import Graph, Step
 from genbound.theory._checks import NotApplicable
 from genbound.theory._graphs import has_bias, log_chain_gain, margin_lipschitz
 from genbound.theory._walk import log_activations, log_combined, log_sensitivities, plus
@@ -114,24 +115,43 @@ def frobenius_constant(graph: Graph) -> float:
     """C, where `frobenius` is the ramp loss of m/‖x‖ + C Π‖Wᵢ‖_F / (γ√n) + confidence."""
     if graph.classes != 2:
         raise NotApplicable(f"it needs two classes; this model has {graph.classes}")
-    log_chain_gain(graph)
-    slopes, started, fresh = [], False, False
-    for step in graph.steps:
-        if step.kind == "affine":
-            started = fresh = True
-        elif started and step.sign_tests != 0:
-            if step.slope is None or not fresh:
-                raise NotApplicable(
-                    "it needs linear steps and at most one ReLU or leaky ReLU after each layer; "
-                    f"{step.name} is not such a step"
-                )
-            slopes.append(step.slope)
-            fresh = False
-    # Over its Lipschitz constant, an activation is a·z + b·|z| with |a| + |b| = 1.
-    a = np.array([abs(1 + slope) / (2 * max(1, abs(slope))) for slope in slopes])
-    p = np.arange(1, len(slopes) + 2)
+    a = np.array(_linear_shares(graph))
+    p = np.arange(1, len(a) + 2)
     log_moment = (gammaln(2 * p + 1) - gammaln(p + 1) - p * math.log(2)) / (2 * p)
     log_peeling = np.log(a + (1 - a) * 2 ** (0.5 / p[:, None])).sum(-1)
     best = np.argmin(log_moment + log_peeling)
     rademacher = math.exp(log_moment[best] + log_peeling[best])
-    return 2 * rademacher - (math.exp(log_moment[best]) - 0.5) * float(a.prod())
+    pools = 2.0 ** sum(_halvings(step) for step in _after_first_layer(graph))
+    return pools * (2 * rademacher - (math.exp(log_moment[best]) - 0.5) * float(a.prod()))
+
+
+def _linear_shares(graph: Graph) -> list[float]:
+    """The |a| of each kink in a chain, when it is written a·z + b·|z| with |a| + |b| = 1."""
+    log_chain_gain(graph)  # It refuses all but homogeneous chains.
+    shares: list[float] = []
+    bent = mixed = False  # Since the last layer: a kink, and then a step that mixes its outputs.
+    for step in _after_first_layer(graph):
+        if step.kind == "affine":
+            bent = mixed = False
+        elif step.sign_tests == 0:
+            mixed = mixed or (bent and not step.elementwise)
+        elif mixed:
+            raise NotApplicable(f"it needs a layer between {step.name} and the linear step before")
+        elif step.slope is not None:
+            shares.append(abs(1 + step.slope) / (2 * max(1, abs(step.slope))))
+            bent = True
+        elif step.window is not None:
+            shares += [0.5] * _halvings(step)
+            bent = True
+        else:
+            raise NotApplicable(f"it needs ReLU, leaky ReLU or max-pooling; {step.name} is none")
+    return shares
+
+
+def _halvings(step: Step) -> int:
+    """The rounds of pairwise maxima that make up a max-pool."""
+    return ((step.window or 1) - 1).bit_length()
+
+
+def _after_first_layer(graph: Graph) -> list[Step]:
+    return list(dropwhile(lambda step: step.layer is None, graph.steps))

@@ -81,7 +81,7 @@ def make_bound(
         value=value,
         delta=float(delta),
         vacuous=value >= guessing(classes),
-        log10_uncapped=None if log_uncapped is None else _finite(log_uncapped / LN10),
+        log10_uncapped=None if log_uncapped is None else _finite(log_uncapped / LN10 + 1e-10),
         log10_samples_needed=_finite(max(log_needed, 0.0) / LN10),
         terms={name: _finite(term) for name, term in terms.items()},
         assumptions=assumptions,
