@@ -2,12 +2,14 @@
 
 import pickle
 import signal
+import threading
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from typing import Any, TypeVar
 
 from joblib.externals.loky import ProcessPoolExecutor
+from tqdm import tqdm
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
@@ -76,6 +78,7 @@ def run_locally(
 def _receive(parcel: bytes) -> None:
     global _work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver, which ends us
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process leaks.
     _work = pickle.loads(parcel)
 
 

@@ -1,0 +1,1 @@
+"""Complexity measures: numbers that compare networks and promise nothing."""

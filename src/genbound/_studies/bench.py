@@ -1,0 +1,118 @@
+"""What a worker does with one task: get its network, analyse it and measure it."""
+
+import threading
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from genbound._analysis.analyze import report_on
+from genbound._base.errors import InputError, summary
+from genbound._base.version import __version__
+from genbound._formats.zoo import seeded
+from genbound._measures.measures import choose, measure
+from genbound._measures.options import Options
+from genbound._records.analysis import Margins
+from genbound._records.note import Note
+from genbound._records.study import Run
+from genbound._studies.checkpoints import Checkpoint
+from genbound._studies.dataset import Dataset
+from genbound._studies.grid import Training
+from genbound._training.loop import DivergedError
+from genbound._views.text import one_line
+
+_ONE_AT_A_TIME = threading.Lock()  # Tracing and thread counts are global to a process.
+_QUANTILE_STEP = 4
+# Random labels rightly put the test error at chance, and the driver has looked at the scale.
+_BESIDE_THE_POINT = ("above-baseline", "near-chance", "unscaled-bytes")
+
+
+@dataclass(frozen=True)
+class Task:
+    """A run that is yet to be done."""
+
+    id: str
+    source: Training | Checkpoint
+
+    def failed(self, reason: str) -> Run:
+        """Its record, if it fails."""
+        settings = self.source.settings
+        return Run(id=self.id, settings=settings, status="failed", failure=one_line(reason))
+
+
+class Outcome(NamedTuple):
+    """A run, and whether doing it again would end the same way."""
+
+    run: Run
+    final: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bench:
+    """All that the runs of a study share. It is sent to each worker once."""
+
+    data: Dataset
+    only: tuple[str, ...] | None
+    extra: tuple[str, ...]
+    options: Options
+    delta: float
+    device: str
+    version: str = __version__
+
+    def __call__(self, task: Task) -> Outcome:
+        """Do a task on one thread, so that its sums are added in the same order anywhere."""
+        with _ONE_AT_A_TIME, threadpool_limits(1):
+            torch.set_num_threads(1)
+            try:
+                with seeded(task.source.seed):
+                    return Outcome(self._run(task), final=True)
+            except DivergedError as error:
+                return Outcome(task.failed(str(error)), final=True)
+            except InputError as error:
+                return Outcome(task.failed(str(error)), final=False)
+            except Exception as error:  # Memory may run out, say. The other runs go on.
+                return Outcome(task.failed(f"{type(error).__name__}: {summary(error)}."), False)
+
+    def _run(self, task: Task) -> Run:
+        if self.version != __version__:
+            raise InputError(f"A worker has genbound {__version__}, the driver {self.version}.")
+        subject, epochs = task.source.open(self.data, self.device)
+        report = report_on(subject, self.delta)
+        assert report.train is not None and report.holdout is not None
+        train_error, test_error = (c.errors / c.n for c in (report.train, report.holdout))
+        warnings = [note for note in report.warnings if note.code not in _BESIDE_THE_POINT]
+        if train_error >= 0.8 * report.baseline_error > 0:
+            message = (
+                f"The training error is {train_error:.0%}, near chance. Training failed or the "
+                "preprocessing is wrong; the run still counts in the statistics."
+            )
+            warnings.append(Note("near-chance", message))
+        values: dict[str, float | None] = {}
+        if subject.network is None:
+            warnings.append(Note("no-layers", f"No measure applies: {one_line(subject.obstacle)}."))
+        else:
+            options = replace(self.options, seed=task.source.seed)
+            values = measure(subject, choose(self.only, self.extra), options).measures
+        bounds = {name: bound for name, bound in report.bounds.items() if name != "holdout"}
+        return Run(
+            id=task.id,
+            settings=task.source.settings,
+            status="done",
+            n=report.train.n,
+            epochs_run=epochs,
+            train_error=train_error,
+            test_error=test_error,
+            gap=test_error - train_error,
+            measures=values,
+            bounds={name: bound.value for name, bound in bounds.items()},
+            log10_uncapped={name: bound.log10_uncapped for name, bound in bounds.items()},
+            normalized_margins=_normalized(report.margins),
+            warnings=tuple(warnings),
+        )
+
+
+def _normalized(margins: Margins | None) -> tuple[float, ...]:
+    if margins is None or margins.log10_normalizer is None or abs(margins.log10_normalizer) > 200:
+        return ()
+    return tuple(q / 10**margins.log10_normalizer for q in margins.quantiles[::_QUANTILE_STEP])

@@ -1,0 +1,124 @@
+"""The runs of a grid: listing them, checking them before any trains, and training one."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from genbound._analysis.agreement import captured
+from genbound._analysis.reference import reference_layers
+from genbound._analysis.subject import Subject, open_subject
+from genbound._base.errors import InputError, blame
+from genbound._formats import zoo
+from genbound._formats.torch_reader import read_module
+from genbound._studies.dataset import Dataset
+from genbound._studies.document import Section
+from genbound._studies.identity import Code, derive_seed, find_code
+from genbound._studies.layout import RECIPE_KEYS
+from genbound._training.loop import DivergedError, class_logits
+from genbound._training.recipe import Recipe, train_arrays
+
+MOST_RUNS = 100_000
+_MOST_GROWTH = 1e6
+
+
+@dataclass(frozen=True)
+class Training:
+    """One point of a grid. `content` is what its identity rests on beside the settings."""
+
+    settings: dict[str, Any]
+    content: str
+    recipe: Recipe
+
+    @property
+    def seed(self) -> int:
+        """What seeds the initialisation, the batches and the measures."""
+        return self.recipe.seed
+
+    def open(self, data: Dataset, device: str) -> tuple[Subject, int | None]:
+        """Train the network. Returns it with its data, and the epochs that it took."""
+        given = self.settings
+        train, test = data.draw(given["samples"], given["label_noise"], given["seed"])
+        target = given["stop_loss"] or -math.inf
+        model, init, losses = train_arrays(
+            *train,
+            data.classes,
+            replace(self.recipe, device=device),
+            after_epoch=lambda _model, _epochs, loss: loss <= target,
+            progress=False,
+        )
+        if _largest(model) > _MOST_GROWTH * max(1.0, _largest(init)):
+            raise DivergedError(
+                "Training diverged: the weights grew a millionfold. Lower the learning rate."
+            )
+        subject = open_subject(model, train, test, classes=range(data.classes), device=device)
+        if subject.network is not None:
+            # This initialisation is known to be honest, however little training has moved from it.
+            start = captured(read_module(init, [subject.model.input_shape], "the initialisation"))
+            subject = replace(subject, reference=reference_layers(subject.network, start))
+        return subject, len(losses)
+
+
+def _largest(model: torch.nn.Module) -> float:
+    return max(float(parameter.detach().abs().max()) for parameter in model.parameters())
+
+
+def count_runs(grids: Sequence[Section]) -> None:
+    """Refuse grids that are too large to list."""
+    count = sum(math.prod(len(set(values)) for _, values in grid) for grid in grids)
+    if count > MOST_RUNS:
+        raise InputError(f"The grid has {count:,} runs; the limit is {MOST_RUNS:,}. Split it.")
+
+
+def list_trainings(grids: Sequence[Section], folder: Path, n: int, seed: int) -> list[Training]:
+    """Every combination of every grid's values, for training data of `n` examples."""
+    find = cache(partial(find_code, folder))
+    trainings = []
+    for grid in grids:
+        axes = {key: dict.fromkeys(values) for key, values in grid}
+        for values in itertools.product(*axes.values()):
+            settings = dict(zip(axes, values, strict=True))
+            settings["samples"] = settings["samples"] or n
+            if settings["samples"] > n:
+                raise InputError(
+                    f"samples is {settings['samples']}, but the training data is smaller. The "
+                    f"nearest valid value is {n}."
+                )
+            if settings["seed"] is None:
+                settings["seed"] = seed
+            trainings.append(_training(settings, find(settings["arch"])))
+    return trainings
+
+
+def _training(settings: dict[str, Any], code: Code) -> Training:
+    arch, width, depth = code.located, settings["width"], settings["depth"]
+    if width or depth:
+        zoo.parse(arch)
+        if arch not in ("mlp", "cnn"):
+            raise InputError(
+                f"width and depth go with arch 'mlp' or 'cnn', not {settings['arch']!r}. Give that "
+                "architecture a [[grid]] of its own."
+            )
+        settings |= {"width": width or (256 if arch == "mlp" else 32), "depth": depth or 2}
+        arch += ":" + ",".join([str(settings["width"])] * settings["depth"])
+    keywords = {key: settings[key] for key in RECIPE_KEYS}
+    recipe = Recipe(**keywords | {"arch": arch, "seed": derive_seed(settings)})
+    return Training(settings, code.content, recipe)
+
+
+def try_models(trainings: Iterable[Training], data: Dataset) -> None:
+    """Build each kind of model and run it on two rows, so that none fails hours later."""
+    examples, _ = data.bind()
+    shape, classes = examples.input_shape, len(examples.classes)
+    kinds = dict.fromkeys((t.recipe.arch, t.recipe.features, t.recipe.no_bias) for t in trainings)
+    for arch, features, no_bias in kinds:
+        model = zoo.build(arch, shape, classes, features=features, bias=not no_bias).eval()
+        with blame(f"{arch} does not run on examples of shape {shape}"), torch.no_grad():
+            outputs = class_logits(model(torch.zeros(2, *shape))).shape[1]
+        if outputs != classes:
+            raise InputError(f"{arch} has {outputs} outputs, but the data has {classes} classes.")

@@ -1,0 +1,94 @@
+"""What a study file may hold."""
+
+import os
+import typing
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, create_model, model_validator
+
+from genbound._base.errors import InputError
+from genbound._measures.options import Options
+from genbound._studies.document import Section
+from genbound._training.recipe import Recipe
+
+RECIPE_KEYS = {key: kind for key, kind in typing.get_type_hints(Recipe).items() if key != "device"}
+
+
+class Data(Section):
+    """[data]: the keys are the flags of `analyze`, and are checked where those are."""
+
+    train: str
+    test: str
+    label: str | None = None
+    classes: Any = None
+    layout: str | None = None
+    scale: Any = None
+    mean: Any = None
+    std: Any = None
+
+
+def _axis(kind: Any, default: object = None, **limits: Any) -> Any:
+    return list[Annotated[kind, Field(**limits)]], Field(default=[default], min_length=1)
+
+
+_AXES: dict[str, Any] = {
+    "arch": _axis(str, Recipe.arch),
+    "width": _axis(int, ge=1, le=2**20),
+    "depth": _axis(int, ge=1, le=1000),
+    "samples": _axis(int, ge=2),
+    "label_noise": _axis(float, 0.0, ge=0, le=1),
+    **{
+        key: _axis(kind, getattr(Recipe, key))
+        for key, kind in RECIPE_KEYS.items()
+        if key not in ("arch", "seed")
+    },
+    "stop_loss": _axis(float, gt=0),
+    "seed": _axis(int, ge=0),
+}
+Grid = create_model("Grid", __base__=Section, **_AXES)
+"""[grid]: a list of values for each setting, among them every setting of `Recipe`."""
+
+
+class Checkpoints(Section):
+    """[checkpoints]: trained models that stand in for a grid."""
+
+    folder: str
+    init: str | None = None
+    arch: str | None = None
+    features: str | None = None
+    no_bias: bool = False
+
+
+class Measures(Section):
+    """[measures]: the flags of `measures`, and whether the table divides by the sample size."""
+
+    only: list[str] = []  # noqa: RUF012 - pydantic copies it
+    extra: list[str] = []  # noqa: RUF012
+    radius: float = Field(Options.radius, gt=0)
+    examples: int = Field(Options.examples, ge=1)
+    draws: int = Field(Options.draws, ge=1)
+    over_n: bool = False
+
+
+class StudyFile(Section):
+    """The whole file."""
+
+    data: Data
+    grid: list[Grid] = []  # type: ignore[valid-type]  # noqa: RUF012
+    checkpoints: Checkpoints | None = None
+    measures: Measures = Measures()
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.grid) == bool(self.checkpoints):
+            raise InputError("A study has either a [grid] to train or [checkpoints] to read.")
+        return self
+
+
+def locate(folder: Path, name: str) -> Path:
+    """A path that a study file in `folder` names. It may hold `~` and `$VARIABLE`."""
+    expanded = os.path.expandvars(name.strip())
+    if expanded.startswith("$"):
+        raise InputError(f"The path {name} begins with an environment variable that is not set.")
+    return (folder / os.path.expanduser(expanded)).absolute()  # noqa: PTH111 - never raises
