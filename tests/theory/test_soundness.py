@@ -1,4 +1,4 @@
-"""No bound fails more often than δ allows, and each of these checks goes red on a broken constant."""
+"""No bound fails more often than δ allows, and each check goes red on a broken constant."""
 
 import math
 

@@ -96,7 +96,8 @@ class MarginTheorem(ABC):
             value, terms = self.optimise(np.append(log_gammas, chosen))
             log_needed = self.log_samples_needed(log_gammas)
 
-        log_uncapped, by_samples, factors, shares = None, None, {}, np.empty(0)
+        log_uncapped, by_samples, shares = None, None, np.empty(0)
+        factors: dict[str, float] = {}
         if len(chosen):
             sizes = np.append(log_sample_sizes(self.n, log_needed), self.log_n)
             logs = self.log_uncapped(np.full_like(sizes, chosen[0]), sizes)
