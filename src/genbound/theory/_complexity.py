@@ -136,7 +136,9 @@ def _linear_shares(graph: Graph) -> list[float]:
         elif step.sign_tests == 0:
             mixed = mixed or (bent and not step.elementwise)
         elif mixed:
-            raise NotApplicable(f"it needs a layer between {step.name} and the linear step before")
+            raise NotApplicable(
+                f"it needs a layer between step {step.name} and the linear step before"
+            )
         elif step.slope is not None:
             shares.append(abs(1 + step.slope) / (2 * max(1, abs(step.slope))))
             bent = True
@@ -144,7 +146,9 @@ def _linear_shares(graph: Graph) -> list[float]:
             shares += [0.5] * _halvings(step)
             bent = True
         else:
-            raise NotApplicable(f"it needs ReLU, leaky ReLU or max-pooling; {step.name} is none")
+            raise NotApplicable(
+                f"it needs ReLU, leaky ReLU or max-pooling; step {step.name} is none of these"
+            )
     return shares
 
 

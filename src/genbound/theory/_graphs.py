@@ -47,12 +47,12 @@ def log_chain_gain(graph: Graph) -> float:
     """
     for i, step in enumerate(graph.steps[1:]):
         if step.kind not in ("affine", "fixed"):
-            raise NotApplicable(f"it needs a chain of layers; {step.name} joins branches")
+            raise NotApplicable(f"it needs a chain of layers; step {step.name} joins branches")
         if step.inputs != (i,):
-            raise NotApplicable(f"it needs a chain of layers; {step.name} starts a branch")
+            raise NotApplicable(f"it needs a chain of layers; step {step.name} starts a branch")
         if step.kind == "fixed" and (step.offset or not step.homogeneous):
             raise NotApplicable(
-                f"it needs steps that scale with their input, as ReLU does; {step.name} does not"
+                f"it needs steps that scale with their input, like ReLU; step {step.name} does not"
             )
     log_gain, to_come = 0.0, len(graph.layers) if has_bias(graph) else 0
     for step in graph.steps:

@@ -27,7 +27,7 @@ def stages(graph: Graph) -> list[Stage]:
     for step in graph.steps:
         degrees.append(max((degrees[i] for i in step.inputs), default=0) + (step.kind == "affine"))
         if step.sign_tests is None and degrees[-1]:
-            raise NotApplicable(f"it needs a piecewise-linear network; {step.name} is not")
+            raise NotApplicable(f"it needs a piecewise-linear network; step {step.name} is not")
     tests = [(i, step.sign_tests) for i, step in enumerate(graph.steps) if step.sign_tests]
     found, counted, parameters = [], set(), 0
     for index, count in [*tests, (len(graph.steps) - 1, graph.classes - 1)]:
