@@ -139,6 +139,7 @@ def certificate(**changes):
             tries=1,
             prior_fraction=0.0,
             passes=None,
+            epochs=None,
             supplied=None,
             input_shape=(784,),
             classes=tuple("0123456789"),

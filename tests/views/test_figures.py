@@ -24,7 +24,7 @@ def test_the_figures_of_each_kind():
     assert " ".join(page_of(records.norms()).plots) == "norms singular-values"
     assert " ".join(page_of(records.certificate()).plots) == "bounds parts"
     assert " ".join(page_of(records.study()).plots) == (
-        "ranking best bounds-by-arch bounds-by-label_noise margins"
+        "ranking best margins bounds-by-arch bounds-by-label_noise"
     )
 
 
@@ -76,6 +76,11 @@ def test_the_users_settings_are_neither_used_nor_changed(tmp_path):
     labels = figure.legends[0].get_texts()
     assert [label.get_text().strip() for label in labels] == names
     assert not any(label.get_usetex() for label in labels)
+
+
+def test_a_tick_label_is_not_read_as_mathematics(tmp_path):
+    records.norms(["$\\oops{$"]).figure("norms").savefig(tmp_path / "figure.svg")
+    assert "$\\oops{$" in (tmp_path / "figure.svg").read_text("utf-8")
 
 
 def test_an_unknown_suffix_is_refused(tmp_path):

@@ -23,6 +23,20 @@ def test_load_opens_a_study_folder(tmp_path):
     assert genbound.load(tmp_path) == records.study()
 
 
+@pytest.mark.parametrize(
+    ("command", "first"),
+    [
+        ("vc 2 3 1 --samples 10000", "The VC dimension is at most "),
+        ("vc 2 3 1", "The VC dimension is at most "),
+        ("holdout --errors 3 --samples 169", "With 95 % confidence the error is at most 4.53 %."),
+    ],
+)
+def test_results_from_counts_are_shown_and_opened(cli, tmp_path, command, first):
+    run = cli(*command.split(), "--json", tmp_path / "a.json")
+    assert run.out.startswith(first)
+    assert run.out == f"{genbound.load(tmp_path / 'a.json')}\n"
+
+
 def test_one_result_is_redrawn_as_it_was(cli, tmp_path):
     result = records.norms()
     result.save(tmp_path / "a.json")
@@ -75,6 +89,7 @@ def edited(**changes):
         (edited(format=2), "Upgrade genbound"),
         (edited(delta="small"), "damaged at delta"),
         (edited(delta=float("nan")), "NaN"),
+        (edited(holdout={"n": 1, "errors": 10**400}), "may be damaged"),
     ],
     ids=lambda value: value[:20],
 )

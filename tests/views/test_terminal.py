@@ -1,6 +1,7 @@
 """The answer on one screen."""
 
 import io
+import re
 import sys
 import unicodedata
 
@@ -8,6 +9,7 @@ import pytest
 
 from genbound._cli.output import emit
 from genbound._records.analysis import Verdict
+from genbound._records.bound import Bound
 from genbound._records.note import Note
 from genbound._views.text import printable
 from tests.views import records
@@ -45,9 +47,15 @@ def test_a_tiny_delta_is_not_certainty():
 
 @pytest.mark.parametrize("value", [0.9, 1.0])
 def test_a_vacuous_verdict_says_what_to_do(value):
-    text = words(records.report(verdict=Verdict("vc", value, 0.05), holdout=None, per_class=()))
+    bounds = {"vc": Bound(value, 0.05, True, 0.5, 7.0)}
+    text = words(records.report(verdict=Verdict("vc", value, 0.05), bounds=bounds, holdout=None))
     assert text.startswith("Nothing here beats guessing")
     assert "--holdout" in text and "genbound certify" in text
+
+
+def test_a_vacuous_verdict_does_not_deny_a_better_bound():
+    text = words(records.report(verdict=Verdict("vc", 0.95, 0.05)))
+    assert text.startswith("The verdict, an error of at most 95 %, does not beat guessing.")
 
 
 def test_no_verdict_promises_nothing():
@@ -74,6 +82,16 @@ def test_a_deep_network_with_many_classes_fits_on_the_screen():
     assert "block199 dense" in words(deep) and "block0 dense" not in words(deep)
     assert "192 more layers" in words(deep) and "190 more classes" in words(deep)
     assert "3.163e400" in words(deep)
+
+
+def test_eighty_columns_wrap_names_but_no_number(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    emit(records.report(["encoder.block." * 8, "fc"]))
+    lines = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out).splitlines()
+    assert max(map(len, lines)) <= 80 and len(lines) <= 40
+    assert any(line.split()[-2:] == ["4.3866", "4.3867"] for line in lines)
 
 
 def test_a_number_keeps_its_percent_sign_on_its_line():

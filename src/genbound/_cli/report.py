@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from genbound._base.errors import InputError
+from genbound._base.errors import InputError, blame
 from genbound._cli import options
 from genbound._cli.output import check_outputs, write_views
 
@@ -32,11 +32,13 @@ def command(
     files = [result_file(path) for path in results]
     check_outputs(html, latex, pdf, inputs=files)
     records = [read_result(file) for file in files]
-    if len(records) == 1:
-        page = page_of(records[0])
-    else:
-        page = comparison_page(dict(zip(_names(files), records, strict=True)))
-    write_views(page, html=html, latex=latex, pdf=pdf)
+    # A file that was edited can hold numbers that no run gives, such as a negative count.
+    with blame(f"Cannot draw {', '.join(map(str, results))}, which may be damaged"):
+        if len(records) == 1:
+            page = page_of(records[0])
+        else:
+            page = comparison_page(dict(zip(_names(files), records, strict=True)))
+        write_views(page, html=html, latex=latex, pdf=pdf)
     show(page)
 
 

@@ -5,21 +5,23 @@ from pathlib import Path
 from genbound._base.errors import InputError
 from genbound._base.files import PathLike, existing
 from genbound._records.certificate import CertificateRecord
-from genbound._records.counts import HoldoutRecord, VcRecord
 from genbound._records.stored import Stored, read_document
+from genbound._results.counts import Capacity, Holdout
 from genbound._results.measures import Measures
 from genbound._results.norms import Norms
 from genbound._results.report import Report
 from genbound._results.study import Study
+from genbound._results.training import Training
 
 _CLASSES: tuple[type[Stored], ...] = (
     Report,
     Norms,
     Measures,
     Study,
+    Training,
     CertificateRecord,
-    VcRecord,
-    HoldoutRecord,
+    Capacity,
+    Holdout,
 )
 _KINDS = {stored.kind: stored for stored in _CLASSES}
 FOLDER_FILES = ("certificate.json", "study.json")

@@ -64,8 +64,7 @@ def _float(table: Table, rows: Sequence[Sequence[str]], caption: str) -> str:
     columns = "".join(column(index, align) for index, align in enumerate(table.align))
     lines = [
         r"\begin{table}[htbp]",
-        r"\centering\footnotesize",
-        rf"\caption{{{caption}}}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
         rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}",
         r"\toprule",
         " & ".join(map(_escape, table.header)) + r" \\",
@@ -73,6 +72,7 @@ def _float(table: Table, rows: Sequence[Sequence[str]], caption: str) -> str:
         *(" & ".join(map(_cell, row, table.align)) + r" \\" for row in rows),
         r"\bottomrule",
         r"\end{tabular}",
+        rf"\caption{{{caption}}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"
@@ -89,7 +89,7 @@ def _cell(text: str, align: str) -> str:
 
 def _escape(text: str) -> str:
     escaped = "".join(map(_character, unicodedata.normalize("NFC", one_line(text))))
-    return escaped.replace("--", "-{}-{}")
+    return escaped.replace("--", "-{}-{}").replace(r" \%", r"\,\%")
 
 
 def _character(character: str) -> str:
@@ -97,7 +97,8 @@ def _character(character: str) -> str:
         return _SYMBOLS[character]
     if character.isascii():
         return character
-    base, *marks = unicodedata.normalize("NFD", character)
+    parts = unicodedata.normalize("NFD", character)
+    base, marks = parts[0], parts[1:]
     if base.isascii() and base.isalpha() and marks and set(marks) <= set(_ACCENTS):
         for mark in marks:
             base = f"\\{_ACCENTS[mark]}{{{base}}}"

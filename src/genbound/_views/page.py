@@ -77,6 +77,8 @@ class Page:
     """The full account, for HTML. The first one's table is the table for LaTeX."""
     assumptions: Sequence[str] = ()
     sources: Sequence[str] = ()
+    appendix: Sequence[Section] = ()
+    """Long tables, which would bury the assumptions."""
 
     @property
     def plots(self) -> dict[str, Plot]:

@@ -64,10 +64,14 @@ class _Screen:
 
     def _table(self, table: Table) -> None:
         grid = Grid(box=None, pad_edge=False, header_style="bold")
-        for name, align in zip(table.header, table.align, strict=True):
-            grid.add_column(
-                self._text(name), justify="right" if align == "r" else "left", overflow="fold"
-            )
+        columns = list(zip(table.header, *table.rows, strict=True))
+        crowded = sum(max(map(len, column)) + 2 for column in columns) - 2 > self.console.width
+        for (name, *cells), align in zip(columns, table.align, strict=True):
+            if align == "l":
+                grid.add_column(self._text(name), overflow="fold")
+            else:  # Where room is short a heading takes two lines, and a number never does.
+                width = max(map(len, [*cells, *(name.split() if crowded else [name])]))
+                grid.add_column(self._text(name), justify="right", width=width, min_width=width)
         for row in table.rows:
             grid.add_row(*map(self._text, row))
         self.console.print(grid)

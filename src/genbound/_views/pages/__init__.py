@@ -11,6 +11,7 @@ from genbound._views.pages.counts import holdout_page, vc_page
 from genbound._views.pages.measures import measures_page
 from genbound._views.pages.norms import norms_page
 from genbound._views.pages.study import study_page
+from genbound._views.pages.training import training_page
 
 _PAGES: dict[str, Callable[[Any], Page]] = {
     "analysis": analysis_page,
@@ -20,6 +21,7 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
     "study": study_page,
     "vc": vc_page,
     "holdout": holdout_page,
+    "training": training_page,
 }
 
 

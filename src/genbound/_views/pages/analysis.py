@@ -4,10 +4,10 @@ from genbound._records.analysis import AnalysisRecord, ClassBound, Counts
 from genbound._records.bound import Bound
 from genbound._views import numbers
 from genbound._views.page import Page, Section, Table, Tile
-from genbound._views.pages.norms import largest_layers, layers_section, lipschitz_remarks
+from genbound._views.pages.norms import largest_layers, layer_plots, layer_table, lipschitz_remarks
 from genbound._views.pages.sources import sources
 from genbound._views.pages.verdict import against_baseline, promise
-from genbound._views.plots.bounds import bounds_plot, factors_plot, gamma_plot, samples_plot
+from genbound._views.plots.bounds import bounds_plot, factors_plot, gamma_plot, ranked, samples_plot
 from genbound._views.plots.guarantees import Guarantee, guarantees_plot
 from genbound._views.plots.layers import shares_plot
 from genbound._views.plots.margins import margins_plot
@@ -44,18 +44,20 @@ def analysis_page(record: AnalysisRecord) -> Page:
             _classes(record),
             Section(
                 title="What makes the bounds large",
-                plots=[*factors_plot(alone), *shares_plot(record)],
+                plots=[*factors_plot(alone), *shares_plot(record), *margins_plot(alone)],
             ),
-            Section(title="Margins", plots=margins_plot(alone)),
             Section(
                 title="Other margins, more examples",
                 plots=[*gamma_plot(alone), *samples_plot(alone)],
             ),
-            layers_section(record),
-            Section(title="The numbers in each bound", table=_terms(record)),
+            Section(title="Layers", plots=layer_plots(record), remarks=lipschitz_remarks(record)),
         ],
         assumptions=_assumptions(record),
-        sources=sources(record.bounds),
+        sources=sources(ranked(record)),
+        appendix=[
+            Section(title="The numbers in each bound", table=_terms(record)),
+            Section(title="Every layer", table=layer_table(record.layers)),
+        ],
     )
 
 
@@ -70,6 +72,9 @@ def _above_baseline(record: AnalysisRecord) -> bool:
 def _headline(record: AnalysisRecord) -> str:
     if record.verdict is None:
         return "No bound applies, so nothing is proved about the error."
+    if not _informative(record) and not all(bound.vacuous for bound in record.bounds.values()):
+        value = numbers.upper_percent(record.verdict.value)
+        return f"The verdict, an error of at most {value}, does not beat guessing."
     return promise(record.verdict.value, record.delta, vacuous=not _informative(record))
 
 
@@ -97,7 +102,7 @@ def _subject(record: AnalysisRecord) -> str:
         f"({numbers.rate(counts.errors, counts.n)})"
         for name, counts in _samples(record)
     ]
-    return f"{record.model}: {', '.join([f'{record.classes:,} classes', *parts])}."
+    return f"For {record.model}: {', '.join([f'{record.classes:,} classes', *parts])}."
 
 
 def _tiles(record: AnalysisRecord) -> list[Tile]:
@@ -124,7 +129,7 @@ def _bounds(record: AnalysisRecord) -> Table:
             numbers.count_power(bound.log10_samples_needed),
             _largest_factor(bound),
         )
-        for name, bound in record.bounds.items()
+        for name, bound in ranked(record).items()
     ]
     return Table(("Bound", "Error", "Uncapped", "Examples needed", "Largest factor"), "lrrrl", rows)
 

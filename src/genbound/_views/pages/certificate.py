@@ -49,13 +49,15 @@ def certificate_page(record: CertificateRecord) -> Page:
                 intro=f"Positions are in the shuffle drawn from seed {record.recipe.seed}.",
                 table=_split(record),
             ),
-            Section(title="What was fixed beforehand", table=_recipe(record)),
             Section(
                 title="How to check it",
                 intro="This page only repeats what the certificate says. Given its folder and the "
                 "training data, the command “genbound verify” recomputes:",
                 items=record.checked,
             ),
+        ],
+        appendix=[
+            Section(title="What was fixed beforehand", table=_recipe(record)),
             Section(title="Fingerprints", table=_fingerprints(record)),
         ],
         assumptions=[note.message for note in record.assumptions],

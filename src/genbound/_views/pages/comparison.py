@@ -15,6 +15,7 @@ from genbound._views.plots.bounds import (
     factors_plot,
     gamma_plot,
     measured_error,
+    ranked,
     samples_plot,
 )
 from genbound._views.plots.guarantees import Guarantee, guarantees_plot
@@ -50,13 +51,13 @@ def comparison_page(records: Mapping[str, Stored]) -> Page:
             Section(
                 title="What can be proved" if guarantees else "The results",
                 plots=[
-                    *guarantees_plot("verdicts", "The verdicts", caption, guarantees),
                     *bounds_plot(analyses),
+                    *guarantees_plot("verdicts", "The verdicts", caption, guarantees),
+                    *margins_plot(analyses),
                 ],
                 table=table,
                 remarks=[_ALONE] if guarantees else [],
             ),
-            Section(title="Margins", plots=margins_plot(analyses)),
             Section(title="What makes the bounds large", plots=factors_plot(analyses)),
             Section(
                 title="Other margins, more examples",
@@ -96,7 +97,7 @@ def _side_by_side(records: Mapping[str, Stored], pages: Mapping[str, Page]) -> T
                     numbers.upper_percent(bound.value),
                     numbers.upper_power(bound.log10_uncapped),
                 )
-                for bound_name, bound in record.bounds.items()
+                for bound_name, bound in ranked(record).items()
             ]
     if not rows:
         return Table(("Result", "Finding"), "ll", [(n, p.headline) for n, p in pages.items()])

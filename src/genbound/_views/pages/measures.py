@@ -22,7 +22,7 @@ def measures_page(record: MeasuresRecord) -> Page:
         headline=f"{numbers.counted(len(rows), 'complexity measure')}. They compare networks, and "
         "none is a bound.",
         tone="neutral",
-        summary=[f"{record.model}: {errors} in {record.train.n:,}, seed {record.seed}."],
+        summary=[f"For {record.model}: {errors} in {record.train.n:,}, seed {record.seed}."],
         warnings=[note.message for note in record.warnings],
         screen=[Section(table=table, remarks=undefined)],
         sections=[Section(title="Measures", table=table, remarks=undefined)],

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from genbound._records.analysis import AnalysisRecord, Layer, NormsRecord
 from genbound._views import numbers
-from genbound._views.page import Page, Section, Table
+from genbound._views.page import Page, Plot, Section, Table
 from genbound._views.plots.layers import norms_plot, spectrum_plot
 
 
@@ -19,24 +19,21 @@ def norms_page(record: NormsRecord) -> Page:
         else "No Lipschitz bound is proved for this network.",
         tone="proved" if lipschitz else "weak",
         summary=[
-            f"{record.model}: {numbers.counted(len(record.layers), 'affine layer')} at input shape "
+            f"For {record.model}: {numbers.counted(len(record.layers), 'affine layer')} at input shape "
             f"{shape}. Each layer's Euclidean operator norm lies between its two figures."
         ],
         warnings=[note.message for note in record.warnings],
         screen=[largest_layers(record.layers, 30)],
-        sections=[layers_section(record)],
+        sections=[
+            Section(title="Layers", plots=layer_plots(record), table=layer_table(record.layers))
+        ],
     )
 
 
-def layers_section(record: AnalysisRecord | NormsRecord) -> Section:
-    """Every layer, with its figures."""
+def layer_plots(record: AnalysisRecord | NormsRecord) -> list[Plot]:
+    """The layers' norms and singular values."""
     alone = {record.model: record.layers}
-    return Section(
-        title="Layers",
-        plots=[*norms_plot(alone), *spectrum_plot(alone)],
-        table=_table(record.layers),
-        remarks=lipschitz_remarks(record) if isinstance(record, AnalysisRecord) else (),
-    )
+    return [*norms_plot(alone), *spectrum_plot(alone)]
 
 
 def largest_layers(layers: Sequence[Layer], room: int, remarks: Sequence[str] = ()) -> Section:
@@ -45,7 +42,7 @@ def largest_layers(layers: Sequence[Layer], room: int, remarks: Sequence[str] = 
         more = numbers.counted(len(layers) - room, "more layer")
         remarks = [f"These have the largest norms; the JSON has {more}.", *remarks]
         layers = sorted(layers, key=lambda layer: -layer.norm_upper)[:room]
-    return Section(table=_table(layers), remarks=remarks)
+    return Section(table=layer_table(layers), remarks=remarks)
 
 
 def lipschitz_remarks(record: AnalysisRecord) -> list[str]:
@@ -62,7 +59,8 @@ def _lipschitz(record: AnalysisRecord | NormsRecord) -> str | None:
     return None
 
 
-def _table(layers: Sequence[Layer]) -> Table:
+def layer_table(layers: Sequence[Layer]) -> Table:
+    """A row for each layer."""
     rows = [
         (
             layer.name,

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from genbound._records.study import Estimate, Run, Score, StudyRecord
 from genbound._views import numbers
@@ -32,16 +33,17 @@ def study_page(record: StudyRecord) -> Page:
     varied = f", varying {', '.join(record.axes)}" if record.axes else ""
     ranking = Section(
         title="Which measures predict the gap",
-        plots=[*ranking_plot(record), *best_plot(record)],
+        plots=[*ranking_plot(record), *best_plot(record), *study_margins_plot(record)],
         table=_scores(record.scores),
         remarks=[_STATISTICS] if record.scores else [],
     )
+    runs = _runs(record, done)
     return Page(
         title=f"Study {record.name}",
         headline=_headline(best, len(done)),
         tone="neutral" if done else "weak",
         summary=[
-            f"{record.name}: {numbers.counted(len(done), 'run')} finished and {failed:,} "
+            f"In {record.name}, {numbers.counted(len(done), 'run')} finished and {failed:,} "
             f"failed{varied}.",
             "These are measures, not bounds: they rank networks, and promise nothing of any one.",
         ],
@@ -55,12 +57,11 @@ def study_page(record: StudyRecord) -> Page:
             Section(title="Failed", items=_failures(record.runs)),
         ],
         sections=[
-            *([ranking] if record.scores else [_runs(record, done)]),
+            *([ranking] if record.scores else [runs, replace(ranking, title="Margins")]),
             Section(title="What each setting does to the bounds", plots=axis_plots(record)),
-            Section(title="Margins", plots=study_margins_plot(record)),
             Section(title="Failed runs", items=_failures(record.runs)),
-            *([_runs(record, done)] if record.scores else []),
         ],
+        appendix=[runs] if record.scores else [],
         sources=[
             "The granulated tau and the conditional mutual information: Jiang, Neyshabur, Mobahi, "
             "Krishnan and Bengio (2020).",

@@ -7,7 +7,7 @@ def promise(value: float, delta: float, *, vacuous: bool = False) -> str:
     """The first sentence."""
     error = numbers.upper_percent(value)
     if vacuous:
-        return f"Nothing here beats guessing: the error is only proved to be at most {error}."
+        return f"Nothing here beats guessing: the best bound on the error is {error}."
     return f"With {numbers.confidence(delta)} confidence the error is at most {error}."
 
 

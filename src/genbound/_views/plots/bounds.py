@@ -17,9 +17,19 @@ if TYPE_CHECKING:
 Analyses = Mapping[str, AnalysisRecord]
 
 
+def ranked(record: AnalysisRecord) -> dict[str, Bound]:
+    """The bounds, best first."""
+
+    def rank(item: tuple[str, Bound]) -> tuple[float, float]:
+        uncapped = item[1].log10_uncapped
+        return item[1].value, math.inf if uncapped is None else uncapped
+
+    return dict(sorted(record.bounds.items(), key=rank))
+
+
 def bounds_plot(analyses: Analyses) -> list[Plot]:
     """Each bound on a log axis, against guessing and the measured error."""
-    names = list(dict.fromkeys(name for record in analyses.values() for name in record.bounds))
+    names = list(dict.fromkeys(name for record in analyses.values() for name in ranked(record)))
     several = len(analyses) > 1
 
     def draw(axes: "Axes") -> None:
@@ -29,7 +39,7 @@ def bounds_plot(analyses: Analyses) -> list[Plot]:
             ("guessing", GUESSING),
         ]
         axes.margins(x=0.08)
-        measured = {"linestyle": ":", "linewidth": 1.4}
+        measured: Style = {"linestyle": ":", "linewidth": 1.4}
         errors = [drawing.log10(measured_error(record)) for record in analyses.values()]
         if any(error is not None for error in errors):
             entries.append(("measured error", {"color": INK, **measured}))
@@ -44,6 +54,7 @@ def bounds_plot(analyses: Analyses) -> list[Plot]:
             if several:
                 entries.append((label, {"color": shade}))
         low, high = axes.get_xlim()
+        low = min(math.floor(low), -1)
         axes.axvspan(low, min(map(_guessing, analyses.values())), color="#e6f3ee", zorder=0)
         axes.set_xlim(low, high)
         axes.set_xlabel("error rate (log scale)")
@@ -119,7 +130,7 @@ def gamma_plot(analyses: Analyses) -> list[Plot]:
     """Each uncapped bound against γ."""
     caption = (
         "A larger γ shrinks the complexity term, but counts more training examples as errors. "
-        "A curve that never dips under the dashed line is vacuous at every γ."
+        "Only under the dashed line does a bound beat guessing."
     )
     names = ("gamma", "Bound against γ", caption)
     return _curves(analyses, lambda bound: bound.by_gamma, "margin γ", *names)
@@ -160,7 +171,7 @@ def _curves(
 
     def draw(axes: "Axes") -> None:
         for index, record, name, curve in curves:
-            style = styles[name] | ({"color": drawing.colour(index)} if several else {})
+            style: Style = styles[name] | ({"color": drawing.colour(index)} if several else {})
             points = list(zip(curve.log10_x, curve.log10_y, strict=False))
             axes.plot(*zip(*points, strict=True), **style)
             axes.axhline(_guessing(record), **GUESSING)

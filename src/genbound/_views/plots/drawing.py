@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 INK, GREY = "#1c2430", "#7b8491"
 # Okabe and Ito's colours, which colour-blind readers tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", INK, GREY)
-_DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
+_DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (1, 2.5)))
 _BOUNDS = ("pac-bayes-margin", "covering", "vc", "pac-bayes-spectral", "frobenius", "holdout")
 
 Style = dict[str, Any]
@@ -49,7 +49,7 @@ def logarithmic(axis: "Axis", *, percent: bool = False) -> None:
     """Label an axis that holds base-10 logarithms, since the numbers may overflow a float."""
     from matplotlib.ticker import MaxNLocator
 
-    def tick(log10: float, _: int) -> str:
+    def tick(log10: float, _: float) -> str:
         if percent:
             return numbers.raised(numbers.percent(10**log10)) if log10 <= 0 else ""
         if abs(log10) < 3.5 or log10 != round(log10):
