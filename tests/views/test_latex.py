@@ -18,6 +18,12 @@ def test_the_table_holds_the_bounds():
     assert all(rule in table for rule in (r"\toprule", r"\midrule", r"\bottomrule"))
 
 
+def test_a_formula_keeps_its_symbols():
+    table = as_latex(page_of(records.measures()))
+    assert r"$\|$f(1; w\textsuperscript{2})$\|$\textsubscript{1}" in table
+    assert "U+" not in table
+
+
 @pytest.mark.skipif(
     not (shutil.which("pdflatex") and shutil.which("pdftotext")),
     reason="pdflatex or pdftotext is absent",

@@ -4,6 +4,7 @@ import io
 import re
 import sys
 import unicodedata
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,7 @@ from genbound._cli.output import emit
 from genbound._records.analysis import Verdict
 from genbound._records.bound import Bound
 from genbound._records.note import Note
+from genbound._records.study import Estimate
 from genbound._views.text import printable
 from tests.views import records
 
@@ -139,4 +141,7 @@ def test_study():
     text = words(records.study())
     assert text.startswith("Over 12 networks, path_norm ranks the generalization gap best")
     assert "1 failed" in text and "it diverged" in text and "measures, not bounds" in text
+    assert "from chance" not in text
+    unsure = replace(records.study().scores[0], kendall_tau=Estimate(0.4, -0.1, 0.9))
+    assert "from chance" in words(records.study(scores=(unsure,)))
     assert "no measure can be ranked" in words(records.study(runs=(), scores=()))

@@ -29,11 +29,14 @@ _SYMBOLS = {
     "`": r"\textasciigrave{}",
     '"': r"\texttt{\char34}",
     "−": "$-$",
+    "′": "$'$",
+    "\N{FRACTION SLASH}": "/",
     "ß": r"\ss{}",
     "æ": r"\ae{}",
     "ø": r"\o{}",
     "ł": r"\l{}",
 }
+_FORMS = {"<super>": r"\textsuperscript", "<sub>": r"\textsubscript", "<fraction>": r"\mbox"}
 _ACCENTS = dict(
     zip(
         "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
@@ -97,6 +100,9 @@ def _character(character: str) -> str:
         return _SYMBOLS[character]
     if character.isascii():
         return character
+    form = _FORMS.get(unicodedata.decomposition(character).partition(" ")[0])
+    if form:
+        return f"{form}{{{_escape(unicodedata.normalize('NFKC', character))}}}"
     parts = unicodedata.normalize("NFD", character)
     base, marks = parts[0], parts[1:]
     if base.isascii() and base.isalpha() and marks and set(marks) <= set(_ACCENTS):

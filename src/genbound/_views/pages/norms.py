@@ -19,8 +19,8 @@ def norms_page(record: NormsRecord) -> Page:
         else "No Lipschitz bound is proved for this network.",
         tone="proved" if lipschitz else "weak",
         summary=[
-            f"For {record.model}: {numbers.counted(len(record.layers), 'affine layer')} at input shape "
-            f"{shape}. Each layer's Euclidean operator norm lies between its two figures."
+            f"For {record.model}: {numbers.counted(len(record.layers), 'affine layer')} at input "
+            f"shape {shape}. Each layer's Euclidean operator norm lies between its two figures."
         ],
         warnings=[note.message for note in record.warnings],
         screen=[largest_layers(record.layers, 30)],

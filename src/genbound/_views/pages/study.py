@@ -29,13 +29,15 @@ def study_page(record: StudyRecord) -> Page:
     """Which measure ranks the generalization gaps best, then the evidence."""
     done = [run for run in record.runs if run.status == "done"]
     failed = len(record.runs) - len(done)
-    best = record.scores[0] if record.scores and record.scores[0].kendall_tau else None
     varied = f", varying {', '.join(record.axes)}" if record.axes else ""
+    scores = [score for score in record.scores if score.kendall_tau]
+    unranked = [measure_name(score.measure) for score in record.scores if not score.kendall_tau]
+    best = scores[0] if scores else None
     ranking = Section(
         title="Which measures predict the gap",
         plots=[*ranking_plot(record), *best_plot(record), *study_margins_plot(record)],
-        table=_scores(record.scores),
-        remarks=[_STATISTICS] if record.scores else [],
+        table=_scores(scores),
+        remarks=[_STATISTICS, *_unranked(unranked)] if scores else [],
     )
     runs = _runs(record, done)
     return Page(
@@ -46,22 +48,25 @@ def study_page(record: StudyRecord) -> Page:
             f"In {record.name}, {numbers.counted(len(done), 'run')} finished and {failed:,} "
             f"failed{varied}.",
             "These are measures, not bounds: they rank networks, and promise nothing of any one.",
+            *_chance(best),
         ],
         tiles=_tiles(done, failed, best),
         warnings=[note.message for note in record.warnings],
         screen=[
             Section(
-                table=_scores(record.scores[:_SCORES_ON_SCREEN]),
-                remarks=numbers.left_out(len(record.scores) - _SCORES_ON_SCREEN, "measure"),
+                table=_scores(scores[:_SCORES_ON_SCREEN]),
+                remarks=numbers.left_out(
+                    len(record.scores) - min(len(scores), _SCORES_ON_SCREEN), "measure"
+                ),
             ),
             Section(title="Failed", items=_failures(record.runs)),
         ],
         sections=[
-            *([ranking] if record.scores else [runs, replace(ranking, title="Margins")]),
+            *([ranking] if scores else [runs, replace(ranking, title="Margins")]),
             Section(title="What each setting does to the bounds", plots=axis_plots(record)),
             Section(title="Failed runs", items=_failures(record.runs)),
         ],
-        appendix=[runs] if record.scores else [],
+        appendix=[runs] if scores else [],
         sources=[
             "The granulated tau and the conditional mutual information: Jiang, Neyshabur, Mobahi, "
             "Krishnan and Bengio (2020).",
@@ -80,6 +85,17 @@ def _headline(best: Score | None, done: int) -> str:
         f"Over {best.runs:,} networks, {measure_name(best.measure)} ranks the generalization gap "
         f"best, with Kendall's tau {_value(best.kendall_tau)}."
     )
+
+
+def _chance(best: Score | None) -> list[str]:
+    tau = best.kendall_tau if best else None
+    if tau and tau.value > 0 and (tau.low is None or tau.low <= 0):
+        return ["These runs do not tell even the first measure from chance."]
+    return []
+
+
+def _unranked(names: Sequence[str]) -> list[str]:
+    return [f"Too few runs, or no variation, to rank: {', '.join(names)}."] if names else []
 
 
 def _tiles(done: Sequence[Run], failed: int, best: Score | None) -> list[Tile]:
@@ -106,6 +122,7 @@ def _scores(scores: Sequence[Score]) -> Table:
     rows = [
         (
             measure_name(score.measure),
+            f"{score.runs:,}",
             _value(score.kendall_tau),
             _value(score.granulated_tau),
             _value(score.mutual_information),
@@ -113,7 +130,9 @@ def _scores(scores: Sequence[Score]) -> Table:
         )
         for score in scores
     ]
-    return Table(("Measure", "Kendall", "Granulated", "Information", "Sign error"), "lrrrr", rows)
+    return Table(
+        ("Measure", "Runs", "Kendall", "Granulated", "Information", "Sign error"), "lrrrrr", rows
+    )
 
 
 def _failures(runs: Sequence[Run]) -> list[str]:
