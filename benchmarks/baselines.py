@@ -29,7 +29,7 @@ def symbols(weight: Tensor, size: int, stride: int) -> tuple[Tensor, ...]:
 
 
 def per_frequency_svd(weight: Tensor, size: int, stride: int) -> float:
-    """Sedghi, Gupta and Long (2019): the largest singular value over all frequencies, in float32."""
+    """Sedghi, Gupta and Long (2019): the largest singular value of any frequency, in float32."""
     return max(float(torch.linalg.svdvals(batch).max()) for batch in symbols(weight, size, stride))
 
 

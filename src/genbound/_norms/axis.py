@@ -79,6 +79,18 @@ class Axis:
             return list(range(self.taps))
         return [tap for tap in range(self.taps) if self._live_outputs(tap)]
 
+    def undilated(self) -> "Axis":
+        """An axis of the same norm without dilation, where there is one.
+
+        The map falls apart into one for each residue of the dilation. If they all start alike,
+        the first contains the others.
+        """
+        step = self.dilation
+        if self.mode != "zeros" or self.stride > 1 or self.start % step:
+            return self
+        size, outputs = -(-self.size // step), -(-self.outputs // step)
+        return replace(self, size=size, outputs=outputs, start=self.start // step, dilation=1)
+
     def trimmed(self) -> "Axis":
         """The same map without the taps and outputs, at either end, that read only zeros."""
         if self.mode != "zeros":

@@ -17,10 +17,10 @@ from genbound._norms.kernel import Kernel
 from genbound._norms.rounding import slack
 
 SMALLEST_BLOCK = 64
-FLOPS_PER_BLOCK = 4e6
-"""The overhead of handling one block, in floating-point operations."""
+FLOPS_PER_ENTRY, FLOPS_PER_BLOCK = 150, 4e6
+"""The overheads of moving one number about and of handling one block, in multiplications."""
 MOST_ENTRIES = 2**25
-LONGEST_AXIS = 2**16
+LONGEST_AXIS = 2**14
 
 
 @dataclass(frozen=True)
@@ -42,37 +42,50 @@ class Plan:
     @property
     def flops(self) -> float:
         """Roughly what one test costs. It is infinite if the blocks would fill the memory."""
-        (along, across), (groups, outputs, inputs) = self.kernel.axes, self.kernel.taps.shape[2:]
-        blocks, side = -(-along.size // self.rows), self.rows * across.size * inputs
-        readers = along.outputs if blocks < 3 else (self.rows + along.reach) // along.stride + 1
-        slab = readers * across.outputs * outputs * side * min(blocks, 2)
-        if groups * max(slab, 2 * side**2) > MOST_ENTRIES:
+        along, across = self.kernel.axes
+        groups, outputs, inputs = self.kernel.taps.shape[2:]
+        blocks, line = -(-along.size // self.rows), across.size * inputs
+        side = self.rows * line
+        products = groups * (along.taps * across.taps * inputs) ** 2
+        lines = groups * (along.taps * line) ** 2
+        block = groups * min(blocks, 2) * side**2
+        counts = 2 * (along.taps * self.rows) ** 2 + (across.taps * across.size) ** 2
+        if max(products, lines, block, counts) > MOST_ENTRIES:
             return math.inf
-        products = min(blocks, 3) * slab * (1.5 * side + 100)
-        factors = (blocks / 3 + 2.2 * (blocks - 1)) * side**3 + blocks * 100 * side**2
-        return groups * (products + factors) + blocks * FLOPS_PER_BLOCK
+        kinds = min(blocks, 4)
+        building = (
+            products * (1.2 * outputs + FLOPS_PER_ENTRY)
+            + lines * (2 * across.taps**2 + FLOPS_PER_ENTRY)
+            + kinds * block * (2 * along.taps**2 + FLOPS_PER_ENTRY)
+            + kinds * counts * 2 * (2 * self.rows + across.outputs)
+        )
+        factoring = groups * (blocks / 3 + 2.2 * (blocks - 1)) * side**3
+        return building + factoring + blocks * (block * FLOPS_PER_ENTRY + FLOPS_PER_BLOCK)
 
 
-def affordable_plan(kernel: Kernel, flops: float, worth: float) -> Plan | None:
-    """The plan on the largest map that `flops` pay for, if its factor is below `worth`."""
+def affordable_plan(kernel: Kernel, flops: float, enough: float) -> Plan | None:
+    """The cheapest plan whose factor is at most `enough`, or else the best that `flops` buy."""
     turned = Kernel(kernel.taps.transpose(0, 1), kernel.axes[::-1], kernel.mass)
-    length = min(LONGEST_AXIS, max(axis.size for axis in kernel.axes))
-    while length:
-        plans = [_shortened_plan(each, length) for each in (kernel, turned)]
-        plans = [plan for plan in plans if plan.factor < worth]
-        if not plans:
+    best, length = None, 1
+    while length < LONGEST_AXIS and (best is None or best.factor > enough):
+        length += 1 + length // 10
+        # The cost is only linear in the first axis, so that one may stay longer.
+        plans = [
+            _shortened_plan(each, stretch * length, length)
+            for each in (kernel, turned)
+            for stretch in (1, 2, 4)
+        ]
+        plans = [plan for plan in plans if plan.factor < math.inf]
+        if plans and min(plan.flops for plan in plans) > flops:
             break
-        if plans := [plan for plan in plans if plan.flops <= flops]:
-            return min(plans, key=lambda plan: (plan.factor, plan.flops))
-        length = length * 9 // 10
-    return None
+        plans = [plan for plan in (*plans, best) if plan and plan.flops <= flops]
+        best = min(plans, key=lambda plan: (max(plan.factor, enough), plan.flops), default=None)
+    return best
 
 
-def _shortened_plan(kernel: Kernel, length: int) -> Plan:
-    # The cost is only linear in the first axis, so that one may stay longer.
-    along, first = shortened(kernel.axes[0], min(3 * length, LONGEST_AXIS))
-    across, second = shortened(kernel.axes[1], length)
-    return Plan(replace(kernel, axes=(along, across)), first * second)
+def _shortened_plan(kernel: Kernel, *lengths: int) -> Plan:
+    (along, first), (across, second) = map(shortened, kernel.axes, lengths)
+    return Plan(Kernel(kernel.taps, (along, across), kernel.mass), first * second)
 
 
 def shortened(axis: Axis, length: int) -> tuple[Axis, float]:
@@ -84,14 +97,16 @@ def shortened(axis: Axis, length: int) -> tuple[Axis, float]:
     removed = (axis.size - length) // axis.stride
     if removed <= 0:
         return axis, 1.0
+    if axis.mode == "circular" or removed >= axis.outputs:
+        return axis, math.inf
     short = replace(axis, size=axis.size - removed * axis.stride, outputs=axis.outputs - removed)
     # Inputs this near an end are copied into the padding, or miss an output.
     edges = sum(
-        max(overhang, axis.reach - overhang - axis.stride) + 1
+        max(0, overhang + 1, axis.reach - overhang - axis.stride + 1)
         for overhang in (-axis.start, axis.stop - axis.size)
     )
     window = short.size - edges - axis.stride + 1
-    if axis.mode == "circular" or short.outputs < 1 or window < max(1, 2 * axis.reach):
+    if window < max(1, 2 * axis.reach):
         return axis, math.inf
     loss = axis.reach * math.sin(math.pi / (2 * window + 2))
     return short, (1 + slack(8)) / math.sqrt(1 - loss**2)
@@ -103,8 +118,7 @@ def banded_bound(plan: Plan, guess: float, margin: float, upper: float) -> float
     along, across = kernel.axes
     blocks = list(_blocks(plan))
     height, width, _, outputs, inputs = kernel.taps.shape
-    terms = along.outputs * across.outputs * outputs + 2 * height * width
-    error = 2 * slack(terms) * kernel.unsigned_norm**2
+    error = 2 * slack(outputs + height**2 + width**2) * kernel.unsigned_norm**2
     size, side = along.size * across.size * inputs, plan.rows * across.size * inputs
     guess = max(guess, math.sqrt(error))
     while (trial := guess * (1 + margin)) * plan.factor < upper:
@@ -128,8 +142,13 @@ def _is_below(blocks: list[tuple[Tensor, Tensor]], level: float) -> bool:
 
 def _blocks(plan: Plan) -> Iterator[tuple[Tensor, Tensor]]:
     """Each diagonal block of the Gram matrix, with the block to its right."""
-    (along, across), rows = plan.kernel.axes, plan.rows
-    lines = _unrolled(plan.kernel.taps.transpose(0, 1), across.reads(), across.size)
+    (along, across), taps, rows = plan.kernel.axes, plan.kernel.taps, plan.rows
+    columns = taps.permute(2, 0, 1, 4, 3)
+    products = gram(columns.flatten(1, 3)).view(*columns.shape[:4], *columns.shape[1:4])
+    # Letters: group g, taps (a, b), channel c, input position (i, j). Capitals index columns.
+    meetings = _meetings(across.reads(), across.size, across.size, taps)
+    lines = torch.einsum("gabcABC,bBjJ->aAgjcJC", products, meetings).contiguous()
+
     reads = along.reads()
     lowest, highest = np.where(reads < 0, along.size, reads).min(1), reads.max(1)
     known: dict[tuple[int, bytes], tuple[Tensor, Tensor]] = {}  # Inner blocks are all alike.
@@ -139,20 +158,13 @@ def _blocks(plan: Plan) -> Iterator[tuple[Tensor, Tensor]]:
         local[(local < 0) | (local >= span)] = -1
         key = (span, local.tobytes())
         if key not in known:
-            slab = _unrolled(lines, local, span)
-            side = own * lines.shape[-1]
-            columns = slab[:, :, :side].mT
-            known[key] = gram(columns), columns @ slab[:, :, side:]
+            strip = torch.einsum("aAgjcJC,aAiI->gijcIJC", lines, _meetings(local, own, span, taps))
+            strip = strip.flatten(4).flatten(1, 3)
+            known[key] = strip[:, :, : strip.shape[1]], strip[:, :, strip.shape[1] :]
         yield known[key]
 
 
-def _unrolled(taps: Tensor, reads: Indices, size: int) -> Tensor:
-    """Write out the first axis of `taps` as the matrix that `reads` describes.
-
-    Shape (taps, …, outputs, inputs) becomes (…, len(reads) · outputs, size · inputs).
-    """
-    matrix = taps.new_zeros(len(reads), size, *taps.shape[1:])
-    for tap, column in zip(taps, reads.T, strict=True):
-        live = np.flatnonzero(column >= 0)
-        matrix[live, column[live]] += tap
-    return matrix.movedim((0, 1), (-4, -2)).flatten(-4, -3).flatten(-2)
+def _meetings(reads: Indices, rows: int, columns: int, like: Tensor) -> Tensor:
+    """How many outputs read input i with tap a and input I with tap A, indexed (a, A, i, I)."""
+    hits = torch.from_numpy(reads[:, :, None] == np.arange(columns)).to(like)
+    return torch.einsum("oai,oAI->aAiI", hits[:, :, :rows], hits)

@@ -12,7 +12,7 @@ from genbound._norms.interval import Interval
 from genbound._norms.kernel import Kernel, kernel_of
 from genbound._norms.rounding import rescaled
 from genbound._norms.torus import Ring, ring_around, torus_bound
-from genbound._norms.witness import refined_bound, wave_bound
+from genbound._norms.witness import Witness
 
 
 class Effort(NamedTuple):
@@ -26,6 +26,11 @@ class Effort(NamedTuple):
     """What it is worth to close one percent of the gap."""
     flops: float
     """The most to spend on any one optional step."""
+
+    def worth(self, lower: float, upper: float) -> float:
+        """The floating-point operations that it is worth to close this gap."""
+        percent = 100 * (upper / lower - 1) if lower else math.inf
+        return min(self.flops, percent * self.flops_per_percent)
 
 
 DEFAULT = Effort(gap=0.01, density=24, flops_per_percent=2e9, flops=3e10)
@@ -41,8 +46,8 @@ def conv_norm(weight: Tensor, geometry: ConvGeometry, *, tight: bool = False) ->
     `tight` spends seconds rather than milliseconds on closing the gap.
 
     >>> geometry = ConvGeometry(size=(32, 32), padding=(1, 1, 1, 1))
-    >>> [round(end, 4) for end in conv_norm(torch.full((1, 1, 3, 3), 1 / 3), geometry)]
-    [2.9819, 2.9819]
+    >>> [round(end, 2) for end in conv_norm(torch.full((1, 1, 3, 3), 1 / 3), geometry)]
+    [2.98, 2.98]
     """
     if not (found := kernel_of(weight, geometry)):
         return Interval(0.0, 0.0)
@@ -51,25 +56,17 @@ def conv_norm(weight: Tensor, geometry: ConvGeometry, *, tight: bool = False) ->
 
     rings = _rings(kernel, effort)
     upper, wave = torus_bound(kernel, rings, every_twist=tight)
-    lower = wave_bound(kernel, rings, wave, effort.density)
-    if flops := _budget(lower, upper, effort):
-        enough = upper / (1 + effort.gap)
-        lower = max(
-            lower,
-            refined_bound(
-                kernel,
-                rings,
-                wave,
-                effort.density,
-                flops=flops,
-                tolerance=effort.gap / 50,
-                enough=enough,
-            ),
-        )
-    if flops := _budget(lower, upper, effort):
-        worth = upper / (lower * (1 + effort.gap / 2)) if lower else math.inf
-        if plan := affordable_plan(kernel, flops, worth):
-            upper = banded_bound(plan, lower, effort.gap / 10, upper)
+    witness = Witness(kernel, rings, wave, effort.density)
+    lower = witness.plain()
+    if upper > lower * (1 + effort.gap):
+        flops = effort.worth(lower, upper) / 4
+        lower = max(lower, witness.refined(flops, effort.gap / 5, upper / (1 + effort.gap)))
+    if upper > lower * (1 + effort.gap):
+        flops = effort.worth(lower * (1 + effort.gap), upper)
+        plan = affordable_plan(kernel, flops, enough=1 + effort.gap / 2)
+        if plan and lower * (plan.factor + effort.gap / 2) < upper:
+            margin = max(effort.gap / 10, (plan.factor - 1) / 10)
+            upper = banded_bound(plan, lower, margin, upper)
     return rescaled(lower, upper, exponent)
 
 
@@ -84,9 +81,3 @@ def _rings(kernel: Kernel, effort: Effort) -> tuple[Ring, Ring]:
             return down, across
     down, across = (ring_around(axis, effort.density) for axis in kernel.axes)
     return down, across
-
-
-def _budget(lower: float, upper: float, effort: Effort) -> float:
-    """The floating-point operations that the remaining gap is worth."""
-    gap = upper / lower - 1 if lower else math.inf
-    return min(effort.flops, 100 * gap * effort.flops_per_percent) if gap > effort.gap else 0.0

@@ -8,7 +8,7 @@ from torch import Tensor
 from genbound._norms.lanczos import lanczos, noise
 from genbound._norms.rounding import slack
 
-PLAIN_PRODUCT_ROWS = 192
+PLAIN_PRODUCT_ROWS = 256
 """Up to this size, using a Gram matrix's symmetry costs more than it saves."""
 PLAIN_EIGENSOLVER_ROWS = 64
 """Up to this size, a full eigensolver is quicker than Lanczos."""
@@ -38,7 +38,9 @@ def factor_below(matrices: Tensor, level: float) -> tuple[Tensor, Tensor]:
     """Cholesky factors of `level·I − matrices`, and for which of the matrices there is one."""
     shifted = -matrices
     shifted.diagonal(dim1=-2, dim2=-1).add_(level)
-    factors, info = torch.linalg.cholesky_ex(shifted)
+    info = torch.empty(len(shifted), dtype=torch.int32, device=shifted.device)
+    # LAPACK stores by columns, so on the transpose it works in place.
+    factors = torch.linalg.cholesky_ex(shifted.mT, upper=True, out=(shifted.mT, info)).L.mT
     # Not every solver reports a NaN, and one anywhere in a row reaches its diagonal.
     return factors, (info == 0) & (factors.diagonal(dim1=-2, dim2=-1).real > 0).all(-1)
 

@@ -31,7 +31,7 @@ class Kernel:
 
 def kernel_of(weight: Tensor, geometry: ConvGeometry) -> tuple[Kernel, int] | None:
     """The convolution divided by 2^exponent, and that exponent. None if no tap has any effect."""
-    down, across = axes_of(geometry, weight.shape[2:])
+    down, across = (axis.undilated() for axis in axes_of(geometry, weight.shape[2:]))
     largest = largest_entry(weight)
     taps = weight.detach().unflatten(0, (geometry.groups, -1)).permute(3, 4, 0, 1, 2)
     for dim, axis in enumerate((down, across)):

@@ -47,9 +47,12 @@ def lanczos(
     for step in range(1, len(basis) + 1):
         basis[step - 1] = vector
         image = operator(vector.view(start.shape)).flatten()
-        overlaps = (basis[:step] @ image.conj()).conj()
-        image = image - overlaps @ basis[:step]
-        diagonal.append(float(overlaps[-1].real))
+        diagonal.append(float(torch.vdot(vector, image).real))
+        image = image.sub(vector, alpha=diagonal[-1])
+        if beside:
+            image.sub_(basis[step - 2], alpha=beside[-1])
+        # What rounding leaves of the earlier vectors would grow from step to step.
+        image -= (basis[:step] @ image.conj()).conj() @ basis[:step]
         beside.append(math.sqrt(float(torch.vdot(image, image).real)))
         exhausted = step == len(basis) or beside[-1] <= 1e-7 * max(map(abs, diagonal))
         if exhausted or step % STEPS_BETWEEN_CHECKS == 0:

@@ -54,7 +54,7 @@ def ring_around(axis: Axis, density: float) -> Ring:
             points = length // math.gcd(length, axis.spacing)
             ring = Ring(axis, points, (0,), math.sqrt(repeats), closed=True)
     if axis.degree == 0:
-        return Ring(axis, 1, (0,), ring.factor)
+        return replace(ring, points=1, twists=(0,))
     if ring.points <= density * axis.degree:
         return ring
     points = int(density * axis.degree)

@@ -1,9 +1,11 @@
 """A lower bound on a convolution's norm: the gain of its transpose on an actual vector."""
 
+import cmath
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +19,10 @@ from genbound._norms.lanczos import lanczos, noise
 from genbound._norms.rounding import slack
 from genbound._norms.torus import Ring, Wave
 
-MOST_STEPS = 200
+FEW_STEPS, MOST_STEPS = 16, 200
+MOST_ENTRIES = 2**26
+FLOPS_PER_TAP = 1e6
+"""The overhead of handling one tap, in floating-point operations."""
 FLOPS_PER_PASS = 16
 """What reading and writing one number costs, in floating-point operations."""
 
@@ -77,81 +82,86 @@ class Operator:
         return gain(y, self.transposed(y), slack(terms) * self._kernel.unsigned_norm)
 
 
-def wave_bound(kernel: Kernel, rings: tuple[Ring, Ring], wave: Wave, density: float) -> float:
-    """The lower bound that the torus's best wave proves, in its own group."""
-    part = next(_corners(kernel, rings, density))
-    part = replace(part, taps=part.taps[:, :, wave.group, None])
-    return Operator(part).witnessed(_output(part, rings, wave)[None])
+class Witness(NamedTuple):
+    """Lower bounds from the torus's best `wave`, on `density` outputs for each degree."""
 
+    kernel: Kernel
+    rings: tuple[Ring, Ring]
+    wave: Wave
+    density: int
 
-def refined_bound(
-    kernel: Kernel,
-    rings: tuple[Ring, Ring],
-    wave: Wave,
-    density: float,
-    *,
-    flops: float,
-    tolerance: float,
-    enough: float,
-) -> float:
-    """The lower bound that Lanczos reaches from that wave, stopping once it has `enough`."""
-    parts = list(_corners(kernel, rings, density))
-    return max(_refined(part, rings, wave, flops / len(parts), tolerance, enough) for part in parts)
+    def plain(self) -> float:
+        """What the wave itself proves, in its own group."""
+        part = self._own_group(next(self._corners()))
+        return Operator(part).witnessed(self._output(part)[None])
 
+    def refined(self, flops: float, tolerance: float, enough: float) -> float:
+        """What Lanczos reaches from the wave, stopping once it has `enough`."""
+        parts = list(self._corners())
+        flops_each = flops / len(parts)
+        if (
+            len(parts) > 1
+            and self.density > 1
+            and _affordable_steps(parts[0], flops_each) < FEW_STEPS
+        ):
+            return self._replace(density=self.density // 2).refined(flops, tolerance, enough)
+        return max(self._refined(part, flops_each, tolerance, enough) for part in parts)
 
-def _refined(
-    kernel: Kernel,
-    rings: tuple[Ring, Ring],
-    wave: Wave,
-    flops: float,
-    tolerance: float,
-    enough: float,
-) -> float:
-    height, width, groups, outputs, inputs = kernel.taps.shape
-    shape = (groups, outputs, *(axis.outputs for axis in kernel.axes))
-    per_position = 4 * outputs * inputs + 4 * FLOPS_PER_PASS * (outputs + inputs)
-    steps = int(flops / (groups * shape[2] * shape[3] * height * width * per_position))
-    steps = min(steps, MOST_STEPS, 2**26 // math.prod(shape))
-    if steps < 2:
-        return 0.0
-    # The noise reaches the other groups, and the modes that cling to a padded edge.
-    start = functional.normalize(noise(kernel.taps.new_empty(shape)), dim=(0, 1, 2, 3))
-    start[wave.group] += 4 * functional.normalize(_output(kernel, rings, wave), dim=(0, 1, 2))
-    operator = Operator(kernel)
-    ritz = lanczos(lambda y: operator(operator.transposed(y)), start, steps, tolerance, enough**2)
-    return operator.witnessed(ritz.vector)
+    def _refined(self, part: Kernel, flops: float, tolerance: float, enough: float) -> float:
+        group = self.wave.group
+        if _affordable_steps(part, flops) < FEW_STEPS:
+            part, group = self._own_group(part), 0
+        if (steps := _affordable_steps(part, flops)) < 2:
+            return 0.0
+        # The noise reaches the other groups, and the modes that cling to a padded edge.
+        output = self._output(part)
+        start = noise(output.expand(part.taps.shape[2], -1, -1, -1))
+        start[group] += 4 * start.norm() * functional.normalize(output, dim=(0, 1, 2))
+        operator = Operator(part)
+        ritz = lanczos(
+            lambda y: operator(operator.transposed(y)), start, steps, tolerance, enough**2
+        )
+        return operator.witnessed(ritz.vector)
 
+    def _own_group(self, part: Kernel) -> Kernel:
+        return replace(part, taps=part.taps[:, :, self.wave.group, None])
 
-def _corners(kernel: Kernel, rings: tuple[Ring, Ring], density: float) -> Iterator[Kernel]:
-    """The convolution with only some of a large map's outputs: their norm is no larger."""
+    def _corners(self) -> Iterator[Kernel]:
+        """The convolution with only some of a large map's outputs: their norm is no larger."""
+        for down, across in itertools.product(*map(self._ends, self.kernel.axes, self.rings)):
+            yield replace(self.kernel, axes=(down, across))
 
-    def ends(axis: Axis, ring: Ring) -> list[Axis]:
-        outputs = 3 + density * axis.degree * axis.spacing
+    def _ends(self, axis: Axis, ring: Ring) -> list[Axis]:
+        outputs = 3 + self.density * axis.degree * axis.spacing
         if axis.mode != "zeros":
-            outputs += density + max(-axis.start, axis.stop - axis.size)
+            outputs += self.density + max(-axis.start, axis.stop - axis.size)
         if ring.closed or outputs >= axis.outputs:
             return [axis]
-        first = replace(axis, outputs=int(outputs))
-        last = replace(first, start=axis.start + (axis.outputs - first.outputs) * axis.stride)
+        first = replace(axis, outputs=outputs)
+        last = replace(first, start=axis.start + (axis.outputs - outputs) * axis.stride)
         return [first] if axis.mode == "zeros" else [first, last]
 
-    for down, across in itertools.product(*map(ends, kernel.axes, rings)):
-        yield replace(kernel, axes=(down, across))
+    def _output(self, part: Kernel) -> Tensor:
+        """The wave as a real output of one group, fading toward any edge."""
+        profiles = []
+        for axis, ring, step in zip(part.axes, self.rings, self.wave.steps, strict=True):
+            places = torch.arange(axis.outputs, dtype=torch.float64, device=part.taps.device)
+            profile = torch.exp(1j * step * (axis.stride // ring.axis.stride) * places)
+            window = torch.sin((places + 1) * (math.pi / (axis.outputs + 1)))
+            profiles.append(profile if ring.closed else profile * window)
+        # Of all its complex multiples, take the one whose real part is largest.
+        square = math.prod(complex(each.square().sum()) for each in (self.wave.channels, *profiles))
+        channels = self.wave.channels[:, None, None] * cmath.exp(-0.5j * cmath.phase(square))
+        plane = torch.outer(*profiles)
+        return channels.real * plane.real - channels.imag * plane.imag
 
 
-def _output(kernel: Kernel, rings: tuple[Ring, Ring], wave: Wave) -> Tensor:
-    """The wave as a real output of one group, fading toward any edge."""
-    profiles = []
-    for axis, ring, step in zip(kernel.axes, rings, wave.steps, strict=True):
-        places = torch.arange(axis.outputs, dtype=torch.float64, device=kernel.taps.device)
-        profile = torch.exp(1j * step * (axis.stride // ring.axis.stride) * places)
-        window = torch.sin((places + 1) * (math.pi / (axis.outputs + 1)))
-        profiles.append(profile if ring.closed else profile * window)
-    # Of all its complex multiples, take the one whose real part is largest.
-    square = math.prod(complex(part.square().sum()) for part in (wave.channels, *profiles))
-    channels = wave.channels * complex(np.exp(-0.5j * np.angle(square)))
-    plane = torch.outer(*profiles)
-    return channels.real[:, None, None] * plane.real - channels.imag[:, None, None] * plane.imag
+def _affordable_steps(kernel: Kernel, flops: float) -> int:
+    height, width, groups, outputs, inputs = kernel.taps.shape
+    positions = groups * math.prod(axis.outputs for axis in kernel.axes)
+    per_tap = 4 * outputs * inputs + 4 * FLOPS_PER_PASS * (outputs + inputs)
+    steps = int(flops / (height * width * (positions * per_tap + FLOPS_PER_TAP)))
+    return min(steps, MOST_STEPS, MOST_ENTRIES // (positions * outputs))
 
 
 def _slices(axis: Axis) -> list[slice]:

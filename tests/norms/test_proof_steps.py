@@ -1,0 +1,107 @@
+"""Each bound alone. `conv_norm` takes the best of them, which could hide a fault in one."""
+
+import math
+from dataclasses import replace
+
+import mpmath
+import pytest
+import torch
+from hypothesis import assume, given, reject, settings
+from hypothesis import strategies as st
+
+from genbound._norms.axis import axes_of
+from genbound._norms.banded import Plan, banded_bound, shortened
+from genbound._norms.geometry import ConvGeometry
+from genbound._norms.gram import factor_below
+from genbound._norms.kernel import Kernel, kernel_of
+from genbound._norms.symbol import Frequencies, Symbol
+from genbound._norms.torus import ring_around, torus_bound
+from genbound._norms.witness import Operator
+from tests.norms.truth import convolutions, exact_norm, same, unrolled
+
+
+def prepared(weight, geometry):
+    """The kernel, and its exact norm in the kernel's own scale."""
+    found = kernel_of(weight, geometry)
+    if not found:
+        reject()
+    return found[0], math.ldexp(exact_norm(weight, geometry), -found[1])
+
+
+@settings(max_examples=150)
+@given(convolutions(widths=(1, 14)), st.sampled_from([2, 3, math.inf]))
+def test_every_torus_bounds_the_norm(case, density):
+    kernel, exact = prepared(*case)
+    rings = tuple(ring_around(axis, density) for axis in kernel.axes)
+    assert exact <= torus_bound(kernel, rings, every_twist=True)[0]
+
+
+@pytest.mark.parametrize("frequency", [0.3, math.pi / 8, 1.0, 3 * math.pi / 8])
+def test_a_peak_between_the_tested_frequencies_is_covered(frequency):
+    steps = frequency * torch.arange(5)
+    weight = torch.stack([steps.cos(), steps.sin(), -steps.sin(), steps.cos()]).view(2, 2, 1, 5)
+    kernel, exact = prepared(weight, ConvGeometry((1, 150)))
+    rings = tuple(ring_around(axis, 2) for axis in kernel.axes)
+    assert rings[1].points == 8
+    assert exact <= torus_bound(kernel, rings, every_twist=False)[0] <= 1.42 * exact
+
+
+@settings(max_examples=60)
+@given(convolutions(heights=(1, 30), widths=(2, 4)))
+def test_the_banded_test_fails_just_below_the_norm_and_passes_just_above(case):
+    kernel, exact = prepared(*case)
+    guess = exact * (1 - 5e-6)  # With the margins below, only the second trial is high enough.
+    upper = banded_bound(Plan(kernel, 1.0), guess, margin=1e-6, upper=math.inf)
+    assert exact <= upper <= exact * (1 + 6e-6)
+
+
+@settings(max_examples=60)
+@given(convolutions(("zeros", "reflect", "replicate"), (1, 1), (45, 60)), st.integers(6, 44))
+def test_a_shortened_axis_bounds_the_long_one(case, length):
+    weight, geometry = case
+    short, factor = shortened(axes_of(geometry, weight.shape[2:])[1], length)
+    if factor < math.inf:
+        smaller = replace(geometry, size=(1, short.size))
+        assert exact_norm(weight, geometry) <= factor * exact_norm(weight, smaller) * (1 + 1e-14)
+
+
+@given(convolutions())
+def test_the_witness_operator_is_the_convolution(case):
+    weight, geometry = case
+    axes = axes_of(geometry, weight.shape[2:])
+    assume(all(axis.live_taps() for axis in axes))
+    taps = weight.double().unflatten(0, (geometry.groups, -1)).permute(3, 4, 0, 1, 2)
+    matrix, operator = unrolled(weight, geometry), Operator(Kernel(taps, axes, mass=0))
+    shape = (*taps.shape[2:4], *(axis.outputs for axis in axes))
+    y = torch.randn(shape, dtype=torch.float64)
+    image = operator(operator.transposed(y))
+    torch.testing.assert_close(image.flatten(), matrix @ (matrix.T @ y.flatten()))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 3, 3), (7, 6, 2, 3), (1, 1, 1, 40)])
+def test_the_symbol_is_within_its_rounding_allowance(shape):
+    kernel, _ = kernel_of(torch.randn(shape, dtype=torch.float64), ConvGeometry((50, 50)))
+    symbol, frequency = Symbol(kernel), Frequencies(torch.tensor([[29, 1001]]), (30, 1002))
+    with mpmath.workdps(40):
+        matrix = mpmath.zeros(*shape[:2])
+        for row, taps in enumerate(kernel.taps[:, :, 0]):
+            for column, tap in enumerate(taps):
+                turns = mpmath.mpf(29 * row) / 30 + mpmath.mpf(1001 * column) / 1002
+                matrix += mpmath.matrix(tap.tolist()) * mpmath.expjpi(2 * turns)
+        matrix = matrix.T if shape[0] > shape[1] else matrix
+        exact = matrix * matrix.H
+        error = mpmath.mnorm(exact - mpmath.matrix(symbol.matrices(0, frequency)[0].tolist()), "f")
+        assert error < symbol.error / 100
+        assert 1 <= float(symbol.ceilings(frequency)) / mpmath.mnorm(exact, "f") < 1 + 1e-6
+
+
+def test_a_failed_or_undefined_factorisation_proves_nothing():
+    matrices = torch.eye(3, dtype=torch.float64).repeat(4, 1, 1)
+    matrices[1, 2, 2], matrices[2, 2, 0], matrices[3, 1, 1] = 2, math.nan, 2 - 1e-12
+    assert factor_below(matrices, 2.0)[1].tolist() == [True, False, False, True]
+
+
+def test_the_twist_makes_a_symmetric_kernel_exact_on_a_small_map():
+    kernel, exact = prepared(torch.ones(1, 1, 3, 3), same(7))
+    rings = tuple(ring_around(axis, math.inf) for axis in kernel.axes)
+    assert exact <= torus_bound(kernel, rings, every_twist=False)[0] <= exact * (1 + 1e-9)
