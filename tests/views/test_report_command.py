@@ -37,6 +37,13 @@ def test_results_from_counts_are_shown_and_opened(cli, tmp_path, command, first)
     assert run.out == f"{genbound.load(tmp_path / 'a.json')}\n"
 
 
+def test_load_gives_a_certificate_its_predictor(tmp_path):
+    records.certificate().save(tmp_path / "certificate.json")
+    for path in (tmp_path, tmp_path / "certificate.json"):
+        assert isinstance(genbound.load(path), genbound.Certificate)
+        assert genbound.load(path).to_dict() == records.certificate().to_dict()
+
+
 def test_one_result_is_redrawn_as_it_was(cli, tmp_path):
     result = records.norms()
     result.save(tmp_path / "a.json")

@@ -131,6 +131,12 @@ def test_certificate():
     assert words(records.certificate(value=0.95, vacuous=True)).startswith("Nothing here beats")
 
 
+def test_an_assumption_is_on_the_screen_once():
+    message = records.IID.message
+    assert words(records.certificate()).count(message) == 1
+    assert words(records.certificate(statement=f"It holds. {message}")).count(message) == 1
+
+
 def test_a_measure_is_never_called_a_bound():
     text = words(records.measures())
     assert "path_norm 1.234e12" in text and "distance: it needs --init." in text

@@ -55,6 +55,11 @@ def nearest(value: float | None, digits: int = 4) -> str:
     return _number(value, digits, ROUND_HALF_EVEN)
 
 
+def term(name: str, value: float | None) -> str:
+    """One of the numbers in a bound. Its name says if it is an upper bound itself."""
+    return upper(value) if name.endswith(("_upper", "_bound")) else nearest(value)
+
+
 def upper_power(log10: float | None, digits: int = 3) -> str:
     """An upper bound given as its logarithm.
 

@@ -42,7 +42,8 @@ class _Screen:
                 self.console.print(self._text(paragraph))
             for warning in page.warnings:
                 self._hanging("Warning:", warning, "bold yellow")
-            assumed = Section(title="Assumed", items=page.assumptions)
+            said = " ".join(remark for section in page.screen for remark in section.remarks)
+            assumed = Section(title="Assumed", items=[a for a in page.assumptions if a not in said])
             for section in filter(None, [*page.screen, assumed]):
                 self._section(section)
         lines = captured.get().replace(_GLUE, " ").splitlines()

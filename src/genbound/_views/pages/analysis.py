@@ -198,7 +198,7 @@ def _classes(record: AnalysisRecord) -> Section:
 
 def _terms(record: AnalysisRecord) -> Table:
     rows = [
-        (name, ", ".join(f"{term} = {numbers.nearest(v)}" for term, v in bound.terms.items()))
+        (name, ", ".join(f"{term} = {numbers.term(term, v)}" for term, v in bound.terms.items()))
         for name, bound in record.bounds.items()
         if bound.terms
     ]

@@ -7,6 +7,12 @@ from genbound._views.pages.sources import sources
 from genbound._views.pages.verdict import against_baseline, promise
 from genbound._views.plots.guarantees import Guarantee, guarantees_plot, parts_plot
 
+_PREDICTORS = {
+    "deterministic": "That is for the deterministic model stored with the certificate.",
+    "stochastic": "That is for a stochastic predictor, which draws new weights for each answer.",
+}
+_PICKS = "The sample error counts every picked row as an error."
+
 
 def certificate_page(record: CertificateRecord) -> Page:
     """The guarantee, what it is of, and how to check it."""
@@ -14,29 +20,33 @@ def certificate_page(record: CertificateRecord) -> Page:
         "Against the error of always guessing the commonest class, and the error measured on "
         + ("test data." if record.test else "the sample.")
     )
-    spent = [(item.purpose, numbers.upper(item.delta)) for item in record.deltas]
-    terms = [(name, numbers.nearest(value)) for name, value in record.terms.items()]
+    spent = [(item.purpose, numbers.nearest(item.delta)) for item in record.deltas]
+    terms = [(name, numbers.term(name, value)) for name, value in record.terms.items()]
     summary = _summary(record)
+    picks = [_PICKS] if record.method == "pick-to-learn" else []
     return Page(
         title=f"Certificate by {record.method}",
         headline=promise(record.value, record.delta, vacuous=record.vacuous),
         tone="weak" if record.vacuous or record.value >= record.baseline_error else "proved",
-        summary=[_beside_verdict(record), record.statement],
+        summary=[_PREDICTORS[record.predictor], _beside_verdict(record)],
         tiles=_tiles(record),
         warnings=[note.message for note in record.warnings if note.code != "above-baseline"],
         screen=[
-            Section(table=summary),
+            Section(remarks=[record.statement]),
+            Section(table=summary, remarks=picks),
             Section(title="The numbers in the bound", pairs=terms),
             Section(title="Chance of failure, item by item", pairs=spent),
         ],
         sections=[
             Section(
                 title="What is proved",
+                intro=record.statement,
                 plots=[
                     *guarantees_plot("bounds", "The certificate", caption, [guarantee(record)]),
                     *parts_plot(record),
                 ],
                 table=summary,
+                remarks=picks,
             ),
             Section(title="The numbers in the bound", pairs=terms),
             Section(
