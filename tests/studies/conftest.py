@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from genbound._studies import study as driver
+
+DATA = '[data]\ntrain = "train.npz"\ntest = "test.npz"\n'
+
+
+def write_data(folder, seed=0):
+    random = np.random.default_rng(seed)
+    for name, n in (("train", 120), ("test", 400)):
+        x = random.normal(size=(n, 6)).astype(np.float32)
+        np.savez(
+            folder / f"{name}.npz", x=x, y=(x[:, :3] + random.normal(0, 0.3, (n, 3))).argmax(1)
+        )
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Write a study file of this text, under a [data] section, beside a little data."""
+    write_data(tmp_path)
+
+    def write(text, data=DATA):
+        path = tmp_path / "study.toml"
+        path.write_bytes(text if isinstance(text, bytes) else (data + text).encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Do runs in this process, which saves starting others, and list the ids of those started."""
+    ids = []
+
+    def run_here(work, tasks, workers):
+        for key, task in tasks.items():
+            ids.append(key)
+            yield key, work(task)
+
+    monkeypatch.setattr(driver, "run_locally", run_here)
+    return ids

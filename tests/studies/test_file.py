@@ -1,0 +1,103 @@
+"""Study files as people save them, and as they get them wrong."""
+
+import pytest
+
+from genbound._studies.plan import make_plan
+from tests.studies.conftest import DATA
+
+CLEAN = DATA + '[grid]\narch = ["mlp:4"]\nlabel_noise = [0.0, 0.5]\nbatch_size = [16]\n'
+
+
+def plan(path, seed=0):
+    return make_plan(path, delta=0.05, trust=False, seed=seed, device="cpu")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        "# Étude\n\n" + CLEAN.replace("\n", "  \n\n\t"),
+        CLEAN.replace("[grid]", "[ Grid ]").replace("[data]", "[DATA]").replace("arch", "Arch"),
+        CLEAN.replace("label_noise", '" Label Noise "').replace("batch_size", "batch-size"),
+        CLEAN.replace("[16]", "16").replace("0.0, 0.5", "0, 5e-1, 0.5"),
+        CLEAN.replace("[grid]", "[[grid]]") + "lr = 0.001\nsamples = 120\nseed = 0\n",
+        CLEAN.replace('"train', '"$HERE/train'),
+    ],
+)
+def test_variants_give_the_same_runs(write, text, tmp_path, monkeypatch):
+    monkeypatch.setenv("HERE", str(tmp_path))
+    expected = plan(write(CLEAN.encode())).tasks
+    assert len(expected) == 2
+    assert plan(write(text.encode())).tasks == expected
+
+
+def test_width_depth_and_several_grids(write):
+    path = write('[[grid]]\nwidth = [3, 5]\ndepth = [1, 3]\n[[grid]]\narch = "linear"\nseed = 2\n')
+    sources = [task.source for task in plan(path, seed=7).tasks.values()]
+    archs = ["mlp:3", "mlp:3,3,3", "mlp:5", "mlp:5,5,5", "linear"]
+    assert [source.recipe.arch for source in sources] == archs
+    assert [source.settings["seed"] for source in sources] == [7, 7, 7, 7, 2]
+    assert len({source.seed for source in sources}) == 5
+
+
+HUNDRED = list(range(1, 101))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[grid]\nepocs = [1]", "in [grid]: Unknown key 'epocs'. Did you mean 'epochs'?"),
+        ("[grid]\nlearning_rate = 0.1", "Did you mean 'lr'?"),
+        ("[gird]\nepochs = 1", "Unknown key 'gird'. Did you mean 'grid'?"),
+        ("lable = 'y'\n[grid]", "in [data]: Unknown key 'lable'. Did you mean 'label'?"),
+        ("[grid]\nlr = 0.1\nLR = 0.2", "'lr' is given twice"),
+        ("[grid]\noptimizer = ['sgd', 'adm']", "Did you mean 'adam'?"),
+        ("[grid]\nregularize = 'spectal'", "Did you mean 'spectral'?"),
+        ("[grid]\narch = 'mpl:4'", "Did you mean 'mlp'?"),
+        ("[grid]\nfeatures = 'gabbor'", "Did you mean 'gabor'?"),
+        ("[grid]\narch = 'cnn'", "cnn needs images"),
+        ("[grid]\narch = 'mlp:4'\nwidth = 8", "width and depth go with arch 'mlp' or 'cnn'"),
+        ("[grid]\nlabel_noise = [0.1, 20]", "not 20. The nearest valid value is 1."),
+        ("[grid]\nsamples = 5000", "The nearest valid value is 120."),
+        ("[grid]\nsamples = 1e2", "[grid] samples must be whole, not 100.0. Did you mean 100?"),
+        ("[grid]\nepochs = true", "epochs must be whole, not True"),
+        ("[grid]\nlr = '0.1'", "Did you mean 0.1, without quotes?"),
+        ("[grid]\nlr = -1", "lr must be a positive number"),
+        ("[grid]\nlr = nan", "lr must be a finite number"),
+        ("[grid]\nlr = 0,1", "numbers have decimal points"),
+        ("[grid]\nseed = []", "[grid] seed is an empty list"),
+        ("[grid]\nwidth = [[4, 4]]", "[grid] width cannot hold a list"),
+        ("[grid]\n[measures]\nonly = ['sharpnes']", "Did you mean 'sharpness'?"),
+        ("[grid]\n[measures]\nextra = 'absent.py:f'", "no such file"),
+        ("", "either a [grid] to train or [checkpoints]"),
+        ("[checkpoints]\nfolder = '.'", "must be a folder of 1 to 100,000 models"),
+        ("[checkpoints]\nfolder = '$NOT_SET/x'", "variable that is not set"),
+        (f"[grid]\nseed = {HUNDRED}\nwidth = {HUNDRED}\ndepth = {HUNDRED}", "1,000,000 runs"),
+        ("[grid]\ndepth = 1000000000", "The nearest valid value is 1000."),
+        ("[grid]\nlr = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("a" + ".a" * 100_000 + " = 1", "nested too deeply"),
+        ("#" * 2**20, "larger than 1 MiB"),
+        (CLEAN.encode("utf-16"), "is not UTF-8 text"),
+        (b"[data]\ntrain = 'train.npz'\n[grid]", "[data] test is missing"),
+        (b"[data]\ntrain = 'test.npz'\ntest = 'test.npz'\n[grid]", "hold the same examples"),
+        (b'[data]\ntrain = "C:\\data\\train.npz"', "single ones around backslashes"),
+    ],
+    ids=lambda value: ascii(value[:30]),
+)
+def test_faults_are_named_before_anything_trains(write, cli, started, tmp_path, text, message):
+    run = cli("study", write(text), "--out", tmp_path / "out")
+    assert (run.status, run.out) == (2, "")
+    assert message in run.err and "study.toml" in run.err
+    assert not started and not (tmp_path / "out").exists()
+
+
+def test_several_faults_are_told_at_once(write, cli, tmp_path):
+    run = cli("study", write("[grid]\nwidth = 0\n[measures]\ndraw = 1"), "--out", tmp_path / "out")
+    assert "width must be" in run.err and "Did you mean 'draws'?" in run.err
+
+
+def test_a_factory_that_does_not_fit_the_data(write, cli, tmp_path):
+    (tmp_path / "net.py").write_text("import torch\ndef f():\n    return torch.nn.Linear(6, 5)\n")
+    run = cli("study", write("[grid]\narch = 'net.py:f'"), "--out", tmp_path / "out")
+    assert run.status == 2 and "has 5 outputs, but the data has 3 classes" in run.err

@@ -1,0 +1,194 @@
+"""Whole studies, with their runs done in this process."""
+
+import csv
+import math
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+from torch import nn
+
+import genbound
+from genbound._studies.bench import Bench
+from genbound._studies.plan import make_plan
+from genbound._studies.store import Store
+from tests.studies.conftest import write_data
+
+QUICK = '[measures]\nonly = ["l2", "log_prod_of_fro"]\n'
+LINEAR = QUICK + '[grid]\narch = "linear"\nepochs = 2\n'
+
+
+def test_the_smallest_study(write, cli, started, tmp_path):
+    path = write('[grid]\narch = ["mlp:32", "mlp:64,64"]\nepochs = [40]\nseed = [0, 1]\n')
+    out = tmp_path / "out"
+    run = cli("study", path, "--out", out)
+    assert run.status == 0 and "not bounds" in run.out
+    table, text = pd.read_parquet(out / "results.parquet"), pd.read_csv(out / "results.csv")
+    assert list(table["arch"]) == ["mlp:32", "mlp:32", "mlp:64,64", "mlp:64,64"]
+    assert list(table["measure.params"]) == [323, 323, 4803, 4803]
+    assert (table["status"] == "done").all() and (table["train_error"] < 0.6).all()
+    assert np.allclose(table["gap"], table["test_error"] - table["train_error"])
+    assert table["measure.l2_dist"].notna().all() and "measure.fro_over_spec_reshaped" not in table
+    assert (table["bound.covering"] >= table["test_error"]).all()
+    numbers = table.select_dtypes("number").astype(float)
+    assert list(text) == list(table)
+    pd.testing.assert_frame_equal(text[list(numbers)].astype(float), numbers)
+
+    stored = genbound.load(out / "study.json")
+    assert stored.axes == ("arch",) and [run.id for run in stored.runs] == started
+    score = next(score for score in stored.scores if score.measure == "l2")
+    assert table["gap"].round(12).is_unique
+    tau = stats.kendalltau(table["measure.l2"], table["gap"]).statistic
+    assert score.kendall_tau.value == pytest.approx(tau)
+
+
+def test_only_new_runs_are_done_and_changed_data_is_never_mixed(write, started, tmp_path):
+    out = tmp_path / "out"
+    first = genbound.study(write(LINEAR + "seed = 1"), out=out)
+    grown = genbound.study(write(LINEAR + "seed = [0, 1]"), out=out)
+    assert grown.runs[1] == first.runs[0]
+    assert genbound.study(tmp_path / "study.toml", out=out) == grown
+    assert started == [grown.runs[1].id, grown.runs[0].id]
+
+    write_data(tmp_path, seed=1)
+    changed = genbound.study(write(LINEAR + "seed = 1"), out=out)
+    assert len(set(started)) == 3 and changed.runs[0].measures != first.runs[0].measures
+    assert "other-runs" in [note.code for note in changed.warnings]
+
+
+def test_all_that_changes_a_result_changes_its_identity(write, tmp_path):
+    def identity(text, code="def f(weights):\n    return 1\n", delta=0.05):
+        (tmp_path / "mine.py").write_text(code)
+        path = write(f'{text}\n[grid]\narch = "linear"')
+        (key,) = make_plan(path, delta=delta, trust=False, seed=0, device="cpu").tasks
+        return key
+
+    own = "[measures]\nextra = 'mine.py:f'"
+    texts = ["", "scale = 2", "mean = [1]", "classes = [2, 1, 0]", "[measures]\nradius = 1", own]
+    keys = [*map(identity, texts), identity("", delta=0.01), identity(own, "def f():\n return 2")]
+    assert len(set(keys)) == len(keys)
+    assert identity("[measures]\nover_n = true") == keys[0]
+
+
+def test_samples_nest_and_both_sets_get_the_label_noise(write):
+    data = make_plan(write(LINEAR), delta=0.05, trust=False, seed=0, device="cpu").bench.data
+    (x, y), (_, clean) = data.draw(100, 0.0, seed=3)
+    (few_x, few_y), (_, noisy) = data.draw(60, 0.6, seed=3)
+    assert (few_x == x[:60]).all() and len(np.unique(x, axis=0)) == 100
+    assert (x[:, :3].argmax(1) == y).mean() > 0.7
+    # A label is drawn afresh from all three classes, so it changes with chance 0.6 × 2/3.
+    assert (few_y != y[:60]).mean() == pytest.approx(0.4, abs=0.2)
+    assert (noisy != clean).mean() == pytest.approx(0.4, abs=0.08)
+    assert (data.draw(100, 0.0, seed=4)[0][0] != x).any()
+
+
+def test_a_diverged_run_is_recorded_and_the_rest_go_on(write, started, tmp_path):
+    path = write(LINEAR + "optimizer = 'sgd'\nlr = [3e38, 1e12, 1e-9]\nweight_decay = 0.1")
+    for _ in range(2):
+        result = genbound.study(path, out=tmp_path / "out")
+    assert [run.status for run in result.runs] == ["failed", "failed", "done"]
+    assert all("diverged" in run.failure for run in result.runs[:2]) and len(started) == 3
+    table = pd.read_parquet(tmp_path / "out/results.parquet")
+    assert list(table["gap"].isna()) == [True, True, False]
+
+
+def test_another_failure_is_tried_again(write, started, tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    path = write(LINEAR)
+    with monkeypatch.context() as patch:
+        patch.setattr(Bench, "_run", exhausted)
+        assert genbound.study(path, out=tmp_path / "out").runs[0].failure.startswith("MemoryError")
+    assert genbound.study(path, out=tmp_path / "out").runs[0].status == "done"
+
+
+def test_ctrl_c_loses_nothing(write, cli, started, tmp_path, monkeypatch):
+    path, out, whole = write(LINEAR + "seed = [0, 1]"), tmp_path / "out", Bench._run
+
+    def interrupted(bench, task):
+        if len(started) == 2:
+            raise KeyboardInterrupt
+        return whole(bench, task)
+
+    monkeypatch.setattr(Bench, "_run", interrupted)
+    run = cli("study", path, "--out", out)
+    assert run.status == 130 and "Finished runs are stored" in run.err
+    assert [file.name for file in out.rglob("*.*")] == [f"{started[0]}.json"]
+    assert cli("study", path, "--out", out).status == 0
+    assert started[1:] == [started[1]] * 2
+
+    (out / "runs" / f"{started[0]}.json").write_text("{")
+    assert "Remove that file" in cli("study", path, "--out", out).err
+
+
+def test_regularisers_early_stopping_and_over_n(write, started, tmp_path):
+    text = "[grid]\narch = 'mlp:8'\nlr = 0.05\nepochs = 60\nstop_loss = 0.8\n"
+    text += "samples = 80\nregularize = ['none', 'spectral']\n" + QUICK
+    raw = genbound.study(write(text), out=tmp_path / "out")
+    scaled = genbound.study(write(text + "over_n = true"), out=tmp_path / "out")
+    assert len(started) == 2 and all(1 < run.epochs_run < 60 for run in raw.runs)
+    before, after = raw.runs[1].measures, scaled.runs[1].measures
+    assert after["l2"] == pytest.approx(math.sqrt(before["l2"] / 80))
+    assert math.exp(after["log_prod_of_fro"]) == pytest.approx(
+        math.sqrt(math.exp(before["log_prod_of_fro"]) / 80)
+    )
+
+
+def test_checkpoints_stand_in_for_a_grid_and_their_names_stay_text(write, started, tmp_path):
+    folder, models = tmp_path / "models", {}
+    (folder / "opt=sgd").mkdir(parents=True)
+    names = ["=1+1 é_lr=0.1,n=5.pt", "opt=sgd/lr=1e-3-n=7.pt", "opt=sgd/lr=1e-3-n=7.init.pt"]
+    for name in names:
+        models[name] = nn.Linear(6, 3)
+        torch.save(models[name].state_dict(), folder / name)
+    (folder / "@cut.pt").write_bytes(b"PK")
+    (folder / "notes.txt").touch()
+    text = "[checkpoints]\nfolder = 'models'\narch = 'linear'\n[measures]\nonly = 'l2_dist'"
+    result = genbound.study(write(text), out=tmp_path / "out")
+
+    odd, cut, plain = result.runs
+    assert odd.settings == {"checkpoint": names[0], "lr": 0.1, "n_setting": 5}
+    assert plain.settings == {"checkpoint": names[1], "opt": "sgd", "lr": 0.001, "n_setting": 7}
+    assert cut.status == "failed" and "@cut.pt" in cut.failure
+    assert "other-files" in [note.code for note in result.warnings]
+    model, init = (nn.utils.parameters_to_vector(models[name].parameters()) for name in names[1:])
+    assert plain.measures["l2_dist"] == pytest.approx((model - init).norm().item())
+    assert odd.measures["l2_dist"] is None
+    test = np.load(tmp_path / "test.npz")
+    wrong = models[names[1]](torch.tensor(test["x"])).argmax(1).numpy() != test["y"]
+    assert plain.test_error == wrong.mean()
+
+    with (tmp_path / "out/results.csv").open(encoding="utf-8") as stream:
+        cells = [row["checkpoint"] for row in csv.DictReader(stream)]
+    assert cells == ["'" + names[0], "'@cut.pt", names[1]]
+    assert pd.read_parquet(tmp_path / "out/results.parquet")["checkpoint"][0] == names[0]
+
+    torch.save(nn.Linear(6, 3).state_dict(), folder / names[0])
+    again = genbound.study(tmp_path / "study.toml", out=tmp_path / "out")
+    assert started[3:] == [again.runs[0].id, cut.id] and again.runs[0].id != odd.id
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"workers": 0}, "workers must be a whole number"),
+        ({"workers": 2, "scheduler": "x"}, "not both"),
+        ({"delta": 1}, "delta must lie"),
+        ({"device": "gpu"}, "Unknown device"),
+    ],
+)
+def test_bad_arguments(write, tmp_path, keywords, message):
+    with pytest.raises(genbound.InputError, match=message):
+        genbound.study(write(LINEAR), out=tmp_path / "out", **keywords)
+
+
+def test_stored_samples_still_open():
+    samples = Path(__file__).parents[1] / "samples"
+    study, store = genbound.load(samples / "study/study.json"), Store(samples / "study")
+    assert store.read(store.ids()) == {run.id: run for run in study.runs}
+    assert [run.status for run in study.runs] == ["done", "done", "failed"] and study.scores
+    assert genbound.load(samples / "measures.json").measures["params"] == 21
