@@ -140,6 +140,7 @@ def certificate(**changes):
             prior_fraction=0.0,
             passes=None,
             epochs=None,
+            buffers=(),
             supplied=None,
             input_shape=(784,),
             classes=tuple("0123456789"),

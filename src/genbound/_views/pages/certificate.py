@@ -131,7 +131,7 @@ def _recipe(record: CertificateRecord) -> Table:
         return ", ".join(map(str, value[:20])) + more
 
     recipe = record.to_dict()["recipe"]
-    rows = [(name, text(value)) for name, value in recipe.items() if value is not None]
+    rows = [(name, text(value)) for name, value in recipe.items() if value not in (None, [])]
     return Table(("Setting", "Value"), "ll", rows)
 
 
