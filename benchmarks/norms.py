@@ -10,6 +10,7 @@ import resource
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import baselines
@@ -56,7 +57,7 @@ def convolutions(model: nn.Module, device: str, fold: bool) -> list[Layer]:
         geometry = ConvGeometry(tuple(inputs[0].shape[2:]), conv.stride, conv.padding * 2)
         layers.append(Layer(name, weight.to(device), geometry))
 
-    for (name, module), (_, following) in zip(modules, modules[1:], strict=False):
+    for (name, module), (_, following) in pairwise(modules):
         if isinstance(module, nn.Conv2d):
             module.register_forward_pre_hook(partial(record, name, following))
     model(torch.zeros(1, 3, 224, 224))

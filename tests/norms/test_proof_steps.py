@@ -92,7 +92,8 @@ def test_the_symbol_is_within_its_rounding_allowance(shape):
         exact = matrix * matrix.H
         error = mpmath.mnorm(exact - mpmath.matrix(symbol.matrices(0, frequency)[0].tolist()), "f")
         assert error < symbol.error / 100
-        assert 1 <= float(symbol.ceilings(frequency)) / mpmath.mnorm(exact, "f") < 1 + 1e-6
+        top = max(mpmath.eighe(exact, eigvals_only=True))
+        assert top <= float(symbol.ceilings(frequency)) <= 1.000001 * mpmath.mnorm(exact, "f")
 
 
 def test_a_failed_or_undefined_factorisation_proves_nothing():

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from genbound._base.errors import InputError
@@ -66,8 +67,8 @@ class Axis:
 
     def reads(self) -> Indices:
         """The input that each output (row) reads with each tap (column); −1 for zero."""
-        outputs, taps = np.ogrid[: self.outputs, : self.taps]
-        return self.sources()[outputs * self.stride + taps * self.dilation]
+        windows = sliding_window_view(self.sources(), self.reach + 1)
+        return windows[:: self.stride, :: self.dilation]
 
     def copies(self) -> int:
         """The most positions at which one input stands."""

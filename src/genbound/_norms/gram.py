@@ -16,7 +16,7 @@ PLAIN_EIGENSOLVER_ROWS = 64
 
 def batch_entries(device: torch.device) -> int:
     """How many numbers to work on at once: a cache's worth on a CPU, and plenty on a GPU."""
-    return 2**17 if device.type == "cpu" else 2**24
+    return 2**19 if device.type == "cpu" else 2**24
 
 
 def gram(rows: Tensor, out: Tensor | None = None) -> Tensor:

@@ -62,4 +62,8 @@ def lanczos(
                 break
         vector = image / beside[-1]
     mixture = torch.from_numpy(vectors[:, -1].copy()).to(basis)
-    return Ritz(values, vectors[0] ** 2, (mixture @ basis[: len(mixture)]).view(start.shape))
+    return Ritz(
+        values.astype(np.float64),
+        vectors[0] ** 2,
+        (mixture @ basis[: len(mixture)]).view(start.shape),
+    )

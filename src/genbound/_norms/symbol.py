@@ -30,8 +30,9 @@ def polyphase(taps: Tensor, axes: tuple[Axis, Axis]) -> Tensor:
     if down == across == 1:
         return taps
     spare = (0, -taps.shape[1] % across, 0, -taps.shape[0] % down)
-    split = functional.pad(taps, (0,) * 6 + spare).unflatten(1, (-1, across))
-    return split.unflatten(0, (-1, down)).permute(0, 2, 4, 5, 1, 3, 6).flatten(4)
+    split = torch.unflatten(functional.pad(taps, (0,) * 6 + spare), 1, (-1, across))
+    split = torch.unflatten(split, 0, (-1, down))
+    return split.permute(0, 2, 4, 5, 1, 3, 6).flatten(4)
 
 
 def angles(frequencies: Frequencies, taps: Tensor) -> Tensor:
@@ -39,7 +40,9 @@ def angles(frequencies: Frequencies, taps: Tensor) -> Tensor:
     (first, second), (down, across) = frequencies.numerators.T, frequencies.periods
     rows, columns = (torch.arange(size, device=taps.device) for size in taps.shape[:2])
     turns = torch.outer(first * across, rows)[:, :, None] + (second * down).outer(columns)[:, None]
-    return (turns.flatten(1) % (down * across)).double() * (2 * math.pi / (down * across))
+    return torch.remainder(turns.flatten(1), down * across).double() * (
+        2 * math.pi / (down * across)
+    )
 
 
 class Symbol:
@@ -59,7 +62,7 @@ class Symbol:
 
         nodes = math.prod(self._periods)
         self.error = 16 * math.sqrt(nodes) * slack(nodes + max(outputs, inputs)) * kernel.mass**2
-        self._ceiling_error = 4 * nodes * slack(self.size**2 + 2 * nodes) * kernel.mass**4
+        self._squares_error = 8 * nodes * slack(self.size**2 + 2 * nodes) * kernel.mass**4
 
     def matrices(self, group: int, frequencies: Frequencies) -> Tensor:
         """One group's Gram matrices."""
@@ -70,21 +73,23 @@ class Symbol:
         return entries.view(-1, self.size, self.size)
 
     def ceilings(self, frequencies: Frequencies) -> Tensor:
-        """Bounds on the Gram matrices' Frobenius norms, for each group and frequency."""
+        """Cheap bounds on the Gram matrices' eigenvalues, for each group and frequency.
+
+        No one of n numbers lies more than √(n − 1) standard deviations above their mean, and the
+        trace and the Frobenius norm give both.
+        """
         nodes = math.prod(self._periods)
         width = max(nodes, self.groups * min(nodes, self.size**2))
         rows = max(64, batch_entries(self.taps.device) // width)
+        traces = self._real[:, :, :: self.size + 1].sum(2)
         parts = []
-        for start in range(0, len(frequencies.numerators), rows):
-            even, odd = self._weights(frequencies.at(slice(start, start + rows)))
-            if nodes < self.size**2:
-                real, imaginary = self._overlaps
-                parts.append((even @ real * even).sum(2) + (odd @ imaginary * odd).sum(2))
-            else:
-                parts.append(
-                    _squared_norms(even, self._real) + _squared_norms(odd, self._imaginary)
-                )
-        return (torch.cat(parts, 1) + self._ceiling_error).sqrt()
+        for numerators in frequencies.numerators.split(rows):
+            even, odd = self._weights(Frequencies(numerators, frequencies.periods))
+            mean = traces @ even.T / self.size
+            squares = self._squared_norms(even, odd) + self._squares_error
+            variance = squares / self.size - mean.square()
+            parts.append(mean + (variance * (self.size - 1)).sqrt() + self.error)
+        return torch.cat(parts, 1)
 
     def output_vector(self, group: int, frequency: Frequencies, eigenvector: Tensor) -> Tensor:
         """The output channels of the plane wave that an eigenvector of a Gram matrix stands for."""
@@ -95,9 +100,9 @@ class Symbol:
         return torch.exp(1j * angles(frequency, self.taps))[0] @ images
 
     def responses(self, group: int, frequencies: Frequencies, output: Tensor) -> Tensor:
-        """The transposed convolution's gains on plane waves with these output channels."""
+        """The transposed convolution's squared gains on plane waves with these output channels."""
         images = _times(self.taps[:, :, group].mT, output)
-        return (torch.exp(-1j * angles(frequencies, self.taps)) @ images).norm(dim=1)
+        return (torch.exp(-1j * angles(frequencies, self.taps)) @ images).abs().square().sum(1)
 
     def _samples(self) -> tuple[Tensor, Tensor]:
         """The Gram matrices' real and imaginary parts, flat, at one of each two opposite nodes."""
@@ -127,6 +132,15 @@ class Symbol:
             part.sub_(mixed).sub_(mirrored)
         return real.flatten(2).transpose(0, 1), imaginary.flatten(2).transpose(0, 1)
 
+    def _squared_norms(self, even: Tensor, odd: Tensor) -> Tensor:
+        """The Gram matrices' squared Frobenius norms, without forming them unless they are tiny."""
+        if math.prod(self._periods) < self.size**2:
+            real, imaginary = self._overlaps
+            return (even @ real * even).sum(2) + (odd @ imaginary * odd).sum(2)
+        real = torch.einsum("fs,gse->gfe", even, self._real)
+        imaginary = torch.einsum("fs,gse->gfe", odd, self._imaginary)
+        return (real.square() + imaginary.square()).sum(2)
+
     @cached_property
     def _overlaps(self) -> tuple[Tensor, Tensor]:
         return self._real @ self._real.mT, self._imaginary @ self._imaginary.mT
@@ -146,10 +160,6 @@ def _dirichlet(numerators: Tensor, period: int, nodes: int) -> Tensor:
     centred = torch.arange(-(nodes // 2), nodes // 2 + 1, device=numerators.device)
     offsets = (numerators[:, None] * nodes - centred * period + turn // 2) % turn - turn // 2
     return (offsets.double() / period).sinc() / (offsets.double() / turn).sinc()
-
-
-def _squared_norms(weights: Tensor, samples: Tensor) -> Tensor:
-    return torch.einsum("fs,gse->gfe", weights, samples).square().sum(2)
 
 
 def _times(taps: Tensor, vector: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -102,14 +103,15 @@ def _grid(rings: tuple[Ring, Ring], twists: tuple[int, int], device: torch.devic
 
 
 def _search(symbol: Symbol, grid: Frequencies, ceilings: Tensor) -> Search:
+    def matrices(group: int, rows: Tensor) -> Tensor:
+        return symbol.matrices(group, grid.at(rows))
+
     search = Search(symbol.size, ceilings.device)
     highest = ceilings.amax(1).tolist()
     for group in sorted(range(symbol.groups), key=highest.__getitem__, reverse=True):
         if highest[group] <= search.level:
             break
-        search.clear(
-            group, ceilings[group], lambda rows, group=group: symbol.matrices(group, grid.at(rows))
-        )
+        search.clear(group, ceilings[group], partial(matrices, group))
     return search
 
 

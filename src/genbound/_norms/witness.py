@@ -58,7 +58,7 @@ class Operator:
         y = x.new_zeros(*self._kernel.taps.shape[2:4], down * across)
         for tap, (rows, columns) in self._taps:
             y.baddbmm_(tap, x[:, :, rows, columns].flatten(2))
-        return y.unflatten(2, (down, across))
+        return y.view(*y.shape[:2], down, across)
 
     def transposed(self, y: Tensor) -> Tensor:
         x = y.new_zeros(len(y), self._kernel.taps.shape[4], *self._extent)
@@ -116,7 +116,9 @@ class Witness(NamedTuple):
         # The noise reaches the other groups, and the modes that cling to a padded edge.
         output = self._output(part)
         start = noise(output.expand(part.taps.shape[2], -1, -1, -1))
-        start[group] += 4 * start.norm() * functional.normalize(output, dim=(0, 1, 2))
+        start[group] += (
+            4 * start.norm() * functional.normalize(output.flatten(), dim=0).view_as(output)
+        )
         operator = Operator(part)
         ritz = lanczos(
             lambda y: operator(operator.transposed(y)), start, steps, tolerance, enough**2
