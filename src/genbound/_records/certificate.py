@@ -1,4 +1,4 @@
-"""What `certify` stores in `certificate.json`, and what `verify` answers."""
+"""What `certify` stores in `certificate.json`."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -42,9 +42,12 @@ class Recipe:
     seed: int
     tries: int
     prior_fraction: float
+    epochs: int | None
     passes: int | None
     supplied: Literal["prior", "init"] | None
     """Whether the starting weights came from the user, and as what."""
+    buffers: tuple[str, ...]
+    """Those of the user's module that a fresh initialisation leaves as they were."""
     input_shape: tuple[int, ...]
     classes: tuple[str, ...]
     columns: tuple[str, ...] | None
@@ -90,23 +93,3 @@ class CertificateRecord(Stored):
     """Of the decoded values and labels, in row order."""
     files_sha256: dict[str, str]
     """Of each file beside `certificate.json`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Verification(Stored):
-    """What `verify` found. It is true only if the certificate was recomputed and holds."""
-
-    kind: ClassVar[str] = "verification"
-    format: ClassVar[int] = 1
-
-    genbound_version: str
-    status: Literal["verified", "failed", "incomplete"]
-    reason: str | None
-    """Why it failed, or why the value could not be recomputed."""
-    value: float | None
-    """The recomputed bound."""
-    checked: tuple[str, ...]
-    unchecked: tuple[Note, ...]
-
-    def __bool__(self) -> bool:
-        return self.status == "verified"

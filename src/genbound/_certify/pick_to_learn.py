@@ -1,0 +1,182 @@
+"""`pick-to-learn`: learn from the worst rows until few others are wrong (Paccagnan et al. 2023)."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from genbound._analysis.evaluation import margins
+from genbound._base.errors import blame
+from genbound._base.files import write_file
+from genbound._base.progress import track
+from genbound._certify import names
+from genbound._certify.counting import count, in_batches, shortfall
+from genbound._certify.evidence import Evidence, ForgedError, Method
+from genbound._certify.learners import Learner, learner_for
+from genbound._certify.task import Task
+from genbound._records.certificate import Spent
+from genbound._records.note import Note
+from genbound.theory import pick_to_learn_bound
+
+_STOP_RATIO = 1.3
+_NEAR_TIE = 1e-4
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The most picks of each step, and the step counts at which a run may stop."""
+
+    sizes: list[int]
+    stops: list[int]
+
+
+def _plan(learner: Learner) -> _Plan:
+    sizes: list[int] = []
+    stops, total, last = [], 0, 0
+    while total < learner.most:
+        sizes.append(min(max(learner.least_step, total // learner.growth), learner.most - total))
+        total += sizes[-1]
+        if total >= max(4, last * _STOP_RATIO) or total == learner.most:
+            stops.append(len(sizes))
+            last = total
+    return _Plan(sizes, stops)
+
+
+class _Run:
+    """A learner, and the rows that it has not been given yet."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.learner = task, learner_for(task)
+        self.plan = _plan(self.learner)
+        self.rest = torch.ones_like(task.y, dtype=torch.bool)
+        self.positions = task.positions(task.split[-1])
+        self.hashes = task.stored.hashes[self.positions.numpy()]
+        self.steps: list[list[int]] = []
+
+    def take(self, rows: list[int]) -> None:
+        self.steps.append(rows)
+        if rows:
+            self.rest[rows] = False
+            self.learner.learn(torch.tensor(rows, device=self.task.device))
+
+    def wrong(self, scores: Tensor) -> list[int]:
+        """The errors among the rest, the lowest margin first. Content breaks ties, not position."""
+        y = self.task.y
+        rows = ((shortfall(scores, y) >= 0) & self.rest).nonzero()[:, 0]
+        margin, found = margins(scores[rows], y[rows]).cpu().numpy(), rows.cpu().numpy()
+        order = np.lexsort((y[rows].cpu().numpy(), self.hashes[found], margin))
+        return list(found[order].tolist())
+
+    def recorded(self) -> Iterator[list[int]]:
+        """The stored steps, as indices among the certifying rows."""
+        index = {position: i for i, position in enumerate(self.positions.tolist())}
+        with blame(f"{names.PICKS} is damaged, or names a row that does not certify"):
+            steps = [
+                [index[row] for row in step] for step in json.loads(self.task.files[names.PICKS])
+            ]
+        picks = [row for step in steps for row in step]
+        too_large = any(
+            len(step) > size for step, size in zip(steps, self.plan.sizes, strict=False)
+        )
+        if len(steps) not in self.plan.stops or too_large or len(set(picks)) < len(picks):
+            raise ForgedError(f"{names.PICKS} does not follow the plan of steps and stops.")
+        return track(steps, "Replaying")
+
+
+def _fit(task: Task) -> None:
+    run, checkpoint = _Run(task), task.checkpoint("picks.json")
+    identity = _identity(task)
+    best = (len(task.y) + 1, 0)  # The least of picks plus errors left at a stop, and that stop.
+    if checkpoint is not None and checkpoint.is_file():
+        with blame(f"Cannot resume from {checkpoint}; remove it to start afresh"):
+            saved = json.loads(checkpoint.read_bytes())
+            if saved["identity"] == identity:
+                best = tuple(saved["best"])
+                for rows in saved["steps"]:
+                    run.take(rows)
+    wrong = run.wrong(run.learner.scores())
+    for size in track(run.plan.sizes[len(run.steps) :], "Picking"):
+        picked = sum(map(len, run.steps))
+        if picked >= best[0]:
+            break
+        run.take(wrong[:size])
+        if wrong:
+            wrong = run.wrong(run.learner.scores())
+        if len(run.steps) in run.plan.stops:
+            best = min(best, (picked + len(run.steps[-1]) + len(wrong), len(run.steps)))
+            if checkpoint is not None:
+                state = {"identity": identity, "best": best, "steps": run.steps}
+                write_file(checkpoint, json.dumps(state))
+    steps = [run.positions[rows].tolist() for rows in run.steps[: best[1]]]
+    task.files[names.PICKS] = json.dumps(steps).encode()
+
+
+def _identity(task: Task) -> str:
+    digest = hashlib.sha256(repr(task.recipe).encode())
+    for part in (
+        task.stored.hashes.tobytes(),
+        task.stored.y.numpy().tobytes(),
+        *task.files.values(),
+    ):
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _assess(task: Task) -> Evidence:
+    run, n = _Run(task), len(task.y)
+    for rows in run.recorded():
+        run.take(rows)
+    network = run.learner.network()
+    shortfalls = shortfall(in_batches(network, task.x, task.device), task.y)
+    left = count(shortfalls[run.rest], "errors_left", task.stated)
+    picks, stops = n - int(run.rest.sum()), len(run.plan.stops)
+    return Evidence(
+        value=pick_to_learn_bound(picks + left, n, task.delta / stops),
+        n=n,
+        empirical_error=(picks + left) / n,
+        terms={"picks": picks, "errors_left": left, "stops": stops},
+        deltas=(Spent(f"the pick-to-learn bound, shared by {stops} stops", task.delta),),
+        network=network,
+    )
+
+
+def _replay(task: Task) -> tuple[Note, ...]:
+    """Pick again. Where rounding may have reordered rows, follow the record and say so."""
+    run, followed = _Run(task), 0
+    for number, rows in enumerate(run.recorded()):
+        scores, size = run.learner.scores(), run.plan.sizes[number]
+        if rows != run.wrong(scores)[:size]:
+            if not _within_rounding(run, scores, rows, size):
+                raise ForgedError(
+                    f"Step {number + 1} of {names.PICKS} did not pick the worst rows."
+                )
+            followed += 1
+        run.take(rows)
+    message = f"Which of two rows with all but equal margins came first, in {followed} steps."
+    return (Note("near-ties", message),) if followed else ()
+
+
+def _within_rounding(run: _Run, scores: Tensor, rows: list[int], size: int) -> bool:
+    margin = margins(scores, run.task.y)
+    slack = _NEAR_TIE * float(scores.abs().max())
+    others = run.rest.clone()
+    others[rows] = False
+    # Each pick is no better than the next, and the last no better than any row passed over.
+    passed_over = margin[others].min().clamp(max=0)
+    chain = torch.cat([margin[rows], passed_over[None]])
+    none_missed = len(rows) == size or bool(passed_over >= -slack)
+    return slack > 0 and none_missed and bool((chain.diff() >= -slack).all())
+
+
+PICK_TO_LEARN = Method(
+    fit=_fit,
+    assess=_assess,
+    replay=_replay,
+    subject="the model in model.onnx, which was learned from picked rows alone; its sample error "
+    "counts every pick as wrong",
+    checked=("every pick, by running the learner again", "the errors left among the other rows"),
+)

@@ -1,0 +1,107 @@
+"""`genbound certify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from genbound._cli import options
+from genbound._cli.output import check_outputs, check_require, emit, gate
+
+_METHOD, _MODEL = "Method", "Model"
+
+
+def command(
+    train: Annotated[Path, Option(help="The data to learn from and to certify on.")],
+    out: Annotated[Path, Option(help="The certificate's folder. A killed run resumes from it.")],
+    method: Annotated[
+        str | None,
+        Option(
+            help="holdout, pac-bayes, single-draw, compression, pick-to-learn or recursive.",
+            rich_help_panel=_METHOD,
+        ),
+    ] = None,
+    prior_fraction: Annotated[
+        float, Option(help="The share of rows that train a prior.", rich_help_panel=_METHOD)
+    ] = 0.0,
+    epochs: Annotated[
+        int | None, Option(help="Epochs in each spell of training.", rich_help_panel=_METHOD)
+    ] = None,
+    passes: Annotated[
+        int | None, Option(help="Monte Carlo passes over the rows.", rich_help_panel=_METHOD)
+    ] = None,
+    tries: Annotated[
+        int, Option(help="Pay for keeping the best of so many runs.", rich_help_panel=_METHOD)
+    ] = 1,
+    arch: Annotated[
+        str | None,
+        Option(
+            help="linear, mlp, mlp:600,600, cnn, file.py:factory, or kernel for pick-to-learn.",
+            rich_help_panel=_MODEL,
+        ),
+    ] = None,
+    features: Annotated[
+        str | None,
+        Option(help="Fixed features: gabor, scattering, random or none.", rich_help_panel=_MODEL),
+    ] = None,
+    no_bias: options.NoBias = False,
+    prior: Annotated[
+        Path | None,
+        Option(help="A model to start from, which never saw the data.", rich_help_panel=_MODEL),
+    ] = None,
+    near: Annotated[
+        Path | None,
+        Option(help="A trained model to certify a neighbour of.", rich_help_panel=_MODEL),
+    ] = None,
+    init: options.Init = None,
+    trust: options.Trust = False,
+    test: Annotated[
+        Path | None, Option(help="Data to measure on. It never enters the certificate.")
+    ] = None,
+    label: options.Label = None,
+    classes: options.Classes = None,
+    layout: options.Layout = None,
+    scale: options.Scale = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    delta: options.Delta = 0.05,
+    seed: options.Seed = 0,
+    device: options.Device = "cpu",
+    require: options.Require = None,
+    json: options.Json = None,
+    html: options.Html = None,
+    latex: options.Latex = None,
+) -> None:
+    """Train a model together with a small, true bound on its error."""
+    check_require(require)
+    check_outputs(json, html, latex, inputs=[train, test, prior, near, init])
+    from genbound._certify.certify import certify
+
+    certificate = certify(
+        train=train,
+        out=out,
+        method=method,
+        prior_fraction=prior_fraction,
+        epochs=epochs,
+        passes=passes,
+        tries=tries,
+        arch=arch,
+        features=features,
+        no_bias=no_bias,
+        prior=prior,
+        near=near,
+        init=init,
+        trust=trust,
+        test=test,
+        label=label,
+        classes=classes,
+        layout=layout,
+        scale=scale,
+        mean=mean,
+        std=std,
+        delta=delta,
+        seed=seed,
+        device=device,
+    )
+    emit(certificate, json=json, html=html, latex=latex)
+    gate(certificate.value, require)

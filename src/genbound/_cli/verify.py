@@ -1,0 +1,44 @@
+"""`genbound verify`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from genbound._base.files import write_file
+from genbound._cli import options
+from genbound._cli.output import check_outputs, check_require, gate
+
+_STATUS = {"failed": 1, "incomplete": 3}
+
+
+def command(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The folder that certify wrote.")],
+    train: Annotated[Path, Option(help="The data that was certified on.")],
+    arch: Annotated[
+        str | None, Option(help="file.py:factory, if the architecture was the user's own.")
+    ] = None,
+    label: options.Label = None,
+    layout: options.Layout = None,
+    device: options.Device = "cpu",
+    require: options.Require = None,
+    json: options.Json = None,
+) -> None:
+    """Recompute a certificate from its folder and the data, trusting no number in it."""
+    check_require(require)
+    check_outputs(json, inputs=[train, folder / "certificate.json"])
+    from genbound._certify.verify import verify
+    from genbound._records.stored import json_text
+    from genbound._views.text import printable
+
+    result = verify(folder, train, arch=arch, label=label, layout=layout, device=device)
+    if json == "-":
+        sys.stdout.write(json_text(result.to_dict()))
+    else:
+        print("\n".join(map(printable, str(result).splitlines())))
+        if json is not None:
+            write_file(json, json_text(result.to_dict()))
+    if not result:
+        raise Exit(_STATUS[result.status])
+    gate(result.value, require)
