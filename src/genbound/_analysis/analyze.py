@@ -22,9 +22,8 @@ from genbound._records.note import Note
 from genbound._records.profile import Profile
 from genbound._results.report import Report
 from genbound._views.text import printable
-from genbound.theory import NotApplicable, binomial_upper, holdout_bound
+from genbound.theory import NotApplicable, binomial_upper, holdout_bound, log10_spectral_complexity
 from genbound.theory._registry import BOUNDS, best_bound
-from genbound.theory._walk import log_spectral_complexity
 
 _IID = Note("iid", "The examples are independent draws from the data that the model will meet.")
 _ARCHITECTURE = Note("fixed-architecture", "The architecture was chosen without the training data.")
@@ -188,10 +187,9 @@ def _per_class(held: Evaluation, labels: Sequence[str], delta: float) -> tuple[C
 
 def _margins(profile: Profile) -> Margins:
     with np.errstate(divide="ignore", invalid="ignore"):
-        norms, distances = np.log([(x.spectral, x.row_distance) for x in profile.norms]).T
-        complexity = log_spectral_complexity(profile.graph, norms, distances) / math.log(10)
+        complexity = log10_spectral_complexity(profile)
         spread = np.log10(np.linalg.norm(profile.input_norms) / len(profile.margins))
-    logs = [float(x) if abs(x) < 1e20 else None for x in (complexity, complexity + spread)]
+    logs = [float(x) if math.isfinite(x) else None for x in (complexity, complexity + spread)]
     quantiles = np.quantile(profile.margins, np.linspace(0, 1, _QUANTILES))
     return Margins(tuple(quantiles.tolist()), *logs)
 

@@ -136,7 +136,7 @@ def open_subject(
         for name, data in given.items()
         if data is not None
     ]
-    source = read_model(model, parse_shape(input_shape) or _possible_shapes(samples[0]), options)
+    source = read_model(model, parse_shape(input_shape) or possible_shapes(samples[0]), options)
     check_shape(source, input_shape)
     if source.preprocesses and not preprocessing.is_identity:
         raise InputError(
@@ -230,7 +230,7 @@ def check_shape(model: Model, input_shape: str | Sequence[int] | None) -> None:
             )
 
 
-def _possible_shapes(sample: Sample) -> list[Shape]:
+def possible_shapes(sample: Sample) -> list[Shape]:
     """What a model that records no input shape may take for this data, the likeliest first."""
     stored, natural, size = sample.shape or (1,), sample.natural_shape, math.prod(sample.shape)
     shapes = [natural, stored] if sample.layout else [stored, natural]

@@ -1,5 +1,6 @@
 """A progress bar for long work."""
 
+import multiprocessing
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -10,4 +11,5 @@ T = TypeVar("T")
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Yield `items`. After a second, show a bar on standard error if that is a terminal."""
-    yield from tqdm(items, description, total, delay=1, leave=False, disable=None)
+    worker = multiprocessing.parent_process() is not None
+    yield from tqdm(items, description, total, delay=1, leave=False, disable=worker or None)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import typer
 
 from genbound._base.errors import InputError
+from genbound._views.text import printable
 
 _COMMANDS = "demo analyze norms vc holdout certify verify train measures study report"
 
@@ -33,5 +34,5 @@ def main() -> None:
     try:
         app()
     except InputError as error:
-        print(f"genbound: {error}", file=sys.stderr)
+        print(f"genbound: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

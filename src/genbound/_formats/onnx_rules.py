@@ -349,6 +349,11 @@ _GROUPS: dict[str, Rule] = {
     "Pow": lambda b, c: b.function(
         c.x, partial(torch.pow, exponent=c.number("exponent", 1, 1)), "Pow"
     ),
+    "Greater": lambda b, c: b.function(
+        c.x, partial(torch.gt, other=c.number("limit", None, 1)), "Greater"
+    ),
+    "Where": lambda b, c: b.choose(*c.inputs),
+    "ArrayFeatureExtractor": lambda b, c: _take(b, c.x, {-1: c.inputs[1].flatten()}),
     "Scaler": _scaler,
     "LinearClassifier": _linear_classifier,
     "Normalizer LpNormalization": _normalizer,

@@ -21,6 +21,11 @@ from genbound._network.ops import NoRuleError, Shape
 
 _WEIGHTS = (".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin", ".npz")
 _PICKLES = (".pkl", ".pickle", ".joblib")
+SUFFIXES = (".onnx", ".skops", *_WEIGHTS, ".pt2", *_PICKLES)
+# Every fitted MLPClassifier keeps one of these, which hold arrays and nothing else.
+_MLP_STATE = [
+    f"sklearn.neural_network._stochastic_optimizers.{x}Optimizer" for x in ("Adam", "SGD")
+]
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,7 @@ def read_model(source: Any, shapes: Sequence[Shape], options: Options) -> Model:
     path = existing(source)
     if not path.is_file():
         raise InputError(f"{path} is not a file. Name the model's file.")
-    suffixes = (".onnx", ".skops", *_WEIGHTS, ".pt2", *_PICKLES)
-    suffix = check_choice(f"model file type in {path.name}:", path.suffix.lower(), suffixes)
+    suffix = check_choice(f"model file type in {path.name}:", path.suffix.lower(), SUFFIXES)
     if suffix == ".onnx":
         from genbound._formats.onnx_reader import read_onnx
 
@@ -66,8 +70,9 @@ def _load(path: Path, suffix: str, trust: bool) -> Any:
         if suffix == ".skops":
             import skops.io
 
-            if unknown := skops.io.get_untrusted_types(file=path):
-                _require_trust(path, trust, f"built of {', '.join(unknown[:4])}")
+            unknown = skops.io.get_untrusted_types(file=path)
+            if foreign := [name for name in unknown if name not in _MLP_STATE]:
+                _require_trust(path, trust, f"built of {', '.join(foreign[:4])}")
             return skops.io.load(path, trusted=unknown)
         if suffix in _PICKLES:
             import joblib

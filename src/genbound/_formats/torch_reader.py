@@ -23,7 +23,9 @@ from genbound._network.network import Network, Node
 from genbound._network.ops import NoRuleError, Shape
 
 _PREFIX = "module."
-_WEIGHT_SUFFIX = re.compile(r"\.(parametrizations\.weight\.\w+|weight(_orig|_[gv])?|running_mean)$")
+_WEIGHT_SUFFIX = re.compile(
+    r"\.(parametrizations\.weight\.\w+|weight(_orig|_mask|_[gv])?|running_mean)$"
+)
 _FIRST_ONLY = {"type_as", "view_as", "reshape_as", "expand_as"}
 _SHAPE_ONLY = {"zeros_like", "ones_like", "new_zeros", "new_ones"}
 _COMMON_NAMES = {
@@ -177,10 +179,19 @@ def _export(module: nn.Module, shape: Shape, rows: int) -> tuple[torch.export.Ex
                 _quiet(),
                 torch.autocast(like.device.type, enabled=False),
             ):
-                return torch.export.export(_Scores(module), (example,), strict=False), count
+                scores = _Scores(_unscripted(module, example))
+                return torch.export.export(scores, (example,), strict=False), count
         except Exception as error:
             errors.append(error)
     raise NoRuleError(f"torch.export could not capture the model: {summary(errors[-1])}")
+
+
+def _unscripted(module: nn.Module, example: Tensor) -> nn.Module:
+    if not isinstance(module, torch.jit.ScriptModule):
+        return module
+    from torch._export.converter import TS2EPConverter
+
+    return TS2EPConverter(module, (example,)).convert().module()
 
 
 @contextmanager

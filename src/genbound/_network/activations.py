@@ -53,9 +53,6 @@ GELU = {
     form: Activation(partial(functional.gelu, approximate=form), 1.13) for form in ("none", "tanh")
 }
 
-GATED = (SILU, MISH, HARDSWISH, *GELU.values())
-"""Activations of the form x·g(x), which exporters spell out as a product."""
-
 
 def leaky_relu(slope: float) -> Activation:
     """x above zero and slope·x below."""
@@ -92,3 +89,7 @@ def clip(low: float | None, high: float | None) -> Activation:
 def hard_sigmoid(slope: float, level: float) -> Activation:
     """slope·x + level, held between 0 and 1."""
     return Activation(lambda x: (slope * x + level).clamp(0, 1), abs(slope) * SLACK, kinks=2)
+
+
+SPELT_OUT = (SILU, MISH, HARDSWISH, *GELU.values(), softplus())
+"""Activations that exporters spell out in several operations."""

@@ -59,7 +59,7 @@ def no_rule(problems: Sequence[tuple[str, str]]) -> NoRuleError:
 
 
 def _runner(nodes: Sequence[Node]) -> Callable[[Tensor], Tensor]:
-    return lambda x: evaluate(nodes, x.reshape(len(x), *nodes[0].shape))
+    return lambda x: evaluate(nodes, x.reshape(x.shape[0], *nodes[0].shape))
 
 
 def _logits(node: Node) -> Node:

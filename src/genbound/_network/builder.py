@@ -27,6 +27,9 @@ from genbound._norms.geometry import ConvGeometry
 
 Operand = Node | Tensor | float
 
+_GRID = torch.linspace(-14, 14, 4001).sinh()
+_LONGEST_SPELLING = 16
+
 
 @dataclass
 class Builder:
@@ -60,7 +63,9 @@ class Builder:
     def constant(self, value: Operand) -> Tensor:
         """A weight, in the graph's precision."""
         if isinstance(value, Node):
-            raise NoRuleError("a product of activations has no global Lipschitz constant")
+            raise NoRuleError(
+                "a product of activations, as in attention, has no Lipschitz constant"
+            )
         return torch.as_tensor(value, dtype=self.dtype, device=self.device)
 
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
@@ -245,27 +250,34 @@ class Builder:
         """An elementwise function with no Lipschitz constant on record."""
         return self.apply(Opaque(function, what, elementwise=True), x)
 
+    def choose(self, condition: Operand, first: Operand, second: Operand) -> Node:
+        """`torch.where`, which has a rule only if it spells a known activation."""
+        op = Opaque(lambda c, a, b: torch.where(c.bool(), a, b), "Where", elementwise=True)
+        return self._recognised(self.apply(op, condition, first, second))
+
     def _broadcast(self, x: Node, shape: Shape) -> Node:
         if math.prod(shape) == x.size:
             return self.reshape(x, shape)
         return self.apply(Mixing(lambda z: z.expand(shape)), x)
 
-    def _recognised(self, product: Node) -> Node:
-        """`product` as a multiple of a gated activation of one of its factors, if it is one."""
-        for root in dict.fromkeys(
-            [*product.inputs, *(x for y in product.inputs for x in y.inputs)]
-        ):
-            nodes = ancestry(product, root)
-            if nodes[0] is not root or not all(_is_scalar(node.op) for node in nodes[1:]):
+    def _recognised(self, node: Node) -> Node:
+        """`node` as a multiple of a known activation of an earlier node, if that is what it is."""
+        earlier = [node]
+        for later in earlier:
+            if _is_scalar(later.op) and len(earlier) < _LONGEST_SPELLING:
+                earlier.extend(x for x in later.inputs if x not in earlier)
+        grid = self.constant(_GRID)
+        for root in earlier[1:]:
+            nodes = ancestry(node, root)
+            if nodes[0] is not root or not all(_is_scalar(x.op) for x in nodes[1:]):
                 continue
-            grid = torch.linspace(-12, 12, 193, dtype=self.dtype, device=self.device)
             values = evaluate(nodes, grid.reshape(-1, *[1] * len(root.shape))).detach().flatten()
-            gain = round(float(values[-1]) / 12, 5)
-            for known in activations.GATED:
+            gain = round(float(values[-1] / grid[-1]), 5)
+            for known in activations.SPELT_OUT:
                 if torch.allclose(values, gain * known(grid), rtol=1e-6, atol=1e-6):
                     y = self.apply(known, root)
                     return y if gain == 1 else self.diagonal(y, gain)
-        return product
+        return node
 
 
 def _is_scalar(op: Op) -> bool:

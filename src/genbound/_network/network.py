@@ -88,11 +88,11 @@ class Network:
         """A batch as it reaches the first node."""
         for stage in self.stages:
             x = stage.function(x)
-        return x.reshape(len(x), *self.nodes[0].shape)
+        return x.reshape(x.shape[0], *self.nodes[0].shape)
 
     def logits(self, entered: Tensor) -> Tensor:
         """The logits of a batch that has passed `enter`."""
-        return evaluate(self.nodes, entered).reshape(len(entered), -1)
+        return evaluate(self.nodes, entered).reshape(entered.shape[0], -1)
 
     @property
     def layers(self) -> tuple[Affine, ...]:

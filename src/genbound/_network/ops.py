@@ -64,7 +64,7 @@ class Reshape(Op):
     shape: Shape
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        return inputs[0].reshape(len(inputs[0]), *self.shape)
+        return inputs[0].reshape(inputs[0].shape[0], *self.shape)
 
     def describe(self, step: Step, input_shape: Shape) -> Step:
         return step
@@ -113,6 +113,7 @@ class MaxPool(Mapped):
         return replace(
             step,
             lipschitz=root if root.is_integer() else root * SLACK,
+            window=self.window,
             sign_tests=step.size * self.window * (self.window - 1) // 2,
         )
 
