@@ -80,16 +80,14 @@ def torus_bound(kernel: Kernel, rings: tuple[Ring, Ring], every_twist: bool) -> 
     together = Frequencies(torch.cat([grid.numerators for grid in grids]), grids[0].periods)
     ceilings = symbol.ceilings(together).split([len(grid.numerators) for grid in grids], 1)
     order = sorted(range(len(grids)), key=lambda index: float(ceilings[index].max()))
-    searches = [
-        (_search(symbol, grids[i], ceilings[i]), grids[i]) for i in order[: 4 if every_twist else 1]
-    ]
+    tried = order if every_twist else order[:1]
+    searches = [(_search(symbol, grids[index], ceilings[index]), grids[index]) for index in tried]
 
     level = min(search.level for search, _ in searches)
     upper = math.sqrt(proven_level(level, symbol.size, symbol.size, symbol.error))
+    upper *= rings[0].factor * rings[1].factor * (1 + slack(0))
     search, grid = max(searches, key=lambda pair: pair[0].level)
-    return upper * rings[0].factor * rings[1].factor * (1 + slack(0)), _wave(
-        symbol, rings, grid, search
-    )
+    return upper, _wave(symbol, rings, grid, search)
 
 
 def _grid(rings: tuple[Ring, Ring], twists: tuple[int, int], device: torch.device) -> Frequencies:
