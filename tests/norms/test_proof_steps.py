@@ -65,6 +65,19 @@ def test_a_shortened_axis_bounds_the_long_one(case, length):
         assert exact_norm(weight, geometry) <= factor * exact_norm(weight, smaller) * (1 + 1e-14)
 
 
+def test_the_factor_for_shortening_is_nearly_attained():
+    weight, geometry = torch.tensor([1.0, 0, 1]).view(1, 1, 1, 3), ConvGeometry((1, 200))
+    short, factor = shortened(axes_of(geometry, (1, 3))[1], 20)
+    ratio = exact_norm(weight, geometry) / exact_norm(weight, ConvGeometry((1, short.size)))
+    assert 1.01 < ratio <= factor < 1.02
+
+
+def test_blocks_are_as_deep_as_the_kernel_reaches():
+    kernel, exact = prepared(torch.rand(2, 64, 4, 1), ConvGeometry((9, 1)))
+    upper = banded_bound(Plan(kernel, 1.0), exact * (1 - 5e-6), margin=1e-6, upper=math.inf)
+    assert exact <= upper <= exact * (1 + 6e-6)
+
+
 @given(convolutions())
 def test_the_witness_operator_is_the_convolution(case):
     weight, geometry = case
