@@ -18,7 +18,7 @@ LN10 = math.log(10)
 CURVE_POINTS = 31
 FIXED_STEPS = Note(
     "fixed-steps",
-    "Activations, their slopes and pooling were not fitted to the sample.",
+    "Activations, pooling and feature selection were not fitted to the sample.",
 )
 REFERENCE = Note(
     "independent-reference",
