@@ -6,6 +6,47 @@ from typing import TYPE_CHECKING, Any
 from genbound._base.errors import InputError
 from genbound._base.version import __version__
 
+if TYPE_CHECKING:
+    from genbound import theory
+    from genbound._analysis.analyze import analyze
+    from genbound._analysis.operator_norms import operator_norms
+    from genbound._certify.certificate import Certificate
+    from genbound._certify.certify import certify
+    from genbound._certify.verify import verify
+    from genbound._load import load
+    from genbound._measures.measures import measures
+    from genbound._network.normalize import Normalize
+    from genbound._results.norms import Norms
+    from genbound._results.report import Report
+    from genbound._studies.study import study
+    from genbound._training.bound_loss import BoundLoss
+    from genbound._training.penalty import SpectralPenalty
+    from genbound._training.projection import SpectralProjection
+    from genbound._training.tracker import Tracker
+    from genbound._training.train import train
+
+__all__ = [
+    "BoundLoss",
+    "Certificate",
+    "InputError",
+    "Normalize",
+    "Norms",
+    "Report",
+    "SpectralPenalty",
+    "SpectralProjection",
+    "Tracker",
+    "__version__",
+    "analyze",
+    "certify",
+    "load",
+    "measures",
+    "operator_norms",
+    "study",
+    "theory",
+    "train",
+    "verify",
+]
+
 # Each name is imported on first use, so that the command starts without loading torch.
 _HOMES = {
     "BoundLoss": "_training.bound_loss",
@@ -33,3 +74,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'genbound' has no attribute {name!r}")
     return getattr(import_module(f"genbound.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

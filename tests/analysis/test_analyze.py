@@ -147,6 +147,8 @@ def test_an_initialisation_that_has_seen_the_data():
     near[0].weight.data *= 0.5
     assert "suspicious-init" in codes(genbound.analyze(model, data, init=near))
     near[0].weight.data = torch.tensor([[0.0, 1], [0, -1]])
+    assert "own 2." in genbound.analyze(model, data, init=near).warnings[0].message
+    near[2].weight.data *= 0.5
     assert "suspicious-init" not in codes(genbound.analyze(model, data, init=near))
     with pytest.raises(InputError, match="--init has 1 layers"):
         genbound.analyze(model, data, init=nn.Linear(2, 2, False))

@@ -84,3 +84,10 @@ def test_help_loads_nothing_heavy():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     assert not {"torch", "numpy", "pandas", "pydantic", "matplotlib"} & set(loaded.stdout.split())
+
+
+def test_the_common_flags_go_with_any_command(cli):
+    plain = cli("vc", 4, 2)
+    assert plain.status == 0
+    assert cli("vc", 4, 2, "--seed", 3, "--device", "cpu") == plain
+    assert cli("--version").out == f"{genbound.__version__}\n"

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections import OrderedDict
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -17,9 +18,7 @@ from tests.models.examples import Net, finished
 
 
 def mlp(*widths):
-    layers = [
-        x for a, b in zip(widths, widths[1:], strict=False) for x in (nn.Linear(a, b), nn.ReLU())
-    ]
+    layers = [x for a, b in pairwise(widths) for x in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -272,3 +271,16 @@ def test_trusted_files(file, tmp_path, data):
         genbound.analyze(path, data)
     loaded, expected = genbound.analyze(path, data, trust=True), genbound.analyze(model, data)
     assert (loaded.train, loaded.lipschitz_upper) == (expected.train, expected.lipschitz_upper)
+
+
+def test_saturated_sigmoids_tie_on_held_out_data():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Sigmoid())
+    model[0].weight.data, model[0].bias.data = 5 * torch.eye(3), torch.full((3,), 30.0)
+    y = torch.arange(30) % 3
+    assert genbound.analyze(model, holdout=(torch.eye(3)[y], y)).holdout.errors == 30
+
+
+def test_a_learned_number_inside_the_normalisation_is_no_preprocessing(data):
+    gain = nn.Parameter(torch.tensor(0.37))
+    front = Net(lambda m, x: x - m.gain * x.norm(dim=1, keepdim=True), gain=gain)
+    assert not genbound.analyze(finished((5,), front, genbound.Normalize())[0], data).bounds

@@ -153,3 +153,10 @@ def test_nesting_past_the_limit(path):
     path.write_bytes(model(nodes, [1, 8]).SerializeToString())
     with pytest.raises(InputError, match="16 deep"):
         check(path)
+
+
+@pytest.mark.parametrize(("picks", "fixed"), [([1, 3, 5], True), ([0, 1, 6], False)])
+def test_a_stored_choice_of_features_may_have_been_learned(picks, fixed, path):
+    nodes = [node("Gather", "x picks", "some", axis=1), node("MatMul", "some w", "y")]
+    onnx.save(model(nodes, ["n", 8], picks=picks, w=V[:3]), path)
+    assert bool(genbound.analyze(path, (X, Y)).bounds) == fixed

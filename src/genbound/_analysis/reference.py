@@ -61,10 +61,14 @@ def check_unseen(
     right = float((margins(initial, y) > 0).double().mean())
     chance = float(y.bincount().max()) / len(y)
     fits = right > chance + max((1 - chance) / 2, 2 / math.sqrt(len(y)))
-    if not fits and moved >= 0.05 * size:
+    frozen = [a.name for a, b in pairs if a.weight.any() and torch.equal(a.weight, b.weight)]
+    if fits:
+        sign = f"is right on {right:.0%} of examples"
+    elif frozen:
+        sign = f"has the trained model's own {', '.join(frozen[:4])}"
+    elif moved < 0.05 * size:
+        sign = "is within 5 % of the trained weights"
+    else:
         return ()
-    sign = (
-        f"is right on {right:.0%} of examples" if fits else "is within 5 % of the trained weights"
-    )
     message = f"--init {sign}. If it has seen the training data, the bounds that use it are false."
     return (Note("suspicious-init", message),)

@@ -61,7 +61,7 @@ class Subject:
 
     def evaluate(self, examples: Examples) -> Evaluation:
         """One pass over a sample, by the graph if there is one and otherwise by the source."""
-        if self.network is None or (examples is self.holdout and self._coarse):
+        if self.network is None or (examples is self.holdout and self._rounds_to_ties):
             judge = source_judge(self.model, examples.classes, self.threshold)
             largest = 16 * math.prod(examples.input_shape)
         else:
@@ -71,9 +71,10 @@ class Subject:
         return evaluate(examples, judge, batch_rows(largest, self.device))
 
     @property
-    def _coarse(self) -> bool:
-        """Whether the model rounds so much that only it can say which examples it gets wrong."""
-        return torch.finfo(self.model.precision).bits < 32
+    def _rounds_to_ties(self) -> bool:
+        """Whether the model may tie where its graph does not, as two saturated sigmoids do."""
+        squashes = self.network is not None and self.network.ending is not None
+        return squashes or torch.finfo(self.model.precision).bits < 32
 
     @cached_property
     def trained_on(self) -> Evaluation:

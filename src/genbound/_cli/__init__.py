@@ -1,32 +1,76 @@
 """The `genbound` command. Each subcommand is one thin file that imports its work lazily."""
 
+import inspect
 import sys
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
 from genbound._base.errors import InputError
+from genbound._base.version import __version__
+from genbound._cli import (
+    analyze,
+    certify,
+    demo,
+    holdout,
+    measures,
+    norms,
+    report,
+    study,
+    train,
+    vc,
+    verify,
+)
 from genbound._views.text import printable
 
-_COMMANDS = "demo analyze norms vc holdout certify verify train measures study report"
-
 app = typer.Typer(
-    help="Provable bounds on the error of a trained classifier.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 
 
+def _with_common_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a script pass --delta, --seed and --device to any command, needed there or not."""
+    own = inspect.signature(command)
+    unused = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[str | None, typer.Option(hidden=True)],
+        )
+        for name in ("delta", "seed", "device")
+        if name not in own.parameters
+    ]
+
+    def run(**flags: Any) -> None:
+        command(**{name: flags[name] for name in own.parameters})
+
+    signature = own.replace(parameters=[*own.parameters.values(), *unused])
+    vars(run)["__signature__"], run.__doc__ = signature, command.__doc__
+    run.__annotations__ = {x.name: x.annotation for x in signature.parameters.values()}
+    return run
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
-    pass
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Provable bounds on the error of a trained classifier."""
 
 
-for _name in _COMMANDS.split():
-    if find_spec(f"genbound._cli.{_name}"):
-        app.command(_name)(import_module(f"genbound._cli.{_name}").command)
+for _module in (demo, analyze, norms, vc, holdout, certify, verify, train, measures, study, report):
+    app.command(_module.__name__.rpartition(".")[2])(_with_common_flags(_module.command))
 
 
 def main() -> None:

@@ -65,4 +65,4 @@ def command(
         device=device,
     )
     emit(report, json=json, html=html, latex=latex)
-    gate(report.verdict and report.verdict.value, require)
+    gate(report.verdict.value if report.verdict else None, require)

@@ -104,7 +104,7 @@ def _max_pool(b: Builder, c: Call) -> Node:
     kernel, ceil_mode = c.get("kernel_shape"), bool(c.get("ceil_mode"))
     stride, dilation, padding = _window(c, kernel)
     pool = functional.max_pool1d if len(kernel) == 1 else functional.max_pool2d
-    crop = (..., *map(slice, c.shapes[0][2:]))
+    crop = (slice(None), *map(slice, c.shapes[0][1:]))
 
     def function(x: Tensor) -> Tensor:
         padded = functional.pad(x, _flat(padding), value=-math.inf) if any(_flat(padding)) else x
@@ -122,7 +122,7 @@ def _average_pool(b: Builder, c: Call) -> Node:
     if max(dilation) > 1:
         raise NoRuleError("there is no rule for a dilated average")
     pool = functional.avg_pool1d if len(kernel) == 1 else functional.avg_pool2d
-    crop = (..., *map(slice, c.shapes[0][2:]))
+    crop = (slice(None), *map(slice, c.shapes[0][1:]))
 
     def average(x: Tensor) -> Tensor:
         return pool(functional.pad(x, _flat(padding)), kernel, stride, 0, bool(c.get("ceil_mode")))[
@@ -153,7 +153,9 @@ def _reduce(
 
 
 def _take(b: Builder, x: Node, picks: dict[int, Tensor]) -> Node:
-    """The entries of `x` at the given indices along each of some axes."""
+    """The entries of `x` at evenly spaced indices along each of some axes."""
+    if any(indices.diff(n=2).any() for indices in picks.values()):
+        raise NoRuleError("a stored choice of entries may have been fitted to the sample")
 
     def function(z: Tensor) -> Tensor:
         for axis, indices in picks.items():

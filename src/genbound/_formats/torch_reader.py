@@ -263,7 +263,7 @@ def _call(
     builder.parameter = () if source is None else (source,)
     try:
         if target is operator.getitem:
-            return args[0][args[1]]
+            return target(*args)
         names = target._schema.arguments
         arguments = {x.name: kwargs.get(x.name, x.default_value) for x in names}
         arguments.update(zip(arguments, args, strict=False))

@@ -176,7 +176,7 @@ class Conv(Affine):
 
     def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         result = self.geometry.apply(x.flatten(0, 1), self.weight, bias)
-        return result.unflatten(0, x.shape[:2])
+        return result.reshape(*x.shape[:2], *result.shape[1:])
 
     def _taps(self) -> list[NDArray[np.int64]]:
         g = self.geometry

@@ -14,13 +14,14 @@ from genbound._network.network import Network, Node, Stage, ancestry, evaluate, 
 from genbound._network.ops import Concat, NoRuleError, Opaque, Reshape, Shape
 from genbound._records.note import Note
 
+_LARGEST_EPSILON = 1e-3
 _NORMALIZED = Note(
     "input-normalization",
     "Each example is first normalised by itself, in a way fixed without the sample. Input norms "
     "and the Lipschitz bound are those after that step.",
 )
 _DROPPED = Note(
-    "dropped-softmax", "The final softmax or sigmoid was dropped: margins are of logits."
+    "dropped-softmax", "The final softmax or sigmoid was dropped: margins and norms are of logits."
 )
 
 
@@ -94,21 +95,29 @@ def _is_complement(node: Node) -> bool:
 
 
 def _normalizes(stage: Sequence[Node]) -> bool:
-    """Whether these nodes hold no weight and give an example and its double the same output.
-
-    One number added to or multiplied with a statistic of the example, as an ε is, is no weight.
-    """
-    layers = [node for node in stage if isinstance(node.op, Affine)]
-    for node in layers:
+    """Whether these nodes hold no weight and give an example and its double the same output."""
+    layers = {node: node.op for node in stage if isinstance(node.op, Affine)}
+    for node, layer in layers.items():
         statistic = node.size < stage[0].size and any(
             isinstance(x.op, Opaque) for x in ancestry(node)
         )
-        if not (isinstance(node.op, Diagonal) and node.op.weight.numel() == 1 and statistic):
+        if not (statistic and _is_convention(layer)):
             return False
     x = 1e3 * torch.rand(2, *stage[0].shape, generator=torch.Generator().manual_seed(0))
-    if layers and isinstance(layers[0].op, Affine):
-        x = x.to(layers[0].op.weight.device)
+    for layer in layers.values():
+        x = x.to(layer.weight.device)
     return torch.allclose(evaluate(stage, x), evaluate(stage, 2 * x), rtol=1e-2, atol=1e-4)
+
+
+def _is_convention(layer: Affine) -> bool:
+    """Whether a layer only adds an ε, or multiplies by a count n, by 1/n or by n/(n − 1)."""
+    if not isinstance(layer, Diagonal) or layer.weight.numel() != 1:
+        return False
+    if layer.bias is not None:
+        return layer.shift_only and 0 <= layer.bias.item() <= _LARGEST_EPSILON
+    gain = layer.weight.detach().double()
+    counts = torch.stack([gain, 1 / gain, gain / (gain - 1)])
+    return bool(((counts.round() >= 1) & ((counts / counts.round() - 1).abs() < 1e-6)).any())
 
 
 def _named(nodes: Sequence[Node]) -> list[Node]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,12 @@ from torch.nn import functional
 
 from genbound._network.ops import MaxPool, Pad
 
-_NUMPY_MODES = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
+_NUMPY_MODES: dict[str, Literal["constant", "wrap", "reflect", "edge"]] = {
+    "zeros": "constant",
+    "circular": "wrap",
+    "reflect": "reflect",
+    "replicate": "edge",
+}
 
 
 def taps(
@@ -23,13 +29,9 @@ def taps(
     mode: str = "zeros",
 ) -> NDArray[np.int64]:
     """Along one axis, the input that each tap of each window reads, or −1 for a padded zero."""
-    line = np.arange(size)
-    if mode == "zeros":
-        padded = np.pad(line, padding, constant_values=-1)
-    else:
-        padded = np.pad(line, padding, _NUMPY_MODES[mode])  # type: ignore[call-overload]
+    padded = np.pad(np.arange(1, size + 1), padding, _NUMPY_MODES[mode]) - 1
     starts = np.arange(0, len(padded) - dilation * (kernel - 1), stride)
-    return padded[starts[:, None] + dilation * np.arange(kernel)]
+    return np.asarray(padded[starts[:, None] + dilation * np.arange(kernel)])
 
 
 def overlap(table: NDArray[np.int64]) -> int:

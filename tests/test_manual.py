@@ -1,0 +1,42 @@
+"""The manual's examples run as written: each page's blocks in order, in an empty folder."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+BLOCK = re.compile(r'^```(python|sh)(?: title="([^"]+)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
+
+
+def blocks(page):
+    """Python everywhere, and in a walk-through also its commands and the files that it saves."""
+    found = BLOCK.findall((ROOT / page).read_text(encoding="utf-8"))
+    return [block for block in found if block[0] == "python" or "walkthroughs" in page]
+
+
+PAGES = ["README.md", *(x.relative_to(ROOT).as_posix() for x in sorted(ROOT.glob("docs/**/*.md")))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_examples_run(page, tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    scripts, names = {}, {"__name__": "__main__"}
+    for language, file, code in blocks(page):
+        if file:
+            scripts[file] = code
+            Path(file).write_text(code, encoding="utf-8")
+        elif language == "python":
+            exec(compile(code, page, "exec"), names)
+        else:
+            for line in code.replace("\\\n", " ").splitlines():
+                program, *arguments = shlex.split(line, comments=True)
+                if program == "python":
+                    exec(compile(scripts[arguments[0]], page, "exec"), {"__name__": "__main__"})
+                else:
+                    assert program == "genbound"
+                    run = cli(*arguments)
+                    expected = re.search(r"# exit status (\d)", line)
+                    assert run.status == (int(expected[1]) if expected else 0), run.out + run.err

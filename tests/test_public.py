@@ -1,0 +1,32 @@
+"""The public surface. Once released, a name or flag may be added here but never taken away."""
+
+import inspect
+from pathlib import Path
+
+import pytest
+
+import genbound
+from genbound import _cli
+
+NAMES = """
+    BoundLoss Certificate InputError Normalize Norms Report SpectralPenalty SpectralProjection
+    Tracker __version__ analyze certify load measures operator_norms study theory train verify
+"""
+OUTPUT_ONLY = {"json", "html", "latex", "require"}
+
+
+def test_the_public_names_exist_and_are_in_the_manual():
+    assert sorted(genbound.__all__) == NAMES.split()
+    page = (Path(__file__).resolve().parents[1] / "docs/api.md").read_text(encoding="utf-8")
+    for name in set(genbound.__all__) - {"__version__"}:
+        assert getattr(genbound, name).__doc__
+        assert f"::: genbound.{name}\n" in page
+
+
+@pytest.mark.parametrize(
+    "command", ["analyze", "norms", "certify", "verify", "train", "measures", "study"]
+)
+def test_each_flag_is_a_keyword_of_the_same_name(command):
+    function = getattr(genbound, "operator_norms" if command == "norms" else command)
+    flags = inspect.signature(getattr(_cli, command).command).parameters
+    assert set(flags) - OUTPUT_ONLY <= set(inspect.signature(function).parameters)
