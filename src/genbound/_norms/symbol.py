@@ -40,9 +40,8 @@ def angles(frequencies: Frequencies, taps: Tensor) -> Tensor:
     (first, second), (down, across) = frequencies.numerators.T, frequencies.periods
     rows, columns = (torch.arange(size, device=taps.device) for size in taps.shape[:2])
     turns = torch.outer(first * across, rows)[:, :, None] + (second * down).outer(columns)[:, None]
-    return torch.remainder(turns.flatten(1), down * across).double() * (
-        2 * math.pi / (down * across)
-    )
+    period = down * across
+    return torch.remainder(turns.flatten(1), period).double() * (2 * math.pi / period)
 
 
 class Symbol:
@@ -106,10 +105,8 @@ class Symbol:
 
     def _samples(self) -> tuple[Tensor, Tensor]:
         """The Gram matrices' real and imaginary parts, flat, at one of each two opposite nodes."""
-        ranges = (
-            torch.arange(-(p // 2), p // 2 + 1, device=self.taps.device) for p in self._periods
-        )
-        nodes = torch.cartesian_prod(*ranges)
+        centred = (torch.arange(period) - period // 2 for period in self._periods)
+        nodes = torch.cartesian_prod(*centred).to(self.taps.device)
         nodes = nodes[len(nodes) // 2 + 1 :]
         real = self.taps.new_empty(1 + len(nodes), self.groups, self.size, self.size)
         imaginary = torch.empty_like(real[1:])

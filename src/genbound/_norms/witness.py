@@ -36,16 +36,11 @@ class Operator:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         self._extent = tuple(axis.stop - axis.start for axis in kernel.axes)
-        rows, columns = (_slices(axis) for axis in kernel.axes)
-        self._taps = list(
-            zip(kernel.taps.flatten(0, 1), itertools.product(rows, columns), strict=True)
-        )
-        self._sources = [
-            torch.from_numpy(np.unique(axis.sources(), return_inverse=True)[1]).to(
-                kernel.taps.device
-            )
-            for axis in kernel.axes
-        ]
+        windows = itertools.product(*map(_slices, kernel.axes))
+        self._taps = list(zip(kernel.taps.flatten(0, 1), windows, strict=True))
+        # Only the inputs that are read take part, so they are numbered afresh.
+        ranks = (np.unique(axis.sources(), return_inverse=True)[1] for axis in kernel.axes)
+        self._sources = [torch.from_numpy(rank).to(kernel.taps.device) for rank in ranks]
 
     def __call__(self, x: Tensor) -> Tensor:
         for dim, axis, sources in zip((2, 3), self._kernel.axes, self._sources, strict=True):
@@ -99,11 +94,8 @@ class Witness(NamedTuple):
         """What Lanczos reaches from the wave, stopping once it has `enough`."""
         parts = list(self._corners())
         flops_each = flops / len(parts)
-        if (
-            len(parts) > 1
-            and self.density > 1
-            and _affordable_steps(parts[0], flops_each) < FEW_STEPS
-        ):
+        too_dear = _affordable_steps(parts[0], flops_each) < FEW_STEPS
+        if too_dear and len(parts) > 1 and self.density > 1:  # Edge modes fit in small corners.
             return self._replace(density=self.density // 2).refined(flops, tolerance, enough)
         return max(self._refined(part, flops_each, tolerance, enough) for part in parts)
 
@@ -116,13 +108,14 @@ class Witness(NamedTuple):
         # The noise reaches the other groups, and the modes that cling to a padded edge.
         output = self._output(part)
         start = noise(output.expand(part.taps.shape[2], -1, -1, -1))
-        start[group] += (
-            4 * start.norm() * functional.normalize(output.flatten(), dim=0).view_as(output)
-        )
+        direction = functional.normalize(output.flatten(), dim=0).view_as(output)
+        start[group] += 4 * start.norm() * direction
         operator = Operator(part)
-        ritz = lanczos(
-            lambda y: operator(operator.transposed(y)), start, steps, tolerance, enough**2
-        )
+
+        def square(y: Tensor) -> Tensor:
+            return operator(operator.transposed(y))
+
+        ritz = lanczos(square, start, steps, tolerance, enough**2)
         return operator.witnessed(ritz.vector)
 
     def _own_group(self, part: Kernel) -> Kernel:
@@ -169,7 +162,5 @@ def _affordable_steps(kernel: Kernel, flops: float) -> int:
 def _slices(axis: Axis) -> list[slice]:
     """The positions that each tap reads, counted from the axis's start."""
     length = (axis.outputs - 1) * axis.stride + 1
-    return [
-        slice(first, first + length, axis.stride)
-        for first in range(0, axis.reach + 1, axis.dilation)
-    ]
+    firsts = range(0, axis.reach + 1, axis.dilation)
+    return [slice(first, first + length, axis.stride) for first in firsts]
