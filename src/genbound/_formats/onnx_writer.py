@@ -12,12 +12,13 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from genbound._base.errors import blame
 from genbound._base.version import __version__
 
 PREPROCESSED = "genbound_preprocessed"
+_SCALED = "genbound_standardized"
 
 
 class Declared(Protocol):
@@ -40,23 +41,27 @@ def to_onnx(
     preprocessing: Declared | None = None,
     classes: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
+    fixed: int = 0,
 ) -> bytes:
     """`module` in eval mode as ONNX, from `input` (float32, any batch size) to `logits`.
 
     BatchNorm stays unfolded and weights keep their names, so that a model and its initialisation
     give the same graph. Unless it is the identity, `preprocessing` becomes the first three nodes,
-    Mul, Sub and Div, which end in the tensor `PREPROCESSED`. Readers take those as fixed in
-    advance: whatever was fitted to the sample belongs in `module`.
+    Mul, Sub and Div, which end in the tensor `PREPROCESSED`. Readers take all before that tensor
+    as fixed in advance: whatever was fitted to the sample belongs in `module`. If the first `fixed`
+    parts of a sequential module are features that no data has touched, the tensor comes after them.
     """
-    model = _export(module, tuple(input_shape))
+    model = _export(module, tuple(input_shape), fixed)
     metadata: dict[str, Any] = {}
+    if fixed:
+        metadata["genbound.preprocessing"] = {"scale": 1.0, "mean": [0.0], "std": [1.0]}
     if preprocessing is not None and not preprocessing.is_identity:
         values = {
             "scale": preprocessing.scale,
             "mean": preprocessing.mean,
             "std": preprocessing.std,
         }
-        _prepend(model.graph, values, tuple(input_shape))
+        _prepend(model.graph, values, tuple(input_shape), _SCALED if fixed else PREPROCESSED)
         metadata["genbound.preprocessing"] = values
     if classes is not None:
         metadata["genbound.classes"] = list(classes)
@@ -67,16 +72,34 @@ def to_onnx(
     return model.SerializeToString()
 
 
-def _export(module: nn.Module, input_shape: tuple[int, ...]) -> onnx.ModelProto:
+class _Tapped(nn.Module):
+    """A sequence that also gives what its first parts computed, so that the tensor gets a name."""
+
+    def __init__(self, module: nn.Module, fixed: int) -> None:
+        super().__init__()
+        self._fixed = fixed
+        for name, part in module.named_children():
+            self.add_module(name, part)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        values = [x]
+        for part in self.children():
+            values.append(part(values[-1]))
+        return values[-1], values[self._fixed]
+
+
+def _export(module: nn.Module, input_shape: tuple[int, ...], fixed: int) -> onnx.ModelProto:
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
     from onnxscript import optimizer
 
     with blame("Cannot write the model as ONNX"), _quiet():
         program = torch.onnx.export(
-            copy.deepcopy(module).to("cpu", torch.float32).eval(),
+            copy.deepcopy(_Tapped(module, fixed) if fixed else module)
+            .to("cpu", torch.float32)
+            .eval(),
             (torch.zeros(2, *input_shape),),
             input_names=["input"],
-            output_names=["logits"],
+            output_names=["logits", PREPROCESSED] if fixed else ["logits"],
             dynamic_shapes=({0: "batch"},),
             opset_version=18,
             optimize=False,  # The optimiser folds BatchNorm and merges equal weights.
@@ -95,19 +118,23 @@ def _export(module: nn.Module, input_shape: tuple[int, ...]) -> onnx.ModelProto:
         ClearMetadataAndDocStringPass()(program.model)  # Stack traces, with this machine's paths.
         model: onnx.ModelProto = program.model_proto
     graph = model.graph
+    if fixed:
+        graph.value_info.append(graph.output.pop())
     for value in (*graph.input, *graph.output, *graph.value_info):
         del value.metadata_props[:]
     return model
 
 
-def _prepend(graph: onnx.GraphProto, values: dict[str, Any], input_shape: tuple[int, ...]) -> None:
+def _prepend(
+    graph: onnx.GraphProto, values: dict[str, Any], input_shape: tuple[int, ...], last: str
+) -> None:
     source = graph.input[0].name
     for node in graph.node:
-        node.input[:] = [PREPROCESSED if name == source else name for name in node.input]
+        node.input[:] = [last if name == source else name for name in node.input]
     stages = (
         ("Mul", "scale", "genbound_scaled"),
         ("Sub", "mean", "genbound_centred"),
-        ("Div", "std", PREPROCESSED),
+        ("Div", "std", last),
     )
     for index, (operation, key, output) in enumerate(stages):
         constant = np.asarray(values[key], np.float32).squeeze()

@@ -94,14 +94,12 @@ class LiveNetwork:
             return layer.weight.abs().max()
         noise = self._noise[i] = self._noise[i].to(layer.weight.device)
         vector = self._vectors.get(i, noise).to(noise.device)
-        fixed = replace(layer, weight=layer.weight.detach())
         for _ in range(iterations if i in self._vectors else _FIRST_ITERATIONS):
+            norm, turned = _power_step(layer, vector)
             # The stir keeps every direction alive. Without it the vector dies on a zero weight, or
             # settles in one group of a grouped convolution and never sees another overtake it.
-            vector = _unit(_unit(_gram(fixed, vector).nan_to_num(0, 0, 0)) + _STIR * noise)
+            vector = turned.nan_to_num(0, 0, 0).add_(noise, alpha=_STIR)
         self._vectors[i] = vector
-        image = layer.weight @ vector if isinstance(layer, Dense) else layer.linear(vector)
-        norm: Tensor = torch.linalg.vector_norm(image)
         return norm
 
 
@@ -123,14 +121,17 @@ def _probe_shape(layer: Affine) -> tuple[int, ...]:
     return layer.input_shape[-1:] if isinstance(layer, Dense) else (1, *layer.input_shape)
 
 
-def _gram(layer: Affine, vector: Tensor) -> Tensor:
-    """WᵀWv."""
-    if isinstance(layer, Dense):
-        return (layer.weight @ vector) @ layer.weight
+def _power_step(layer: Affine, vector: Tensor) -> tuple[Tensor, Tensor]:
+    """An estimate of ‖W‖ that gradients flow through, and the direction of WᵀWv."""
+    if isinstance(layer, Dense):  # Two passes over the weight, which is most of the cost.
+        turned = _unit(layer.weight.detach() @ vector) @ layer.weight
+        norm = torch.linalg.vector_norm(turned)
+        return norm, turned.detach() / norm.detach()
     with torch.enable_grad():
         probe = vector.detach().requires_grad_()
-        image = layer.linear(probe)
-        return torch.autograd.grad(image, probe, image)[0]
+        image = replace(layer, weight=layer.weight.detach()).linear(probe)
+        turned = _unit(torch.autograd.grad(image, probe, image)[0])
+    return torch.linalg.vector_norm(layer.linear(turned)), turned
 
 
 def _unit(vector: Tensor) -> Tensor:

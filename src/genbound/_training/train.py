@@ -118,11 +118,11 @@ def train(
 
     # The untrained model meets the exporter and the test data first, so that no fault waits.
     model = build(recipe, examples.input_shape, len(examples.classes))
-    initial = _file(model, examples)
+    initial = _file(model, examples, recipe)
     if tested is not None:
         tested.digest()
     losses = train_arrays(*examples.arrays(), len(examples.classes), recipe, model=model).losses
-    final = _file(model, examples)
+    final = _file(model, examples, recipe)
     write_file(start, initial)
     write_file(out, final)
 
@@ -153,13 +153,14 @@ def init_path(out: PathLike) -> Path:
     return Path(out).with_suffix(".init.onnx")
 
 
-def _file(model: nn.Module, examples: Examples) -> bytes:
+def _file(model: nn.Module, examples: Examples, recipe: Recipe) -> bytes:
     return to_onnx(
         model,
         examples.input_shape,
         preprocessing=examples.preprocessing,
         classes=examples.classes,
         columns=examples.columns,
+        fixed=int(recipe.features is not None),
     )
 
 

@@ -1,0 +1,101 @@
+"""What SpectralPenalty adds to a training step, beside PyTorch's `spectral_norm`.
+
+    python benchmarks/penalty.py [--device cuda]
+
+A step is forward, backward and Adam at batch 128. The variants take turns, so that a busy machine
+slows them alike. On a CPU the time is one thread's processor time.
+"""
+
+import argparse
+import copy
+import statistics
+import time
+
+import torch
+from resnet import Block, convolution
+from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
+
+import genbound
+
+BATCH = 128
+EVERY = 4  # A turn's length is a multiple of this, so that the lazy penalty pays its share.
+
+
+def dense():
+    layers = [nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(1024, 10))
+
+
+def resnet20():
+    layers, channels = [convolution(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU()], 16
+    for width in (16, 16, 16, 32, 32, 32, 64, 64, 64):
+        layers.append(Block(channels, width, width // channels, bottleneck=False))
+        channels = width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+
+
+def stepper(variant, model, shape, device):
+    """A function that takes one training step of a copy of `model`."""
+    model = copy.deepcopy(model).to(device)
+    penalty = project = None
+    if variant == "torch spectral_norm":
+        for layer in list(model.modules()):
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                spectral_norm(layer)
+    elif variant == "SpectralProjection":
+        project = genbound.SpectralProjection(model, shape)
+    elif variant != "plain":
+        penalty = genbound.SpectralPenalty(model, shape, every=EVERY if "every" in variant else 1)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(x), y)
+        (loss + 0.01 * penalty() if penalty else loss).backward()
+        optimizer.step()
+        if project:
+            project()
+
+    return step
+
+
+def compare(name, model, shape, device, rounds, length):
+    def clock():
+        if device == "cpu":
+            return time.process_time()
+        torch.cuda.synchronize()
+        return time.perf_counter()
+
+    variants = ["plain", "SpectralPenalty", f"SpectralPenalty, every={EVERY}"]
+    variants += ["SpectralProjection", "torch spectral_norm"]
+    steps = {variant: stepper(variant, model, shape, device) for variant in variants}
+    times = {variant: [] for variant in variants}
+    for _ in range(rounds):
+        x = torch.randn(1 + length, BATCH, *shape, device=device)
+        y = torch.randint(10, (1 + length, BATCH), device=device)
+        for variant, step in steps.items():
+            step(x[0], y[0])  # Warms the caches, as the step before would in a real run.
+            start = clock()
+            for batch in zip(x[1:], y[1:], strict=True):
+                step(*batch)
+            times[variant].append((clock() - start) / length)
+    print(name)
+    for variant, taken in times.items():
+        ratio = statistics.median(a / b for a, b in zip(taken, times["plain"], strict=True))
+        print(f"  {variant:26}{1000 * statistics.median(taken):9.2f} ms{ratio - 1:+9.1%}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    device = parser.parse_args().device
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    compare("784-1024-1024-10", dense(), (784,), device, rounds=25, length=2 * EVERY)
+    rounds = 5 if device == "cpu" else 15
+    compare("ResNet-20", resnet20(), (3, 32, 32), device, rounds, length=EVERY)
+
+
+if __name__ == "__main__":
+    main()

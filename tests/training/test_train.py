@@ -1,0 +1,113 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+
+import genbound
+from genbound._training.recipe import Recipe, train_arrays
+from tests.training.tasks import blobs, error
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, y = blobs(2000, size=4, spread=0.2)
+    frame = pd.DataFrame(100 * x.numpy() + 7, columns=list("abcd"))
+    frame.assign(label=np.array(["no", "sí"])[y]).to_csv("data.csv", index=False)
+    return frame.to_numpy(), y.numpy()
+
+
+def test_train_then_analyze_gives_a_bound_below_guessing(cli, table):
+    run = cli(
+        *"train --train data.csv --test data.csv --out m.onnx --arch mlp:16 --no-bias".split(),
+        *"--normalize --mean 7 --std 100 --regularize bound --lr 0.05 --json -".split(),
+    )
+    assert run.status == 0, run.err
+    result = json.loads(run.out)
+    assert (result["classes"], result["parameters"]) == (["no", "sí"], 96)
+    (logits,) = onnxruntime.InferenceSession("m.onnx").run(None, {"input": table[0]})
+    errors = int((logits.argmax(1) != table[1]).sum())
+    assert result["train"] == result["test"] == {"n": 2000, "errors": errors}
+
+    report = genbound.analyze("m.onnx", "data.csv", init=result["init"])
+    assert report.train.errors == errors
+    assert report.bounds["frobenius"].value < 0.2
+    assert "suspicious-init" not in [note.code for note in report.warnings]
+
+
+def test_a_convolutional_model_is_read_back_with_its_initialisation(tmp_path):
+    x, y = blobs(300, classes=3, size=64, spread=0.1)
+    data = (255 * x.view(-1, 8, 8), y)
+    options = {"arch": "cnn:4", "regularize": "projection", "limit": 2, "lr": 0.01, "epochs": 5}
+    result = genbound.train(data, out=tmp_path / "m.onnx", scale=1 / 255, **options)
+    report = genbound.analyze(result.model, data, init=result.init)
+    assert report.train == result.train
+    assert 1.9 < max(layer.norm_upper for layer in report.layers) <= 2
+    assert "not proved" in " ".join(str(result).split())
+    result.save(tmp_path / "run.json")
+    assert genbound.load(tmp_path / "run.json") == result
+
+
+def test_each_penalty_lowers_what_it_names():
+    x, y = blobs(500, classes=3)
+
+    def sizes(**options):
+        recipe = Recipe(arch="mlp:16", lr=0.03, epochs=20, **options)
+        model = train_arrays(x, y, 3, recipe).model
+        assert error(model, x, y) < 0.1
+        weight = model.fc1.weight
+        return {
+            "l1": weight.abs().sum(),
+            "l2": weight.square().sum(),
+            "spectral": torch.linalg.matrix_norm(weight, 2),
+        }
+
+    for name, size in sizes().items():
+        assert sizes(regularize=name, strength=0.3 if name == "spectral" else 0.01)[name] < size / 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--out m.pt", ".onnx"),
+        ("--regularize spectal", "Did you mean 'spectral'"),
+        ("--regularize projection --strength 0", "positive"),
+        ("--limit 2", "--regularize projection"),
+        ("--strength 0.1", "without --regularize"),
+        ("--arch cnn", "needs images"),
+        ("--arch net.py:narrow", "does not run on examples of shape (4,)"),
+        ("--arch net.py:three", "has 3 classes, but the data has 2"),
+        ("--test absent.csv", "no such file"),
+        ("--json data.csv", "one of the inputs"),
+        ("--optimizer sgd --lr 1e30", "diverged"),
+    ],
+)
+def test_bad_input_gives_one_message_and_no_model(cli, table, arguments, message):
+    Path("net.py").write_text(
+        "from torch.nn import Linear\nnarrow = lambda: Linear(3, 2)\nthree = lambda: Linear(4, 3)"
+    )
+    run = cli("train", "--train", "data.csv", "--out", "m.onnx", *arguments.split())
+    assert run.status == 2
+    assert message in run.err
+    assert not list(Path().glob("*.onnx"))
+
+
+@pytest.mark.parametrize("regularize", ["l1", "spectral", "projection", "bound"])
+def test_cuda_recipes_learn(cuda, regularize):
+    x, y = blobs(1000)
+    recipe = Recipe(arch="mlp:16", regularize=regularize, normalize=True, lr=0.02, device=cuda)
+    assert error(train_arrays(x, y, 2, recipe).model, x, y) < 0.1
+
+
+def test_bounds_start_after_fixed_features(tmp_path):
+    data = blobs(200)
+    options = {"arch": "linear", "features": "random", "std": 0.5, "epochs": 3}
+    result = genbound.train(data, out=tmp_path / "m.onnx", **options)
+    report = genbound.analyze(result.model, data, init=result.init)
+    assert report.train == result.train
+    assert [layer.name for layer in report.layers] == ["fc1"]
+    assert "frobenius" in report.bounds
