@@ -131,7 +131,7 @@ def certify(
         genbound_version=__version__,
         method=task.method,
         delta=delta,
-        test=unseen and _measure(task, evidence, unseen),
+        test=unseen and measure(task, evidence, unseen),
         warnings=tuple(dict.fromkeys([*warnings, *evidence.warnings])),
         recipe=task.recipe,
         data_sha256=examples.digest(),
@@ -174,7 +174,8 @@ def _check_written(task: Task, network: torch.nn.Module, content: bytes) -> None
         )
 
 
-def _measure(task: Task, evidence: Evidence, test: Rows) -> Measured:
+def measure(task: Task, evidence: Evidence, test: Rows) -> Measured:
+    """The certified predictor's errors on other data."""
     if evidence.network is None:
         run = open_onnx(names.MODEL, task.files[names.MODEL], task.recipe.input_shape).run
         assert run is not None

@@ -1,4 +1,4 @@
-"""The parts of a certificate that follow from its task: `certify` states them, `verify` compares."""
+"""What follows from a task: `certify` states it, and `verify` compares it."""
 
 import math
 from typing import Any

@@ -18,13 +18,22 @@ from genbound._records.certificate import Spent
 from genbound.theory import kl_inverse
 
 _COARSER = 4
+_THRIFTS = (1.0, 2.0)
+_QUICK = 10**8
 
 
 class _Rounded(Offsets):
     """Each offset is rounded at random to a neighbouring integer.
 
     That noise is brought in gradually. It is least at the integers, which it draws offsets to.
+    `thrift` weighs the estimate of the code's length.
     """
+
+    least_steps = 900
+
+    def __init__(self, space: Space, thrift: float) -> None:
+        super().__init__(space)
+        self.thrift = thrift
 
     def variance(self, done: float) -> Tensor:
         part = self.mean - self.mean.detach().floor()
@@ -35,10 +44,10 @@ class _Rounded(Offsets):
         sizes = self.mean.abs()
         place = torch.log(len(sizes) / ((sizes > 0.5).sum() + 1 + len(sizes) / 1000)).clamp_min(0)
         weights = (place + 2) * sizes.clamp(max=1) + 2 * sizes.clamp_min(1).log()
-        return weights.sum() + scale_price(scales)
+        return self.thrift * weights.sum() + scale_price(scales)
 
     def rates(self) -> list[tuple[nn.Parameter, float]]:
-        return [(self.mean, 0.08 * min(1.0, (1e4 / len(self.mean)) ** 0.3))]
+        return [(self.mean, 0.06 * min(1.0, (1e4 / len(self.mean)) ** 0.3))]
 
 
 def _lattice(task: Task) -> Space:
@@ -47,25 +56,45 @@ def _lattice(task: Task) -> Space:
 
 
 def _fit(task: Task) -> None:
+    """Keep the best of a few files. The length of the one that is kept pays for that choice."""
     space = _lattice(task)
-    offsets = _Rounded(space)
-    descend(task, offsets, space.enter(task.x), task.y, len(task.y), "code")
-    layers = [
-        part.numpy() for part in offsets.mean.detach().round().long().cpu().split(space.sizes)
-    ]
-    scales = offsets.whole_scales().long().tolist()
-    task.files[names.CODE] = code.encode(code.Message(task.recipe.seed, scales, layers))
+    x, n = space.enter(task.x), len(task.y)
+    files = [_constant(task, space)]
+    for thrift in _THRIFTS[: 1 if space.anatomy.multiplications * n > _QUICK else None]:
+        offsets = _Rounded(space, thrift)
+        descend(task, offsets, x, task.y, n, f"code {len(files)}")
+        files.append(_file(task, space, offsets.mean.detach().round(), offsets.whole_scales()))
+    task.files[names.CODE] = min(files, key=lambda file: _evidence(task, space, x, file).value)
+
+
+def _constant(task: Task, space: Space) -> bytes:
+    """The file that only raises the commonest class's bias: with no weight at all, classes tie."""
+    z = torch.zeros_like(space.centre)
+    bias, commonest = space.pairs(z)[-1][1], int(task.y.bincount().argmax())
+    if bias is not None and len(bias) == len(task.recipe.classes):
+        bias[commonest] = 1
+    return _file(task, space, z, torch.zeros(len(space.layers)))
+
+
+def _file(task: Task, space: Space, z: Tensor, scales: Tensor) -> bytes:
+    layers = [part.numpy() for part in z.long().cpu().split(space.sizes)]
+    return code.encode(code.Message(task.recipe.seed, scales.long().tolist(), layers))
 
 
 def _assess(task: Task) -> Evidence:
-    space, n, content = _lattice(task), len(task.y), task.files[names.CODE]
+    space = _lattice(task)
+    return _evidence(task, space, space.enter(task.x), task.files[names.CODE])
+
+
+def _evidence(task: Task, space: Space, x: Tensor, content: bytes) -> Evidence:
+    n = len(task.y)
     with blame(f"{names.CODE} does not decode"):
         message = code.decode(content, space.sizes)
     if message.seed != task.recipe.seed or max(map(abs, message.scales)) > WIDEST_SCALE:
         raise ForgedError(f"{names.CODE} holds another seed, or a scale that is out of range.")
     z = torch.tensor(np.concatenate(message.layers)).to(space.centre)
     network = space.network(space.centre + space.step(torch.tensor(message.scales)) * z)
-    logits = in_batches(network, task.x, task.device)
+    logits = in_batches(network[1], x, task.device)
     errors, bits = count(shortfall(logits, task.y), "errors", task.stated), 8 * len(content)
     return Evidence(
         value=kl_inverse(errors / n, (bits * math.log(2) + math.log(1 / task.delta)) / n),

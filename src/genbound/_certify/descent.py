@@ -20,6 +20,7 @@ _TRAINED_BLUR = 0.3
 class Offsets(nn.Module):
     """A distribution over the offsets z, with the state of its own training."""
 
+    least_steps = 300
     steps_done: Tensor
     error: Tensor
 
@@ -51,7 +52,7 @@ class Offsets(nn.Module):
 def descend(task: Task, offsets: Offsets, x: Tensor, y: Tensor, n: int, name: str) -> None:
     """Minimise kl⁻¹(error, nats/n) over `offsets`, with the error measured on `x` and `y`."""
     space, batches = offsets.space, math.ceil(len(y) / _BATCH)
-    epochs = task.epochs(len(y), _BATCH, min(2400, 200 + len(y) // 12))
+    epochs = task.epochs(len(y), _BATCH, min(2400, offsets.least_steps + len(y) // 12))
     blur = _TRAINED_BLUR if task.starts_trained else 1e-4
     confidence = math.log(2 * math.sqrt(n) / task.delta)
 

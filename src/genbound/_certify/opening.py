@@ -1,14 +1,14 @@
 """From the arguments of `certify` to a Task. Whatever is wrong with them is said here, at once."""
 
 import numbers
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from genbound._analysis.subject import _possible_shapes as possible_shapes
+from genbound._analysis.subject import possible_shapes
 from genbound._base.errors import InputError, check_choice
 from genbound._certify import names, sources
 from genbound._certify.defaults import default_method, default_model, training_share
@@ -30,7 +30,7 @@ class Request:
 
     model: Any = None
     method: str | None = None
-    options: Options = Options()
+    options: Options = field(default_factory=Options)
     prior: Any = None
     near: Any = None
     init: Any = None

@@ -73,11 +73,10 @@ class _Run:
 
     def recorded(self) -> Iterator[list[int]]:
         """The stored steps, as indices among the certifying rows."""
+        content = self.task.files[names.PICKS]
         index = {position: i for i, position in enumerate(self.positions.tolist())}
         with blame(f"{names.PICKS} is damaged, or names a row that does not certify"):
-            steps = [
-                [index[row] for row in step] for step in json.loads(self.task.files[names.PICKS])
-            ]
+            steps = [[index[row] for row in step] for step in json.loads(content)]
         picks = [row for step in steps for row in step]
         too_large = any(
             len(step) > size for step, size in zip(steps, self.plan.sizes, strict=False)

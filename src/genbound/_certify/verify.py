@@ -98,8 +98,8 @@ def verify(
     except NeedsCodeError:
         return Verification(
             status="incomplete",
-            reason="The files and the data match their hashes, but the architecture is the user's own "
-            "code, which verify never runs unasked. Read that code, then pass it as --arch "
+            reason="The files and the data match their hashes, but the architecture is the user's "
+            "own code, which verify never runs unasked. Read that code, then pass it as --arch "
             "file.py:factory, or in Python as arch=module.",
         )
     except KeyError as error:

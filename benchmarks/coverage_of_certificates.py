@@ -1,0 +1,81 @@
+"""How often each method's certificate is below the true error, on tasks where that is known.
+
+    python benchmarks/coverage_of_certificates.py [--runs 100] [--rows 400] [--workers 2]
+
+Random labels have a true error of exactly 1/2. The other tasks' is measured on 50,000 new rows.
+"""
+
+import argparse
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+import torch
+
+from genbound._certify.certify import measure, prove
+from genbound._certify.methods import METHODS
+from genbound._certify.opening import Request, open_task
+from genbound._certify.task import Rows
+from genbound._data.sample import open_sample
+
+TASKS = ("blobs", "ring", "random")
+VARIANTS = {name: {"method": name} for name in METHODS}
+VARIANTS["learned-prior"] = {"method": "pac-bayes", "prior_fraction": 0.5}
+
+
+def draw(task: str, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of a task, in columns of very different scales."""
+    x, y = rng.standard_normal((n, 2 if task == "ring" else 5)), rng.integers(0, 2, n)
+    if task == "blobs":  # The best possible error is Φ(−1.7), 4.5 %.
+        x[:, :2] += (2 * y[:, None] - 1) * 1.7 / np.sqrt(2)
+    if task == "ring":
+        y = ((x**2).sum(1) > 2 * np.log(2)).astype(np.int64)
+    scales = np.logspace(-2, 3, x.shape[1])
+    return ((x + 20) * scales).astype(np.float32), y
+
+
+def run(task: str, settings: dict, n: int, delta: float, seed: int) -> tuple[float, float]:
+    """One certificate on a new sample, and its predictor's true error."""
+    rng = np.random.default_rng([seed, n])
+    request = Request(seed=seed, **settings)
+    job, _ = open_task(request, open_sample(draw(task, n, rng)), delta, torch.device("cpu"))
+    evidence = prove(job)
+    if task == "random":
+        return evidence.value, 0.5
+    x, y = map(torch.from_numpy, draw(task, 50_000, rng))
+    unseen = measure(job, evidence, Rows(x, y, np.zeros(len(y), np.uint64)))
+    return evidence.value, unseen.errors / unseen.n
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--runs", type=int, default=100)
+    parser.add_argument("--rows", type=int, default=400)
+    parser.add_argument("--delta", type=float, default=0.1)
+    parser.add_argument("--workers", type=int, default=2)
+    options = parser.parse_args()
+    print("task, method: median certificate, median true error, failures")
+    with ProcessPoolExecutor(
+        options.workers, get_context("spawn"), torch.set_num_threads, (1,)
+    ) as pool:
+        jobs = {
+            (task, name): [
+                pool.submit(run, task, settings, options.rows, options.delta, seed)
+                for seed in range(options.runs)
+            ]
+            for task in TASKS
+            for name, settings in VARIANTS.items()
+        }
+        for (task, name), futures in jobs.items():
+            values, errors = zip(*(future.result() for future in futures), strict=True)
+            failures = sum(value < error for value, error in zip(values, errors, strict=True))
+            print(
+                f"{task}, {name}: {statistics.median(values):.3f}, "
+                f"{statistics.median(errors):.3f}, {failures} of {options.runs}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

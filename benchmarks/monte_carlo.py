@@ -1,0 +1,68 @@
+"""Monte Carlo with fresh weights for each example, against one draw for the whole sample.
+
+    python benchmarks/monte_carlo.py [--rows 60000] [--device cuda]
+
+The slack of a Monte Carlo estimate depends only on how many independent terms it has. The usual
+code gets one term from each pass over the sample, and makes 150,000 passes. Here a few of those are
+timed and the rest extrapolated. The time does not depend on the data, so the rows are random.
+"""
+
+import argparse
+import math
+import time
+
+import numpy as np
+import torch
+
+from genbound._certify import monte_carlo
+from genbound._certify.offsets import space_of
+from genbound._certify.opening import Request, open_task
+from genbound._certify.posterior import Draws, Posterior
+from genbound._data.sample import open_sample
+from genbound._formats.read import Options
+
+TERMS, TIMED, DELTA = 150_000, 3, 0.01
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=int, default=60_000)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    options = parser.parse_args()
+    device, rng = options.device, np.random.default_rng(0)
+    clock = time.process_time if device.type == "cpu" else time.perf_counter
+    x, y = rng.standard_normal((options.rows, 784), np.float32), rng.integers(0, 10, options.rows)
+    request = Request(method="pac-bayes", options=Options("mlp:600,600,600"))
+    space = space_of(open_task(request, open_sample((x, y)), 0.05, device)[0])
+    zeros = torch.zeros_like(space.centre)
+    posterior = Posterior(space, zeros, zeros, zeros[: len(space.layers)])
+    x, y = torch.tensor(x, device=device), torch.tensor(y, device=device)
+    mean, std = posterior.moments()
+    network = space.network(mean)
+
+    def whole_sample() -> float:
+        started = clock()
+        network[1].load_state_dict(space.named(mean + std * torch.randn_like(mean)))
+        batches = zip(x.split(2000), y.split(2000), strict=True)
+        int(sum((network(rows).argmax(1) != labels).sum() for rows, labels in batches))
+        return clock() - started
+
+    usual = min(whole_sample() for _ in range(TIMED))
+    passes, started = math.ceil(TERMS / len(y)), clock()
+    shortfalls = monte_carlo.shortfalls(Draws(posterior, rng), x, y, passes)
+    int((shortfalls >= 0).sum())
+    own = clock() - started
+
+    def slack(terms: int) -> float:
+        return monte_carlo.error_upper(terms // 10, terms, DELTA) - 0.1
+
+    print(f"One draw for the whole sample: {usual:.3g} s (the best of {TIMED})")
+    print(
+        f"{TERMS:,} such draws, extrapolated: {usual * TERMS / 3600:.3g} h, slack {slack(TERMS):.5f}"
+    )
+    print(f"{passes} passes with fresh weights: {own:.3g} s, slack {slack(len(shortfalls)):.5f}")
+    print(f"{usual * TERMS / own:,.0f} times as fast (slacks are at 10 % error and δ = {DELTA})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""Users' own architectures, priors and trained networks."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import nn
+
+import genbound
+from genbound._certify.assumptions import suspicions
+from genbound._certify.certify import prove
+from genbound._certify.methods import METHODS
+from genbound._certify.opening import Request, open_task
+from genbound._data.sample import open_sample
+from genbound._formats.zoo import build
+from genbound._training.loop import Settings, fit
+from tests.certify.conftest import blobs
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2)
+        self.even, self.head = nn.LayerNorm(8), nn.Linear(8, 1)
+        self.register_buffer("mask", torch.rand(8) + 0.5)
+
+    def forward(self, x):
+        x = self.norm(self.conv(x)).relu().flatten(1)
+        return self.head(self.even(x * self.mask)).sigmoid()
+
+
+def task_for(data, **request):
+    return open_task(Request(**request), open_sample(data), 0.05, torch.device("cpu"))[0]
+
+
+def codes(notes):
+    return {note.code for note in notes}
+
+
+def trained(module, x, y, epochs=60):
+    module = copy.deepcopy(module)
+    fit(module, torch.tensor(x), torch.tensor(y), Settings(epochs=epochs, lr=0.03))
+    return module
+
+
+def test_an_own_module_is_left_alone_and_needs_its_code_to_verify(tmp_path):
+    (x, y), model = blobs(300, (1, 4, 4)), Net()
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    found = genbound.certify(model, train=(x, y), method="pac-bayes", epochs=80, passes=20)
+    assert model.training and torch.get_rng_state().equal(state)
+    assert all(value.equal(before[name]) for name, value in model.state_dict().items())
+    assert "fixed-buffers" in codes(found.assumptions)
+    frozen = next(note for note in found.warnings if note.code == "frozen-weights")
+    assert "norm.weight" in frozen.message and "even.bias" in frozen.message
+
+    found.save(tmp_path / "out")
+    unseen, labels = blobs(300, (1, 4, 4), seed=1)
+    assert np.mean(genbound.load(tmp_path / "out").predict(unseen) != labels) <= found.value < 0.4
+    assert genbound.verify(tmp_path / "out", (x, y)).status == "incomplete"
+    assert genbound.verify(tmp_path / "out", (x, y), arch=Net()).value == found.value
+
+
+def test_a_model_gives_its_architecture_and_none_of_its_weights():
+    data, model = blobs(100), build("mlp:8", (4,), 2)
+    starts = [task_for(data, model=m).start() for m in (model, trained(model, *data, 2))]
+    assert all(a.equal(b) for a, b in zip(*(s.parameters() for s in starts), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("estimator", "arch"),
+    [
+        (LogisticRegression(), "linear"),
+        (make_pipeline(StandardScaler(), MLPClassifier(7)), "mlp:7"),
+    ],
+)
+def test_an_estimator_gives_its_architecture(estimator, arch):
+    assert task_for(blobs(50), model=estimator).recipe.arch == arch
+
+
+def test_a_prior_that_has_memorised_the_rows_is_flagged_and_an_honest_one_is_not():
+    x, y = blobs(100, (30,))[0], np.random.default_rng(5).integers(0, 2, 100)
+    honest = build("mlp:64", (30,), 2)
+    for prior, expected in ((trained(honest, x, y), {"suspicious-prior"}), (honest, set())):
+        assert (
+            codes(suspicions(task_for((x, y), method="pac-bayes", prior=prior), None)) == expected
+        )
+
+
+def test_an_init_equal_or_close_to_the_trained_weights():
+    x, y = blobs(100)[0], np.random.default_rng(5).integers(0, 2, 100)
+    model = build("mlp:8", (4,), 2)
+    with pytest.raises(genbound.InputError, match="very weights"):
+        task_for((x, y), near=model, init=model)
+    close = copy.deepcopy(model)
+    close.fc1.weight.data += 1e-3
+    (note,) = suspicions(task_for((x, y), near=model, init=close), None)
+    assert "very close" in note.message
+
+
+def test_a_neighbour_of_what_train_wrote(tmp_path, cli):
+    x, y = blobs(400)
+    np.savez(tmp_path / "data.npz", x=x * 100, y=y)
+    data, model = ["--train", tmp_path / "data.npz"], tmp_path / "m.onnx"
+    assert cli("train", *data, "--arch", "mlp:8", "--scale", 0.01, "--out", model).status == 0
+    near = ["--near", model, "--init", tmp_path / "m.init.onnx", "--epochs", 80]
+    run = cli("certify", *data, *near, "--out", tmp_path / "out")
+    assert run.status == 0, run.err
+    found = genbound.load(tmp_path / "out")
+    assert "neighbour" in found.statement and "supplied-init" in codes(found.assumptions)
+    assert found.n == 400 and np.mean(found.predict(x * 100) != y) <= found.value < 0.3
+    assert cli("verify", tmp_path / "out", *data).status == 0
+
+
+def test_pick_to_learn_replays_a_network():
+    task = task_for(blobs(120), method="pick-to-learn", model=build("mlp:8", (4,), 2), epochs=5)
+    assert prove(task).value < 0.4
+    assert METHODS["pick-to-learn"].replay(task) == ()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "pacbayes"}, "Did you mean 'pac-bayes'"),
+        ({"prior_fraction": 1}, "prior-fraction"),
+        ({"prior_fraction": 0.95}, "Too few rows"),
+        ({"delta": 1}, "delta"),
+        ({"tries": 0}, "tries"),
+        ({"passes": 3}, "Monte Carlo"),
+        ({"near": nn.Linear(4, 2)}, "go together"),
+        ({"arch": "kernel"}, "pick-to-learn only"),
+        ({"arch": "cnn"}, "needs images"),
+        ({"features": "gabor"}, "need images"),
+        ({"model": nn.Linear(5, 2)}, "does not run"),
+        ({"model": lambda x: x[:, :2]}, "analyze --holdout"),
+        ({"train": (np.zeros((40, 2)), np.zeros(40))}, "class"),
+        (
+            {"model": nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2, track_running_stats=False))},
+            "other rows",
+        ),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(options, message, tmp_path):
+    with pytest.raises(genbound.InputError, match=message):
+        genbound.certify(**{"train": blobs(40), "out": tmp_path / "out"} | options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_model_that_stands_in_the_folder_is_not_replaced(tmp_path):
+    (tmp_path / "model.onnx").write_text("mine")
+    with pytest.raises(genbound.InputError, match="would replace"):
+        genbound.certify(train=blobs(40), out=tmp_path)
+    assert (tmp_path / "model.onnx").read_text() == "mine"

@@ -1,0 +1,197 @@
+"""The things that each theorem needs, and the certificates against known truth."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn.kernel_ridge import KernelRidge
+from torch import nn
+
+from benchmarks import coverage_of_certificates as simulation
+from genbound._certify import code, names, pick_to_learn
+from genbound._certify.certify import prove
+from genbound._certify.counting import count, shortfall
+from genbound._certify.layers import dissect
+from genbound._certify.learners import KernelLearner
+from genbound._certify.learning import learn_start
+from genbound._certify.offsets import scale_price, space_of
+from genbound._certify.posterior import Draws, Posterior
+from genbound._certify.task import Rows
+from genbound._training import loop
+from tests.certify.conftest import blobs
+from tests.certify.test_own_models import task_for
+
+
+@pytest.mark.parametrize("name", simulation.VARIANTS)
+def test_certificates_stand_above_the_true_error(name):
+    settings = simulation.VARIANTS[name] | {"epochs": 150 if name == "compression" else 30}
+    seeds = range(1 if name in ("holdout", "compression") else 3)
+    noise = [simulation.run("random", settings, 100, 0.01, seed) for seed in seeds]
+    value, error = simulation.run("blobs", settings, 400, 0.01, 0)
+    assert all(bound >= truth for bound, truth in noise)
+    assert error <= value < 0.4
+
+
+def test_no_certifying_row_reaches_the_standardiser_or_the_prior():
+    x, y = blobs(200)
+    first = task_for((x, y), prior_fraction=0.5, epochs=2)
+    rows = first.positions(first.split[-1]).numpy()
+    x, y = x.copy(), y.copy()
+    x[rows], y[rows] = 1000 * x[rows], 1 - y[rows]
+    second = task_for((x, y), prior_fraction=0.5, epochs=2)
+    for task in (first, second):
+        learn_start(task)
+    assert first.files == second.files
+    assert first.front.standardise.std.equal(second.front.standardise.std)
+
+
+def test_pick_to_learn_is_a_compression_scheme():
+    """On its picks and errors alone it picks the same rows."""
+    x, y = blobs(300, (3,))
+    whole = task_for((x, y), method="pick-to-learn")
+    network = prove(whole).network
+    steps = json.loads(whole.files[names.PICKS])
+    rows = whole.positions(whole.split[-1])
+    wrong = rows[shortfall(network(whole.x), whole.y) >= 0].tolist()
+    kept = sorted({*wrong, *(row for step in steps for row in step)})
+    assert len(kept) < 60
+
+    run = pick_to_learn._Run(whole)
+    run.rest = torch.isin(rows, torch.tensor(kept))
+    for step, size in zip(steps, run.plan.sizes, strict=False):
+        picks = run.wrong(run.learner.scores())[:size]
+        assert rows[picks].tolist() == step
+        run.take(picks)
+
+
+def test_the_first_pick_goes_by_content_and_not_by_position():
+    x, y = blobs(60)
+    for seed in (0, 1):
+        task = task_for((x, y), method="pick-to-learn", seed=seed)
+        prove(task)
+        rows = task.positions(task.split[-1]).numpy()
+        assert json.loads(task.files[names.PICKS])[0][0] == rows[task.stored.hashes[rows].argmin()]
+
+
+def test_the_kernel_learner_is_ridge_regression():
+    task = task_for(blobs(100), method="pick-to-learn")
+    learner = KernelLearner(task)
+    for rows in torch.arange(20).split(7):
+        learner.learn(rows)
+        learner.scores()
+    peer = KernelRidge(0.3, kernel="rbf", gamma=1 / 4).fit(task.x[:20], np.eye(2)[task.y[:20]])
+    for scores in (learner.scores(), learner.network()(task.x)):
+        np.testing.assert_allclose(scores, peer.predict(task.x), atol=1e-5)
+
+
+def random_posterior(model, shape):
+    space = space_of(task_for(blobs(40, shape), model=model, method="pac-bayes"))
+    size, scales = len(space.centre), torch.full((len(space.layers),), 3.0)
+    return Posterior(space, torch.randn(size), torch.randn(size) / 4, scales)
+
+
+def test_the_kl_is_that_of_the_weights():
+    posterior = random_posterior(nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2)), (4,))
+    space, gaussian = posterior.space, torch.distributions.Normal
+    prior = gaussian(space.centre, space.unit * 2**1.5)
+    expected = torch.distributions.kl_divergence(gaussian(*posterior.moments()), prior).sum()
+    assert posterior.kl == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_the_prices_of_the_scales_are_a_distribution():
+    scales = torch.arange(-2000, 2001, dtype=torch.float64)
+    assert 0.999 < sum(float(torch.exp(-scale_price(j))) for j in scales) <= 1
+
+
+@pytest.mark.parametrize(
+    ("first", "shape"),
+    [
+        (nn.Conv2d(2, 2, 2, groups=2), (2, 3, 3)),
+        (nn.Conv1d(1, 2, 3, padding=1, padding_mode="circular"), (1, 4)),
+        (nn.Linear(3, 2), (1, 4, 3)),
+        (nn.Linear(3, 8), (3,)),
+    ],
+)
+def test_draws_have_the_law_of_whole_networks(first, shape):
+    """With all positions alike, noise drawn for each by itself would average out."""
+    model = nn.Sequential(first, nn.ReLU(), nn.Flatten(), nn.Linear(8, 2))
+    posterior = random_posterior(model, shape)
+    space, (mean, std), x = posterior.space, posterior.moments(), torch.ones(1, *shape)
+    assert len(space.layers) == 2
+
+    def whole(noise):
+        return torch.func.functional_call(space.body, space.named(mean + std * noise), (x,))[0, 0]
+
+    fast = Draws(posterior, np.random.default_rng(0))(x.expand(8000, *shape))[:, 0]
+    assert stats.ks_2samp(fast, torch.vmap(whole)(torch.randn(8000, len(mean)))).pvalue > 0.001
+
+
+def test_a_weight_that_is_used_twice_or_otherwise_does_not_move():
+    class Tangle(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.twice, self.tied, self.head = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2)
+
+        def forward(self, x):
+            return self.head(self.tied(self.twice(self.twice(x))) @ self.tied.weight)
+
+    assert [x.names for x in dissect(Tangle(), (4,)).layers] == [("head.weight", "head.bias")]
+
+
+def test_ties_and_nan_are_errors_and_no_count_below_the_strict_one_is_accepted():
+    logits = torch.tensor([[1.0, 1], [0, 0], [torch.nan, 0], [1.00001, 1], [2, 1]])
+    found = shortfall(logits, torch.zeros(5, dtype=torch.long))
+    assert [count(found, "errors", {"errors": claim}) for claim in (2, 3, 4, 5)] == [4, 3, 4, 4]
+
+
+@given(
+    st.integers(0, 2**32 - 1),
+    st.integers(-80, 80),
+    st.lists(st.integers(-300, 300) | st.just(0), min_size=1, max_size=40),
+)
+def test_the_code_round_trips_and_is_prefix_free(seed, scale, weights):
+    content = code.encode(code.Message(seed, [scale], [np.array(weights)]))
+    message = code.decode(content, [len(weights)])
+    assert (message.seed, message.scales, message.layers[0].tolist()) == (seed, [scale], weights)
+    for other in (content[:-1], content + b"\0"):
+        with pytest.raises(ValueError, match=r"cut short|goes on"):
+            code.decode(other, [len(weights)])
+
+
+@pytest.mark.parametrize("method", ["pac-bayes", "pick-to-learn"])
+def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(method, tmp_path, monkeypatch):
+    def task():
+        made = task_for(blobs(2000), method=method, epochs=6)
+        made.scratch = tmp_path
+        return made
+
+    whole = replace(task(), scratch=None)
+    expected = prove(whole).value
+    home, writes = loop if method == "pac-bayes" else pick_to_learn, []
+    write = home.write_file
+
+    def dying(path, content):
+        write(path, content)
+        writes.append(content)
+        if len(writes) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(home, "write_file", dying)
+    with pytest.raises(KeyboardInterrupt):
+        prove(task())
+    again = task()
+    assert prove(again).value == expected and again.files == whole.files
+    assert writes[0] not in writes[3:]
+
+
+def test_rows_keep_their_roles_whatever_the_labels():
+    x, y = blobs(100)
+    task = task_for((x, y))
+    other = replace(task, stored=Rows(task.stored.x, 1 - task.stored.y, task.stored.hashes))
+    rows = [t.positions(part).tolist() for t in (task, other) for part in t.split]
+    assert rows[:2] == rows[2:] and sorted(rows[0] + rows[1]) == list(range(100))
