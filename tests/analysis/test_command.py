@@ -91,3 +91,12 @@ def test_the_common_flags_go_with_any_command(cli):
     assert plain.status == 0
     assert cli("vc", 4, 2, "--seed", 3, "--device", "cpu") == plain
     assert cli("--version").out == f"{genbound.__version__}\n"
+
+
+def test_report_gives_one_result_back_as_json(cli):
+    cli("vc", 4, 2, "--json", "vc.json")
+    assert (
+        json.loads(cli("report", "vc.json", "--json", "-").out)
+        == genbound.load("vc.json").to_dict()
+    )
+    assert cli("report", "vc.json", "vc.json", "--json", "-").status == 2

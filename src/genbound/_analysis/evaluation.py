@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from genbound._base.progress import track
 from genbound._data.examples import Examples
 from genbound._data.labels import label_text
 from genbound._formats.model import Model
+from genbound._network.affine import Affine, Conv
 from genbound._network.network import Network
 from genbound._network.ops import SLACK
 
@@ -45,7 +46,7 @@ def margins(logits: Tensor, y: Tensor) -> Tensor:
 
 def batch_rows(largest: int, device: torch.device) -> int:
     """Rows in a batch, so that a tensor of `largest` numbers for each stays near the cache."""
-    return max(1, min(2**11, 2**20 // largest)) * (1 if device.type == "cpu" else 32)
+    return max(4, min(2**11, 2**19 // largest)) * (1 if device.type == "cpu" else 32)
 
 
 def evaluate(examples: Examples, judge: Judge, rows: int) -> Evaluation:
@@ -82,7 +83,8 @@ def network_judge(network: Network, probe: Tensor, device: torch.device) -> Judg
     The allowance is 64 times the largest rounding error seen on the rows `probe`, in proportion to
     a row's logits and norm where those are larger. If it is not small, all rows take float64.
     """
-    exact, fast = network.to(device), network.to(device, torch.float32)
+    exact = network.to(device)
+    fast = network.with_layers([_quick(x.to(device, torch.float32)) for x in network.layers])
 
     def run(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x = x.to(device)
@@ -108,6 +110,13 @@ def network_judge(network: Network, probe: Tensor, device: torch.device) -> Judg
         return margin, norms
 
     return judge
+
+
+def _quick(layer: Affine) -> Affine:
+    """With its kernel channels-last, a convolution and the pooling after it run faster."""
+    if not isinstance(layer, Conv):
+        return layer
+    return replace(layer, weight=layer.weight.clone(memory_format=torch.channels_last))
 
 
 def source_judge(model: Model, classes: tuple[str, ...], threshold: float) -> Judge:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from genbound._base.errors import InputError, blame
 from genbound._cli import options
-from genbound._cli.output import check_outputs, write_views
+from genbound._cli.output import check_outputs, emit, write_views
 
 
 def command(
@@ -16,6 +16,7 @@ def command(
         list[Path],
         Argument(metavar="RESULT.json...", help="Saved results, or certificate or study folders."),
     ],
+    json: options.Json = None,
     html: options.Html = None,
     latex: options.Latex = None,
     pdf: Annotated[
@@ -30,7 +31,9 @@ def command(
     from genbound._views.terminal import show
 
     files = [result_file(path) for path in results]
-    check_outputs(html, latex, pdf, inputs=files)
+    check_outputs(json, html, latex, pdf, inputs=files)
+    if json is not None and len(files) > 1:
+        raise InputError("--json writes one result in today's format. Name only one.")
     records = [read_result(file) for file in files]
     # A file that was edited can hold numbers that no run gives, such as a negative count.
     with blame(f"Cannot draw {', '.join(map(str, results))}, which may be damaged"):
@@ -39,7 +42,10 @@ def command(
         else:
             page = comparison_page(dict(zip(_names(files), records, strict=True)))
         write_views(page, html=html, latex=latex, pdf=pdf)
-    show(page)
+    if json is None:
+        show(page)
+    else:
+        emit(records[0], json=json)
 
 
 def _names(files: Sequence[Path]) -> list[str]:
