@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -332,3 +333,8 @@ def test_cuda_agrees_with_the_cpu(cuda):
     )
     assert ours.pop("sharpness") == pytest.approx(theirs.pop("sharpness"), abs=0.02)
     assert ours == pytest.approx(theirs, rel=0.05)
+
+
+def test_every_measure_is_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs/measures.md").read_text(encoding="utf-8")
+    assert [name for name in MEASURES if f"`{name.removesuffix('_reshaped')}`" not in page] == []

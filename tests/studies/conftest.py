@@ -30,7 +30,11 @@ def write(tmp_path):
 
 @pytest.fixture
 def started(monkeypatch):
-    """Do runs in this process, which saves starting others, and list the ids of those started."""
+    return run_in_this_process(monkeypatch)
+
+
+def run_in_this_process(monkeypatch):
+    """Save the start of workers. Returns a list that gets the id of each run that is started."""
     ids = []
 
     def run_here(work, tasks, workers):

@@ -1,7 +1,12 @@
 """Study files as people save them, and as they get them wrong."""
 
+from pathlib import Path
+
 import pytest
 
+from genbound._studies.document import read_sections
+from genbound._studies.grid import list_trainings
+from genbound._studies.layout import StudyFile
 from genbound._studies.plan import make_plan
 from tests.studies.conftest import DATA
 
@@ -101,3 +106,10 @@ def test_a_factory_that_does_not_fit_the_data(write, cli, tmp_path):
     (tmp_path / "net.py").write_text("import torch\ndef f():\n    return torch.nn.Linear(6, 5)\n")
     run = cli("study", write("[grid]\narch = 'net.py:f'"), "--out", tmp_path / "out")
     assert run.status == 2 and "has 5 outputs, but the data has 3 classes" in run.err
+
+
+def test_the_example_studies_are_valid():
+    files = sorted((Path(__file__).parents[2] / "examples/studies").glob("*.toml"))
+    grids = {file.stem: read_sections(file, StudyFile).grid for file in files}
+    counts = {name: len(list_trainings(grid, Path(), 60_000, 0)) for name, grid in grids.items()}
+    assert counts == {"capacity": 48, "margins": 9, "ranking": 128, "samples": 16, "width": 21}

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ import pytest
 import genbound
 from genbound._studies.local import run_locally
 from genbound._studies.store import Store
-from tests.studies.conftest import DATA, write_data
+from tests.studies.conftest import DATA, run_in_this_process, write_data
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it kills processes by POSIX signals")
 
@@ -133,12 +134,14 @@ def harness(tmp_path):
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    """The study file, and the results of an undisturbed run of it in one local process."""
+    """The study file, and the results of an undisturbed run of it in this process."""
     folder = tmp_path_factory.mktemp("reference")
     write_data(folder)
     (folder / "gate.py").write_text(GATE)
     (folder / "study.toml").write_text(DATA + STUDY)
-    result = genbound.study(folder / "study.toml", out=folder / "out", workers=1)
+    with pytest.MonkeyPatch.context() as patch:
+        run_in_this_process(patch)
+        result = genbound.study(folder / "study.toml", out=folder / "out")
     assert [run.status for run in result.runs] == ["done"] * RUNS
     return folder / "study.toml", folder / "out"
 
@@ -172,17 +175,18 @@ def test_dask_survives_a_killed_worker_and_a_killed_driver(harness, reference):
     driver.wait()
     held.release()
 
-    driver = harness.driver(path, "--scheduler", address)
-    repeated = set()
-    while driver.poll() is None:
-        harness.listener.settimeout(0.2)
+    def restart():
         try:
-            call = harness.call()
-        except TimeoutError:
-            continue
+            genbound.study(path, out=harness.out, scheduler=address)
+        finally:
+            with socket.create_connection(harness.listener.getsockname()) as line:
+                line.sendall(b"0 0\n")
+
+    restarted, repeated = ThreadPoolExecutor(1).submit(restart), set()
+    while (call := harness.call()).pid:
         repeated.add(call.mark)
         call.release()
-    assert driver.returncode == 0
+    restarted.result()
     assert not repeated & finished and len(repeated | finished | {held.mark}) == RUNS
     assert_same_results(harness.out, expected)
 
@@ -212,3 +216,12 @@ def test_a_task_that_kills_its_process_fails_alone(tmp_path):
     tasks = {"a": "1 + 1", "always": "__import__('os')._exit(1)", "once": f"exec({once!r}) or 3"}
     outcomes = dict(run_locally(eval, tasks | {"b": "2 + 2"}, workers=2))
     assert outcomes == {"a": 2, "always": None, "once": 3, "b": 4} and flag.exists()
+
+
+def test_a_scheduler_that_is_not_there(write, cli, tmp_path):
+    dask = pytest.importorskip("dask", reason="the extra `cluster` is not installed")
+    with socket.socket() as deaf, dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):
+        deaf.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        run = cli("study", write("[grid]"), "--out", tmp_path / "out", "--scheduler", address)
+    assert run.status == 2 and f"Cannot reach a Dask scheduler at {address}" in run.err

@@ -101,7 +101,7 @@ def choose(only: str | Sequence[str] | None, extra: Own | Sequence[Own]) -> dict
     names = MEASURES if only is None else only.split(",") if isinstance(only, str) else only
     checked = [check_choice("measure", str(name).strip(), MEASURES) for name in names]
     chosen = {name: MEASURES[name] for name in checked}
-    for source in extra if isinstance(extra, list | tuple) else [extra]:
+    for source in [extra] if isinstance(extra, str) or not isinstance(extra, Sequence) else extra:
         name, own = own_measure(source)
         if name in MEASURES or name in chosen:
             raise InputError(f"There is already a measure named {name!r}. Rename your function.")

@@ -9,7 +9,7 @@ from genbound._analysis.subject import Subject, open_subject
 from genbound._base.errors import InputError
 from genbound._base.files import existing
 from genbound._formats import zoo
-from genbound._formats.read import _PICKLES, _WEIGHTS, Options
+from genbound._formats.read import SUFFIXES, Options
 from genbound._records.note import Note
 from genbound._records.study import Setting
 from genbound._studies.dataset import Dataset
@@ -19,7 +19,6 @@ from genbound._studies.layout import Checkpoints, Data, locate
 from genbound._studies.table import OWN_COLUMNS
 from genbound._views.text import printable
 
-SUFFIXES = (".onnx", ".skops", *_WEIGHTS, ".pt2", *_PICKLES)
 _NUMBER = r"-?(?:\d{1,15}(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d\d?)?(?![A-Za-z\d])"
 _SETTING = re.compile(rf"([A-Za-z][A-Za-z\d_]*)=({_NUMBER}|[A-Za-z\d]+)")
 

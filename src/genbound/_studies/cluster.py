@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import CancelledError
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from distributed import Client, KilledWorker, WorkerPlugin, as_completed, get_worker
 
-from genbound._base.errors import InputError, blame
+from genbound._base.errors import blame
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
@@ -31,13 +31,14 @@ def run_on_cluster(
     """
     with blame(f"Cannot reach a Dask scheduler at {scheduler}"):
         client = Client(scheduler, set_as_default=False)
-    with client:
-        try:
-            with blame("Cannot send the study to the workers, which need genbound installed"):
-                client.register_plugin(_Holder(work), name=name)
+    labels = {f"{name}-{key}": key for key in tasks}
+    submitted = []
+    try:
+        with blame("Cannot send the study to the workers, which need genbound installed"):
+            client.register_plugin(_Holder(work), name=name)
+        with blame(f"The cluster at {scheduler} failed. Finished runs are stored; start again"):
             if not client.nthreads():
                 print(f"genbound: waiting for workers to join {scheduler}.", file=sys.stderr)
-            labels = {f"{name}-{key}": key for key in tasks}
             submitted = client.map(_call, list(tasks.values()), key=list(labels), holder=name)
             for future in as_completed(submitted, loop=client.loop):
                 try:
@@ -45,13 +46,10 @@ def run_on_cluster(
                 except KilledWorker:
                     outcome = None
                 yield labels[future.key], outcome
-        except (CancelledError, OSError) as error:
-            raise InputError(
-                f"Lost the Dask scheduler at {scheduler}. Finished runs are stored: start the "
-                "study again to go on."
-            ) from error
-        finally:
+    finally:
+        with client, suppress(Exception):  # A lost scheduler has nothing left to tidy.
             if client.status == "running":
+                client.cancel(submitted)
                 client.unregister_worker_plugin(name)
 
 

@@ -107,8 +107,8 @@ def _training(settings: dict[str, Any], code: Code) -> Training:
         settings |= {"width": width or (256 if arch == "mlp" else 32), "depth": depth or 2}
         arch += ":" + ",".join([str(settings["width"])] * settings["depth"])
     keywords = {key: settings[key] for key in RECIPE_KEYS}
-    recipe = Recipe(**keywords | {"arch": arch, "seed": derive_seed(settings)})
-    return Training(settings, code.content, recipe)
+    keywords.update(arch=arch, seed=derive_seed(settings))
+    return Training(settings, code.content, Recipe(**keywords))
 
 
 def try_models(trainings: Iterable[Training], data: Dataset) -> None:

@@ -65,9 +65,9 @@ class Measures(Section):
 
     only: list[str] = []  # noqa: RUF012 - pydantic copies it
     extra: list[str] = []  # noqa: RUF012
-    radius: float = Field(Options.radius, gt=0)
-    examples: int = Field(Options.examples, ge=1)
-    draws: int = Field(Options.draws, ge=1)
+    radius: float = Field(default=Options.radius, gt=0)
+    examples: int = Field(default=Options.examples, ge=1)
+    draws: int = Field(default=Options.draws, ge=1)
     over_n: bool = False
 
 

@@ -13,7 +13,7 @@ Indices = NDArray[np.intp]
 
 MOST_PAIRS = 500_000
 """All the pairs of 1,000 runs. Beyond it, a seeded sample of this many stands for them."""
-_BLOCK = 8192
+_BLOCK = 256  # pairs at a time, to stay in the cache
 
 
 def groups(codes: Indices) -> list[Indices]:
@@ -68,12 +68,9 @@ class Observations:
             agreement = np.sign(self.values[first] - self.values[second]) * order
             defined = ~np.isnan(agreement)
             cells = np.hstack([agreement > 0, agreement < 0, defined & (order != 0), defined])
-            # Whole numbers, which float32 adds exactly in any order.
-            copies = self.copies[first] * self.copies[second]
-            if weights is None:
-                sums += copies.T @ cells.astype(np.float32)
-            else:
-                sums += np.einsum(
-                    "pr,pc->rc", copies * weights[start : start + _BLOCK, None], cells
-                )
+            # Whole numbers, or multiples of 2⁻²⁴, which add exactly in any order of threads.
+            copies: NDArray[np.floating] = self.copies[first] * self.copies[second]
+            if weights is not None:
+                copies = copies * (np.round(weights[start : start + _BLOCK, None] * 2**24) / 2**24)
+            sums += copies.T @ cells.astype(copies.dtype)
         return Tally(*np.split(sums, 4, axis=1))
