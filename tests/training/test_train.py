@@ -22,10 +22,11 @@ def table(tmp_path, monkeypatch):
 
 
 def test_train_then_analyze_gives_a_bound_below_guessing(cli, table):
-    run = cli(
-        *"train --train data.csv --test data.csv --out m.onnx --arch mlp:16 --no-bias".split(),
-        *"--normalize --mean 7 --std 100 --regularize bound --lr 0.05 --json -".split(),
+    command = (
+        "train --train data.csv --test data.csv --out m.onnx --arch mlp:16 --no-bias --normalize "
+        "--mean 7 --std 100 --regularize bound --lr 0.05 --json -"
     )
+    run = cli(*command.split())
     assert run.status == 0, run.err
     result = json.loads(run.out)
     assert (result["classes"], result["parameters"]) == (["no", "sí"], 96)

@@ -69,7 +69,7 @@ def to_onnx(
         metadata["genbound.columns"] = list(columns)
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     model.producer_name, model.producer_version = "genbound", __version__
-    return model.SerializeToString()
+    return bytes(model.SerializeToString())
 
 
 class _Tapped(nn.Module):

@@ -122,10 +122,10 @@ class BoundLoss:
             )
             return term + math.log(2 * math.sqrt(2) * math.e)
         distances = logs([move.parameter_norm() for move in moves])
-        term = _complexity.log_margin_complexity(
+        root_kl: Tensor = _complexity.log_margin_complexity(
             graph, norms, biases, distances, logs(sizes.max()), _EPSILON, torch
         )
-        return term - math.log(2) / 2  # Pinsker's inequality: kl⁻¹(q, c) ≤ q + √(c/2).
+        return root_kl - math.log(2) / 2  # Pinsker's inequality: kl⁻¹(q, c) ≤ q + √(c/2).
 
 
 def _check_logits(network: Network) -> None:

@@ -137,7 +137,7 @@ def train(
         nonzero_parameters=sum(int(parameter.count_nonzero()) for parameter in model.parameters()),
         losses=tuple(losses),
         train=counts,
-        test=tested and _counts(model, tested, device),
+        test=None if tested is None else _counts(model, tested, device),
         warnings=(
             *dict.fromkeys([*examples.notes, *(tested.notes if tested else ())]),
             *(() if normalize or scale is not None else unscaled_bytes(examples)),
