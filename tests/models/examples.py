@@ -64,6 +64,7 @@ ACTIVATIONS = [
     nn.CELU(0.5),
     nn.SELU(),
     nn.Softplus(),
+    nn.Softsign(),
 ]
 
 EXAMPLES = {
@@ -139,6 +140,7 @@ EXAMPLES = {
 }
 
 TORCH_ONLY = {
+    "upsampling": lambda: after_conv(nn.Upsample(scale_factor=1.5, mode="bilinear")),
     "adaptive pools": lambda: after_conv(
         nn.AdaptiveMaxPool2d((5, 3)), nn.AdaptiveAvgPool2d((3, 2))
     ),

@@ -74,7 +74,9 @@ def test_wrappers_and_structured_outputs():
     assert uppers(Net(lambda m, x: (m.body(x), x), body=model)) == expected
 
 
-@pytest.mark.parametrize("last", [nn.Softmax(1), nn.LogSoftmax(1), nn.Sigmoid()])
+@pytest.mark.parametrize(
+    "last", [nn.Softmax(1), nn.LogSoftmax(1), nn.Sigmoid(), Net(lambda m, x: x.softmax(1).log())]
+)
 def test_a_final_softmax_is_dropped_with_a_note(last, data):
     model = mlp(5, 4, 3)
     plain, ended = (genbound.analyze(x, data) for x in (model, nn.Sequential(model, last)))
@@ -109,7 +111,7 @@ def attention(m, x):
         ),
         (lambda: Net(attention, attn=nn.MultiheadAttention(5, 1, batch_first=True)), "1.attn"),
         (lambda: Net(lambda m, x: x * x.tanh()), "product of activations"),
-        (lambda: Net(lambda m, x: x.sin() + x.exp()), "sin .* exp"),
+        (lambda: Net(lambda m, x: x.sin() + x.cos()), "sin .* cos"),
         (lambda: nn.LayerNorm(5), "LayerNorm"),
         (lambda: Net(lambda m, x: x if x.sum() > -1e9 else -x), "could not capture"),
     ],
@@ -156,10 +158,27 @@ def test_input_norms_are_taken_after_normalisation(data):
     )
 
 
-def test_a_model_that_mixes_its_batch_is_refused(data):
-    model = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3, track_running_stats=False))
-    with pytest.raises(InputError, match="rest of its batch"):
-        genbound.analyze(model, holdout=data)
+def test_a_model_that_mixes_its_batch_runs_on_one_example_at_a_time(data):
+    model = Net(lambda m, x: m.fc(x + 9 * x.mean(0)), fc=nn.Linear(5, 3))
+    report = genbound.analyze(model, data, data)
+    assert set(report.bounds) == {"holdout"}
+    assert "batch-dependent" in {note.code for note in report.warnings}
+    assert report.holdout.errors == (model.fc(10 * data[0]).argmax(1) != data[1]).sum()
+
+
+def test_autocast_around_the_call_changes_nothing(data):
+    model = mlp(5, 4, 3)
+    with torch.autocast("cpu"):
+        inside = genbound.analyze(model, data, data)
+    assert inside == genbound.analyze(model, data, data)
+
+
+def test_an_initialisation_may_be_a_state_dict(data):
+    model, init = mlp(5, 4, 3), mlp(5, 4, 3)
+    given = [
+        genbound.analyze(model, data, init=x, gamma=1) for x in (init, init.state_dict(), None)
+    ]
+    assert given[0].bounds == given[1].bounds != given[2].bounds
 
 
 @pytest.mark.parametrize("activation", [nn.Sigmoid(), nn.Tanh()])

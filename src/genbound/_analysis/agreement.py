@@ -1,10 +1,12 @@
 """Checking a captured graph against its source, on the user's own rows, before it is trusted."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from genbound._base.errors import InputError, blame, summary
-from genbound._formats.model import Model
+from genbound._formats.model import Model, in_batches_of
 from genbound._network.network import Network
 from genbound._network.ops import NoRuleError
 from genbound._records.note import Note
@@ -13,8 +15,11 @@ _TOLERANCE = 5e-4
 
 _RANDOM = Note(
     "random-model",
-    "The model answers differently each time, so the held-out bound is of that random predictor, "
-    "and needs fresh noise for each example.",
+    "The model answers differently each time. The bound is for fresh noise on each example.",
+)
+_BATCHED = Note(
+    "batch-dependent",
+    "The model's answers depend on the rest of the batch. The bound is for one example at a time.",
 )
 
 
@@ -46,18 +51,15 @@ def check_agreement(model: Model, network: Network, x: Tensor) -> None:
         raise NoRuleError("the graph read from the model does not give the model's own outputs")
 
 
-def check_rows_apart(model: Model, x: Tensor) -> tuple[Note, ...]:
-    """Refuse a model whose answer for one example depends on the others in its batch."""
+def rows_apart(model: Model, x: Tensor) -> Model:
+    """The model, run on one example at a time if its answers depend on the rest of the batch."""
     if model.run is None or len(x) < 4:
-        return ()
+        return model
     with blame(f"{model.name} failed on the data"):
         whole, again, part = (model.run(rows).double() for rows in (x, x, x[: len(x) // 2]))
     allowed = 64 * max(_TOLERANCE / 16, torch.finfo(model.precision).eps) * whole.abs().max()
     if (whole - again).abs().max() > allowed:
-        return (_RANDOM,)
+        return replace(model, run=in_batches_of(1, model.run), warnings=(_RANDOM,))
     if (whole[: len(part)] - part).abs().max() > allowed:
-        raise InputError(
-            f"The outputs of {model.name} for one example depend on the rest of its batch, as with "
-            "BatchNorm without stored statistics, so it has no error rate of its own to bound."
-        )
-    return ()
+        return replace(model, run=in_batches_of(1, model.run), warnings=(_BATCHED,))
+    return model

@@ -208,7 +208,7 @@ def _row_warnings(
 
 def _error_warnings(judged: Evaluation, baseline: float, verdict: Verdict | None) -> list[Note]:
     counts, notes = _counts(judged), []
-    if counts.errors and counts.errors / counts.n >= 0.8 * baseline:
+    if counts.errors / counts.n >= 0.8 * (baseline or 1):
         message = (
             f"The model errs on {counts.errors / counts.n:.0%} of examples, near chance. The "
             "preprocessing (--scale, --mean, --std) or the order of --classes may be wrong."

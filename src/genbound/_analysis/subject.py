@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from genbound._analysis.agreement import captured, check_agreement, check_rows_apart
+from genbound._analysis.agreement import captured, check_agreement, rows_apart
 from genbound._analysis.evaluation import (
     Evaluation,
     batch_rows,
@@ -170,7 +170,8 @@ def open_subject(
             check_agreement(source, candidate, probe)
         except NoRuleError as error:
             obstacle = str(error)
-            warnings += check_rows_apart(source, probe)
+            source = rows_apart(source, probe)
+            warnings += source.warnings
             if source.outputs == 1 and source.predict is None:
                 threshold = single_threshold(source)
                 reading = f"The model's one output means its second class above {threshold:g}."
@@ -182,7 +183,8 @@ def open_subject(
                 warnings.append(network.ending.note)
                 threshold = 0.5 * (source.outputs == 1)
         if init is not None:
-            start = read_model(init, [source.input_shape], options)
+            like = model if isinstance(model, torch.nn.Module) else None
+            start = read_model(init, [source.input_shape], replace(options, like=like))
             if network is not None:
                 initial = _initial_network(start, source.input_shape, probe)
                 reference = reference_layers(network, initial)

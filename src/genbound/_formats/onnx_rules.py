@@ -346,6 +346,8 @@ _GROUPS: dict[str, Rule] = {
         )
     ),
     "Sqrt": lambda b, c: b.function(c.x, torch.sqrt, "Sqrt"),
+    "Exp": lambda b, c: b.function(c.x, torch.exp, "Exp"),
+    "Log": lambda b, c: b.function(c.x, torch.log, "Log"),
     "Erf": lambda b, c: b.function(c.x, torch.erf, "Erf"),
     "Reciprocal": lambda b, c: b.function(c.x, torch.reciprocal, "Reciprocal"),
     "Pow": lambda b, c: b.function(

@@ -16,7 +16,7 @@ from genbound._base.errors import InputError, blame, check_choice
 from genbound._base.files import existing
 from genbound._formats.model import Model, fitting_shape, score_rows
 from genbound._formats.torch_reader import read_module
-from genbound._formats.weights_reader import load_weights, read_weights
+from genbound._formats.weights_reader import copy_with_weights, load_weights, read_weights
 from genbound._network.ops import NoRuleError, Shape
 
 _WEIGHTS = (".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin", ".npz")
@@ -36,6 +36,8 @@ class Options:
     features: str | None = None
     no_bias: bool = False
     trust: bool = False
+    like: nn.Module | None = None
+    """A module whose architecture bare weights have, if there is no `arch`."""
 
 
 def read_model(source: Any, shapes: Sequence[Shape], options: Options) -> Model:
@@ -105,6 +107,8 @@ def _read_object(source: Any, shapes: Sequence[Shape], options: Options, name: s
     if isinstance(source, nn.Module):
         return read_module(source, shapes, name)
     if isinstance(source, Mapping | list):
+        if options.arch is None and options.like is not None:
+            return read_module(copy_with_weights(options.like, source, name), shapes, name)
         bias = not options.no_bias
         return read_weights(source, name, shapes, options.arch, options.features, bias)
     if hasattr(source, "get_params") and hasattr(source, "fit"):

@@ -40,7 +40,7 @@ def read_module(module: nn.Module, shapes: Sequence[Shape], name: str, rows: int
     like = _first_tensor(module)
 
     def forward(x: Tensor) -> Tensor:
-        with torch.no_grad(), _inference(module):
+        with torch.no_grad(), _inference(module), torch.autocast(like.device.type, enabled=False):
             return score_rows(_scores(module(x.to(like, copy=True))), len(x)).cpu()
 
     def any_rows(x: Tensor) -> Tensor:  # A `squeeze()` in the model may fail on one row.

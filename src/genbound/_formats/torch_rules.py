@@ -133,7 +133,7 @@ def _adaptive_max_pool(b: Builder, c: Call) -> list[Node]:
 
 def _largest(b: Builder, c: Call) -> Node | list[Node]:
     if c.dim is None or c.dim == []:
-        raise NoRuleError("there is no rule for a maximum that names no axis")
+        raise NoRuleError("there is a rule only for the maximum along an axis")
     axes, keep = _each(c.dim, 1), c.keepdim
     window = math.prod(c.x.shape[axis] for axis in axes)
     y = b.apply(MaxPool(lambda x: x.amax(axes, keep), window, 1), c.x)
@@ -188,9 +188,8 @@ _GROUPS: dict[str, Rule] = {
     "expand expand_as": _expand,
     "permute transpose swapaxes movedim t numpy_T mT slice select narrow flip roll repeat "
     "pixel_shuffle pixel_unshuffle channel_shuffle unfold im2col mean sum avg_pool1d avg_pool2d "
-    "adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest1d upsample_nearest2d": (
-        lambda b, c: b.apply(Mixing(c.function()), c.x)
-    ),
+    "adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest1d upsample_nearest2d "
+    "upsample_linear1d upsample_bilinear2d": (lambda b, c: b.apply(Mixing(c.function()), c.x)),
     "split split_with_sizes chunk unbind": _parts,
     "pad constant_pad_nd": _pad,
     "max_pool1d": _max_pool(1),
@@ -218,6 +217,8 @@ _GROUPS: dict[str, Rule] = {
     "elu": _activation(lambda c: activations.elu(c.alpha, c.scale, c.input_scale)),
     "celu": _activation(lambda c: activations.elu(c.alpha, rate=1 / c.alpha)),
     "softplus": _activation(lambda c: activations.softplus(c.beta)),
+    "exp": lambda b, c: b.function(c.x, torch.exp, "exp"),
+    "log": lambda b, c: b.function(c.x, torch.log, "log"),
     "sqrt rsqrt square pow erf reciprocal": (
         lambda b, c: b.function(c.x, c.function(), c.target.overloadpacket.__name__)
     ),

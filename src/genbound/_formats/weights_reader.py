@@ -1,5 +1,6 @@
 """Reading bare weights, a state dict, into the architecture that `--arch` names."""
 
+import copy
 import pickle
 import re
 from collections import OrderedDict
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from genbound._base.errors import InputError, blame
 from genbound._formats import zoo
 from genbound._formats.model import Model, fitting_shape
-from genbound._formats.torch_reader import read_module
+from genbound._formats.torch_reader import read_module, unwrap
 from genbound._network.activations import RELU
 from genbound._network.assembly import assemble
 from genbound._network.builder import Builder
@@ -87,6 +88,14 @@ def read_weights(
         return read_module(build(()), shapes, name)
     shape = fitting_shape(name, shapes, build)
     return read_module(build(shape), [shape], name)
+
+
+def copy_with_weights(module: nn.Module, content: Any, name: str) -> nn.Module:
+    """A copy of `module` that holds the state dict in `content`."""
+    with blame(f"Cannot copy the model to put {name} in it"):
+        twin = copy.deepcopy(unwrap(module))
+    _load_strictly(twin, _state(content, name), name, "the model")
+    return twin
 
 
 def _state(content: Any, name: str) -> State:

@@ -14,6 +14,7 @@ from torch import nn
 
 from genbound._base.errors import InputError, blame, check_choice
 from genbound._base.files import existing
+from genbound.theory._checks import check_count
 
 _DEFAULT_WIDTHS = {"linear": (), "mlp": (256, 256), "cnn": (32, 64, 64)}
 _CNN_HEAD = 128
@@ -60,7 +61,7 @@ def seeded(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
 
     Initialisers and dropout take no generator, so threads take turns at the global one.
     """
-    place = torch.device(device)
+    place, seed = torch.device(device), check_count("seed", seed, 0, 2**64 - 1)
     gpus = [place] if place.type == "cuda" else []
     with _RANDOM_STATE, torch.random.fork_rng(gpus, device_type="cuda"):
         torch.default_generator.manual_seed(seed)

@@ -91,5 +91,5 @@ def hard_sigmoid(slope: float, level: float) -> Activation:
     return Activation(lambda x: (slope * x + level).clamp(0, 1), abs(slope) * SLACK, kinks=2)
 
 
-SPELT_OUT = (SILU, MISH, HARDSWISH, *GELU.values(), softplus())
+SPELT_OUT = (SILU, MISH, HARDSWISH, SOFTSIGN, *GELU.values(), softplus())
 """Activations that exporters spell out in several operations."""

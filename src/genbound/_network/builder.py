@@ -208,7 +208,7 @@ class Builder:
     def multiply(self, left: Operand, right: Operand) -> Node:
         """left·right. A product of two nodes has a rule only if it spells a known activation."""
         if isinstance(left, Node) and isinstance(right, Node):
-            op = Opaque(torch.mul, "a product of activations", left.shape == right.shape)
+            op = Opaque(torch.mul, "a product of activations", elementwise=True)
             return self._recognised(self.apply(op, left, right))
         x, scale = (left, right) if isinstance(left, Node) else (right, left)
         assert isinstance(x, Node)
@@ -217,7 +217,8 @@ class Builder:
     def divide(self, left: Operand, right: Operand) -> Node:
         """left / right."""
         if isinstance(right, Node):
-            return self.apply(Opaque(torch.div, "a division by an activation"), left, right)
+            op = Opaque(torch.div, "a division by an activation", elementwise=True)
+            return self._recognised(self.apply(op, left, right))
         return self.multiply(left, 1 / self.constant(right))
 
     def concat(self, parts: Sequence[Operand], axis: int) -> Node:
@@ -248,7 +249,8 @@ class Builder:
 
     def function(self, x: Node, function: Callable[[Tensor], Tensor], what: str) -> Node:
         """An elementwise function with no Lipschitz constant on record."""
-        return self.apply(Opaque(function, what, elementwise=True), x)
+        ranks = x.size > 1 and function in (torch.exp, torch.log)
+        return self.apply(Opaque(function, what, elementwise=True, ranks=ranks), x)
 
     def choose(self, condition: Operand, first: Operand, second: Operand) -> Node:
         """`torch.where`, which has a rule only if it spells a known activation."""
@@ -272,8 +274,8 @@ class Builder:
             if nodes[0] is not root or not all(_is_scalar(x.op) for x in nodes[1:]):
                 continue
             values = evaluate(nodes, grid.reshape(-1, *[1] * len(root.shape))).detach().flatten()
-            gain = round(float(values[-1] / grid[-1]), 5)
             for known in activations.SPELT_OUT:
+                gain = round(float(values[-1] / known(grid[-1])), 5)
                 if torch.allclose(values, gain * known(grid), rtol=1e-6, atol=1e-6):
                     y = self.apply(known, root)
                     return y if gain == 1 else self.diagonal(y, gain)
