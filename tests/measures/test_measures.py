@@ -49,7 +49,7 @@ def line(weight, bias=None):
 
 @pytest.fixture(scope="module")
 def dense():
-    torch.manual_seed(1)
+    torch.manual_seed(5)
     init = nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 6), nn.ReLU(), nn.Linear(6, 3))
     model = moved(init)
     data = labelled(model, 200, 4)
@@ -228,6 +228,7 @@ def test_what_is_undefined_is_null_with_a_reason(dense):
     assert "near chance" in result.not_applicable["pacbayes_flatness"]
     assert "eigenvalues" in result.not_applicable["alpha"]
     assert result.train.errors == 200
+    assert [note.code for note in result.warnings] == ["near-chance"] and not dense[3].warnings
 
 
 def test_zero_weights_give_strict_json():

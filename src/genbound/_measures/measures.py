@@ -123,13 +123,21 @@ def measure(subject: Subject, chosen: Mapping[str, Measure], options: Options) -
             values[name] = value
         except (UndefinedError, NotApplicable) as error:
             reasons[name] = str(error)
+    counts = Counts(probe.train.n, int(subject.trained_on.errors.sum()))
+    warnings = [Note(note.code, printable(note.message)) for note in subject.warnings]
+    if counts.errors >= 0.8 * (counts.n - subject.trained_on.sizes.max()) > 0:
+        message = (
+            f"The training error is {counts.errors / counts.n:.0%}, near chance. Training may have "
+            "failed, or the preprocessing or the order of the classes may be wrong."
+        )
+        warnings.append(Note("near-chance", message))
     return Measures(
         genbound_version=__version__,
         model=printable(subject.model.name),
         seed=options.seed,
-        train=Counts(probe.train.n, int(subject.trained_on.errors.sum())),
+        train=counts,
         measures=values,
         formulas={name: printable(chosen[name].formula) for name in chosen},
         not_applicable=reasons,
-        warnings=tuple(Note(note.code, printable(note.message)) for note in subject.warnings),
+        warnings=tuple(warnings),
     )

@@ -24,7 +24,7 @@ from genbound._views.text import one_line
 
 _ONE_AT_A_TIME = threading.Lock()  # Tracing and thread counts are global to a process.
 _QUANTILE_STEP = 4
-# Random labels rightly put the test error at chance, and the driver has looked at the scale.
+# Random labels rightly put the test error at chance, and the driver has looked at the data's scale.
 _BESIDE_THE_POINT = ("above-baseline", "near-chance", "unscaled-bytes")
 
 
@@ -82,18 +82,14 @@ class Bench:
         assert report.train is not None and report.holdout is not None
         train_error, test_error = (c.errors / c.n for c in (report.train, report.holdout))
         warnings = [note for note in report.warnings if note.code not in _BESIDE_THE_POINT]
-        if train_error >= 0.8 * report.baseline_error > 0:
-            message = (
-                f"The training error is {train_error:.0%}, near chance. Training failed or the "
-                "preprocessing is wrong; the run still counts in the statistics."
-            )
-            warnings.append(Note("near-chance", message))
         values: dict[str, float | None] = {}
         if subject.network is None:
             warnings.append(Note("no-layers", f"No measure applies: {one_line(subject.obstacle)}."))
         else:
             options = replace(self.options, seed=task.source.seed)
-            values = measure(subject, choose(self.only, self.extra), options).measures
+            measured = measure(subject, choose(self.only, self.extra), options)
+            values = measured.measures
+            warnings += [note for note in measured.warnings if note.code == "near-chance"]
         bounds = {name: bound for name, bound in report.bounds.items() if name != "holdout"}
         return Run(
             id=task.id,

@@ -1,5 +1,6 @@
 """Run tasks on a Dask cluster. Only a study with a scheduler imports this, and so Dask."""
 
+import logging
 import sys
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
@@ -36,7 +37,7 @@ def run_on_cluster(
     try:
         with blame("Cannot send the study to the workers, which need genbound installed"):
             client.register_plugin(_Holder(work), name=name)
-        with blame(f"The cluster at {scheduler} failed. Finished runs are stored; start again"):
+        with blame(f"Finished runs are stored, but the cluster at {scheduler} failed"):
             if not client.nthreads():
                 print(f"genbound: waiting for workers to join {scheduler}.", file=sys.stderr)
             submitted = client.map(_call, list(tasks.values()), key=list(labels), holder=name)
@@ -47,10 +48,20 @@ def run_on_cluster(
                     outcome = None
                 yield labels[future.key], outcome
     finally:
-        with client, suppress(Exception):  # A lost scheduler has nothing left to tidy.
+        _leave(client, submitted, name)
+
+
+def _leave(client: Client, submitted: list[Any], name: str) -> None:
+    """Free the cluster. Dask logs tracebacks if the scheduler is lost, so it is hushed."""
+    log = logging.getLogger("distributed.client")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with client, suppress(Exception):
             if client.status == "running":
                 client.cancel(submitted)
                 client.unregister_worker_plugin(name)
+    finally:
+        log.disabled = was_disabled
 
 
 def _call(task: Any, holder: str) -> Any:
