@@ -57,11 +57,10 @@ def main() -> None:
         return monte_carlo.error_upper(terms // 10, terms, DELTA) - 0.1
 
     print(f"One draw for the whole sample: {usual:.3g} s (the best of {TIMED})")
-    print(
-        f"{TERMS:,} such draws, extrapolated: {usual * TERMS / 3600:.3g} h, slack {slack(TERMS):.5f}"
-    )
+    hours = usual * TERMS / 3600
+    print(f"{TERMS:,} such draws, extrapolated: {hours:.3g} h, slack {slack(TERMS):.5f}")
     print(f"{passes} passes with fresh weights: {own:.3g} s, slack {slack(len(shortfalls)):.5f}")
-    print(f"{usual * TERMS / own:,.0f} times as fast (slacks are at 10 % error and δ = {DELTA})")
+    print(f"{usual * TERMS / own:,.0f} times as fast; slacks are at 10 % error, δ = {DELTA}")
 
 
 if __name__ == "__main__":

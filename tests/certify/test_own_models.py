@@ -15,8 +15,11 @@ import genbound
 from genbound._certify.assumptions import suspicions
 from genbound._certify.certify import prove
 from genbound._certify.methods import METHODS
+from genbound._certify.modules import GraphModule, Rescale, open_onnx
 from genbound._certify.opening import Request, open_task
 from genbound._data.sample import open_sample
+from genbound._formats.onnx_writer import to_onnx
+from genbound._formats.torch_reader import trace
 from genbound._formats.zoo import build
 from genbound._training.loop import Settings, fit
 from tests.certify.conftest import blobs
@@ -155,3 +158,18 @@ def test_a_model_that_stands_in_the_folder_is_not_replaced(tmp_path):
     with pytest.raises(genbound.InputError, match="would replace"):
         genbound.certify(train=blobs(40), out=tmp_path)
     assert (tmp_path / "model.onnx").read_text() == "mine"
+
+
+def test_a_graph_with_pooling_is_written_for_any_batch_size():
+    model, x = build("cnn:2", (1, 8, 8), 2).eval(), torch.rand(5, 1, 8, 8)
+    graph = GraphModule(trace(model, (1, 8, 8))())
+    written = open_onnx("graph.onnx", to_onnx(graph, (1, 8, 8)), (1, 8, 8))
+    torch.testing.assert_close(written.run(x), model(x))
+
+
+def test_flat_pixels_share_one_spread_and_other_columns_do_not():
+    pixels = torch.randint(0, 256, (50, 64)).float()
+    pixels[1:, 0] = 0
+    assert len(Rescale.fitted(pixels).std.unique()) == 1
+    columns = pixels * torch.logspace(-3, 3, 64)
+    assert Rescale.fitted(columns)(columns).std(0).tolist() == pytest.approx([1] * 64, rel=0.02)

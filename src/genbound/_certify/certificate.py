@@ -98,7 +98,7 @@ class Certificate(Result, CertificateRecord):
                 noise = normal(stream(seed, f"row {i}", row.numpy().tobytes()), (weights,), _CPU)
                 answers.append(run(torch.cat([row, noise])[None]))
             logits = torch.cat(answers)
-        return labels[class_logits(logits).argmax(1).numpy()]
+        return labels.take(class_logits(logits).argmax(1).tolist())
 
     @cached_property
     def _model(self) -> Model:

@@ -131,7 +131,7 @@ def certify(
         genbound_version=__version__,
         method=task.method,
         delta=delta,
-        test=unseen and measure(task, evidence, unseen),
+        test=measure(task, evidence, unseen) if unseen else None,
         warnings=tuple(dict.fromkeys([*warnings, *evidence.warnings])),
         recipe=task.recipe,
         data_sha256=examples.digest(),

@@ -115,7 +115,9 @@ def _log_chance_right(
     centre, spread = map(class_logits, head or [logits, torch.ones_like(logits)])
     std, own = (spread + blur**2).sqrt(), y[:, None]
     if logits.numel() == len(y):  # One output: its rival is the constant 0.
-        return torch.special.log_ndtr((2 * y - 1) * centre[:, 1] / std[:, 1])
-    drawn = centre.gather(1, own) + std.gather(1, own) * torch.randn_like(std[:, :1])
-    gaps = ((drawn - centre) / std).clamp(-30, 30)
-    return torch.special.log_ndtr(gaps).scatter(1, own, 0.0).sum(1)
+        gaps = ((2 * own - 1) * centre[:, 1:] / std[:, 1:]).expand_as(centre)
+    else:
+        drawn = centre.gather(1, own) + std.gather(1, own) * torch.randn_like(std[:, :1])
+        gaps = (drawn - centre) / std
+    logs: Tensor = torch.special.log_ndtr(gaps.clamp(-30, 30))
+    return logs.scatter(1, own, 0.0).sum(1)

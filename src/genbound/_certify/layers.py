@@ -39,7 +39,7 @@ class Call:
         """The layer with its own weight and bias for each row of the batch."""
         rows, x = len(self.x), self.x
         if self.function is functional.linear:
-            result = x.reshape(rows, -1, x.shape[-1]) @ weights.mT
+            result: Tensor = x.reshape(rows, -1, x.shape[-1]) @ weights.mT
             result = result if biases is None else result + biases[:, None]
             return result.reshape(*x.shape[:-1], -1)
         options = self.options | {"groups": rows * self.options.get("groups", 1)}
@@ -126,7 +126,9 @@ def dissect(module: nn.Module, shape: Sequence[int]) -> Anatomy:
     with seeded(0), torch.no_grad(), blame(f"The model does not run on shape {tuple(shape)}"):
         x = torch.rand(_PROBE_ROWS[0], *shape)
         (whole, logits), (part, again) = (_probe(module, x[:rows]) for rows in _PROBE_ROWS)
-    if not torch.allclose(logits[: len(again)], again, rtol=0, atol=1e-3 * logits.abs().max()):
+    if not torch.allclose(
+        logits[: len(again)], again, rtol=0, atol=1e-3 * float(logits.abs().max())
+    ):
         raise InputError(
             "Even in eval mode the model's answer for a row is not finite, is random, or depends "
             "on the other rows of the batch, as with BatchNorm without running statistics. No "

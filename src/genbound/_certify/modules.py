@@ -2,9 +2,11 @@
 
 import math
 import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +14,8 @@ from torch import Tensor, nn
 from genbound._formats.model import Model
 from genbound._formats.onnx_reader import read_onnx
 from genbound._network.affine import Diagonal
-from genbound._network.network import Network
-from genbound._network.ops import Shape
+from genbound._network.network import Network, Node, rewrite
+from genbound._network.ops import Mapped, Shape
 
 
 class Rescale(nn.Module):
@@ -30,10 +32,20 @@ class Rescale(nn.Module):
 
     @classmethod
     def fitted(cls, x: Tensor) -> Self:
-        """The standardiser of these rows, by column or by channel."""
+        """The standardiser of these rows, by column or by channel.
+
+        Many columns that reach the same top value are pixels or flags. They share one spread, or
+        those that are seldom set would be blown up.
+        """
         shape = (-1,) + (1,) * (x.ndim - 2)
         parts = [torch.std_mean(part.double(), correction=0) for part in x.unbind(1)]
         std, mean = (torch.stack(values).reshape(shape) for values in zip(*parts, strict=True))
+        if (
+            x.ndim == 2
+            and len(std) >= 64
+            and (x.amax(0) >= 0.9 * x.abs().max()).sum() >= len(std) / 4
+        ):
+            std = std.square().mean().sqrt().expand_as(std)
         constant = std <= 1e-7 * mean.abs() + 1e-30
         return cls(mean, torch.where(constant, mean.abs().clamp_min(1), std))
 
@@ -73,6 +85,25 @@ class _Weights(nn.Module):
             nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
 
 
+class _Stacked(Mapped):
+    """An operation whose function takes a whole batch along its first axis."""
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.function(*(x.squeeze(1) for x in inputs)).unsqueeze(1)
+
+
+def _without_vmap(_: Node, node: Node) -> Node:
+    """Pooling under `vmap` would be exported for one batch size only."""
+    if not isinstance(node.op, Mapped):
+        return node
+    stacked, generator = _Stacked(node.op.function), torch.Generator().manual_seed(0)
+    probes = [torch.randn(3, *source.shape, generator=generator) for source in node.inputs]
+    with suppress(RuntimeError, IndexError, ValueError):
+        if stacked(*probes).equal(node.op(*probes)):
+            return replace(node, op=stacked)
+    return node
+
+
 class GraphModule(nn.Module):
     """A Network as a module that can be trained, whatever it was read from.
 
@@ -82,12 +113,12 @@ class GraphModule(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         stages = tuple(x for x in network.stages if x.note.code != "fixed-preprocessing")
-        network = replace(network, stages=stages)
+        network = replace(network, stages=stages, nodes=rewrite(network.nodes, _without_vmap))
         self.layers = nn.ModuleList(
             _Weights(op.weight, op.bias, isinstance(op, Diagonal)) for op in network.layers
         )
         # A closure, so that copies of the module share the graph.
-        self.bound = lambda weights: network.with_layers(
+        self.bound: Callable[[Any], Network] = lambda weights: network.with_layers(
             [
                 replace(op, weight=own.weight, bias=own.bias)
                 for op, own in zip(network.layers, weights, strict=True)

@@ -107,8 +107,8 @@ def open_task(
         input_shape=shape,
         outputs=outputs,
         classes=request.classes,
-        model_classes=source.read and source.read.classes,
-        model_columns=source.read and source.read.columns,
+        model_classes=source.read.classes if source.read else None,
+        model_columns=source.read.columns if source.read else None,
         preprocessing=preprocessing or Preprocessing(),
     )
     if len(examples.classes) < 2:
@@ -132,7 +132,7 @@ def open_task(
         columns=examples.columns,
         label=request.label,
         layout=sample.layout,
-        preprocessing=preprocessing and asdict(preprocessing),
+        preprocessing=asdict(preprocessing) if preprocessing else None,
     )
     task = Task(
         method=method,
