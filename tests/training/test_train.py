@@ -112,3 +112,8 @@ def test_bounds_start_after_fixed_features(tmp_path):
     assert report.train == result.train
     assert [layer.name for layer in report.layers] == ["fc1"]
     assert "frobenius" in report.bounds
+
+
+def test_the_stored_sample_opens():
+    result = genbound.load(Path(__file__).parents[1] / "samples" / "training.json")
+    assert (result.init, result.parameters, result.train.n) == ("model.init.onnx", 67, 150)
