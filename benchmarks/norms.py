@@ -1,6 +1,6 @@
 """Race genbound's proven norms against the published estimates, side by side in one run.
 
-    python benchmarks/norms.py [--device cuda] [--threads N] [--only PART ...]
+    python -m benchmarks.norms [--device cuda] [--threads N] [--only PART ...]
 
 On one CPU thread the times are processor time, so other work on the machine counts for little.
 """
@@ -13,11 +13,10 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-import baselines
-import resnet
 import torch
 from torch import Tensor, nn
 
+from benchmarks import baselines, resnet
 from genbound._norms.convolution import conv_norm
 from genbound._norms.dense import dense_norm
 from genbound._norms.geometry import ConvGeometry

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from genbound._norms.axis import axes_of
 from genbound._norms.banded import Plan, banded_bound, shortened
+from genbound._norms.cells import in_low_cells
 from genbound._norms.geometry import ConvGeometry
 from genbound._norms.gram import factor_below
 from genbound._norms.kernel import Kernel, kernel_of
-from genbound._norms.symbol import Frequencies, Symbol
+from genbound._norms.symbol import Frequencies, Symbol, half_grid
 from genbound._norms.torus import ring_around, torus_bound
 from genbound._norms.witness import Operator
 from tests.norms.truth import convolutions, exact_norm, same, unrolled
@@ -107,6 +108,33 @@ def test_the_symbol_is_within_its_rounding_allowance(shape):
         assert error < symbol.error / 100
         top = max(mpmath.eighe(exact, eigvals_only=True))
         assert top <= float(symbol.ceilings(frequency)) <= 1.000001 * mpmath.mnorm(exact, "f")
+
+
+@pytest.mark.parametrize("twists", [(0, 0), (1, 0), (1, 1)])
+def test_no_low_cell_hides_a_peak(twists):
+    # The sharpest peak that two taps allow, of height 16, in the very middle of a cell.
+    cos, sin = math.cos(math.pi / 8), math.sin(math.pi / 8)
+    turn = torch.block_diag(*[torch.tensor([[cos, -sin], [sin, cos]], dtype=torch.float64)] * 16)
+    weight = torch.stack([torch.eye(32), turn, turn, turn @ turn], -1).view(32, 32, 2, 2)
+    kernel, exponent = kernel_of(weight, ConvGeometry((16, 16)))
+    symbol, grid = Symbol(kernel), half_grid((16, 16), twists, weight.device)
+    tops = torch.linalg.eigvalsh(symbol.matrices(0, grid))[:, -1]
+    assert 0.98 < tops.max() * 4**exponent / 16 < 1 + 1e-9
+    level = 0.999 * float(tops.max())
+    settled = in_low_cells(symbol, 0, grid, level)
+    assert settled.float().mean() > 0.6
+    assert tops[settled].max() <= level
+
+
+def test_wide_layers_on_a_fine_torus_agree_with_an_fft():
+    weight = torch.randn(32, 33, 1, 1) + torch.randn(32, 33, 2, 3)
+    geometry = ConvGeometry((15, 29), padding=(1, 0, 1, 1), padding_mode="circular")
+    kernel, exponent = kernel_of(weight, geometry)
+    rings = tuple(ring_around(axis, math.inf) for axis in kernel.axes)
+    upper = math.ldexp(torus_bound(kernel, rings, every_twist=False)[0], exponent)
+    symbols = torch.fft.rfft2(weight.double(), s=(15, 29)).permute(2, 3, 0, 1)
+    exact = float(torch.linalg.matrix_norm(symbols, 2).max())
+    assert exact <= upper <= exact * (1 + 1e-7)
 
 
 def test_a_failed_or_undefined_factorisation_proves_nothing():

@@ -71,11 +71,15 @@ class Search:
         self._sample = max(1, 512 // size**2)
         self._margin = 1e-10 if self._plain else 1e-7
 
-    def clear(self, family: int, ceilings: Tensor, matrices: Callable[[Tensor], Tensor]) -> None:
-        """Clear `matrices(indices)` for every index whose known ceiling is above the level."""
+    def begin(self, family: int, ceilings: Tensor, matrices: Callable[[Tensor], Tensor]) -> None:
+        """Take a first level, if there is none yet, from the matrices with the highest ceilings."""
         if not len(self.vector):
             first = ceilings.topk(min(self._sample, len(ceilings))).indices
             self._raise(family, first, matrices(first))
+
+    def clear(self, family: int, ceilings: Tensor, matrices: Callable[[Tensor], Tensor]) -> None:
+        """Clear `matrices(indices)` for every index whose known ceiling is above the level."""
+        self.begin(family, ceilings, matrices)
         queue = (ceilings > self.level).nonzero()[:, 0]
         queue = queue[ceilings[queue].argsort(descending=True, stable=True)]
         for indices in queue.split(self._batch):

@@ -24,6 +24,21 @@ class Frequencies(NamedTuple):
         return Frequencies(self.numerators[rows], self.periods)
 
 
+def half_grid(
+    points: tuple[int, int], twists: tuple[int, int], device: torch.device
+) -> Frequencies:
+    """The frequencies `2π(j + twist/2) / points`, less one of each two opposite ones.
+
+    Opposite frequencies have conjugate symbols.
+    """
+    down, across = 2 * points[0], 2 * points[1]
+    rows = torch.arange(twists[0], down, 2, device=device)[:, None]
+    columns = torch.arange(twists[1], across, 2, device=device)
+    keys = rows * across + columns
+    keys = keys[keys <= -rows % down * across + -columns % across]
+    return Frequencies(torch.stack([keys // across, keys % across], 1), (down, across))
+
+
 def polyphase(taps: Tensor, axes: tuple[Axis, Axis]) -> Tensor:
     """The taps of the same convolution with stride 1, whose inputs are the phases of the stride."""
     down, across = (axis.phases for axis in axes)
@@ -55,6 +70,7 @@ class Symbol:
         self.taps = polyphase(kernel.taps, kernel.axes).contiguous()
         height, width, self.groups, outputs, inputs = self.taps.shape
         self.size = min(outputs, inputs)
+        self.degrees = (height - 1, width - 1)
         self._transposed = outputs > inputs
         self._periods = (2 * height - 1, 2 * width - 1)
         self._real, self._imaginary = self._samples()
@@ -161,5 +177,6 @@ def _dirichlet(numerators: Tensor, period: int, nodes: int) -> Tensor:
 
 def _times(taps: Tensor, vector: Tensor) -> Tensor:
     """Each real tap times a complex vector, one in each row."""
-    images = taps.flatten(0, 1) @ torch.stack([vector.real, vector.imag], 1)
-    return torch.complex(images[..., 0], images[..., 1])
+    flat = taps.flatten(0, 1)
+    parts = torch.stack([vector.real, vector.imag]).expand(len(flat), -1, -1)
+    return torch.complex(*torch.bmm(parts, flat.mT).unbind(1))

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from genbound._norms.axis import Axis
+from genbound._norms.cells import in_low_cells
 from genbound._norms.gram import Search, proven_level
 from genbound._norms.kernel import Kernel
 from genbound._norms.rounding import slack
-from genbound._norms.symbol import Frequencies, Symbol
+from genbound._norms.symbol import Frequencies, Symbol, half_grid
 
 SHORT_RING = 32
 """On a ring up to this long, it is worth choosing between the two twists."""
@@ -76,7 +77,8 @@ def torus_bound(kernel: Kernel, rings: tuple[Ring, Ring], every_twist: bool) -> 
     """A proven upper bound on the convolution's norm, and the wave that comes closest to it."""
     symbol = Symbol(replace(kernel, axes=(rings[0].axis, rings[1].axis)))
     twists = itertools.product(rings[0].twists, rings[1].twists)
-    grids = [_grid(rings, twist, kernel.taps.device) for twist in twists]
+    points = (rings[0].points, rings[1].points)
+    grids = [half_grid(points, twist, kernel.taps.device) for twist in twists]
     together = Frequencies(torch.cat([grid.numerators for grid in grids]), grids[0].periods)
     ceilings = symbol.ceilings(together).split([len(grid.numerators) for grid in grids], 1)
     order = sorted(range(len(grids)), key=lambda index: float(ceilings[index].max()))
@@ -90,16 +92,6 @@ def torus_bound(kernel: Kernel, rings: tuple[Ring, Ring], every_twist: bool) -> 
     return upper, _wave(symbol, rings, grid, search)
 
 
-def _grid(rings: tuple[Ring, Ring], twists: tuple[int, int], device: torch.device) -> Frequencies:
-    """The torus's frequencies. Opposite ones have conjugate symbols, so one of each pair stays."""
-    down, across = (2 * ring.points for ring in rings)
-    rows = torch.arange(twists[0], down, 2, device=device)[:, None]
-    columns = torch.arange(twists[1], across, 2, device=device)
-    keys = rows * across + columns
-    keys = keys[keys <= -rows % down * across + -columns % across]
-    return Frequencies(torch.stack([keys // across, keys % across], 1), (down, across))
-
-
 def _search(symbol: Symbol, grid: Frequencies, ceilings: Tensor) -> Search:
     def matrices(group: int, rows: Tensor) -> Tensor:
         return symbol.matrices(group, grid.at(rows))
@@ -109,7 +101,9 @@ def _search(symbol: Symbol, grid: Frequencies, ceilings: Tensor) -> Search:
     for group in sorted(range(symbol.groups), key=highest.__getitem__, reverse=True):
         if highest[group] <= search.level:
             break
-        search.clear(group, ceilings[group], partial(matrices, group))
+        search.begin(group, ceilings[group], partial(matrices, group))
+        settled = in_low_cells(symbol, group, grid, search.level)
+        search.clear(group, ceilings[group].masked_fill(settled, 0), partial(matrices, group))
     return search
 
 
