@@ -1,6 +1,7 @@
 """Edits that `verify` must catch, also when the hashes were made to match."""
 
 import json
+from pathlib import Path
 
 import onnx
 import pandas as pd
@@ -126,3 +127,15 @@ def test_code_named_in_the_certificate_is_never_run(copy_of, csv, cli):
     copy.edit(lambda document: document["recipe"].update(arch=f"{script}:make"))
     run = cli("verify", copy.folder, "--train", csv)
     assert (run.status, trace.exists()) == (3, False) and "--arch" in run.out
+
+
+def test_the_stored_sample_still_opens_and_verifies():
+    folder = Path(__file__).parents[1] / "samples" / "certificate"
+    stored = json.loads((folder / "verification.json").read_text())
+    answer = genbound.verify(folder, folder / "kinds.csv").to_dict()
+    assert answer.keys() == stored.keys()
+    assert answer["value"] == pytest.approx(stored["value"], rel=1e-9)
+    assert genbound.load(folder).predict([[0.004, 2000, 0], [0, 2020, 0]]).tolist() == [
+        "ant",
+        "bee",
+    ]
