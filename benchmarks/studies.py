@@ -59,7 +59,7 @@ def bookkeeping(folder: Path) -> None:
             yield key, Outcome(run, final=True)
 
     print(" runs  first start  per run  restart  per run")
-    for runs in (2500, 5000, 10_000):
+    for runs in (2500, 10_000):
         grid = 'arch = "linear"\nlr = [0.1, 0.2, 0.3, 0.4, 0.5]\nepochs = [1, 2, 3, 4, 5]\n'
         grid += f"seed = {list(range(runs // 25))}"
         with mock.patch.object(driver, "run_locally", trivial):

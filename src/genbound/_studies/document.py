@@ -71,7 +71,8 @@ def read_sections(path: Path, layout: type[S]) -> S:
     except ValueError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text needs straight quotes, single ones around "
-            "backslashes; numbers have decimal points; a key with a space needs quotes."
+            "backslashes; numbers have decimal points; spaces are plain ones, and a key that holds "
+            "one needs quotes."
         ) from None
 
 
