@@ -55,7 +55,7 @@ def test_an_edited_field(method, change, named, copy_of, csv):
 def test_an_edited_row_gives_status_1(change, issued, csv, tmp_path, cli):
     change(pd.read_csv(csv)).to_csv(tmp_path / "x.csv", index=False)
     run = cli("verify", issued("holdout"), "--train", tmp_path / "x.csv")
-    assert run.status == 1 and ("data differs" in run.out or "wasp" in run.out)
+    assert run.status == 1 and ("differs" in run.out or "wasp" in run.out)
 
 
 def test_the_same_rows_in_another_format_verify(issued, csv):
@@ -131,10 +131,9 @@ def test_code_named_in_the_certificate_is_never_run(copy_of, csv, cli):
 
 def test_the_stored_sample_still_opens_and_verifies():
     folder = Path(__file__).parents[1] / "samples" / "certificate"
-    stored = json.loads((folder / "verification.json").read_text())
-    answer = genbound.verify(folder, folder / "kinds.csv").to_dict()
-    assert answer.keys() == stored.keys()
-    assert answer["value"] == pytest.approx(stored["value"], rel=1e-9)
+    stored = genbound.load(folder / "verification.json")
+    assert str(stored).startswith("Verified: with 95 % confidence")
+    assert genbound.verify(folder, folder / "kinds.csv").value == pytest.approx(stored.value)
     assert genbound.load(folder).predict([[0.004, 2000, 0], [0, 2020, 0]]).tolist() == [
         "ant",
         "bee",

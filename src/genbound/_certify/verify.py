@@ -24,7 +24,6 @@ from genbound._certify.opening import Request, rows_of
 from genbound._certify.sources import own_module
 from genbound._certify.streams import normal, stream
 from genbound._certify.task import NeedsCodeError, Rows, Task, is_code
-from genbound._certify.verification import Verification
 from genbound._data.checks import repeated_rows
 from genbound._data.examples import bind
 from genbound._data.sample import Sample, open_sample
@@ -32,6 +31,7 @@ from genbound._network.devices import open_device
 from genbound._network.ops import NoRuleError
 from genbound._records.certificate import CertificateRecord
 from genbound._records.note import Note
+from genbound._results.verification import Verification
 
 _CLOSE = 1e-9
 

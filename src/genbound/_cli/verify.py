@@ -1,14 +1,12 @@
 """`genbound verify`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from genbound._base.files import write_file
 from genbound._cli import options
-from genbound._cli.output import check_outputs, check_require, gate
+from genbound._cli.output import check_outputs, check_require, emit, gate
 
 _STATUS = {"failed": 1, "incomplete": 3}
 
@@ -29,16 +27,9 @@ def command(
     check_require(require)
     check_outputs(json, inputs=[train, folder / "certificate.json"])
     from genbound._certify.verify import verify
-    from genbound._records.stored import json_text
-    from genbound._views.text import printable
 
     result = verify(folder, train, arch=arch, label=label, layout=layout, device=device)
-    if json == "-":
-        sys.stdout.write(json_text(result.to_dict()))
-    else:
-        print("\n".join(map(printable, str(result).splitlines())))
-        if json is not None:
-            write_file(json, json_text(result.to_dict()))
+    emit(result, json=json)
     if not result:
         raise Exit(_STATUS[result.status])
     gate(result.value, require)

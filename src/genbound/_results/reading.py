@@ -12,6 +12,7 @@ from genbound._results.norms import Norms
 from genbound._results.report import Report
 from genbound._results.study import Study
 from genbound._results.training import Training
+from genbound._results.verification import Verification
 
 _CLASSES: tuple[type[Stored], ...] = (
     Report,
@@ -22,6 +23,7 @@ _CLASSES: tuple[type[Stored], ...] = (
     CertificateRecord,
     Capacity,
     Holdout,
+    Verification,
 )
 _KINDS = {stored.kind: stored for stored in _CLASSES}
 FOLDER_FILES = ("certificate.json", "study.json")

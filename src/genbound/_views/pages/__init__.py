@@ -12,6 +12,7 @@ from genbound._views.pages.measures import measures_page
 from genbound._views.pages.norms import norms_page
 from genbound._views.pages.study import study_page
 from genbound._views.pages.training import training_page
+from genbound._views.pages.verification import verification_page
 
 _PAGES: dict[str, Callable[[Any], Page]] = {
     "analysis": analysis_page,
@@ -22,6 +23,7 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
     "vc": vc_page,
     "holdout": holdout_page,
     "training": training_page,
+    "verification": verification_page,
 }
 
 

@@ -6,11 +6,10 @@ from typing import ClassVar, Literal
 from genbound._base.version import __version__
 from genbound._records.note import Note
 from genbound._records.stored import Stored
-from genbound._views import numbers
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verification(Stored):
+class VerificationRecord(Stored):
     """What `verify` found. It is true only if the certificate was recomputed and holds."""
 
     kind: ClassVar[str] = "verification"
@@ -28,16 +27,3 @@ class Verification(Stored):
 
     def __bool__(self) -> bool:
         return self.status == "verified"
-
-    def __str__(self) -> str:
-        if self.value is None or self.delta is None:
-            return f"{'FAILED' if self.status == 'failed' else 'Not recomputed'}: {self.reason}"
-        lines = [
-            f"Verified: with probability at least {numbers.confidence(self.delta)}, the error is "
-            f"at most {numbers.upper_percent(self.value)}.",
-            "\nRecomputed:",
-            *(f"  - {item}" for item in self.checked),
-            "\nTaken on trust:",
-            *(f"  - {' '.join(note.message.split())}" for note in self.unchecked),
-        ]
-        return "\n".join(lines)
