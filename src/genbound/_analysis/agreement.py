@@ -56,7 +56,7 @@ def rows_apart(model: Model, x: Tensor) -> Model:
     if model.run is None or len(x) < 4:
         return model
     with blame(f"{model.name} failed on the data"):
-        whole, again, part = (model.run(rows).double() for rows in (x, x, x[: len(x) // 2]))
+        whole, again, part = (model.run(rows).double() for rows in (x, x, x[:3]))
     allowed = 64 * max(_TOLERANCE / 16, torch.finfo(model.precision).eps) * whole.abs().max()
     if (whole - again).abs().max() > allowed:
         return replace(model, run=in_batches_of(1, model.run), warnings=(_RANDOM,))
