@@ -158,8 +158,6 @@ def open_subject(
     bound = [first, *map(first.alike, samples[1:])]
     assumptions = [*source.assumptions, *(() if preprocessing.is_identity else (_FIXED,))]
     warnings = [note for examples in bound for note in examples.notes]
-    if scale is None and not source.preprocesses:
-        warnings += unscaled_bytes(first)
 
     probe = torch.cat([_first_rows(examples, _PROBE_ROWS // len(bound))[0] for examples in bound])
     network, obstacle, threshold = None, "", 0.0
@@ -182,6 +180,8 @@ def open_subject(
             if network.ending is not None:
                 warnings.append(network.ending.note)
                 threshold = 0.5 * (source.outputs == 1)
+        if scale is None and not source.preprocesses and not (network and network.stages):
+            warnings += unscaled_bytes(first)
         if init is not None:
             like = model if isinstance(model, torch.nn.Module) else None
             start = read_model(init, [source.input_shape], replace(options, like=like))

@@ -1,8 +1,9 @@
 """`genbound demo`."""
 
 from genbound._base.errors import check_delta
+from genbound._base.files import check_outputs
 from genbound._cli import options
-from genbound._cli.output import check_outputs, emit
+from genbound._cli.output import emit
 
 _HELD_OUT = 600
 

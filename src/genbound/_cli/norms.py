@@ -1,7 +1,8 @@
 """`genbound norms`."""
 
+from genbound._base.files import check_outputs
 from genbound._cli import options
-from genbound._cli.output import check_outputs, emit
+from genbound._cli.output import emit
 
 
 def command(

@@ -1,47 +1,16 @@
 """How a command ends: it prints its result, writes the files asked for, and holds the gate."""
 
-import os
 import sys
-from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
 
-from genbound._base.errors import InputError, blame
+from genbound._base.errors import InputError
 from genbound._base.files import PathLike, write_file
 
 if TYPE_CHECKING:
     from genbound._records.stored import Stored
     from genbound._views.page import Page
-
-
-def check_outputs(*outputs: PathLike | None, inputs: Iterable[PathLike | None] = ()) -> None:
-    """Before long work, refuse an output file that cannot be written or would replace an input."""
-    sources = [Path(path).expanduser() for path in inputs if path is not None]
-    targets: set[Path] = set()
-    for path in outputs:
-        if path is None or path == "-":
-            continue
-        with blame(f"Cannot write {path}"):
-            target = Path(path).expanduser().resolve()
-            if target in targets:
-                raise InputError(f"Cannot write {path} twice. Give each output its own name.")
-            targets.add(target)
-            _check_writable(path, target, sources)
-
-
-def _check_writable(path: PathLike, target: Path, sources: list[Path]) -> None:
-    if target.exists():
-        if not target.is_file():
-            raise InputError(f"Cannot write {path}: it is not an ordinary file. Name a file.")
-        if any(source.exists() and source.samefile(target) for source in sources):
-            raise InputError(f"Cannot write {path}: it is one of the inputs. Choose another name.")
-    folder = next(parent for parent in target.parents if parent.exists())
-    if not folder.is_dir():
-        raise InputError(f"Cannot write {path}: {folder} is not a folder.")
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write {path}: no permission to write in {folder}.")
 
 
 def check_require(require: float | None) -> None:

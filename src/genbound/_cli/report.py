@@ -7,8 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from genbound._base.errors import InputError, blame
+from genbound._base.files import check_outputs
 from genbound._cli import options
-from genbound._cli.output import check_outputs, emit, write_views
+from genbound._cli.output import emit, write_views
 
 
 def command(

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
+from genbound._base.files import check_outputs
 from genbound._cli import options
-from genbound._cli.output import check_outputs, emit
+from genbound._cli.output import emit
 
 _REGULARISER, _OPTIMISER = "Regulariser", "Optimiser"
 

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from genbound._base.files import check_outputs
 from genbound._cli import options
-from genbound._cli.output import check_outputs, emit
+from genbound._cli.output import emit
 
 
 def command(

@@ -1,12 +1,16 @@
 """Stored results: strict JSON with a kind and a format version, to and from frozen dataclasses."""
 
 import json
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ClassVar, Self, cast
 
 from pydantic import TypeAdapter, ValidationError
 
 from genbound._base.errors import InputError, blame
 from genbound._base.files import PathLike, existing
+
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class Stored:
@@ -17,7 +21,7 @@ class Stored:
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON data: a number too large for a float is `None`."""
-        fields = json.loads(TypeAdapter(type(self)).dump_json(self))
+        fields = json.loads(_adapter(type(self)).dump_json(self))
         return {"kind": self.kind, "format": self.format, **fields}
 
     @classmethod
@@ -31,7 +35,7 @@ class Stored:
                 f"format {cls.format}. Upgrade genbound."
             )
         try:
-            return TypeAdapter(cls).validate_python(document)
+            return cast(Self, _adapter(cls).validate_python(document))
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
