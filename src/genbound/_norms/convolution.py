@@ -65,6 +65,8 @@ def conv_norm(weight: Tensor, geometry: ConvGeometry, *, tight: bool = False) ->
         flops = effort.worth(lower * (1 + effort.gap), upper)
         plan = affordable_plan(kernel, flops, enough=1 + effort.gap / 2)
         if plan and lower * (plan.factor + effort.gap / 2) < upper:
+            # Lanczos can rest on a plateau, and a low guess wastes factorisations.
+            lower = max(lower, witness.refined(flops / 8, effort.gap / 200, upper))
             margin = max(effort.gap / 10, (plan.factor - 1) / 10)
             upper = banded_bound(plan, lower, margin, upper)
     return rescaled(lower, upper, exponent)
