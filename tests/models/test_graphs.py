@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import genbound
-from genbound._analysis.agreement import check_agreement
+from genbound._analysis.agreement import checked_network
 from genbound._formats.read import Options, read_model
 from genbound._formats.torch_reader import trace
 from genbound._network import activations
@@ -21,10 +21,7 @@ from tests.models.examples import EXAMPLES, TORCH_ONLY, Net, after_conv, finishe
 
 
 def network_of(source, shape):
-    model = read_model(source, [shape], Options())
-    network = model.capture()
-    check_agreement(model, network, 3 * torch.randn(5, *shape))
-    return network
+    return checked_network(read_model(source, [shape], Options()), 3 * torch.randn(5, *shape))
 
 
 def jacobian(function, x):

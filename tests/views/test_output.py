@@ -7,7 +7,8 @@ import pytest
 import typer
 
 from genbound import InputError
-from genbound._cli.output import check_outputs, check_require, emit, gate
+from genbound._base.files import check_outputs
+from genbound._cli.output import check_require, emit, gate
 from tests.views import records
 
 

@@ -32,8 +32,9 @@ def captured(model: Model) -> Network:
     return network.to("cpu")
 
 
-def check_agreement(model: Model, network: Network, x: Tensor) -> None:
-    """Raise `NoRuleError` unless the graph gives the source's outputs on the rows `x`."""
+def checked_network(model: Model, x: Tensor) -> Network:
+    """The model's graph, if it gives the source's outputs on the rows `x`. Else `NoRuleError`."""
+    network = captured(model)
     if model.run is None:
         raise NoRuleError("the model gives no scores to check its graph against")
     with blame(f"{model.name} failed on the data"):
@@ -49,17 +50,18 @@ def check_agreement(model: Model, network: Network, x: Tensor) -> None:
     allowed = torch.minimum(allowed, 64 * relative * theirs.abs().max())
     if ours.shape != theirs.shape or not bool(((ours - theirs).abs() <= allowed).all()):
         raise NoRuleError("the graph read from the model does not give the model's own outputs")
+    return network
 
 
-def rows_apart(model: Model, x: Tensor) -> Model:
+def rows_apart(model: Model, x: Tensor) -> tuple[Model, tuple[Note, ...]]:
     """The model, run on one example at a time if its answers depend on the rest of the batch."""
     if model.run is None or len(x) < 4:
-        return model
+        return model, ()
     with blame(f"{model.name} failed on the data"):
         whole, again, part = (model.run(rows).double() for rows in (x, x, x[:3]))
     allowed = 64 * max(_TOLERANCE / 16, torch.finfo(model.precision).eps) * whole.abs().max()
     if (whole - again).abs().max() > allowed:
-        return replace(model, run=in_batches_of(1, model.run), warnings=(_RANDOM,))
+        return replace(model, run=in_batches_of(1, model.run)), (_RANDOM,)
     if (whole[: len(part)] - part).abs().max() > allowed:
-        return replace(model, run=in_batches_of(1, model.run), warnings=(_BATCHED,))
-    return model
+        return replace(model, run=in_batches_of(1, model.run)), (_BATCHED,)
+    return model, ()

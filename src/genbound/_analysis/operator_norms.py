@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from genbound._analysis.agreement import captured, check_agreement
+from genbound._analysis.agreement import checked_network
 from genbound._analysis.layers import layer_records, lipschitz
-from genbound._analysis.subject import check_shape, parse_shape
+from genbound._analysis.shapes import check_shape, parse_shape
 from genbound._base.errors import InputError
 from genbound._base.version import __version__
 from genbound._formats.read import Options, read_model
@@ -54,8 +54,7 @@ def operator_norms(
     probe = torch.randn(4, *source.input_shape, generator=generator).mul(2).round().abs()
     with torch.no_grad():
         try:
-            network = captured(source)
-            check_agreement(source, network, probe)
+            network = checked_network(source, probe)
         except NoRuleError as error:
             raise InputError(f"{source.name} has no Lipschitz bound: {error}.") from error
         layers = layer_records(network.to(place), tight=tight, spectra=False)

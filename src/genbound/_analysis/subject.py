@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from genbound._analysis.agreement import captured, check_agreement, rows_apart
+from genbound._analysis.agreement import checked_network, rows_apart
 from genbound._analysis.evaluation import (
     Evaluation,
     batch_rows,
@@ -20,24 +20,24 @@ from genbound._analysis.evaluation import (
 )
 from genbound._analysis.layers import head_difference, layer_norms, layer_records
 from genbound._analysis.reference import UNSEEN, Reference, check_unseen, reference_layers
+from genbound._analysis.shapes import check_shape, parse_shape, possible_shapes
 from genbound._base.errors import InputError
 from genbound._data.checks import unscaled_bytes
 from genbound._data.classes import shared_classes
 from genbound._data.examples import Examples, bind
 from genbound._data.preprocessing import Preprocessing
-from genbound._data.sample import Sample, open_sample
+from genbound._data.sample import open_sample
 from genbound._formats.model import Model
 from genbound._formats.read import Options, read_model
 from genbound._network.devices import open_device
 from genbound._network.network import Network
-from genbound._network.ops import SLACK, NoRuleError, Shape
+from genbound._network.ops import SLACK, NoRuleError
 from genbound._records.analysis import Layer
 from genbound._records.note import Note
 from genbound._records.profile import Graph, Profile
 
 _PROBE_ROWS = 16
 _INIT_ROWS = 256
-_MOST_INPUT = 2**26
 
 _FIXED = Note("fixed-preprocessing", "--scale, --mean and --std were fixed without the sample.")
 
@@ -47,17 +47,18 @@ class Subject:
     """What `analyze` and `measures` work on. Each costly part is computed once, when first used."""
 
     model: Model
-    network: Network | None
-    """In float64 on the CPU, and checked against the model. `obstacle` says why there is none."""
-    obstacle: str
-    reference: Reference
     train: Examples | None
     holdout: Examples | None
     device: torch.device
     tight: bool
-    threshold: float
     assumptions: tuple[Note, ...]
     warnings: tuple[Note, ...]
+    network: Network | None = None
+    """In float64 on the CPU, and checked against the model. `obstacle` says why there is none."""
+    obstacle: str = ""
+    reference: Reference = ()
+    threshold: float = 0.0
+    """Above this, the source's own single output means the second class."""
 
     def evaluate(self, examples: Examples) -> Evaluation:
         """One pass over a sample, by the graph if there is one and otherwise by the source."""
@@ -156,104 +157,74 @@ def open_subject(
         preprocessing=preprocessing,
     )
     bound = [first, *map(first.alike, samples[1:])]
-    assumptions = [*source.assumptions, *(() if preprocessing.is_identity else (_FIXED,))]
-    warnings = [note for examples in bound for note in examples.notes]
-
-    probe = torch.cat([_first_rows(examples, _PROBE_ROWS // len(bound))[0] for examples in bound])
-    network, obstacle, threshold = None, "", 0.0
-    reference: Reference = ()
-    with torch.no_grad():
-        try:
-            candidate = captured(source)
-            check_agreement(source, candidate, probe)
-        except NoRuleError as error:
-            obstacle = str(error)
-            source = rows_apart(source, probe)
-            warnings += source.warnings
-            if source.outputs == 1 and source.predict is None:
-                threshold = single_threshold(source)
-                reading = f"The model's one output means its second class above {threshold:g}."
-                assumptions.append(Note("one-output", reading))
-        else:
-            network, reference = candidate, (None,) * len(candidate.layers)
-            assumptions += [stage.note for stage in network.stages]
-            if network.ending is not None:
-                warnings.append(network.ending.note)
-                threshold = 0.5 * (source.outputs == 1)
-        if scale is None and not source.preprocesses and not (network and network.stages):
-            warnings += unscaled_bytes(first)
-        if init is not None:
-            like = model if isinstance(model, torch.nn.Module) else None
-            start = read_model(init, [source.input_shape], replace(options, like=like))
-            if network is not None:
-                initial = _initial_network(start, source.input_shape, probe)
-                reference = reference_layers(network, initial)
-                warnings += check_unseen(
-                    network, initial, reference, *_first_rows(first, _INIT_ROWS)
-                )
-                assumptions.append(UNSEEN)
-    return Subject(
+    subject = Subject(
         model=source,
-        network=network,
-        obstacle=obstacle,
-        reference=reference,
         train=None if train is None else bound[0],
         holdout=None if holdout is None else bound[-1],
         device=place,
         tight=tight,
-        threshold=threshold,
-        assumptions=tuple(assumptions),
-        warnings=tuple(dict.fromkeys(warnings)),
+        assumptions=(*source.assumptions, *(() if preprocessing.is_identity else (_FIXED,))),
+        warnings=tuple(dict.fromkeys(note for examples in bound for note in examples.notes)),
+    )
+    probe = torch.cat([_first_rows(examples, _PROBE_ROWS // len(bound))[0] for examples in bound])
+    with torch.no_grad():
+        try:
+            subject = _with_network(subject, probe)
+        except NoRuleError as error:
+            subject = _without_network(subject, probe, str(error))
+        if init is not None:
+            like = model if isinstance(model, torch.nn.Module) else None
+            start = read_model(init, [source.input_shape], replace(options, like=like))
+            subject = _with_init(subject, start, first)
+    scales_itself = source.preprocesses or (subject.network and subject.network.stages)
+    if scale is None and not scales_itself:
+        subject = replace(subject, warnings=subject.warnings + unscaled_bytes(first))
+    return subject
+
+
+def _with_network(subject: Subject, probe: Tensor) -> Subject:
+    network = checked_network(subject.model, probe)
+    dropped = (network.ending.note,) if network.ending else ()
+    return replace(
+        subject,
+        network=network,
+        reference=(None,) * len(network.layers),
+        threshold=0.5 if dropped and subject.model.outputs == 1 else 0.0,
+        assumptions=subject.assumptions + tuple(stage.note for stage in network.stages),
+        warnings=subject.warnings + dropped,
     )
 
 
-def parse_shape(shape: str | Sequence[int] | None) -> list[Shape]:
-    """The shape of one example, from "3,32,32" or a sequence, in a list that may be empty."""
-    if shape is None:
-        return []
-    parts = (
-        shape.split(",") if isinstance(shape, str) else [shape] if isinstance(shape, int) else shape
+def _without_network(subject: Subject, probe: Tensor, obstacle: str) -> Subject:
+    model, notes = rows_apart(subject.model, probe)
+    subject = replace(subject, model=model, obstacle=obstacle, warnings=subject.warnings + notes)
+    if model.outputs != 1 or model.predict is not None:
+        return subject
+    threshold = single_threshold(model)
+    note = Note("one-output", f"The model's one output means its second class above {threshold:g}.")
+    return replace(subject, threshold=threshold, assumptions=(*subject.assumptions, note))
+
+
+def _with_init(subject: Subject, init: Model, examples: Examples) -> Subject:
+    network, shape = subject.network, subject.model.input_shape
+    if network is None:
+        return subject
+    if math.prod(init.input_shape) != math.prod(shape):
+        raise InputError(f"--init takes examples of shape {init.input_shape}, the model {shape}.")
+    x, y = _first_rows(examples, _INIT_ROWS)
+    try:
+        initial = checked_network(init, x.reshape(len(x), *init.input_shape)[:_PROBE_ROWS])
+    except NoRuleError as error:
+        raise InputError(f"Cannot read the layers of --init: {error}.") from error
+    reference = reference_layers(network, initial)
+    return replace(
+        subject,
+        reference=reference,
+        assumptions=(*subject.assumptions, UNSEEN),
+        warnings=subject.warnings + check_unseen(network, initial, reference, x, y),
     )
-    texts = [str(part).strip() for part in parts]
-    if not texts or not all(text.isdecimal() and int(text) for text in texts):
-        raise InputError(
-            f"--input-shape takes positive whole numbers, as in 3,32,32, not {shape!r}."
-        )
-    if math.prod(map(int, texts)) > _MOST_INPUT:
-        raise InputError(f"--input-shape {shape} is past the limit of {_MOST_INPUT:,} values.")
-    return [tuple(map(int, texts))]
-
-
-def check_shape(model: Model, input_shape: str | Sequence[int] | None) -> None:
-    """Refuse an `--input-shape` that contradicts the one a model records."""
-    for shape in parse_shape(input_shape):
-        if math.prod(shape) != math.prod(model.input_shape):
-            raise InputError(
-                f"{model.name} takes examples of shape {model.input_shape}, not {shape}."
-            )
-
-
-def possible_shapes(sample: Sample) -> list[Shape]:
-    """What a model that records no input shape may take for this data, the likeliest first."""
-    stored, natural, size = sample.shape or (1,), sample.natural_shape, math.prod(sample.shape)
-    shapes = [natural, stored] if sample.layout else [stored, natural]
-    shapes += [(size,), (1, *stored)]
-    if len(stored) == 1 and math.isqrt(size) ** 2 == size:
-        shapes.append((1, math.isqrt(size), math.isqrt(size)))
-    return list(dict.fromkeys(shapes))
 
 
 def _first_rows(examples: Examples, count: int = _PROBE_ROWS) -> tuple[Tensor, Tensor]:
     batch = next(examples.batches(count))
     return torch.from_numpy(batch.x), torch.from_numpy(batch.y)
-
-
-def _initial_network(init: Model, shape: Shape, probe: Tensor) -> Network:
-    if math.prod(init.input_shape) != math.prod(shape):
-        raise InputError(f"--init takes examples of shape {init.input_shape}, the model {shape}.")
-    try:
-        network = captured(init)
-        check_agreement(init, network, probe.reshape(len(probe), *init.input_shape))
-    except NoRuleError as error:
-        raise InputError(f"Cannot read the layers of --init: {error}.") from error
-    return network

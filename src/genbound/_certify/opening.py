@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genbound._analysis.subject import possible_shapes
+from genbound._analysis.shapes import possible_shapes
 from genbound._base.errors import InputError, check_choice
 from genbound._certify import names, sources
 from genbound._certify.defaults import default_method, default_model, training_share

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from genbound._analysis.agreement import captured, check_agreement
+from genbound._analysis.agreement import checked_network
 from genbound._base.errors import InputError, blame
 from genbound._base.files import existing
 from genbound._certify import names
@@ -84,9 +84,8 @@ def with_weights(model: Any, shapes: list[Shape], options: Options) -> Source:
     read = read_model(model, shapes, options)
     try:
         with torch.no_grad():
-            network = captured(read)
             generator = torch.Generator().manual_seed(0)
-            check_agreement(read, network, torch.rand(4, *read.input_shape, generator=generator))
+            network = checked_network(read, torch.rand(4, *read.input_shape, generator=generator))
     except NoRuleError as error:
         raise InputError(
             f"certify cannot train {read.name}: {error}. Pass an nn.Module, or bound the model as "

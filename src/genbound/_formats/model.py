@@ -37,7 +37,6 @@ class Model:
     preprocesses: bool = False
     """Whether it applies declared preprocessing itself, and so takes data as stored."""
     assumptions: tuple[Note, ...] = ()
-    warnings: tuple[Note, ...] = ()
 
 
 def in_batches_of(rows: int, run: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
