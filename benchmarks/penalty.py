@@ -8,18 +8,19 @@ slows them alike. On a CPU the time is one thread's processor time.
 
 import argparse
 import copy
-import statistics
 import time
 
+import numpy as np
 import torch
 from resnet import Block, convolution
+from scipy.stats import sem
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 import genbound
 
 BATCH = 128
-EVERY = 4  # A turn's length is a multiple of this, so that the lazy penalty pays its share.
+EVERY = 4  # Steps are averaged in groups of this size, so that the lazy penalty pays its share.
 
 
 def dense():
@@ -71,19 +72,23 @@ def compare(name, model, shape, device, rounds, length):
     variants += ["SpectralProjection", "torch spectral_norm"]
     steps = {variant: stepper(variant, model, shape, device) for variant in variants}
     times = {variant: [] for variant in variants}
-    for _ in range(rounds):
-        x = torch.randn(1 + length, BATCH, *shape, device=device)
-        y = torch.randint(10, (1 + length, BATCH), device=device)
+    for turn in range(rounds):
+        # An untimed step warms the caches, as the step before would in a real run.
+        untimed = int(turn == 0 or length > 1)
+        x = torch.randn(untimed + length, BATCH, *shape, device=device)
+        y = torch.randint(10, x.shape[:2], device=device)
         for variant, step in steps.items():
-            step(x[0], y[0])  # Warms the caches, as the step before would in a real run.
+            if untimed:
+                step(x[0], y[0])
             start = clock()
-            for batch in zip(x[1:], y[1:], strict=True):
+            for batch in zip(x[untimed:], y[untimed:], strict=True):
                 step(*batch)
             times[variant].append((clock() - start) / length)
-    print(name)
-    for variant, taken in times.items():
-        ratio = statistics.median(a / b for a, b in zip(taken, times["plain"], strict=True))
-        print(f"  {variant:26}{1000 * statistics.median(taken):9.2f} ms{ratio - 1:+9.1%}")
+    means = {variant: np.reshape(times[variant], (-1, EVERY)).mean(1) for variant in variants}
+    print(f"{name}: a step, and what it adds with its standard error")
+    for variant, taken in means.items():
+        added = taken / means["plain"] - 1
+        print(f"  {variant:26}{1e3 * taken.mean():8.2f} ms{added.mean():+8.1%} ± {sem(added):.1%}")
 
 
 def main():
@@ -92,9 +97,8 @@ def main():
     device = parser.parse_args().device
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    compare("784-1024-1024-10", dense(), (784,), device, rounds=25, length=2 * EVERY)
-    rounds = 5 if device == "cpu" else 15
-    compare("ResNet-20", resnet20(), (3, 32, 32), device, rounds, length=EVERY)
+    compare("784-1024-1024-10", dense(), (784,), device, rounds=40, length=EVERY)
+    compare("ResNet-20", resnet20(), (3, 32, 32), device, rounds=12, length=1)
 
 
 if __name__ == "__main__":

@@ -118,7 +118,7 @@ def run(folder, table, device, workers):
         complete(pool, trials, "Tuning")
         tuned = pd.read_csv(table).query(f"seed == {TUNING_SEED}")
         best = tuned.loc[tuned.groupby(CELL)["validation_error"].idxmin(), KEY[:-1]].to_numpy()
-        complete(pool, [(*choice, seed) for seed in SEEDS for choice in best], "Seeds")
+        complete(pool, [(*choice, seed) for choice in best for seed in SEEDS], "Seeds")
 
 
 def summarise(table):

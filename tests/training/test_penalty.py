@@ -121,3 +121,11 @@ def test_cuda_penalty_follows_a_moved_model_under_autocast(cuda):
         value = penalty()
     assert value.item() == pytest.approx(expected, abs=0.01)
     assert gradients(value, model).isfinite().all()
+
+
+def test_it_follows_parameters_that_are_replaced():
+    model = nn.Linear(2, 1, bias=False)
+    penalty = SpectralPenalty(model, (2,))
+    model.load_state_dict({"weight": torch.tensor([[3.0, 4.0]])}, assign=True)
+    penalty().backward()
+    torch.testing.assert_close(model.weight.grad, torch.tensor([[0.6, 0.8]]))

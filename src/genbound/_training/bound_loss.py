@@ -114,7 +114,7 @@ class BoundLoss:
                 graph, frobenius, biases, head, torch
             )
             return product + self._log_constant
-        norms, moves = logs(live.norm_estimates(layers)), live.moves(layers)
+        norms, moves = logs(live.norm_estimates(layers, passes=2)), live.moves(layers)
         if self._bound == "covering":
             rows, typical = logs([move.row_norms() for move in moves]), sizes.square().mean().sqrt()
             term: Tensor = _complexity.log_covering_complexity(

@@ -11,11 +11,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from genbound._analysis.reference import reference_layers
 from genbound._base.errors import InputError, blame
 from genbound._formats.torch_reader import trace, unwrap
-from genbound._network.affine import Affine, Dense, Diagonal
+from genbound._network.affine import Affine
 from genbound._network.network import Network
+from genbound._training.power import PowerIteration
 
-_FIRST_ITERATIONS = 20
-_STIR = 1e-3
 _TINY = 1e-20
 
 
@@ -31,6 +30,7 @@ class LiveNetwork:
         if not isinstance(model, nn.Module):
             raise InputError(f"Training needs an nn.Module, not a {type(model).__name__}.")
         self.model = unwrap(model)
+        self._kept: tuple[object, Network] | None = None
         with blame(f"Cannot follow the model on one example of shape {tuple(input_shape)}"):
             self._build = trace(self.model, input_shape)
             with self.full_precision():
@@ -38,10 +38,7 @@ class LiveNetwork:
         self.graph = network.graph()
         self._references = _references(network, init)
         generator = torch.Generator().manual_seed(0)
-        self._noise = [
-            _unit(torch.randn(_probe_shape(layer), generator=generator)) for layer in network.layers
-        ]
-        self._vectors: dict[int, Tensor] = {}
+        self._powers = [PowerIteration(layer, generator) for layer in network.layers]
 
     @contextmanager
     def full_precision(self) -> Iterator[None]:
@@ -57,7 +54,15 @@ class LiveNetwork:
 
     def network(self) -> Network:
         """The model as it now is, in float32. Gradients flow to its parameters."""
-        return self._build(torch.float32)
+        state = [(id(p), p.dtype, p.device) for p in self.model.parameters()]
+        if self._kept is not None and self._kept[0] == state:
+            return self._kept[1]
+        network = self._build(torch.float32)
+        # Where nothing was folded, the layers hold the parameters themselves and stay up to date.
+        tensors = [t for layer in network.layers for t in (layer.weight, layer.bias)]
+        if all(t is None or isinstance(t, nn.Parameter) for t in tensors):
+            self._kept = state, network
+        return network
 
     def batch_norm_after(self, layer: Affine) -> nn.Module | None:
         """The BatchNorm that was folded into this dense layer or convolution from behind."""
@@ -85,22 +90,9 @@ class LiveNetwork:
             for layer, reference in zip(layers, self._references, strict=True)
         ]
 
-    def norm_estimates(self, layers: Sequence[Affine], iterations: int = 1) -> Tensor:
-        """Each layer's operator norm, by power iteration from where the last call stopped."""
-        return torch.stack([self._estimate(i, layer, iterations) for i, layer in enumerate(layers)])
-
-    def _estimate(self, i: int, layer: Affine, iterations: int) -> Tensor:
-        if isinstance(layer, Diagonal):
-            return layer.weight.abs().max()
-        noise = self._noise[i] = self._noise[i].to(layer.weight.device)
-        vector = self._vectors.get(i, noise).to(noise.device)
-        for _ in range(iterations if i in self._vectors else _FIRST_ITERATIONS):
-            norm, turned = _power_step(layer, vector)
-            # The stir keeps every direction alive. Without it the vector dies on a zero weight, or
-            # settles in one group of a grouped convolution and never sees another overtake it.
-            vector = turned.nan_to_num(0, 0, 0).add_(noise, alpha=_STIR)
-        self._vectors[i] = vector
-        return norm
+    def norm_estimates(self, layers: Sequence[Affine], passes: int) -> Tensor:
+        """Each layer's operator norm, after `passes` more passes of power iteration."""
+        return torch.stack([self._powers[i](layer, passes) for i, layer in enumerate(layers)])
 
 
 def logs(values: Tensor | Sequence[Tensor]) -> Tensor:
@@ -115,25 +107,3 @@ def _references(network: Network, init: nn.Module | None) -> Sequence[Affine | N
     with blame("Cannot follow init"), torch.no_grad():
         start = trace(init, network.input_shape)(torch.float32)
     return [layer and layer.detached() for layer in reference_layers(network, start)]
-
-
-def _probe_shape(layer: Affine) -> tuple[int, ...]:
-    return layer.input_shape[-1:] if isinstance(layer, Dense) else (1, *layer.input_shape)
-
-
-def _power_step(layer: Affine, vector: Tensor) -> tuple[Tensor, Tensor]:
-    """An estimate of ‖W‖ that gradients flow through, and the direction of WᵀWv."""
-    if isinstance(layer, Dense):  # Two passes over the weight, which is most of the cost.
-        turned = _unit(layer.weight.detach() @ vector) @ layer.weight
-        norm = torch.linalg.vector_norm(turned)
-        return norm, turned.detach() / norm.detach()
-    with torch.enable_grad():
-        probe = vector.detach().requires_grad_()
-        image = replace(layer, weight=layer.weight.detach()).linear(probe)
-        turned = _unit(torch.autograd.grad(image, probe, image)[0])
-    return torch.linalg.vector_norm(layer.linear(turned)), turned
-
-
-def _unit(vector: Tensor) -> Tensor:
-    unit: Tensor = vector / torch.linalg.vector_norm(vector).clamp_min(_TINY)
-    return unit

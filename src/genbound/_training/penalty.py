@@ -17,7 +17,7 @@ class SpectralPenalty:
     """Penalise the operator norms of a model's layers: `loss = loss + 0.01 * penalty()`.
 
     Convolutions count as operators at their real input size, and BatchNorm is folded in. Each call
-    takes one step of power iteration from where the last one stopped, so the value is an estimate
+    carries power iteration on from where the last one stopped, so the value is an estimate
     from below: `operator_norms` gives proven norms. The model is not changed.
 
     Args:
@@ -58,7 +58,7 @@ class SpectralPenalty:
         live = self._live
         with live.full_precision():
             layers = live.layers(live.network())
-            norms = live.norm_estimates(layers)
+            norms = live.norm_estimates(layers, passes=1)
             if self._penalty == "sum":
                 value = norms.sum()
             elif self._penalty == "log-lipschitz":

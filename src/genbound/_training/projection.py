@@ -12,8 +12,6 @@ from genbound._network.affine import Affine
 from genbound._training.live import LiveNetwork
 from genbound._training.loop import check_positive
 
-_ITERATIONS = 2
-
 
 class SpectralProjection:
     """Hold each layer's operator norm under `limit`: call it after each `optimizer.step()`.
@@ -75,7 +73,7 @@ class SpectralProjection:
                 uppers = [layer.to(None, torch.float64).norm().upper for layer in layers]
                 norms = torch.tensor(uppers) * (1 + 1e-5)  # Room for rounding the new weights.
             else:
-                norms = self._live.norm_estimates(layers, _ITERATIONS)
+                norms = self._live.norm_estimates(layers, passes=4)
             factors: dict[str, Tensor] = {}
             for handle, factor in zip(
                 self._handles, (self.limit / norms).clamp(max=1), strict=True

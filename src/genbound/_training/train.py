@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from genbound._analysis.evaluation import margins
-from genbound._base.errors import InputError
-from genbound._base.files import PathLike, write_file
+from genbound._base.errors import InputError, blame
+from genbound._base.files import PathLike, check_outputs, write_file
 from genbound._base.version import __version__
 from genbound._data.checks import unscaled_bytes
 from genbound._data.examples import Examples, bind
@@ -104,6 +104,7 @@ def train(
     )
     recipe.check_used()
     start = init_path(out)
+    check_outputs(out, start)
     sample = open_sample(train, label=label, layout=layout, name="the training data")
     examples = bind(
         sample,
@@ -121,7 +122,8 @@ def train(
     initial = _file(model, examples, recipe)
     if tested is not None:
         tested.digest()
-    losses = train_arrays(*examples.arrays(), len(examples.classes), recipe, model=model).losses
+    with blame(f"Cannot train {arch}"):
+        losses = train_arrays(*examples.arrays(), len(examples.classes), recipe, model=model).losses
     final = _file(model, examples, recipe)
     write_file(start, initial)
     write_file(out, final)
