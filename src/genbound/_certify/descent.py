@@ -12,6 +12,8 @@ from genbound._training.loop import Settings, class_logits, fit
 from genbound.theory import kl_inverse
 
 _BATCH = 500
+_MOST_STEPS = 2400
+_WORK = 15 * 10**11
 _SCALES_SETTLE = 0.6
 _SCALE_RATE = 0.03
 _TRAINED_BLUR = 0.3
@@ -52,7 +54,9 @@ class Offsets(nn.Module):
 def descend(task: Task, offsets: Offsets, x: Tensor, y: Tensor, n: int, name: str) -> None:
     """Minimise kl⁻¹(error, nats/n) over `offsets`, with the error measured on `x` and `y`."""
     space, batches = offsets.space, math.ceil(len(y) / _BATCH)
-    epochs = task.epochs(len(y), _BATCH, min(2400, offsets.least_steps + len(y) // 12))
+    affordable = max(offsets.least_steps, _WORK // (_BATCH * space.anatomy.multiplications))
+    steps = min(_MOST_STEPS, affordable, offsets.least_steps + len(y) // 12)
+    epochs = task.epochs(len(y), _BATCH, steps)
     blur = _TRAINED_BLUR if task.starts_trained else 1e-4
     confidence = math.log(2 * math.sqrt(n) / task.delta)
 
