@@ -14,10 +14,13 @@ import numpy as np
 import torch
 from resnet import Block, convolution
 from scipy.stats import sem
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 import genbound
+from genbound._formats.zoo import build
+from genbound._training.loop import Settings, cross_entropy, fit
 
 BATCH = 128
 EVERY = 4  # Steps are averaged in groups of this size, so that the lazy penalty pays its share.
@@ -52,7 +55,7 @@ def stepper(variant, model, shape, device):
 
     def step(x, y):
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(x), y)
+        loss = cross_entropy(model(x), y)
         (loss + 0.01 * penalty() if penalty else loss).backward()
         optimizer.step()
         if project:
@@ -91,6 +94,21 @@ def compare(name, model, shape, device, rounds, length):
         print(f"  {variant:26}{1e3 * taken.mean():8.2f} ms{added.mean():+8.1%} ± {sem(added):.1%}")
 
 
+def hold(arch, limit):
+    """Train on scikit-learn's digits under the projection alone, then prove the norms."""
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    x, model = x.float().view(-1, 1, 8, 8) / 16, build(arch, (1, 8, 8), 10)
+    projection = genbound.SpectralProjection(model, (1, 8, 8), limit=limit)
+
+    def loss(x, y):
+        return cross_entropy(projection.logit_scale * model(x), y)
+
+    fit(model, x, y, Settings(epochs=15, lr=3e-3), loss=loss, after_step=projection)
+    layers = genbound.operator_norms(model, input_shape=(1, 8, 8)).layers
+    ratios = ", ".join(f"{layer.norm_upper / limit:.4f}" for layer in layers)
+    print(f"{arch} under a limit of {limit}: proven norms over the limit are {ratios}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -99,6 +117,8 @@ def main():
     torch.manual_seed(0)
     compare("784-1024-1024-10", dense(), (784,), device, rounds=40, length=EVERY)
     compare("ResNet-20", resnet20(), (3, 32, 32), device, rounds=12, length=1)
+    hold("mlp:256,256", 1)
+    hold("cnn:16,32", 2)
 
 
 if __name__ == "__main__":
