@@ -114,6 +114,8 @@ def test_a_prior_learned_on_half_leaves_the_other_half(cli, tmp_path):
 @pytest.mark.parametrize("arch", [None, "cnn:4"])
 def test_cuda_certificates_verify_on_the_cpu(method, arch, cuda, tmp_path):
     x, y = blobs(600, (1, 12, 12))
+    x[y == 0, :, ::3] += 4
+    x[y == 1, :, :, ::3] -= 4
     found = genbound.certify(train=(x, y), method=method, arch=arch, device=cuda, out=tmp_path)
     assert found.value < 0.4
     for device in ("cpu", cuda):
