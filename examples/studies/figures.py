@@ -61,7 +61,8 @@ def margins(folder):
         chosen = rows[rows["label_noise"] == noise]
         right.plot(chosen["median"], chosen["gap"], "o", color=color, label=name)
     left.set(xscale="log", xlabel="normalised margin", ylabel="share of training examples")
-    right.set(xscale="log", xlabel="median normalised margin", ylabel="gap", ylim=(0, 1))
+    right.set(xlabel="median normalised margin", ylabel="gap", xlim=(0, None), ylim=(0, 1))
+    right.locator_params(axis="x", nbins=4)
     right.legend(frameon=False)
     shown = ["train_error", "test_error", "measure.inverse_margin", "median", *UNCAPPED]
     return figure, rows.groupby("label_noise")[shown].mean()
@@ -77,7 +78,7 @@ def width(folder):
     right.set(ylabel="gap", ylim=(0, None))
     for axes in (left, right):
         log_axis(axes, rows["width"], "width")
-    right.legend(*left.get_legend_handles_labels(), frameon=False, loc="lower left")
+    figure.legend(frameon=False, loc="outside upper center", ncols=4)
     return figure, rows.groupby("width")[["measure.params", "gap", *UNCAPPED]].mean()
 
 
@@ -144,10 +145,10 @@ def capacity(folder):
 
 
 def tightness(results):
-    """log₁₀ of each PAC-Bayes bound over the covering bound, on all the MNIST networks."""
+    """log₁₀ of each other bound over the covering bound, on all the MNIST networks."""
     rows = pd.concat(table(results / name) for name in ("margins", "width", "samples", "ranking"))
-    ratios = rows[[UNCAPPED[0], UNCAPPED[2]]].sub(rows[UNCAPPED[1]], axis=0)
-    return ratios.agg(["count", "min", "median", "max"])
+    ratios = rows[UNCAPPED].sub(rows["log10_uncapped.covering"], axis=0)
+    return ratios.agg(["count", "min", "median", "max"]).to_string()
 
 
 if __name__ == "__main__":
