@@ -61,7 +61,7 @@ def test_a_raw_table_gets_a_true_and_useful_certificate(method, issued, csv, cli
     run = cli("verify", folder, "--train", csv, "--json", "-")
     answer = json.loads(run.out)
     assert (run.status, answer["value"]) == (0, found.value)
-    assert "graph-differs" not in run.out
+    assert "node for node" in run.out or method == "holdout"
 
 
 def test_the_written_model_takes_the_table_as_stored(issued):

@@ -167,7 +167,14 @@ def _check_written(task: Task, network: torch.nn.Module, content: bytes) -> None
     assert run is not None
     written = in_batches(run, x, _CPU)
     own = in_batches(network, task.prepared(x), task.device).cpu().reshape(len(x), -1)
-    if not torch.allclose(written, own, rtol=0, atol=2e-3 * float(own.abs().max())):
+    apart = in_batches(network, task.prepared(x[1:4:2]), task.device).cpu().reshape(2, -1)
+    slack = 2e-3 * float(own.abs().max())
+    if (apart - own[1:4:2]).abs().max() > slack:
+        raise InputError(
+            "The model's answer for a row depends on the other rows of the batch. No bound holds "
+            "for such a model."
+        )
+    if not torch.allclose(written, own, rtol=0, atol=slack):
         raise InputError(
             "The model written as ONNX does not answer as the model itself does, or its answers "
             "are not finite. Use layers that torch.onnx exports faithfully."

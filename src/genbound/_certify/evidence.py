@@ -30,7 +30,7 @@ class Evidence:
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """A way to a certificate. Only `assess` and `replay` have to be right for it to hold."""
+    """A way to a certificate. It holds if `assess` and `replay` are right and `unchecked` true."""
 
     fit: Callable[[Task], None]
     """Learns from the certifying rows, and adds what it learned to `task.files`."""

@@ -19,7 +19,6 @@ from genbound._formats.zoo import seeded
 
 _AFFINE = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
 _ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-_PROBE_ROWS = (5, 2)
 
 
 @dataclass(frozen=True)
@@ -124,11 +123,10 @@ def dissect(module: nn.Module, shape: Sequence[int]) -> Anatomy:
     chance or on the other rows is refused.
     """
     with seeded(0), torch.no_grad(), blame(f"The model does not run on shape {tuple(shape)}"):
-        x = torch.rand(_PROBE_ROWS[0], *shape)
-        (whole, logits), (part, again) = (_probe(module, x[:rows]) for rows in _PROBE_ROWS)
-    if not torch.allclose(
-        logits[: len(again)], again, rtol=0, atol=1e-3 * float(logits.abs().max())
-    ):
+        x = torch.rand(5, *shape)
+        x[[0, 2, 4]] *= 5  # The rows that are also run alone stand among others unlike them.
+        (whole, logits), (part, again) = _probe(module, x), _probe(module, x[1::2].contiguous())
+    if not torch.allclose(logits[1::2], again, rtol=0, atol=1e-3 * float(again.abs().max())):
         raise InputError(
             "Even in eval mode the model's answer for a row is not finite, is random, or depends "
             "on the other rows of the batch, as with BatchNorm without running statistics. No "

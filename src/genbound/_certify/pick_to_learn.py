@@ -13,6 +13,7 @@ from genbound._analysis.evaluation import margins
 from genbound._base.errors import blame
 from genbound._base.files import write_file
 from genbound._base.progress import track
+from genbound._base.version import __version__
 from genbound._certify import names
 from genbound._certify.counting import count, in_batches, shortfall
 from genbound._certify.evidence import Evidence, ForgedError, Method
@@ -88,7 +89,7 @@ class _Run:
 
 def _fit(task: Task) -> None:
     run, checkpoint = _Run(task), task.checkpoint("picks.json")
-    identity = _identity(task)
+    identity = "" if checkpoint is None else _identity(task)
     best = (len(task.y) + 1, 0)  # The least of picks plus errors left at a stop, and that stop.
     if checkpoint is not None and checkpoint.is_file():
         with blame(f"Cannot resume from {checkpoint}; remove it to start afresh"):
@@ -115,7 +116,9 @@ def _fit(task: Task) -> None:
 
 
 def _identity(task: Task) -> str:
-    digest = hashlib.sha256(repr(task.recipe).encode())
+    digest = hashlib.sha256(f"{__version__} {task.recipe}".encode())
+    if task.module is not None:  # The recipe only names the user's code, which may have changed.
+        digest.update(task.export(task.start()))
     for part in (
         task.stored.hashes.tobytes(),
         task.stored.y.numpy().tobytes(),
@@ -160,15 +163,16 @@ def _replay(task: Task) -> tuple[Note, ...]:
 
 
 def _within_rounding(run: _Run, scores: Tensor, rows: list[int], size: int) -> bool:
-    margin = margins(scores, run.task.y)
-    slack = _NEAR_TIE * float(scores.abs().max())
+    margin, sizes = margins(scores, run.task.y), scores.abs().reshape(len(scores), -1).amax(1)
+    slack = _NEAR_TIE * sizes.clamp_min(sizes.median())
+    low, high = margin - slack, margin + slack
     others = run.rest.clone()
     others[rows] = False
-    # Each pick is no better than the next, and the last no better than any row passed over.
-    passed_over = margin[others].min().clamp(max=0)
-    chain = torch.cat([margin[rows], passed_over[None]])
-    none_missed = len(rows) == size or bool(passed_over >= -slack)
-    return slack > 0 and none_missed and bool((chain.diff() >= -slack).all())
+    # No pick is better than a later one, nor than any row passed over.
+    passed_over = high[others].min().clamp(max=0)
+    later = torch.cat([high[rows], passed_over[None]])[1:]
+    none_missed = len(rows) == size or bool(passed_over >= 0)
+    return none_missed and bool(slack.all() and (later >= low[rows].cummax(0).values).all())
 
 
 PICK_TO_LEARN = Method(

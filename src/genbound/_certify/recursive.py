@@ -19,8 +19,13 @@ from genbound._certify.pac_bayes import ONE_POSTERIOR, draws_for, maurer_bound
 from genbound._certify.posterior import Posterior, Sampler, store, train_posterior
 from genbound._certify.task import Task
 from genbound._records.certificate import Part, Spent
+from genbound._records.note import Note
 
 _LEAST_ROWS = 16
+_STAGES_APART = Note(
+    "stages-apart",
+    "That no stage's posterior learned from a later stage's rows: training is not replayed.",
+)
 
 
 def _starts(n: int) -> list[int]:
@@ -80,8 +85,10 @@ def _assess(task: Task) -> Evidence:
         direct = stage.upper(f"{key}_errors", own, task.delta - others if last else each)
         if previous is not None:
             before = monte_carlo.shortfalls(draws_for(task, previous, f"{key} before"), *rows)
-            worse = stage.upper(f"{key}_worse", torch.minimum(own, -before), each)
-            not_better = stage.upper(f"{key}_not_better", torch.maximum(own, -before), each)
+            # Here a doubtful margin must count as right, since that is what raises the bound.
+            was_right = 2 - before
+            worse = stage.upper(f"{key}_worse", torch.minimum(own, was_right), each)
+            not_better = stage.upper(f"{key}_not_better", torch.maximum(own, was_right), each)
             direct = min(direct, value + worse - (1 - not_better) + 1e-15)
         terms[f"{key}_bound"] = value = max(0.0, direct)
         space, previous = posterior.as_prior(), posterior
@@ -115,5 +122,5 @@ RECURSIVE = Method(
     subject="a stochastic network, trained in stages, which draws fresh weights for each "
     "prediction; the bound does not hold for its mean weights, nor for any one draw",
     checked=("each stage's KL divergence and price", "the Monte Carlo errors, draw by draw"),
-    unchecked=(ONE_POSTERIOR,),
+    unchecked=(ONE_POSTERIOR, _STAGES_APART),
 )

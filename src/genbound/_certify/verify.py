@@ -1,16 +1,14 @@
 """`genbound.verify`."""
 
 import math
+import re
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
-import torch
 from torch import nn
 
-from genbound._base.errors import InputError, blame, check_delta
+from genbound._base.errors import InputError, check_delta
 from genbound._base.files import PathLike
 from genbound._base.version import __version__
 from genbound._certify.assumptions import suspicions
@@ -19,10 +17,9 @@ from genbound._certify.claims import claims, predictor_file
 from genbound._certify.evidence import ForgedError
 from genbound._certify.folder import read_files
 from genbound._certify.methods import METHODS
-from genbound._certify.modules import open_onnx
 from genbound._certify.opening import Request, rows_of
+from genbound._certify.predictors import compare_predictors
 from genbound._certify.sources import own_module
-from genbound._certify.streams import normal, stream
 from genbound._certify.task import NeedsCodeError, Rows, Task, is_code
 from genbound._data.checks import repeated_rows
 from genbound._data.examples import bind
@@ -34,6 +31,7 @@ from genbound._records.note import Note
 from genbound._results.verification import Verification
 
 _CLOSE = 1e-9
+_SHARE = re.compile(r"(\S+?)\s*%")
 
 _LEARNED_APART = Note(
     "learned-apart",
@@ -144,6 +142,8 @@ def _recompute(record: CertificateRecord, task: Task) -> Verification:
     reworded = record.genbound_version != __version__
     if reworded:
         unchecked.append(_WORDING)
+        shares = (_SHARE.findall(text) for text in (record.statement, own["statement"]))
+        _compare("the statement's percentages", *shares)
         _compare("deltas", *([x.delta for x in items] for items in (record.deltas, own["deltas"])))
     for name in own:
         if not reworded or name not in _WORDED:
@@ -158,10 +158,23 @@ def _recompute(record: CertificateRecord, task: Task) -> Verification:
             raise ForgedError(f"The certificate leaves this out: {note.message}")
 
     for name, content in predictor_file(task, evidence).items():
-        if _same_graph(name, task.files[name], content):
-            checked.append(f"that {name} is the certified predictor, node for node")
-        else:
-            unchecked.append(_same_answers(task, name, content))
+        match compare_predictors(task, name, content):
+            case "same":
+                checked.append(f"that {name} is the certified predictor, node for node")
+            case "rounded":
+                message = (
+                    f"That the weights in {name} differ from those recomputed here by rounding "
+                    "alone. The two give the same answers on random training rows."
+                )
+                unchecked.append(Note("rounded-weights", message))
+            case "respelt":
+                return Verification(
+                    status="incomplete",
+                    reason=f"The bound was recomputed, but {name} is not the graph that this "
+                    "installation writes for the certified predictor. The two agree on random "
+                    "training rows, which shows nothing of other inputs. Verify with the versions "
+                    "of genbound, torch and onnxscript that wrote it.",
+                )
     unchecked += [_LEARNED_APART] * bool(task.recipe.prior_fraction) + [_TEST] * bool(record.test)
     return Verification(
         status="verified",
@@ -185,43 +198,3 @@ def _compare(name: str, stated: Any, own: Any) -> None:
         isinstance(own, float) and math.isclose(stated, own, rel_tol=_CLOSE)
     ):
         raise ForgedError(f"The certificate gives {name} as {stated!r}, but it is {own!r}.")
-
-
-def _same_graph(name: str, stated: bytes, own: bytes) -> bool:
-    """Whether two files have the same nodes. If so, their weights must agree too."""
-    with blame(f"{name} is not an ONNX model"):
-        models = [onnx.load_model_from_string(content) for content in (stated, own)]
-        weights = [{tensor.name: tensor for tensor in model.graph.initializer} for model in models]
-    if models[0].metadata_props != models[1].metadata_props:
-        raise ForgedError(f"{name} names other classes, columns or preprocessing than it should.")
-    first, second = ((m.graph.node, m.graph.input, m.graph.output, m.functions) for m in models)
-    if first != second or weights[0].keys() != weights[1].keys():
-        return False
-    for key, tensor in weights[0].items():
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            raise ForgedError(f"{name} keeps {key} in a side file, which the certificate lacks.")
-        with blame(f"{key} in {name} is damaged"):
-            a, b = (onnx.numpy_helper.to_array(both[key]).astype(np.float64) for both in weights)
-        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
-        if a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=1e-4 * scale):
-            raise ForgedError(f"{name} is not the certified predictor: its weight {key} differs.")
-    return True
-
-
-def _same_answers(task: Task, name: str, own: bytes) -> Note:
-    """Compare two graphs that are spelt differently, as by another exporter, on training rows."""
-    models = [open_onnx(name, x, task.recipe.input_shape) for x in (task.files[name], own)]
-    rng, shape = stream(task.recipe.seed, "verify", task.files[name]), models[1].input_shape
-    rows = task.stored.x[rng.permutation(len(task.stored.x))[:256]].flatten(1)
-    for row in rows:
-        noise = normal(rng, (math.prod(shape) - len(row),), torch.device("cpu"))
-        with blame(f"{name} does not run"):
-            x = torch.cat([row, noise]).reshape(1, *shape)
-            a, b = (model.run(x) if model.run else torch.empty(0) for model in models)
-        if a.shape != b.shape or not torch.allclose(a, b, rtol=0, atol=2e-3 * float(b.abs().max())):
-            raise ForgedError(f"{name} is not the certified predictor: it answers differently.")
-    message = (
-        f"That {name} is the certified predictor everywhere. Its graph is not the one that this "
-        f"installation writes, so the two were only compared on {len(rows)} rows."
-    )
-    return Note("graph-differs", message)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -133,13 +134,14 @@ def reinitialize(module: nn.Module, seed: int) -> nn.Module:
 
 
 def kept_buffers(module: nn.Module) -> tuple[str, ...]:
-    """The buffers that `reinitialize` leaves as they are, which may have been fitted to data."""
-    return tuple(
-        name
-        for path, layer in module.named_modules()
-        if not hasattr(layer, "reset_running_stats")
-        for name, _ in layer.named_buffers(path, recurse=False)
-    )
+    """The buffers and array attributes that `reinitialize` keeps, which data may have set."""
+    names: list[str] = []
+    for path, layer in module.named_modules():
+        if not hasattr(layer, "reset_running_stats"):
+            names += [name for name, _ in layer.named_buffers(path, recurse=False)]
+        arrays = [key for key, x in vars(layer).items() if isinstance(x, torch.Tensor | np.ndarray)]
+        names += [f"{path}.{key}".lstrip(".") for key in arrays]
+    return tuple(names)
 
 
 def _from_factory(arch: Arch) -> nn.Module:
