@@ -22,6 +22,8 @@ docs: .venv/.development
 bench: .venv/.development
 	$(BIN)/python -m benchmarks.norms
 	$(BIN)/python -m benchmarks.analysis
+	$(BIN)/python -m benchmarks.penalty
+	$(BIN)/python -m benchmarks.studies workers
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

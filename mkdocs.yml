@@ -53,6 +53,13 @@ nav:
       - theory/frobenius.md
       - theory/norms.md
       - theory/survey.md
+      - Certificates:
+          - theory/certificates/holdout.md
+          - theory/certificates/pac-bayes.md
+          - theory/certificates/single-draw.md
+          - theory/certificates/compression.md
+          - theory/certificates/pick-to-learn.md
+          - theory/certificates/recursive.md
   - Reference:
       - formats.md
       - api.md

@@ -104,7 +104,7 @@ class Symbol:
             squares = self._squared_norms(even, odd) + self._squares_error
             variance = squares / self.size - mean.square()
             parts.append(mean + (variance * (self.size - 1)).sqrt() + self.error)
-        return torch.cat(parts, 1)
+        return torch.cat(parts, 1).nan_to_num(math.inf, math.inf)  # A NaN must clear nothing.
 
     def output_vector(self, group: int, frequency: Frequencies, eigenvector: Tensor) -> Tensor:
         """The output channels of the plane wave that an eigenvector of a Gram matrix stands for."""
