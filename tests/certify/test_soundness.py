@@ -195,3 +195,8 @@ def test_rows_keep_their_roles_whatever_the_labels():
     other = replace(task, stored=Rows(task.stored.x, 1 - task.stored.y, task.stored.hashes))
     rows = [t.positions(part).tolist() for t in (task, other) for part in t.split]
     assert rows[:2] == rows[2:] and sorted(rows[0] + rows[1]) == list(range(100))
+
+
+def test_a_single_output_has_an_allowance_too():
+    found = shortfall(torch.tensor([[1e-7], [1e-3]]), torch.ones(2, dtype=torch.long))
+    assert [count(found, "errors", {"errors": claim}) for claim in (0, 1, 2)] == [0, 1, 1]

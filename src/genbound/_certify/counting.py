@@ -15,13 +15,14 @@ from genbound._base.progress import track
 from genbound._training.loop import class_logits
 
 _ALLOWANCE = 3e-5
+_LEAST_SCALE = 0.1  # With one or two outputs, all logits vanish with the margin.
 _BATCH_VALUES = 2**16
 
 
 def shortfall(logits: Tensor, y: Tensor) -> Tensor:
     """How far each margin is below the allowance, in allowances. From 0 up it is an error."""
     scores = class_logits(logits)
-    allowance = (_ALLOWANCE * scores.abs().amax(1)).clamp_min(1e-30)
+    allowance = _ALLOWANCE * scores.abs().amax(1).clamp_min(_LEAST_SCALE)
     return (1 - margins(scores, y) / allowance).nan_to_num(torch.inf)
 
 

@@ -10,7 +10,7 @@ _MOST_VALUES = 10**9
 
 
 def default_method(near: bool, prior_fraction: float) -> str:
-    """`holdout`, which gave the least bound in most measurements, unless a prior is asked for."""
+    """`holdout`, which gave the least bound at each size measured, unless a prior is asked for."""
     return "pac-bayes" if near or prior_fraction else "holdout"
 
 

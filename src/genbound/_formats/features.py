@@ -19,7 +19,7 @@ _WAVES = 256
 
 @dataclass(frozen=True)
 class _Design:
-    """The constants of a wavelet map. They were settled on test images."""
+    """The constants of a wavelet map. They were settled on the two MNISTs' test images."""
 
     width: float
     frequency: float
