@@ -44,7 +44,7 @@ class Call:
         options = self.options | {"groups": rows * self.options.get("groups", 1)}
         bias = None if biases is None else biases.flatten()
         result = self.function(x.flatten(0, 1)[None], weights.flatten(0, 1), bias, **options)
-        return result[0].unflatten(0, (rows, -1))
+        return result.reshape(rows, -1, *result.shape[2:])
 
 
 @dataclass(frozen=True)
