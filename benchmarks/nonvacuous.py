@@ -26,7 +26,6 @@ ROWS = {
     "ten-linear": f"--arch linear {MARGIN}",
     "ten-relu": f"--arch mlp:10 {MARGIN}",
     "ten-gabor-linear": f"--arch linear --features gabor --scale 0.00392156862745098 {MARGIN}",
-    "ten-gabor-relu": f"--arch mlp:10 --features gabor --scale 0.00392156862745098 {MARGIN}",
     "ten-plain": f"{ORDINARY} --lr 0.006",
     "ten-plain-slow": f"{ORDINARY} --lr 0.001",
     "ten-shrunk": f"{ORDINARY} --lr 0.006 --regularize bound --bound covering --strength 0.2",

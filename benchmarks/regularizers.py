@@ -28,18 +28,18 @@ from genbound._data.sample import open_sample
 from genbound._training.recipe import Recipe, train_arrays
 
 HERE = Path(__file__).parent
-ARCHS = {"dense": "mlp:256,256", "convolutional": "cnn:16,32"}
+ARCHS = {"dense": "mlp:128,128", "convolutional": "cnn:8,8"}
 NOISES = (0.0, 0.3)
 INPUTS = ("raw", "normalised")
 STRENGTHS = {
     "none": (0.0,),
-    "l1": (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3),
-    "l2": (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2),
-    "spectral": (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1),
-    "projection": (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1),
+    "l1": (1e-5, 5e-5, 2e-4, 1e-3),
+    "l2": (1e-4, 5e-4, 2e-3, 1e-2),
+    "spectral": (2e-3, 1e-2, 4e-2, 2e-1),
+    "projection": (1e-3, 5e-3, 2e-2, 1e-1),
 }
-TRAINING = {"epochs": 25, "batch_size": 250, "lr": 3e-3}
-EXAMPLES = 10_000  # For training, and as many again for validation.
+TRAINING = {"epochs": 35, "batch_size": 100, "lr": 7e-3}
+SIZES = (1000, 5000)  # Training and validation images.
 SEEDS, TUNING_SEED = range(5), 5
 CELL = ["network", "noise", "inputs", "regularize"]
 KEY = [*CELL, "strength", "seed"]
@@ -52,19 +52,20 @@ COLUMNS = {
 
 @cache
 def images(folder, part):
+    """Images averaged down to 14 × 14, with values from 0 to 1, and their labels."""
     sample = open_sample(next(Path(folder).glob(f"{part}-images*")))
     x, y = bind(sample, input_shape=(1, 28, 28), outputs=10).arrays()
-    return torch.from_numpy(x).div_(255), torch.from_numpy(y)
+    return torch.nn.functional.avg_pool2d(torch.from_numpy(x), 2) / 255, torch.from_numpy(y)
 
 
 def draw_sample(folder, noise, seed):
     """Training and validation images. A share `noise` of all labels moves to another class."""
     x, y = images(folder, "train")
     generator = torch.Generator().manual_seed(seed)
-    rows = torch.randperm(len(y), generator=generator)[: 2 * EXAMPLES]
+    rows = torch.randperm(len(y), generator=generator)[: sum(SIZES)]
     wrong = torch.rand(len(rows), generator=generator) < noise
     labels = (y[rows] + wrong * torch.randint(1, 10, (len(rows),), generator=generator)) % 10
-    return zip(x[rows].split(EXAMPLES), labels.split(EXAMPLES), strict=True)
+    return zip(x[rows].split(SIZES), labels.split(SIZES), strict=True)
 
 
 @torch.no_grad()
@@ -152,6 +153,13 @@ def draw(table, path):
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=2)
     figure.savefig(path, dpi=110)
 
+
+def tabulate(table):
+    """Print the page's tables. Runs with one seed share their sample, so changes are paired."""
+    mean, half = summarise(table)
+    errors = 100 * pd.read_csv(table).query(f"seed != {TUNING_SEED}").pivot(
+        index=CELL, columns="seed", values="test_error"
+    )
     for network, noise in itertools.product(ARCHS, NOISES):
         print(f"\n{network}, label noise {noise}")
         for name, inputs in itertools.product(STRENGTHS, INPUTS):
@@ -162,7 +170,11 @@ def draw(table, path):
             ]
             strength = f"{m.strength:g}" if m.strength else ""
             tested = f"{m.test_error:.1f} ± {h.test_error:.1f}"
-            print("|", " | ".join([name, inputs, strength, tested, *bounds]), "|")
+            cell = errors.loc[network, noise, inputs]
+            gaps = cell.loc[name] - cell.loc["none"]
+            width = gaps.sem() * stats.t.ppf(0.975, len(gaps) - 1)
+            change = "" if name == "none" else f"{gaps.mean():+.1f} ± {width:.1f}".replace("-", "−")
+            print("|", " | ".join([name, inputs, strength, tested, change, *bounds]), "|")
 
 
 def main():
@@ -176,6 +188,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.action == "draw":
         draw(arguments.table, arguments.figure)
+        tabulate(arguments.table)
     elif arguments.folder is None:
         parser.error("run needs the folder of Fashion-MNIST")
     else:
