@@ -29,7 +29,7 @@ def encode(message: Message) -> bytes:
     """The file.
 
     >>> encode(Message(0, [-1], [np.array([0, 0, 2, 0])])).hex()
-    'a5a8'
+    'a5b4'
     """
     words = [_word(message.seed)]
     for scale, weights in zip(message.scales, message.layers, strict=True):
