@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -263,7 +263,8 @@ def _call(
     builder.parameter = () if source is None else (source,)
     try:
         if target is operator.getitem:
-            return target(*args)
+            parts, index = cast(tuple[Any, int], args)
+            return parts[index]
         names = target._schema.arguments
         arguments = {x.name: kwargs.get(x.name, x.default_value) for x in names}
         arguments.update(zip(arguments, args, strict=False))
