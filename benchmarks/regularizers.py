@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from matplotlib import ticker
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -130,6 +131,15 @@ def summarise(table):
     return groups.mean(), groups.sem() * stats.t.ppf(0.975, groups.count() - 1)
 
 
+def zoom(axes, mean, half):
+    """Keep a cell with a collapsed run from hiding the others, and write its mean at the edge."""
+    tight = half < 10
+    axes.set_xlim((mean - half)[tight].min() - 0.3, (mean + half)[tight].max() + 0.3)
+    for (_, name), value in mean[~tight].items():
+        place = axes.get_xlim()[1], list(STRENGTHS).index(name) - 0.25
+        axes.text(*place, f"mean {value:.1f} →", ha="right", va="bottom", fontsize=8)
+
+
 def draw(table, path):
     mean, half = summarise(table)
     figure = Figure(figsize=(9, 8.5), layout="constrained")
@@ -147,7 +157,12 @@ def draw(table, path):
                 axes.errorbar(points[1], places, xerr=bars, fmt=style, ms=4, label=inputs)
             axes.set(xlabel=label, xscale="linear" if column == "test_error" else "log")
             axes.set(yticks=range(len(STRENGTHS)), yticklabels=list(STRENGTHS), ylim=(4.5, -0.5))
-            axes.tick_params(which="minor", labelbottom=False)
+            if column == "test_error":
+                zoom(axes, mean.loc[network, noise][column], half.loc[network, noise][column])
+            else:
+                axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
+                axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+                axes.tick_params(which="minor", labelbottom=False)
             axes.grid(axis="x", alpha=0.3)
             axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=2)
