@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
 
 from genbound._records.bound import Bound
 from genbound._records.note import Note
@@ -79,9 +78,9 @@ class MarginTheorem(ABC):
 
     def log_typical_input(self) -> float:
         """‖X‖_F / √n."""
-        if self.log_input_norms.max() == -np.inf:
+        if (top := float(self.log_input_norms.max())) == -np.inf:
             return LOG_TINY
-        return (float(logsumexp(2 * self.log_input_norms)) - self.log_n) / 2
+        return top + math.log(np.exp(2 * (self.log_input_norms - top)).mean()) / 2
 
     def bound(self) -> Bound:
         """The result."""

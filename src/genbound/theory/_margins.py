@@ -86,8 +86,10 @@ class Losses:
     def ramp(self, log_gamma: Floats) -> Floats:
         """The mean of clip(1 − m/γ, 0, 1)."""
         top = self._log_margins[-1] if self else 0.0
-        scaled = self._log_margins - top
-        sums = np.append(0, np.cumsum(np.exp(scaled) * (scaled > -700)))
+        sums = np.append(-np.inf, self._log_margins)
+        sums -= top
+        sums[sums <= -700] = -np.inf
+        np.cumsum(np.exp(sums, out=sums), out=sums)
         below = np.searchsorted(self._log_margins, log_gamma)
-        credit = np.exp(log_of(sums[below]) + top - log_gamma) + len(scaled) - below
+        credit = np.exp(log_of(sums[below]) + top - log_gamma) + len(self._log_margins) - below
         return np.asarray(1 - credit / self._n * (1 - _SLACK - 2.0**-52 * self._n))
