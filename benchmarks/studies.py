@@ -38,8 +38,8 @@ def timed(folder: Path, grid: str, out: str, workers: int) -> float:
 
 
 def workers(folder: Path) -> None:
-    """The same 24 runs, the start of the workers included."""
-    grid = f'arch = "mlp:256,256"\nepochs = 40\nseed = {list(range(24))}'
+    """The same 60 runs, the start of the workers included."""
+    grid = f'arch = "mlp:256,256"\nepochs = 40\nseed = {list(range(60))}'
     one, two = (timed(folder, grid, f"workers-{count}", count) for count in (1, 2))
     tables = {(folder / f"workers-{count}/results.csv").read_bytes() for count in (1, 2)}
     assert len(tables) == 1
