@@ -8,6 +8,7 @@ validation:
   omitted_files: warn
   anchors: warn
 markdown_extensions:
+  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}

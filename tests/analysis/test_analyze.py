@@ -185,10 +185,11 @@ def test_vc_of_a_module_equals_that_of_its_widths():
 def test_cuda_gives_the_same_report(name, cuda):
     model, shape = EXAMPLES[name]()
     data = torch.randn(300, *shape), torch.arange(300) % 3
-    here = genbound.analyze(model, data, gamma=1)
+    init = EXAMPLES[name]()[0]
+    here = genbound.analyze(model, data, init=init, gamma=1)
     for there in (
-        genbound.analyze(model, data, gamma=1, device=cuda),
-        genbound.analyze(model.to(cuda), data, gamma=1),
+        genbound.analyze(model, data, init=init, gamma=1, device=cuda),
+        genbound.analyze(model.to(cuda), data, init=init, gamma=1),
     ):
         assert there.train == here.train
         assert there.log10_lipschitz_upper == pytest.approx(here.log10_lipschitz_upper, abs=0.02)

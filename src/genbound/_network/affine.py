@@ -115,12 +115,14 @@ class Affine(Op):
     def to(self, device: torch.device | str | None, dtype: torch.dtype | None) -> Self:
         """The layer on another device or in another precision."""
         bias = None if self.bias is None else self.bias.to(device, dtype)
-        return replace(self, weight=self.weight.to(device, dtype), bias=bias)
+        unfolded = self.unfolded and self.unfolded.to(device, dtype)
+        return replace(self, weight=self.weight.to(device, dtype), bias=bias, unfolded=unfolded)
 
     def detached(self) -> Self:
         """The layer without gradients."""
         bias = None if self.bias is None else self.bias.detach()
-        return replace(self, weight=self.weight.detach(), bias=bias)
+        unfolded = self.unfolded and self.unfolded.detached()
+        return replace(self, weight=self.weight.detach(), bias=bias, unfolded=unfolded)
 
     def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -217,7 +219,8 @@ class Diagonal(Affine):
     """Whether it came from an addition, so that its weight is all ones."""
 
     def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return x * self.weight if bias is None else torch.addcmul(bias, x, self.weight)
+        weight = self.weight.to(x)  # One inside a `Stage` does not move with its network.
+        return x * weight if bias is None else torch.addcmul(bias.to(x), x, weight)
 
     def _counts(self) -> tuple[int, int, int, int]:
         channels = self.weight.numel()
