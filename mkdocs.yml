@@ -8,7 +8,6 @@ validation:
   omitted_files: warn
   anchors: warn
 markdown_extensions:
-  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}

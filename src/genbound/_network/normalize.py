@@ -9,9 +9,10 @@ class Normalize(nn.Module):
     It has no weights, so as a model's first operation it is part of the data, and `analyze`
     measures input norms after it. A constant example becomes zero.
 
-    >>> import torch
-    >>> Normalize()(torch.tensor([[1.0, 1.0, 3.0, 3.0]]))
-    tensor([[-0.5000, -0.5000,  0.5000,  0.5000]])
+    Examples:
+        >>> import torch
+        >>> Normalize()(torch.tensor([[1.0, 1.0, 3.0, 3.0]]))
+        tensor([[-0.5000, -0.5000,  0.5000,  0.5000]])
     """
 
     def forward(self, x: Tensor) -> Tensor:

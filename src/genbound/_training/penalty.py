@@ -29,10 +29,11 @@ class SpectralPenalty:
         init: A copy of the model before training, from which the complexity measures distances.
         every: Give `every` times the penalty at one call in `every`, and zero at the others.
 
-    >>> model = nn.Linear(2, 2)
-    >>> _ = model.weight.data.copy_(torch.tensor([[3.0, 0.0], [0.0, 1.0]]))
-    >>> round(SpectralPenalty(model, (2,))().item(), 3)
-    3.0
+    Examples:
+        >>> model = nn.Linear(2, 2)
+        >>> _ = model.weight.data.copy_(torch.tensor([[3.0, 0.0], [0.0, 1.0]]))
+        >>> round(SpectralPenalty(model, (2,))().item(), 3)
+        3.0
     """
 
     def __init__(

@@ -28,11 +28,12 @@ class SpectralProjection:
         limit: The largest operator norm that a layer may have.
         logit_scale: Larger fits the sample better; smaller gives wider margins.
 
-    >>> model = nn.Linear(2, 2)
-    >>> _ = model.weight.data.copy_(torch.tensor([[4.0, 0.0], [0.0, 1.0]]))
-    >>> SpectralProjection(model, (2,), limit=2)()
-    >>> [round(value, 3) for value in model.weight.diag().tolist()]
-    [2.0, 0.5]
+    Examples:
+        >>> model = nn.Linear(2, 2)
+        >>> _ = model.weight.data.copy_(torch.tensor([[4.0, 0.0], [0.0, 1.0]]))
+        >>> SpectralProjection(model, (2,), limit=2)()
+        >>> [round(value, 3) for value in model.weight.diag().tolist()]
+        [2.0, 0.5]
     """
 
     def __init__(

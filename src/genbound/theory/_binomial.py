@@ -14,8 +14,9 @@ def binomial_upper(errors: int, n: int, delta: float) -> float:
     With probability 1 − δ over n i.i.d. examples that no choice of the model has seen, its true
     error is at most this (Clopper and Pearson 1934; Langford 2005).
 
-    >>> round(binomial_upper(151, 10_000, 0.05), 6)
-    0.017264
+    Examples:
+        >>> round(binomial_upper(151, 10_000, 0.05), 6)
+        0.017264
     """
     n = check_count("The number of examples", n, 1, _MOST_EXAMPLES)
     errors, delta = check_count("The number of errors", errors, 0, n), check_delta(delta)

@@ -28,11 +28,12 @@ def covering_bound(profile: Profile, delta: float, *, gamma: float | None = None
     (Bartlett, Foster and Telgarsky 2017, Theorem 1.1; the survey's Theorem 4.1). `gamma` sets the
     margin of the uncapped value.
 
-    >>> from genbound.theory import LayerNorms, dense_graph
-    >>> norms, ones = (LayerNorms(1, 0, 1, 1, 1, 1),) * 2, np.ones(1_000_000)
-    >>> profile = Profile(dense_graph([2, 2, 1], bias=False), norms, 0.5 * ones, ones)
-    >>> round(covering_bound(profile, 0.05).value, 2)
-    0.3
+    Examples:
+        >>> from genbound.theory import LayerNorms, dense_graph
+        >>> norms, ones = (LayerNorms(1, 0, 1, 1, 1, 1),) * 2, np.ones(1_000_000)
+        >>> profile = Profile(dense_graph([2, 2, 1], bias=False), norms, 0.5 * ones, ones)
+        >>> round(covering_bound(profile, 0.05).value, 2)
+        0.3
     """
     return _Covering(profile, delta, gamma).bound()
 
@@ -43,10 +44,12 @@ def log10_spectral_complexity(profile: Profile) -> float:
     sᵢ is layer i's spectral norm and aᵢ the sum of its rows' distances from the reference. On a
     graph, layer i's term takes the paths through it. It is −∞ where the complexity is 0.
 
-    >>> from genbound.theory import LayerNorms, dense_graph
-    >>> norms, ones = (LayerNorms(10, 0, 10, 10, 10, 10),) * 2, np.ones(5)
-    >>> round(10 ** log10_spectral_complexity(Profile(dense_graph([2, 2, 1]), norms, ones, ones)))
-    283
+    Examples:
+        >>> from genbound.theory import LayerNorms, dense_graph
+        >>> norms, ones = (LayerNorms(10, 0, 10, 10, 10, 10),) * 2, np.ones(5)
+        >>> round(10 ** log10_spectral_complexity(Profile(dense_graph([2,
+        ...     2, 1]), norms, ones, ones)))
+        283
     """
     check_profile(profile, 0.5, None)
     check_finite(profile)

@@ -29,11 +29,12 @@ def frobenius_bound(profile: Profile, delta: float, *, gamma: float | None = Non
     where C is 1.5 for one layer, 2.17 for two and 2.79 for three. It sharpens Golowich, Rakhlin and
     Shamir 2018, Theorem 1. `gamma` sets the margin of the uncapped value.
 
-    >>> from genbound.theory import LayerNorms, dense_graph
-    >>> norms, ones = (LayerNorms(1, 0, 1, 1, 1, 1),) * 2, np.ones(10_000)
-    >>> profile = Profile(dense_graph([2, 2, 1], bias=False), norms, 0.5 * ones, ones)
-    >>> round(frobenius_bound(profile, 0.05).value, 3)
-    0.07
+    Examples:
+        >>> from genbound.theory import LayerNorms, dense_graph
+        >>> norms, ones = (LayerNorms(1, 0, 1, 1, 1, 1),) * 2, np.ones(10_000)
+        >>> profile = Profile(dense_graph([2, 2, 1], bias=False), norms, 0.5 * ones, ones)
+        >>> round(frobenius_bound(profile, 0.05).value, 3)
+        0.07
     """
     return _Frobenius(profile, delta, gamma).bound()
 

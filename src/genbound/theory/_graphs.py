@@ -12,8 +12,9 @@ from genbound.theory._checks import NotApplicable, check_count
 def dense_graph(widths: Sequence[int], *, bias: bool = True) -> Graph:
     """The graph of a dense ReLU network, from its widths: the input first, the logits last.
 
-    >>> sum(layer.parameters for layer in dense_graph([784, 256, 10]).layers)
-    203530
+    Examples:
+        >>> sum(layer.parameters for layer in dense_graph([784, 256, 10]).layers)
+        203530
     """
     if len(widths) < 2:
         raise InputError(

@@ -63,9 +63,10 @@ def log_growth(graph: Graph, m: int) -> float:
     It is Σᵢ min(m hᵢ ln 2, ln 2 + Wᵢ ln(2e m hᵢ dᵢ / Wᵢ)) over the nonlinear stages, the second
     form only where m hᵢ ≥ Wᵢ (Bartlett, Harvey, Liaw and Mehrabian 2019).
 
-    >>> from genbound.theory import dense_graph
-    >>> round(log_growth(dense_graph([2, 3, 1]), 1000), 3)
-    156.385
+    Examples:
+        >>> from genbound.theory import dense_graph
+        >>> round(log_growth(dense_graph([2, 3, 1]), 1000), 3)
+        156.385
     """
     return log_patterns(stages(graph), check_count("m", m, 1))
 
@@ -75,9 +76,10 @@ def log_growth_closed_form(graph: Graph, m: int) -> float:
 
     It is refused unless m hᵢ ≥ Wᵢ at every stage, since it is false for small samples.
 
-    >>> from genbound.theory import dense_graph
-    >>> round(log_growth_closed_form(dense_graph([2, 3, 1]), 1000), 1)
-    158.0
+    Examples:
+        >>> from genbound.theory import dense_graph
+        >>> round(log_growth_closed_form(dense_graph([2, 3, 1]), 1000), 1)
+        158.0
     """
     found, m = stages(graph), check_count("m", m, 1)
     least = max(-(-stage.parameters // stage.tests) for stage in found)
@@ -90,8 +92,9 @@ def log_growth_closed_form(graph: Graph, m: int) -> float:
 def log_sauer_shelah(dimension: int, m: int) -> float:
     """ln S(m) for a class of this VC dimension d: at most d ln(em/d) if m ≥ d, and m ln 2 always.
 
-    >>> round(log_sauer_shelah(10, 1000), 2)
-    56.05
+    Examples:
+        >>> round(log_sauer_shelah(10, 1000), 2)
+        56.05
     """
     d, m = check_count("The VC dimension", dimension), check_count("m", m, 1)
     if d == 0:
@@ -102,8 +105,9 @@ def log_sauer_shelah(dimension: int, m: int) -> float:
 def shattering_limit(w: float, r: float) -> float:
     """The survey's Lemma 2.3: if 2^v ≤ (vr/w)^w, v ≥ w and r ≥ 16, then v ≤ w log₂(2r log₂ r).
 
-    >>> shattering_limit(10, 16)
-    70.0
+    Examples:
+        >>> shattering_limit(10, 16)
+        70.0
     """
     if check_nonnegative("r", r) < 16:
         raise InputError(f"r must be at least 16, not {r!r}.")
@@ -115,9 +119,10 @@ def vc_dimension_upper(graph: Graph) -> int:
 
     With more than two classes, it is the dimension of the indicator of an error.
 
-    >>> from genbound.theory import dense_graph
-    >>> vc_dimension_upper(dense_graph([2, 3, 1]))
-    169
+    Examples:
+        >>> from genbound.theory import dense_graph
+        >>> vc_dimension_upper(dense_graph([2, 3, 1]))
+        169
     """
     found = stages(graph)
 
@@ -138,9 +143,10 @@ def vc_dimension_closed_form(graph: Graph) -> float:
 
     R is Σ dᵢhᵢ (Bartlett, Harvey, Liaw and Mehrabian 2019).
 
-    >>> from genbound.theory import dense_graph
-    >>> round(vc_dimension_closed_form(dense_graph([2, 3, 1])))
-    178
+    Examples:
+        >>> from genbound.theory import dense_graph
+        >>> round(vc_dimension_closed_form(dense_graph([2, 3, 1])))
+        178
     """
     found = stages(graph)
     total, r = _totals(found)
@@ -150,9 +156,10 @@ def vc_dimension_closed_form(graph: Graph) -> float:
 def effective_depth(graph: Graph) -> float:
     """L̄ = ΣWᵢ / W. It is near 1 if the parameters sit at the output, and near L if at the input.
 
-    >>> from genbound.theory import dense_graph
-    >>> round(effective_depth(dense_graph([784, 256, 256, 10])), 2)
-    2.74
+    Examples:
+        >>> from genbound.theory import dense_graph
+        >>> round(effective_depth(dense_graph([784, 256, 256, 10])), 2)
+        2.74
     """
     found = stages(graph)
     return _totals(found)[0] / found[-1].parameters

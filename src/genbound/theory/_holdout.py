@@ -23,8 +23,9 @@ def holdout_bound(errors: int, n: int, delta: float, *, classes: int) -> Bound:
     With probability 1 − δ the error is at most the largest p with P[Binomial(n, p) ≤ errors] ≥ δ
     (Clopper and Pearson 1934). `classes` decides only what counts as vacuous.
 
-    >>> round(holdout_bound(219, 10_000, 0.05, classes=10).value, 5)
-    0.02446
+    Examples:
+        >>> round(holdout_bound(219, 10_000, 0.05, classes=10).value, 5)
+        0.02446
     """
     value = binomial_upper(errors, n, delta)
     target, rate = guessing(check_count("The number of classes", classes, 2)), errors / n

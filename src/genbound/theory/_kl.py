@@ -12,8 +12,9 @@ _OUTWARD = 1 + 1e-13
 def binary_kl(q: float, p: float) -> float:
     """kl(q‖p) = q ln(q/p) + (1 − q) ln((1 − q)/(1 − p)), in nats.
 
-    >>> round(binary_kl(0.1, 0.5), 4)
-    0.3681
+    Examples:
+        >>> round(binary_kl(0.1, 0.5), 4)
+        0.3681
     """
     return _kl(check_share("q", q), check_share("p", p))
 
@@ -24,8 +25,9 @@ def kl_inverse(q: float, c: float) -> float:
     It turns every bound of the form kl(observed‖true) ≤ c into a bound on the true value
     (Langford and Seeger 2001).
 
-    >>> round(kl_inverse(0.02, 0.003), 6)
-    0.032824
+    Examples:
+        >>> round(kl_inverse(0.02, 0.003), 6)
+        0.032824
     """
     q, c = check_share("q", q), check_nonnegative("c", c)
     if c == 0:

@@ -18,8 +18,9 @@ def margin_loss(margins: ArrayLike, gamma: float = 0.0) -> float:
 
     A margin is the true class's logit less the largest other (the survey's Definition 3.1).
 
-    >>> margin_loss([-1.0, 0.0, 0.5, 2.0], 0.5)
-    0.75
+    Examples:
+        >>> margin_loss([-1.0, 0.0, 0.5, 2.0], 0.5)
+        0.75
     """
     return float(np.mean(check_margins(margins) <= check_nonnegative("gamma", gamma)))
 
@@ -27,8 +28,9 @@ def margin_loss(margins: ArrayLike, gamma: float = 0.0) -> float:
 def ramp_loss(margins: ArrayLike, gamma: float) -> float:
     """The mean of clip(1 − m/γ, 0, 1), which lies between the error and the margin loss.
 
-    >>> ramp_loss([-1.0, 0.0, 0.5, 2.0], 1.0)
-    0.625
+    Examples:
+        >>> ramp_loss([-1.0, 0.0, 0.5, 2.0], 1.0)
+        0.625
     """
     gamma = check_positive("gamma", gamma)
     return float(np.mean(1 - np.clip(check_margins(margins), 0, gamma) / gamma))

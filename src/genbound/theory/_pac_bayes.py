@@ -26,8 +26,9 @@ _OUTWARD = 1 + 1e-13
 def pac_bayes_interval(error: float, kl: float, n: int, delta: float) -> tuple[float, float]:
     """Theorem 3.1, two-sided: all p with kl(error‖p) ≤ (KL + ln(2n/δ)) / (n − 1) (McAllester 2003).
 
-    >>> [round(end, 4) for end in pac_bayes_interval(0.1, 50, 10_000, 0.05)]
-    [0.0697, 0.137]
+    Examples:
+        >>> [round(end, 4) for end in pac_bayes_interval(0.1, 50, 10_000, 0.05)]
+        [0.0697, 0.137]
     """
     c = _budget(error, kl, n, delta, 2)
     return 1 - kl_inverse(1 - error, c), kl_inverse(error, c)
@@ -36,8 +37,9 @@ def pac_bayes_interval(error: float, kl: float, n: int, delta: float) -> tuple[f
 def pac_bayes_upper(error: float, kl: float, n: int, delta: float) -> float:
     """Theorem 3.1, one-sided: Q's error is at most kl⁻¹(error, (KL + ln(n/δ)) / (n − 1)).
 
-    >>> round(pac_bayes_upper(0.1, 50, 10_000, 0.05), 4)
-    0.1367
+    Examples:
+        >>> round(pac_bayes_upper(0.1, 50, 10_000, 0.05), 4)
+        0.1367
     """
     return kl_inverse(error, _budget(error, kl, n, delta, 1))
 
@@ -45,8 +47,9 @@ def pac_bayes_upper(error: float, kl: float, n: int, delta: float) -> float:
 def pac_bayes_relaxed(error: float, kl: float, n: int, delta: float) -> float:
     """Corollary 3.1.1: at most error + √(2 error c) + 2c, with c = (KL + ln(n/δ)) / (n − 1).
 
-    >>> round(pac_bayes_relaxed(0.1, 50, 10_000, 0.05), 4)
-    0.1477
+    Examples:
+        >>> round(pac_bayes_relaxed(0.1, 50, 10_000, 0.05), 4)
+        0.1477
     """
     c = _budget(error, kl, n, delta, 1)
     return (error + (math.sqrt(2 * error * c) if error else 0) + 2 * c) * _OUTWARD
@@ -55,8 +58,9 @@ def pac_bayes_relaxed(error: float, kl: float, n: int, delta: float) -> float:
 def pac_bayes_square_root(error: float, kl: float, n: int, delta: float) -> float:
     """Theorem 3.2: at most error + 2 √(2 (KL + ln(2n/δ)) / (n − 1)).
 
-    >>> round(pac_bayes_square_root(0.1, 50, 10_000, 0.05), 4)
-    0.3243
+    Examples:
+        >>> round(pac_bayes_square_root(0.1, 50, 10_000, 0.05), 4)
+        0.3243
     """
     return (error + 2 * math.sqrt(2 * _budget(error, kl, n, delta, 2))) * _OUTWARD
 
@@ -67,8 +71,9 @@ def margin_lemma(loss: float, kl: float, n: int, delta: float) -> float:
     `loss` is its margin loss at γ. With chance ½ or more, Q's noise must move every logit of every
     input by less than γ/4 (Neyshabur, Bhojanapalli and Srebro 2018, Lemma 1).
 
-    >>> round(margin_lemma(0.1, 50, 10_000, 0.05), 4)
-    0.42
+    Examples:
+        >>> round(margin_lemma(0.1, 50, 10_000, 0.05), 4)
+        0.42
     """
     return (loss + 4 * math.sqrt(_budget(loss, kl, n, delta, 6))) * _OUTWARD
 
@@ -79,8 +84,9 @@ def perturbation_bound(norms: Sequence[float], noise: Sequence[float], radius: f
     `norms` are sᵢ ≥ ‖Wᵢ‖₂, `noise` the ‖Uᵢ‖₂, which must be at most sᵢ/L, and `radius` is B ≥ ‖x‖
     (Neyshabur, Bhojanapalli and Srebro 2018, Lemma 2).
 
-    >>> round(perturbation_bound([2, 3], [0.1, 0.3], 1), 3)
-    2.446
+    Examples:
+        >>> round(perturbation_bound([2, 3], [0.1, 0.3], 1), 3)
+        2.446
     """
     if len(norms) != len(noise) or not len(norms):
         raise InputError("Give one norm and one perturbation for each of one or more layers.")
@@ -100,8 +106,9 @@ def perturbation_bound(norms: Sequence[float], noise: Sequence[float], radius: f
 def gaussian_kl(distance: float, sigma: float) -> float:
     """KL(N(w, σ²I) ‖ N(w⁰, σ²I)) = ‖w − w⁰‖² / 2σ², from the distance ‖w − w⁰‖.
 
-    >>> gaussian_kl(3, 0.5)
-    18.0
+    Examples:
+        >>> gaussian_kl(3, 0.5)
+        18.0
     """
     ratio = check_nonnegative("The distance", distance) / check_positive("sigma", sigma)
     return ratio * ratio / 2
@@ -112,8 +119,9 @@ def tropp_tail(t: float, h: int, sigma: float) -> float:
 
     The result is capped at 1 (Tropp 2012, Theorem 1.5).
 
-    >>> round(tropp_tail(40, 100, 1), 4)
-    0.0671
+    Examples:
+        >>> round(tropp_tail(40, 100, 1), 4)
+        0.0671
     """
     ratio, h = check_nonnegative("t", t) / check_positive("sigma", sigma), check_count("h", h, 1)
     return min(1.0, 2 * h * math.exp(-ratio * ratio / (2 * h)))

@@ -35,11 +35,12 @@ def pac_bayes_margin_bound(profile: Profile, delta: float, *, gamma: float | Non
     where q is the margin loss at 2θ and KL = Σ ‖Wᵢ − W⁰ᵢ‖² / 2σᵢ² (from Maurer 2004, Theorem 5).
     `gamma` sets 2θ for the uncapped value.
 
-    >>> from genbound.theory import LayerNorms, dense_graph
-    >>> norms, ones = (LayerNorms(1, 0, 1, 1, 1, 1),) * 2, np.ones(100_000)
-    >>> profile = Profile(dense_graph([2, 2, 1], bias=False), norms, 0.5 * ones, ones)
-    >>> round(pac_bayes_margin_bound(profile, 0.05).value, 2)
-    0.02
+    Examples:
+        >>> from genbound.theory import LayerNorms, dense_graph
+        >>> norms, ones = (LayerNorms(1, 0, 1, 1, 1, 1),) * 2, np.ones(100_000)
+        >>> profile = Profile(dense_graph([2, 2, 1], bias=False), norms, 0.5 * ones, ones)
+        >>> round(pac_bayes_margin_bound(profile, 0.05).value, 2)
+        0.02
     """
     return _Margin(profile, delta, gamma).bound()
 

@@ -31,11 +31,12 @@ def pac_bayes_spectral_bound(
     (Neyshabur, Bhojanapalli and Srebro 2018, Theorem 1). `gamma` sets the margin of the uncapped
     value.
 
-    >>> from genbound.theory import LayerNorms, dense_graph
-    >>> norms, ones = (LayerNorms(1, 0, 1, 1, 1, 1),) * 2, np.ones(1_000_000)
-    >>> profile = Profile(dense_graph([2, 2, 1], bias=False), norms, 0.5 * ones, ones)
-    >>> round(pac_bayes_spectral_bound(profile, 0.05).value, 2)
-    0.58
+    Examples:
+        >>> from genbound.theory import LayerNorms, dense_graph
+        >>> norms, ones = (LayerNorms(1, 0, 1, 1, 1, 1),) * 2, np.ones(1_000_000)
+        >>> profile = Profile(dense_graph([2, 2, 1], bias=False), norms, 0.5 * ones, ones)
+        >>> round(pac_bayes_spectral_bound(profile, 0.05).value, 2)
+        0.58
     """
     return _Spectral(profile, delta, gamma).bound()
 

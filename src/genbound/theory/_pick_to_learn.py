@@ -18,8 +18,9 @@ def pick_to_learn_bound(k: int, n: int, delta: float) -> float:
 
     (Paccagnan, Campi and Garatti 2023). After an early stop, k also counts the errors left.
 
-    >>> round(pick_to_learn_bound(326, 24_000, 0.01), 6)
-    0.016679
+    Examples:
+        >>> round(pick_to_learn_bound(326, 24_000, 0.01), 6)
+        0.016679
     """
     n = check_count("The number of examples", n, 1)
     k, delta = check_count("The number of picks", k, 0, n), check_delta(delta)

@@ -21,8 +21,9 @@ _SLACK = 1e-7  # Of a step: far more than the rounding in a sum of logarithms.
 def round_up(x: float) -> float:
     """The least 2^(j/256) that is at least x. Zero becomes 2⁻⁶⁴.
 
-    >>> round(round_up(0.013), 6)
-    0.013033
+    Examples:
+        >>> round(round_up(0.013), 6)
+        0.013033
     """
     return _point(_index_up(x))
 
@@ -30,8 +31,9 @@ def round_up(x: float) -> float:
 def round_down(x: float) -> float:
     """The greatest 2^(j/256) that is at most x.
 
-    >>> round(round_down(0.013), 6)
-    0.012997
+    Examples:
+        >>> round(round_down(0.013), 6)
+        0.012997
     """
     j = _index_up(check_positive("A priced number", x))
     return _point(j if _point(j) == x else j - 1)
@@ -42,8 +44,9 @@ def price(x: float) -> float:
 
     For a number that was rounded down, pass the rounded number.
 
-    >>> round(price(1.0), 4)
-    1.0986
+    Examples:
+        >>> round(price(1.0), 4)
+        1.0986
     """
     return float(log_price(_index_up(x) * _LOG_STEP))
 

@@ -37,11 +37,12 @@ def vc_bound(profile: Profile, delta: float, *, gamma: float | None = None) -> B
     where q is the training error (Bartlett, Harvey, Liaw and Mehrabian 2019; the survey's Theorem
     2.5). It uses no margin, so `gamma` has no effect.
 
-    >>> import numpy as np
-    >>> from genbound.theory import LayerNorms, dense_graph
-    >>> norms, ones = (LayerNorms(1, 1, 1, 2, 2, 2),) * 2, np.ones(100_000)
-    >>> round(vc_bound(Profile(dense_graph([2, 3, 1]), norms, ones, ones), 0.05).value, 3)
-    0.011
+    Examples:
+        >>> import numpy as np
+        >>> from genbound.theory import LayerNorms, dense_graph
+        >>> norms, ones = (LayerNorms(1, 1, 1, 2, 2, 2),) * 2, np.ones(100_000)
+        >>> round(vc_bound(Profile(dense_graph([2, 3, 1]), norms, ones, ones), 0.05).value, 3)
+        0.011
     """
     check_profile(profile, delta, gamma)
     return vc_bound_at(profile.graph, margin_loss(profile.margins), len(profile.margins), delta)
@@ -50,8 +51,9 @@ def vc_bound(profile: Profile, delta: float, *, gamma: float | None = None) -> B
 def vc_risk(error: float, dimension: int, n: int, delta: float) -> float:
     """The survey's Theorem 2.1: `vc_bound`'s formula for any class of this VC dimension.
 
-    >>> round(vc_risk(0.05, 100, 100_000, 0.05), 3)
-    0.126
+    Examples:
+        >>> round(vc_risk(0.05, 100, 100_000, 0.05), 3)
+        0.126
     """
     error, n = check_share("The training error", error), check_count("n", n, 1)
     risk = _risk(error, lambda m: log_sauer_shelah(dimension, int(m)), n, check_delta(delta))
