@@ -100,6 +100,8 @@ class Harness:
         def owned():
             command = [sys.executable, *map(str, arguments)]
             options = {"env": self.environment, "stdout": subprocess.PIPE, "text": True}
+            # A background job ignores Ctrl-C, and would hand that on to its children.
+            options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
             with subprocess.Popen(command, start_new_session=True, **options, **keywords) as child:
                 try:
                     yield child

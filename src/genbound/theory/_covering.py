@@ -47,8 +47,8 @@ def log10_spectral_complexity(profile: Profile) -> float:
     Examples:
         >>> from genbound.theory import LayerNorms, dense_graph
         >>> norms, ones = (LayerNorms(10, 0, 10, 10, 10, 10),) * 2, np.ones(5)
-        >>> round(10 ** log10_spectral_complexity(Profile(dense_graph([2,
-        ...     2, 1]), norms, ones, ones)))
+        >>> profile = Profile(dense_graph([2, 2, 1]), norms, ones, ones)
+        >>> round(10 ** log10_spectral_complexity(profile))
         283
     """
     check_profile(profile, 0.5, None)
