@@ -1,7 +1,6 @@
 """`analyze`: every bound that applies to a model and its data."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from genbound._analysis.evaluation import Evaluation
 from genbound._analysis.layers import lipschitz
 from genbound._analysis.subject import Subject, open_subject
-from genbound._base.errors import InputError, check_delta
+from genbound._base.errors import check_delta
 from genbound._base.version import __version__
 from genbound._data.checks import repeated_rows, shared_rows
 from genbound._formats.read import Options
@@ -23,6 +22,7 @@ from genbound._records.profile import Profile
 from genbound._results.report import Report
 from genbound._views.text import printable
 from genbound.theory import NotApplicable, binomial_upper, holdout_bound, log10_spectral_complexity
+from genbound.theory._checks import check_positive
 from genbound.theory._registry import BOUNDS, best_bound
 
 _IID = Note("iid", "The examples are independent draws from the data that the model will meet.")
@@ -84,8 +84,8 @@ def analyze(
         InputError: The model, the data or an argument is at fault.
     """
     delta = check_delta(delta)
-    if gamma is not None and not (isinstance(gamma, numbers.Real) and 0 < gamma < math.inf):
-        raise InputError(f"gamma must be a positive number, not {gamma!r}.")
+    if gamma is not None:
+        check_positive("gamma", gamma)
     with seeded(seed):
         subject = open_subject(
             model,

@@ -4,7 +4,7 @@ import numbers
 from dataclasses import dataclass
 
 from genbound._base.errors import InputError
-from genbound._training.loop import check_positive
+from genbound.theory._checks import check_positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ from genbound._analysis.layers import head_difference
 from genbound._base.errors import InputError, check_choice
 from genbound._network.network import Network
 from genbound._training.live import LiveNetwork, logs
-from genbound._training.loop import check_positive, class_logits
+from genbound._training.loop import class_logits
 from genbound.theory import NotApplicable, _complexity
-from genbound.theory._checks import check_count
+from genbound.theory._checks import check_count, check_positive
 from genbound.theory._graphs import has_bias
 
 BOUNDS = ("frobenius", "pac-bayes-margin", "covering")

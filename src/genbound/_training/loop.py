@@ -3,7 +3,6 @@
 import hashlib
 import io
 import math
-import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from genbound._base.files import PathLike, write_file
 from genbound._base.progress import track
 from genbound._formats.zoo import seeded
 from genbound._network.devices import open_device
-from genbound.theory._checks import check_count
+from genbound.theory._checks import check_count, check_positive
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 OPTIMIZERS = ("adam", "sgd")
@@ -58,15 +57,6 @@ class Settings:
         if not 0 <= self.momentum < 1:
             raise InputError(f"momentum must be at least 0 and below 1, not {self.momentum!r}.")
         open_device(self.device)
-
-
-def check_positive(name: str, value: float, or_zero: bool = False) -> float:
-    """Return `value` as a float if it is finite and above zero."""
-    if isinstance(value, numbers.Real) and math.isfinite(value):  # noqa: SIM102
-        if value > 0 or (or_zero and value == 0):
-            return float(value)
-    wanted = "zero or a positive number" if or_zero else "a positive number"
-    raise InputError(f"{name} must be {wanted}, not {value!r}.")
 
 
 def fit(

@@ -33,8 +33,11 @@ def check_nonnegative(what: str, value: float) -> float:
     return float(value)
 
 
-def check_positive(what: str, value: float) -> float:
-    """Return `value` as a float if it is finite and above 0."""
-    if not isinstance(value, numbers.Real) or not 0 < value < math.inf:
-        raise InputError(f"{what} must be a finite number above 0, not {value!r}.")
+def check_positive(what: str, value: float, or_zero: bool = False) -> float:
+    """Return `value` as a float if it is finite and above 0, or is 0 where that is allowed."""
+    if not isinstance(value, numbers.Real) or not (
+        0 < value < math.inf or (or_zero and value == 0)
+    ):
+        wanted = "zero or a positive number" if or_zero else "a positive number"
+        raise InputError(f"{what} must be {wanted} (finite and above 0), not {value!r}.")
     return float(value)
