@@ -16,7 +16,7 @@ from torch import nn
 
 import genbound
 from benchmarks.resnet import resnet18
-from genbound._models.zoo import build
+from genbound._models.torch.zoo import build
 
 
 def seconds(job: Callable[[], object]) -> float:

@@ -20,8 +20,8 @@ from PIL import Image
 import genbound
 from genbound._data.arrays import read_pair
 from genbound._data.sample import open_sample
-from genbound._models import pretrained
-from genbound._models.backbones import open_backbone
+from genbound._models.torch import backbones as pretrained
+from genbound._models.torch.backbones import open_backbone
 
 DINOV2, MPNET = "hf:facebook/dinov2-small", "hf:sentence-transformers/all-mpnet-base-v2"
 CERTIFICATES = {

@@ -17,9 +17,9 @@ import numpy as np
 
 import genbound
 from benchmarks.idx import images
+from genbound._certify.proving import METHODS
 from genbound._data.examples import bind
 from genbound._data.sample import open_sample
-from genbound._methods.registry import METHODS
 
 DELTA = 0.035
 TRAIN, TEST = "train-images-idx3-ubyte.gz", "t10k-images-idx3-ubyte.gz"

@@ -13,12 +13,10 @@ import statistics
 import numpy as np
 import torch
 
+from genbound._certify.job import LabelledTensors
+from genbound._certify.opening import CertifyRequest, open_job
+from genbound._certify.proving import METHODS, assess, learn, measure
 from genbound._data.sample import open_sample
-from genbound._methods.job import LabelledTensors
-from genbound._methods.opening import open_job
-from genbound._methods.proving import assess, learn, measure
-from genbound._methods.registry import METHODS
-from genbound._methods.request import CertifyRequest
 
 TASKS = ("blobs", "ring", "random")
 VARIANTS = {name: {"method": name} for name in METHODS}

@@ -17,7 +17,7 @@ from torch import nn
 
 import genbound
 from benchmarks.idx import images
-from genbound._training.loop import Settings, fit
+from genbound._train.loop import Settings, fit
 
 DELTA = 0.035  # The paper's 0.025 for the bound and 0.01 for Monte Carlo.
 

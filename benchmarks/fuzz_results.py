@@ -13,10 +13,9 @@ import warnings
 from pathlib import Path
 
 import genbound
+from genbound._analyze.comparison import comparison_page
 from genbound._cli.report import command as report
-from genbound._views.figures import as_svg
-from genbound._views.pages import page_of
-from genbound._views.pages.comparison import comparison_page
+from genbound._results.figures import as_svg
 
 SAMPLES = Path(__file__).resolve().parents[1] / "tests" / "samples"
 NUMBERS = [0, 1, -1, 2, 0.5, -0.5, 1e-300, 5e-324, 1e15, 10**30, 1e299, -1e299, 1.7e308, 10**400]
@@ -88,7 +87,7 @@ def try_one(file, original, rng, drawn):
     with contextlib.redirect_stdout(io.StringIO()):
         report([file], json=str(file.with_name("again.json")), latex=file.with_suffix(".tex"))
     beside = comparison_page({"damaged": result, "original": genbound.load(original)})
-    plots = [*page_of(result).plots.values(), *page_of(result).on_request, *beside.plots.values()]
+    plots = [*result._page().plots.values(), *result._page().on_request, *beside.plots.values()]
     if plots and rng.random() < drawn:
         as_svg(rng.choice(plots))
     if rng.random() < drawn / 20:

@@ -14,13 +14,12 @@ import time
 import numpy as np
 import torch
 
+from genbound._certify.methods import posterior as monte_carlo
+from genbound._certify.methods.offsets import space_of
+from genbound._certify.methods.posterior import Draws, Posterior
+from genbound._certify.opening import CertifyRequest, open_job
 from genbound._data.sample import open_sample
-from genbound._methods.opening import open_job
-from genbound._methods.request import CertifyRequest
-from genbound._methods.weights import monte_carlo
-from genbound._methods.weights.offsets import space_of
-from genbound._methods.weights.posterior import Draws, Posterior
-from genbound._predictors.options import ModelOptions
+from genbound._models.model import ModelOptions
 from genbound.theory._certificates import monte_carlo_upper
 
 TERMS, TIMED, DELTA = 150_000, 3, 0.01

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 
 import genbound
 from benchmarks import baselines, resnet
-from genbound._norms.convolution import conv_norm
-from genbound._norms.dense import dense_norm
-from genbound._norms.geometry import ConvGeometry
-from genbound._norms.interval import Interval
+from genbound._network.norms.convolution import conv_norm
+from genbound._network.norms.dense import dense_norm
+from genbound._network.norms.kernel import ConvGeometry
+from genbound._network.norms.rounding import Interval
 
 T = TypeVar("T")
 

@@ -23,15 +23,14 @@ from torch.utils.data import DataLoader
 import genbound
 from benchmarks import resnet
 from benchmarks.idx import images
-from genbound._analysis.disagreement import count_disagreement
-from genbound._analysis.head.basis import Head
-from genbound._analysis.head.search import head_terms
-from genbound._analysis.subject import open_subject
-from genbound._data.preprocessing import Preprocessing
+from genbound._analyze.disagreement import count_disagreement
+from genbound._analyze.head_search import Head, head_terms
+from genbound._analyze.subject import open_subject
 from genbound._data.sample import open_sample
-from genbound._models.features import build_features
-from genbound._predictors.evaluation import evaluate
-from genbound._predictors.options import ModelOptions
+from genbound._data.shaping import Preprocessing
+from genbound._models.evaluation import evaluate
+from genbound._models.model import ModelOptions
+from genbound._models.torch.features import build_features
 from tests.analysis import known_error
 
 

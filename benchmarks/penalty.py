@@ -19,8 +19,8 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 import genbound
 from benchmarks.resnet import Block, convolution
-from genbound._models.zoo import build
-from genbound._training.loop import Settings, cross_entropy, fit
+from genbound._models.torch.zoo import build
+from genbound._train.loop import Settings, cross_entropy, fit
 
 EVERY = 4  # Steps are averaged in groups of this size, so that the lazy penalty pays its share.
 

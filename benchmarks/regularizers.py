@@ -23,7 +23,7 @@ import genbound
 from benchmarks.idx import images
 from genbound._base.files import write_file
 from genbound._base.progress import track
-from genbound._training.recipe import TrainingRecipe, train_arrays
+from genbound._train.recipe import TrainingRecipe, train_arrays
 
 
 class Task(NamedTuple):

@@ -12,9 +12,9 @@ from time import process_time
 from torch import nn
 
 from benchmarks.idx import images
-from genbound._analysis.analyze import report_on
-from genbound._analysis.sharpness import sharpness_of
-from genbound._analysis.subject import open_subject
+from genbound._analyze.analyze import report_on
+from genbound._analyze.sharpness import sharpness_of
+from genbound._analyze.subject import open_subject
 
 
 def measure(model, data):

@@ -13,10 +13,10 @@ from unittest import mock
 
 import numpy as np
 
-from genbound._results.study import Run
-from genbound._studies import study as driver
-from genbound._studies.bench import Outcome
-from genbound._studies.local import run_locally
+from genbound._study import study as driver
+from genbound._study.result import Run
+from genbound._study.study import run_locally
+from genbound._study.tasks import Outcome
 
 DATA = '[data]\ntrain = "train.npz"\ntest = "test.npz"\n'
 

@@ -13,7 +13,7 @@ import skops.io
 from sklearn.linear_model import LogisticRegression
 
 import genbound
-from genbound._training import train
+from genbound._train import train
 from tests.studies.conftest import run_in_this_process
 
 STUDY = '[data]\ntrain = "d.csv"\ntest = "e.csv"\n[grid]\narch = "linear"\nepochs = 1\nlr = {}\n'

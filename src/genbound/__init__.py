@@ -8,30 +8,27 @@ from genbound._base.version import __version__
 
 if TYPE_CHECKING:
     from genbound import theory
-    from genbound._analysis.analyze import analyze
-    from genbound._analysis.operator_norms import operator_norms
-    from genbound._analysis.profile import profile
+    from genbound._analyze.analyze import analyze
+    from genbound._analyze.operator_norms import operator_norms
+    from genbound._analyze.profile import profile
+    from genbound._analyze.result import Norms, Report
+    from genbound._analyze.tracker import Tracker
+    from genbound._certify.certificate import Certificate
+    from genbound._certify.certify import certify
     from genbound._holdout.holdout import holdout
     from genbound._holdout.metrics import Loss
-    from genbound._holdout.plan import plan
-    from genbound._load import load
-    from genbound._measures.measures import measures
-    from genbound._methods.certify import certify
+    from genbound._holdout.plan import Plan, plan
+    from genbound._holdout.result import Holdout
     from genbound._network.normalize import Normalize
-    from genbound._results.analysis import Norms, Report
-    from genbound._results.certificate import Certificate
-    from genbound._results.holdout import Holdout, Plan
-    from genbound._results.measures import Measures
-    from genbound._results.study import Study
-    from genbound._results.training import Training
     from genbound._results.verification import Verification
-    from genbound._studies.study import study
-    from genbound._training.bound_loss import BoundLoss
-    from genbound._training.penalty import SpectralPenalty
-    from genbound._training.projection import SpectralProjection
-    from genbound._training.tracker import Tracker
-    from genbound._training.train import train
-    from genbound._verify import verify
+    from genbound._study.measures import measures
+    from genbound._study.result import Measures, Study
+    from genbound._study.study import study
+    from genbound._train.bound_loss import BoundLoss
+    from genbound._train.regularizers import SpectralPenalty, SpectralProjection
+    from genbound._train.result import Training
+    from genbound._train.train import train
+    from genbound._verify import load, verify
     from genbound.theory._guarantee import Guarantee
 
 __all__ = [
@@ -69,32 +66,32 @@ __all__ = [
 
 # Each name is imported on first use, so that the command starts without loading torch.
 _HOMES = {
-    "BoundLoss": "_training.bound_loss",
-    "Certificate": "_results.certificate",
+    "BoundLoss": "_train.bound_loss",
+    "Certificate": "_certify.certificate",
     "Guarantee": "theory._guarantee",
-    "Holdout": "_results.holdout",
+    "Holdout": "_holdout.result",
     "Loss": "_holdout.metrics",
-    "Measures": "_results.measures",
+    "Measures": "_study.result",
     "Normalize": "_network.normalize",
-    "Norms": "_results.analysis",
-    "Plan": "_results.holdout",
-    "Report": "_results.analysis",
-    "SpectralPenalty": "_training.penalty",
-    "SpectralProjection": "_training.projection",
-    "Study": "_results.study",
-    "Tracker": "_training.tracker",
-    "Training": "_results.training",
+    "Norms": "_analyze.result",
+    "Plan": "_holdout.result",
+    "Report": "_analyze.result",
+    "SpectralPenalty": "_train.regularizers",
+    "SpectralProjection": "_train.regularizers",
+    "Study": "_study.result",
+    "Tracker": "_analyze.tracker",
+    "Training": "_train.result",
     "Verification": "_results.verification",
-    "analyze": "_analysis.analyze",
-    "certify": "_methods.certify",
+    "analyze": "_analyze.analyze",
+    "certify": "_certify.certify",
     "holdout": "_holdout.holdout",
-    "load": "_load",
-    "measures": "_measures.measures",
-    "operator_norms": "_analysis.operator_norms",
+    "load": "_verify",
+    "measures": "_study.measures",
+    "operator_norms": "_analyze.operator_norms",
     "plan": "_holdout.plan",
-    "profile": "_analysis.profile",
-    "study": "_studies.study",
-    "train": "_training.train",
+    "profile": "_analyze.profile",
+    "study": "_study.study",
+    "train": "_train.train",
     "verify": "_verify",
 }
 

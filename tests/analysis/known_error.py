@@ -11,9 +11,9 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from genbound._analysis.disagreement import count_disagreement
-from genbound._analysis.head.bound import head_theorem
-from genbound._analysis.subject import open_subject
+from genbound._analyze.disagreement import count_disagreement
+from genbound._analyze.head import head_theorem
+from genbound._analyze.subject import open_subject
 from genbound._data.sample import open_sample
 
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import genbound
 from genbound import InputError, theory
-from genbound._analysis.subject import open_subject
+from genbound._analyze.subject import open_subject
 from tests.models.examples import EXAMPLES, Net
 
 

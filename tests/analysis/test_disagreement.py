@@ -17,7 +17,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import genbound
 from genbound import InputError
-from genbound._analysis import surrogates
+from genbound._analyze import disagreement as surrogates
 from genbound.theory._disagreement import _joint_levels
 from tests.analysis import known_error
 from tests.analysis.known_error import gaussians, memorised, nearest_neighbour, slack, sorted_rows
@@ -55,7 +55,7 @@ def test_it_fails_if_the_surrogate_is_distilled_from_the_model(monkeypatch):
         teacher = subject.predictor.model.source
         queries = np.random.default_rng(0).random((20_000, 2))
         pupil = KNeighborsClassifier(1).fit(queries, teacher.predict(queries))
-        monkeypatch.setattr("genbound._methods.holdout.method.fitted", lambda *_: pupil)
+        monkeypatch.setattr("genbound._certify.methods.holdout.fitted", lambda *_: pupil)
         return honest(subject, unlabelled, seed)
 
     monkeypatch.setattr(surrogates, "_learned", distilled)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import genbound
 from genbound import InputError
-from genbound._analysis.subject import open_subject
+from genbound._analyze.subject import open_subject
 
 
 def task(n=600, seed=0):

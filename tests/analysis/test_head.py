@@ -17,11 +17,13 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import genbound
-from genbound._analysis.head import bound, prior, search
-from genbound._analysis.head.basis import Head
-from genbound._analysis.head.estimators import read_pipeline
-from genbound._analysis.subject import open_subject
-from genbound._predictors.kinds.estimator import Estimator
+from genbound._analyze import head as bound
+from genbound._analyze import head_search as prior
+from genbound._analyze import head_search as search
+from genbound._analyze.head import read_pipeline
+from genbound._analyze.head_search import Head
+from genbound._analyze.subject import open_subject
+from genbound._models.kinds.estimator import Estimator
 from genbound.theory import NotApplicable, _head
 from tests.analysis import known_error
 from tests.analysis.known_error import gaussians, memorised, near_ties, slack, sorted_rows

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import genbound
-from genbound._analysis import sharpness
+from genbound._analyze import sharpness
 from genbound._network.margins import margins
 from genbound.theory._sharpness import Tolerance
 from tests.analysis.test_sharpness_proof import linear

@@ -7,8 +7,8 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 import genbound
-from genbound._analysis import sharpness
-from genbound._analysis.subject import open_subject
+from genbound._analyze import sharpness
+from genbound._analyze.subject import open_subject
 from genbound._network.margins import margins
 from genbound._network.noise import noisy_logits
 from genbound.theory import _sharpness, round_up

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from genbound._models.encoder import Encoder
+from genbound._models.torch.backbones import Encoder
 
 WORDS = ["good", "fine", "great", "bad", "poor", "awful", "film", "the", "a", "was"]
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

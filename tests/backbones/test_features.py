@@ -10,10 +10,10 @@ import safetensors.torch
 import torch
 
 from genbound import InputError
-from genbound._base.feature_store import without_store
 from genbound._data.arrays import read_pair
 from genbound._data.sample import open_sample
-from genbound._models.backbones import open_backbone, reopen_backbone
+from genbound._models.feature_store import without_store
+from genbound._models.torch.backbones import open_backbone, reopen_backbone
 from tests.backbones.conftest import pictures, reviews, save_vision
 
 

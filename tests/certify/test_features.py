@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import genbound
-from genbound._models.features import build_features
+from genbound._models.torch.features import build_features
 from genbound._network.onnx_writer import to_onnx
 
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import genbound
-from genbound._base.folders import output_folder
+from genbound._base.files import output_folder
 from tests.certify.conftest import blobs
 
 

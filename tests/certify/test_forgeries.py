@@ -12,11 +12,10 @@ import torch
 from torch import nn
 
 import genbound
-from genbound._certificates.graphs import compare_graphs
-from genbound._certificates.settings import RULES
-from genbound._methods import recursive
-from genbound._methods.counting import count
-from genbound._methods.pick_to_learn import method as pick_to_learn
+from genbound._certify.layers import count
+from genbound._certify.methods import pick_to_learn, recursive
+from genbound._certify.predicting import compare_graphs
+from genbound._certify.split import RULES
 from tests.models.examples import Net
 
 RNG = np.random.default_rng(0)

@@ -13,17 +13,15 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 import genbound
+from genbound._certify.modules import GraphModule, Rescale, open_onnx
+from genbound._certify.opening import CertifyRequest, open_job
+from genbound._certify.proving import METHODS, assess, learn
+from genbound._certify.sources import suspicions
 from genbound._data.sample import open_sample
-from genbound._methods.networks.modules import GraphModule, Rescale, open_onnx
-from genbound._methods.networks.suspicions import suspicions
-from genbound._methods.opening import open_job
-from genbound._methods.proving import assess, learn
-from genbound._methods.registry import METHODS
-from genbound._methods.request import CertifyRequest
-from genbound._models.zoo import build
+from genbound._models.torch.zoo import build
 from genbound._network.onnx_writer import to_onnx
 from genbound._network.readers.torch_reader import trace
-from genbound._training.loop import Settings, fit
+from genbound._train.loop import Settings, fit
 from tests.certify.conftest import blobs
 
 

@@ -7,12 +7,11 @@ from sklearn.datasets import load_digits
 from torch.nn import functional
 
 import genbound
+from genbound._certify import job as learning
+from genbound._certify.opening import CertifyRequest, open_job
 from genbound._data.sample import open_sample
-from genbound._methods.networks import learning
-from genbound._methods.opening import open_job
-from genbound._methods.request import CertifyRequest
-from genbound._models import zoo
-from genbound._training.photographs import are_photographs, augment, mirror_keeps_class
+from genbound._models.torch import zoo
+from genbound._train.loop import are_photographs, augment, mirror_keeps_class
 
 
 def photographs(n, side=12):

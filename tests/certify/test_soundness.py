@@ -14,20 +14,18 @@ from torch import nn
 
 import genbound
 from benchmarks import coverage_of_certificates as simulation
-from genbound._certificates import names
-from genbound._certificates.folder import certificate_folder
-from genbound._certificates.settings import RULES
-from genbound._certificates.split import shuffle
-from genbound._methods.compression import code
-from genbound._methods.counting import count, shortfall
-from genbound._methods.networks.layers import dissect
-from genbound._methods.networks.learning import learn_start
-from genbound._methods.pick_to_learn import learners
-from genbound._methods.pick_to_learn import method as pick_to_learn
-from genbound._methods.pick_to_learn.learners import KernelLearner
-from genbound._methods.weights.offsets import space_of
-from genbound._methods.weights.posterior import Draws, Posterior
-from genbound._training import loop
+from genbound._certify import names
+from genbound._certify.folder import certificate_folder
+from genbound._certify.job import learn_start
+from genbound._certify.layers import count, dissect, shortfall
+from genbound._certify.methods import compression as code
+from genbound._certify.methods import pick_to_learn
+from genbound._certify.methods import pick_to_learn as learners
+from genbound._certify.methods.offsets import space_of
+from genbound._certify.methods.pick_to_learn import KernelLearner
+from genbound._certify.methods.posterior import Draws, Posterior
+from genbound._certify.split import RULES, shuffle
+from genbound._train import loop
 from genbound.theory._certificates import integer_price
 from tests.certify.conftest import blobs
 from tests.certify.test_own_models import job_for, prove

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 import genbound
-from genbound._certificates import encoding, settings, split
-from genbound._methods import job, recursive, single_draw
-from genbound._methods.pick_to_learn import learners
-from genbound._methods.pick_to_learn import method as pick_to_learn
-from genbound._methods.weights import monte_carlo
-from genbound._models import zoo
+from genbound._certify import encoding, job, split
+from genbound._certify import split as settings
+from genbound._certify.methods import pick_to_learn, recursive, single_draw
+from genbound._certify.methods import pick_to_learn as learners
+from genbound._certify.methods import posterior as monte_carlo
+from genbound._models.torch import zoo
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 FOLDERS = sorted((SAMPLES / "certificates").glob("format-*/*"))

@@ -18,13 +18,12 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import genbound
-from genbound._certificates.cells import read_cells
-from genbound._certificates.encoding import fit_encoding
-from genbound._certificates.graphs import StoredGraph
-from genbound._certificates.settings import FORMAT_1_RULES, ResolvedSettings
+from genbound._certify.encoding import fit_encoding, read_cells
+from genbound._certify.methods import trees
+from genbound._certify.predicting import StoredGraph
+from genbound._certify.split import FORMAT_1_RULES, ResolvedSettings
+from genbound._certify.surrogates import learn_surrogate, open_surrogate
 from genbound._data.sample import open_sample
-from genbound._methods.holdout import trees
-from genbound._methods.surrogates import learn_surrogate, open_surrogate
 from genbound.theory import binomial_upper
 from tests.certify.conftest import Copy, blobs
 from tests.certify.test_own_models import codes, job_for

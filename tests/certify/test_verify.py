@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 
 import genbound
-from genbound._methods.compression import code
+from genbound._certify.methods import compression as code
 
 
 def reason(copy, data):

@@ -9,8 +9,8 @@ from genbound._base.errors import InputError
 from genbound._data.arrays import read_pair
 from genbound._data.classes import shared_classes
 from genbound._data.examples import model_inputs
-from genbound._data.preprocessing import Preprocessing
 from genbound._data.sample import open_sample
+from genbound._data.shaping import Preprocessing
 from tests.data.helpers import assert_gives, codes, examples
 
 X = np.arange(8.0).reshape(4, 2)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from genbound._data.checks import repeated_rows, shared_rows, unscaled_bytes
-from genbound._data.hashing import row_hashes
-from genbound._data.preprocessing import Preprocessing
+from genbound._data.digests import row_hashes
+from genbound._data.shaping import Preprocessing
 from tests.data.helpers import examples
 
 X = np.random.default_rng(0).integers(0, 256, (20, 8, 8), dtype=np.uint8)

@@ -13,7 +13,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from genbound._base.errors import InputError
-from genbound._data import limits
+from genbound._data import rows as limits
 from genbound._data.examples import as_numbers
 from genbound._data.sample import open_sample
 from tests.data.helpers import assert_gives, codes, examples, idx_bytes, write_idx

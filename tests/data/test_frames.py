@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.fuzz_tables import one_round
 from genbound._base.errors import InputError
-from genbound._data import limits
+from genbound._data import rows as limits
 from genbound._data.readers.tables import open_table
 from genbound._data.sample import open_sample
 

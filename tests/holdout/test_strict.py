@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from genbound import holdout
-from genbound._holdout.copies import copied_from_train, copied_rows
+from genbound._data.checks import copied_from_train, copied_rows
 
 
 def voided(data, **asked):

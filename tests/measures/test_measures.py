@@ -13,8 +13,8 @@ from scipy import optimize, stats
 from torch import nn
 
 import genbound
-from genbound._measures.catalog import MEASURES, PUBLISHED
-from genbound._measures.spectrum import eigenvalues, tail_exponent
+from genbound._study.measures import MEASURES, PUBLISHED
+from genbound._study.quantities import eigenvalues, tail_exponent
 
 
 def labelled(model, *shape):

@@ -10,15 +10,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import genbound
-from genbound._models.read import read_model
-from genbound._network import activations
-from genbound._network.affine import Affine, Conv
-from genbound._network.agreement import checked_network
+from genbound._models.model import ModelOptions
+from genbound._network import ops as activations
+from genbound._network.affine import Affine, Conv, Window
 from genbound._network.builder import Builder
-from genbound._network.convolutions import Window
-from genbound._network.pooling import pad
+from genbound._network.ops import pad
+from genbound._network.readers.model import checked_network
+from genbound._network.readers.read import read_model
 from genbound._network.readers.torch_reader import trace
-from genbound._predictors.options import ModelOptions
 from tests.models.examples import (
     EXAMPLES,
     ONE_LIPSCHITZ,

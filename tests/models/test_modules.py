@@ -235,7 +235,7 @@ def test_named_layers_are_ordered_by_their_shapes(tmp_path):
 
 
 def test_weights_load_strictly_into_a_factory_or_the_zoo(tmp_path):
-    from genbound._models.zoo import build
+    from genbound._models.torch.zoo import build
 
     source = "from torch import nn\ndef make(): return nn.Sequential(nn.Linear(5, 3))\n"
     (tmp_path / "net.py").write_text(source)

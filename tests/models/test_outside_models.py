@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import genbound
-from genbound._analysis import sharpness
+from genbound._analyze import sharpness
 from genbound._data.sample import open_sample
 
 DENSE = [

@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from genbound import InputError
-from genbound._norms import gram
-from genbound._norms.dense import dense_norm
-from genbound._norms.lanczos import Ritz
+from genbound._network.norms import dense as gram
+from genbound._network.norms.dense import Ritz, dense_norm
 from tests.norms.truth import gap
 
 

@@ -9,15 +9,18 @@ import torch
 from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 
-from genbound._norms.axis import axes_of
-from genbound._norms.banded import BandedPlan, banded_bound, shortened
-from genbound._norms.cells import in_low_cells
-from genbound._norms.geometry import ConvGeometry
-from genbound._norms.gram import factor_below
-from genbound._norms.kernel import Kernel, kernel_of
-from genbound._norms.symbol import Frequencies, Symbol, half_grid
-from genbound._norms.torus import ring_around, torus_bound
-from genbound._norms.witness import Operator
+from genbound._network.norms.banded import BandedPlan, banded_bound, shortened
+from genbound._network.norms.dense import factor_below
+from genbound._network.norms.kernel import ConvGeometry, Kernel, axes_of, kernel_of
+from genbound._network.norms.torus import (
+    Frequencies,
+    Symbol,
+    half_grid,
+    in_low_cells,
+    ring_around,
+    torus_bound,
+)
+from genbound._network.norms.witness import Operator
 from tests.norms.truth import convolutions, exact_norm, same, unrolled
 
 

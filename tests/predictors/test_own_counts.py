@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import genbound
 from genbound import InputError
 from genbound._data.sample import open_sample
-from genbound._predictors.evaluation import evaluate
-from genbound._predictors.options import ModelOptions
-from genbound._predictors.predictor import open_predictor
+from genbound._models.evaluation import evaluate
+from genbound._models.model import ModelOptions
+from genbound._models.predictor import open_predictor
 from tests.models.examples import Net
 
 

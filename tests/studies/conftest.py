@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from genbound._studies import study as driver
+from genbound._study import study as driver
 
 DATA = '[data]\ntrain = "train.npz"\ntest = "test.npz"\n'
 

@@ -4,11 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from genbound._studies.dataset import open_dataset
-from genbound._studies.document import read_sections
-from genbound._studies.grid import list_trainings
-from genbound._studies.layout import StudyFile
-from genbound._studies.plan import make_plan
+from genbound._study.runs import list_trainings, open_dataset
+from genbound._study.settings import StudyFile, read_sections
+from genbound._study.tasks import make_plan
 from tests.studies.conftest import DATA
 
 CLEAN = DATA + '[grid]\narch = ["mlp:4"]\nlabel_noise = [0.0, 0.5]\nbatch_size = [16]\n'

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import genbound
-from genbound._base.folders import output_folder, settle
+from genbound._base.files import output_folder, settle
 from tests.studies.conftest import DATA
 
 STUDY = '[measures]\nonly = "l2"\n[grid]\narch = "linear"\nepochs = 1\n'

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from genbound._studies import pairs
-from genbound._studies.statistics import score
+from genbound._study import statistics as pairs
+from genbound._study.statistics import score
 
 TEST_SIZE = 10_000
 

@@ -15,9 +15,8 @@ from scipy import stats
 from torch import nn
 
 import genbound
-from genbound._studies.bench import Bench
-from genbound._studies.plan import make_plan
-from genbound._studies.store import Store
+from genbound._study.store import Store
+from genbound._study.tasks import Bench, make_plan
 from genbound.theory import vc_bound
 from tests.studies.conftest import write_data
 

@@ -18,8 +18,8 @@ import pandas as pd
 import pytest
 
 import genbound
-from genbound._studies.local import run_locally
-from genbound._studies.store import Store
+from genbound._study.store import Store
+from genbound._study.study import run_locally
 from tests.studies.conftest import DATA, run_in_this_process, write_data
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it kills processes by POSIX signals")
@@ -224,7 +224,7 @@ def test_under_dask_only_the_task_that_kills_its_worker_fails(tmp_path):
     distributed = pytest.importorskip("distributed", reason="the extra `cluster` is not installed")
     import dask
 
-    from genbound._studies.cluster import run_on_cluster
+    from genbound._study.cluster import run_on_cluster
 
     # The one worker holds a finished task and a waiting one when the third kills it.
     def task(name, then):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from genbound import theory
 from genbound.theory import NotApplicable, Step
-from genbound.theory._growth import stages
+from genbound.theory._vc import stages
 from tests.theory.graphs import RESIDUAL, dense, graph, relu, sigmoid
 
 widths = st.lists(st.integers(1, 300), min_size=2, max_size=6)

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from genbound import theory
-from genbound.theory import Step, _complexity, _walk
+from genbound.theory import Step, _complexity
+from genbound.theory import _complexity as _walk
 from tests.theory.graphs import RESIDUAL, dense, graph
 from tests.theory.profiles import plain_profile
 

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from genbound import BoundLoss, InputError, Tracker, analyze
-from genbound._models.zoo import build
-from genbound._training.loop import Settings, fit
-from genbound._training.recipe import TrainingRecipe, train_arrays
+from genbound._models.torch.zoo import build
+from genbound._train.loop import Settings, fit
+from genbound._train.recipe import TrainingRecipe, train_arrays
 from tests.training.tasks import blobs, conv_bn, error
 
 

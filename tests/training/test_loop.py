@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from genbound import InputError
-from genbound._network.devices import seeded
-from genbound._training.loop import DivergedError, Settings, fit
+from genbound._models.torch.devices import seeded
+from genbound._train.loop import DivergedError, Settings, fit
 from tests.training.tasks import blobs, error
 
 

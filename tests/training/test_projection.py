@@ -4,8 +4,8 @@ from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 from genbound import InputError, SpectralProjection, operator_norms
-from genbound._models.zoo import build
-from genbound._training.loop import Settings, cross_entropy, fit
+from genbound._models.torch.zoo import build
+from genbound._train.loop import Settings, cross_entropy, fit
 from tests.training.tasks import blobs, conv_bn, error, exact_norm
 
 

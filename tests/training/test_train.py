@@ -10,8 +10,8 @@ import torch
 
 import genbound
 from genbound._base.files import write_pair
-from genbound._training.loop import usual_decay
-from genbound._training.recipe import TrainingRecipe, train_arrays
+from genbound._train.loop import usual_decay
+from genbound._train.recipe import TrainingRecipe, train_arrays
 from tests.training.tasks import blobs, error
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from genbound import InputError
-from genbound._models import zoo
+from genbound._models.torch import zoo
 
 
 def count(model):

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from genbound._base.note import Note
-from genbound._results.analysis import ClassBound, Counts, Layer, Margins, Norms, Report
-from genbound._results.certificate import Certificate, CertificateRecipe, Part
-from genbound._results.measures import Measures
-from genbound._results.study import Estimate, Run, Score, Study
-from genbound.theory._bound import Bound, Curve, Verdict
+from genbound._analyze.result import ClassBound, Margins, Norms, Report
+from genbound._base.notes import Note
+from genbound._certify.certificate import Certificate, CertificateRecipe, Part
+from genbound._results.result import Counts, Layer
+from genbound._study.result import Estimate, Measures, Run, Score, Study
 from genbound.theory._guarantee import Spent
+from genbound.theory._profile import Bound, Curve, Verdict
 
 AWKWARD = (
     "<script>alert(1)</script>",

@@ -4,9 +4,8 @@ import shutil
 
 import pytest
 
-from genbound._views.html import as_html
-from genbound._views.pages import page_of
-from genbound._views.pages.comparison import comparison_page
+from genbound._analyze.comparison import comparison_page
+from genbound._results.writers import as_html
 from tests.views import records
 
 QUIET = (
@@ -19,10 +18,10 @@ SMALLEST_FIGURE_TEXT = """() => Math.min(...[...document.querySelectorAll("svg t
 OVERFLOW = """() => Math.max(...[...document.querySelectorAll("html, .gb-table")]
     .map(box => box.scrollWidth - box.clientWidth))"""
 PAGES = {
-    "analysis": lambda: page_of(records.report()),
-    "awkward": lambda: page_of(records.awkward_report()),
-    "certificate": lambda: page_of(records.certificate()),
-    "study": lambda: page_of(records.study(records.AWKWARD[:3])),
+    "analysis": lambda: records.report()._page(),
+    "awkward": lambda: records.awkward_report()._page(),
+    "certificate": lambda: records.certificate()._page(),
+    "study": lambda: records.study(records.AWKWARD[:3])._page(),
     "comparison": lambda: comparison_page(
         {
             records.AWKWARD[0]: records.report(),

@@ -8,22 +8,21 @@ import matplotlib
 import pytest
 
 from genbound import InputError
-from genbound._results.analysis import Margins
-from genbound._views.figures import as_figure
-from genbound._views.pages import page_of
-from genbound._views.pages.comparison import comparison_page
+from genbound._analyze.comparison import comparison_page
+from genbound._analyze.result import Margins
+from genbound._results.figures import as_figure
 from tests.views import records
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 def test_the_figures_of_each_kind():
-    assert " ".join(page_of(records.report()).plots) == (
+    assert " ".join(records.report()._page().plots) == (
         "bounds classes factors layers margins gamma samples norms singular-values"
     )
-    assert " ".join(page_of(records.norms()).plots) == "norms singular-values"
-    assert " ".join(page_of(records.certificate()).plots) == "bounds parts"
-    assert " ".join(page_of(records.study()).plots) == (
+    assert " ".join(records.norms()._page().plots) == "norms singular-values"
+    assert " ".join(records.certificate()._page().plots) == "bounds parts"
+    assert " ".join(records.study()._page().plots) == (
         "ranking best margins bounds-by-arch bounds-by-label_noise measures-by-arch "
         "measures-by-label_noise"
     )
@@ -31,7 +30,7 @@ def test_the_figures_of_each_kind():
 
 def test_a_figure_without_data_is_left_out():
     bare = records.report(verdict=None, bounds={}, per_class=(), layers=(), margins=None)
-    assert page_of(bare).plots == {}
+    assert bare._page().plots == {}
     assert "No bound applies" in bare._repr_html_()
     with pytest.raises(InputError, match="no figures"):
         bare.figure("bounds")

@@ -5,21 +5,20 @@ import subprocess
 
 import pytest
 
-from genbound._views.latex import as_latex
-from genbound._views.pages import page_of
-from genbound._views.pages.comparison import comparison_page
+from genbound._analyze.comparison import comparison_page
+from genbound._results.writers import as_latex
 from tests.views import records
 
 
 def test_the_table_holds_the_bounds():
-    table = as_latex(page_of(records.report()))
+    table = as_latex(records.report()._page())
     assert r"holdout & $2.45\,\%$" in table
     assert r"covering & $100\,\%$ & $1{,}110$ & $2.5\times10^{11}$" in table
     assert all(rule in table for rule in (r"\toprule", r"\midrule", r"\bottomrule"))
 
 
 def test_a_formula_keeps_its_symbols():
-    table = as_latex(page_of(records.measures()))
+    table = as_latex(records.measures()._page())
     assert r"$\|$f(1; w\textsuperscript{2})$\|$\textsubscript{1}" in table
     assert "U+" not in table
 
@@ -40,7 +39,7 @@ def test_every_table_compiles_and_names_stay_text(tmp_path):
         records.study(scores=()),
     ]
     pages = [
-        *map(page_of, results),
+        *(result._page() for result in results),
         comparison_page(dict(zip(records.AWKWARD, results, strict=True))),
     ]
     tables = "\\clearpage\n".join(map(as_latex, pages))

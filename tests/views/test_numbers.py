@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from genbound._views import numbers
+from genbound._results import numbers
 
 
 def read(text):

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pytest
 
-from genbound._base.note import Note
+from genbound._base.notes import Note
+from genbound._base.text import printable
 from genbound._cli.output import emit
-from genbound._results.study import Estimate
-from genbound._views.text import printable
-from genbound.theory._bound import Bound, Verdict
+from genbound._study.result import Estimate
+from genbound.theory._profile import Bound, Verdict
 from tests.views import records
 
 

@@ -52,7 +52,7 @@ def command(
     inputs = [model, train, holdout, unlabelled, surrogate, init]
     check_beside_record(out, json, html, latex, inputs=inputs)
     check_require(require)
-    from genbound._analysis.analyze import analyze
+    from genbound._analyze.analyze import analyze
 
     report = analyze(
         model,

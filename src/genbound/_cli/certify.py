@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from genbound._base.errors import InputError
-from genbound._certificates import names
+from genbound._certify import names
 from genbound._cli import options
 from genbound._cli.output import check_require, emit, gate
 
@@ -82,7 +82,7 @@ def command(
     """Train a model together with a small, true bound on its error."""
     check_require(require)
     _check_apart(out, json, html, latex)
-    from genbound._methods.certify import certify
+    from genbound._certify.certify import certify
 
     certificate = certify(
         train=train,

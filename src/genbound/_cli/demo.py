@@ -23,12 +23,12 @@ def command(
     from sklearn.datasets import load_digits
     from sklearn.svm import SVC
 
-    from genbound._analysis.analyze import analyze
-    from genbound._methods.certify import certify
-    from genbound._models.zoo import build
-    from genbound._network.devices import open_device
-    from genbound._results.analysis import Counts
-    from genbound._training.loop import Settings, fit
+    from genbound._analyze.analyze import analyze
+    from genbound._certify.certify import certify
+    from genbound._models.torch.devices import open_device
+    from genbound._models.torch.zoo import build
+    from genbound._results.result import Counts
+    from genbound._train.loop import Settings, fit
 
     open_device(device)
     pixels, labels = load_digits(return_X_y=True)

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from genbound._base.text import one_line
 from genbound._cli import options
 from genbound._cli.output import check_beside_record, emit
 from genbound._cli.status import MISSED
-from genbound._views.text import one_line
 
 _ANSWERS, _GATE = "Answers: a model, a column, or counts", "What to prove"
 
@@ -99,7 +99,7 @@ def command(
     }
     check_beside_record(out, json, html, latex, inputs=[data, model, against, train])
     from genbound._holdout.holdout import holdout
-    from genbound._views.pages.holdout import missed
+    from genbound._holdout.result import missed
 
     result = holdout(**flags)
     emit(result, json=json, html=html, latex=latex)

@@ -40,7 +40,7 @@ def command(
     latex: options.Latex = None,
 ) -> None:
     """Compute complexity measures, which compare networks and bound nothing."""
-    from genbound._measures.measures import measures
+    from genbound._study.measures import measures
 
     result = measures(
         model,

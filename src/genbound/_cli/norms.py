@@ -17,7 +17,7 @@ def command(
     json: options.Json = None,
 ) -> None:
     """Prove each layer's operator norm and the network's Lipschitz bound."""
-    from genbound._analysis.operator_norms import operator_norms
+    from genbound._analyze.operator_norms import operator_norms
 
     norms = operator_norms(
         model,

@@ -13,15 +13,15 @@ from genbound._base.files import PathLike, check_outputs, write_output
 from genbound._cli.status import MISSED
 
 if TYPE_CHECKING:
-    from genbound._results.base import Result
-    from genbound._views.page import Page
+    from genbound._results.page import Page
+    from genbound._results.result import Result
 
 
 def check_beside_record(
     folder: Path | None, *outputs: PathLike | None, inputs: Iterable[PathLike | None]
 ) -> None:
     """As `check_outputs`, for a command that may also store a record in `folder`."""
-    from genbound._results.record import RECORD_FILE
+    from genbound._results.result import RECORD_FILE
 
     for output in outputs:
         if folder and output and os.path.realpath(output) == os.path.realpath(folder):
@@ -39,7 +39,7 @@ def check_require(require: float | None) -> None:
 
 def gate(value: float | None, require: float | None) -> None:
     """Exit with status 1 unless the proved `value` (`None` if there is none) meets `--require`."""
-    from genbound._views import numbers
+    from genbound._results import numbers
 
     if require is None or (value is not None and value <= require):
         return
@@ -56,11 +56,10 @@ def emit(
     latex: PathLike | None = None,
 ) -> None:
     """Write the files asked for and print the result: with `json="-"`, as JSON and nothing else."""
-    from genbound._results.base import json_text
-    from genbound._views.pages import page_of
-    from genbound._views.terminal import show
+    from genbound._results.result import json_text
+    from genbound._results.terminal import show
 
-    page = page_of(result)
+    page = result._page()
     try:
         if json is not None and json != "-":
             write_output(json, json_text(result.to_dict()))
@@ -78,6 +77,6 @@ def write_views(
     """Write each view that has a path."""
     for suffix, path in {".html": html, ".tex": latex, ".pdf": pdf}.items():
         if path is not None:
-            from genbound._views.formats import FORMATS
+            from genbound._results.writers import FORMATS
 
             write_output(path, FORMATS[suffix](page))

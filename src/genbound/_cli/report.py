@@ -26,10 +26,10 @@ def command(
     ] = None,
 ) -> None:
     """Redraw saved results, and lay several over each other. It needs no model and no data."""
-    from genbound._results.reading import read_result, result_file
-    from genbound._views.pages import page_of
-    from genbound._views.pages.comparison import comparison_page
-    from genbound._views.terminal import show
+    from genbound._analyze.comparison import comparison_page
+    from genbound._results.result import result_file
+    from genbound._results.terminal import show
+    from genbound._verify import read_result
 
     files = [result_file(path) for path in results]
     check_outputs(json, html, latex, pdf, inputs=files)
@@ -37,7 +37,7 @@ def command(
         raise InputError("--json writes one result in today's format. Name only one.")
     records = [read_result(file) for file in files]
     if len(records) == 1:
-        page = page_of(records[0])
+        page = records[0]._page()
     else:
         page = comparison_page(dict(zip(_names(files), records, strict=True)))
     write_views(page, html=html, latex=latex, pdf=pdf)
@@ -49,7 +49,7 @@ def command(
 
 def _names(files: Sequence[Path]) -> list[str]:
     """The shortest ends of the paths that tell the results apart."""
-    from genbound._results.reading import FOLDER_FILES
+    from genbound._results.result import FOLDER_FILES
 
     paths = [file.absolute() for file in files]
     parts = [p.parent.parts if p.name in FOLDER_FILES else (*p.parent.parts, p.stem) for p in paths]

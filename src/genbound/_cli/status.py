@@ -11,7 +11,7 @@ import typer
 
 from genbound._base.errors import InputError, command_line, out_of_memory, summary
 from genbound._base.files import guarding_inputs
-from genbound._views.text import SPELL_OUT, printable
+from genbound._base.text import SPELL_OUT, printable
 
 MISSED, BAD_INPUT, INCOMPLETE, OWN_FAULT = 1, 2, 3, 4
 

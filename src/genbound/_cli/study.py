@@ -29,9 +29,9 @@ def command(
     latex: options.Latex = None,
 ) -> None:
     """Train and measure many networks, and rank the measures by how well they predict the gap."""
-    from genbound._studies.plan import named_files
-    from genbound._studies.store import Store
-    from genbound._studies.study import study
+    from genbound._study.store import Store
+    from genbound._study.study import study
+    from genbound._study.tasks import named_files
 
     inputs = [*named_files(existing(file)), *Store(out.expanduser()).files()]
     tables = out / "results.parquet", out / "results.csv"

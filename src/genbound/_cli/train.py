@@ -73,7 +73,7 @@ def command(
     json: options.Json = None,
 ) -> None:
     """Train a classifier with a regulariser, ready for analyze --init."""
-    from genbound._training import train as training
+    from genbound._train import train as training
 
     check_outputs(out, training.init_path(out), json, inputs=[train, test])
     result = training.train(

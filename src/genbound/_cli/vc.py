@@ -20,6 +20,6 @@ def command(
     json: options.Json = None,
 ) -> None:
     """Bound the VC dimension of a dense ReLU network from its widths."""
-    from genbound._results.from_counts import vc_record
+    from genbound._analyze.vc import vc_record
 
     emit(vc_record(widths, samples, delta, bias=not no_bias), json=json)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from genbound._base.files import check_outputs
-from genbound._certificates.names import ARTEFACTS
+from genbound._certify.names import ARTEFACTS
 from genbound._cli import options
 from genbound._cli.output import check_require, emit, gate
 
@@ -44,9 +44,8 @@ def command(
 ) -> None:
     """Recompute a certificate or a record from its model and data, trusting no number in it."""
     flags = {name: value for name, value in locals().items() if name not in ("require", "json")}
-    from genbound._load import load
-    from genbound._results.reading import FOLDER_FILES
-    from genbound._verify import verify
+    from genbound._results.result import FOLDER_FILES
+    from genbound._verify import load, verify
 
     check_require(require)
     paths = [value for value in flags.values() if isinstance(value, Path)]

@@ -6,12 +6,21 @@ from typing import Any
 import numpy as np
 
 from genbound._base.errors import InputError, argument, blame
+from genbound._base.text import listing, quote, tidy
 from genbound._data.labels import Array, Place, flat_labels
-from genbound._data.limits import chunk_rows
-from genbound._data.readers.columns import check_names
-from genbound._data.rows import Rows, count, each, example_shape, is_sparse, is_table, parts, take
+from genbound._data.readers.base import check_names
+from genbound._data.rows import (
+    Rows,
+    chunk_rows,
+    count,
+    each,
+    example_shape,
+    is_sparse,
+    is_table,
+    parts,
+    take,
+)
 from genbound._data.source import Chunk, Sample, check_counts, numbered_row, with_labels
-from genbound._data.text import listing, quote, tidy
 
 _LABEL_KEYS = ("y", "label", "labels", "target")
 

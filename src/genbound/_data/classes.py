@@ -8,10 +8,10 @@ from unicodedata import normalize
 import numpy as np
 
 from genbound._base.errors import InputError, argument
-from genbound._base.note import Note
+from genbound._base.notes import Note
+from genbound._base.text import listing
 from genbound._data.labels import encode, in_order, label_text
 from genbound._data.source import Sample
-from genbound._data.text import listing
 
 ClassList = str | Iterable[object]
 

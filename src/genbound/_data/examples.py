@@ -11,19 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genbound._base.errors import InputError
-from genbound._base.note import Note
+from genbound._base.notes import Note
 from genbound._base.progress import track
+from genbound._base.text import tidy
 from genbound._data.arrays import numbers
 from genbound._data.classes import ClassList, choose_classes, output_indices
-from genbound._data.hashing import row_hashes
+from genbound._data.digests import row_hashes
 from genbound._data.labels import Array, encode
-from genbound._data.limits import chunk_rows
-from genbound._data.preprocessing import Preprocessing
-from genbound._data.rows import Rows, is_table
+from genbound._data.rows import Rows, chunk_rows, is_table
 from genbound._data.sample import check_layout
-from genbound._data.shaping import Shaping, plan_shaping
+from genbound._data.shaping import Preprocessing, Shaping, plan_shaping
 from genbound._data.source import Sample, shifted
-from genbound._data.text import tidy
 
 _AS_STORED = Preprocessing()
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genbound._base.errors import InputError
-from genbound._data.limits import MAX_CLASSES
-from genbound._data.text import tidy
+from genbound._base.text import tidy
+from genbound._data.rows import MAX_CLASSES
 
 Array = NDArray[Any]
 Place = Callable[[int], str]

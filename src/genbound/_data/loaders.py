@@ -21,12 +21,20 @@ import torch
 from torch.utils import data as td
 
 from genbound._base.errors import InputError, blame
-from genbound._base.note import Note
+from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._data.arrays import as_rows, off_device, read_pair, split_dictionary, to_array
 from genbound._data.labels import Array, flat_labels
-from genbound._data.limits import GIB, MAX_STREAM_BYTES, check_size, chunk_rows
-from genbound._data.rows import count, each, example_shape, parts
+from genbound._data.rows import (
+    GIB,
+    MAX_STREAM_BYTES,
+    check_size,
+    chunk_rows,
+    count,
+    each,
+    example_shape,
+    parts,
+)
 from genbound._data.source import Chunk, Sample, check_counts, numbered_row, shifted
 
 _BATCH, _LARGEST_BATCH = 64, 512

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from genbound._base.errors import InputError
-from genbound._base.note import Note
+from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._data.labels import Array, Place, encode, in_order
-from genbound._data.limits import check_size
-from genbound._data.rows import Rows, count, take
+from genbound._data.rows import Rows, check_size, count, take
 from genbound._data.shaping import channels_last
 
 Chunk = tuple[Rows, Array | None]

@@ -1,17 +1,18 @@
 """From a metric's losses to its guarantees. Proofs: docs/theory/means.md."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
+from genbound._base.errors import argument, check_count
 from genbound._data.labels import Array
 from genbound._holdout.metrics import DIFFERENCE, Metric
 from genbound._holdout.outcomes import Outcomes
 from genbound.theory._binomial import binomial_upper
-from genbound.theory._guarantee import Guarantee
+from genbound.theory._guarantee import Guarantee, Ledger, Spent
 from genbound.theory._means import betting_upper, paired_upper, stratified_upper
 
 
@@ -174,3 +175,19 @@ def _above(exact: Fraction) -> float:
 
 def _below(exact: Fraction) -> float:
     return -_above(-exact) + 0.0
+
+
+MOST_TRIES = 10**12
+
+
+def shares(
+    delta: float, tries: int, metrics: Sequence[str], by: str | None
+) -> tuple[list[float], list[float], tuple[Spent, ...]]:
+    """Each metric's δ for all rows, its δ for all subgroups together, and the ledger's items."""
+    ledger, tries = Ledger(delta), check_count(argument("tries"), tries, 1, MOST_TRIES)
+    share = Fraction(1, tries * len(metrics) * (1 if by is None else 2))
+    overall = [ledger.spend(name, share) for name in metrics]
+    split = [] if by is None else [ledger.spend(f"{name}, by {by}", share) for name in metrics]
+    if tries > 1:
+        ledger.spend(f"the other {tries - 1:,} of {tries:,} tries")
+    return overall, split, ledger.items

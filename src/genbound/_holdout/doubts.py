@@ -5,19 +5,24 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from genbound._base.errors import argument
-from genbound._base.note import Note
-from genbound._data.checks import repeated_rows, shared_rows
-from genbound._data.hashing import row_hashes
+from genbound._base.notes import Note
+from genbound._base.text import fold, listing
+from genbound._data.checks import (
+    COPIED_FROM_TRAIN,
+    COPIED_ROWS,
+    copied_from_train,
+    copied_rows,
+    repeated_rows,
+    shared_rows,
+)
+from genbound._data.digests import row_hashes
 from genbound._data.labels import Array
-from genbound._data.readers.columns import find_column
+from genbound._data.readers.base import find_column
 from genbound._data.readers.tables import Table
-from genbound._data.text import fold, listing
-from genbound._holdout.columns import distinct
-from genbound._holdout.copies import COPIED_FROM_TRAIN, COPIED_ROWS, copied_from_train, copied_rows
 from genbound._holdout.metrics import Metric
-from genbound._holdout.outcomes import Outcomes
+from genbound._holdout.outcomes import Outcomes, distinct
+from genbound._holdout.result import too_small
 from genbound._holdout.subsets import Membership
-from genbound._results.holdout import too_small
 from genbound.theory._guarantee import Guarantee
 from genbound.theory._holdout import IID, UNSEEN
 

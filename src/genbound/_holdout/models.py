@@ -8,18 +8,16 @@ from typing import Any
 import numpy as np
 
 from genbound._base.errors import InputError
-from genbound._data.hashing import row_hashes
+from genbound._base.text import quote
+from genbound._data.digests import row_hashes
 from genbound._data.labels import Array
 from genbound._data.sample import Sample, open_sample
-from genbound._data.text import quote
 from genbound._holdout.metrics import Reads
 from genbound._holdout.outcomes import Outcomes
-from genbound._predictors.decisions import TIE
-from genbound._predictors.evaluation import evaluate
-from genbound._predictors.opening import open_model
-from genbound._predictors.options import ModelOptions
-from genbound._predictors.predictor import Predictor, open_predictor
-from genbound._predictors.shapes import parse_shape, possible_shapes
+from genbound._models.evaluation import TIE, evaluate
+from genbound._models.model import ModelOptions, parse_shape, possible_shapes
+from genbound._models.opening import open_model
+from genbound._models.predictor import Predictor, open_predictor
 
 
 def by_model(

@@ -2,18 +2,43 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
 
 from scipy.special import betainc, betaincc
 
-from genbound._base.checks import check_count, check_share
-from genbound._base.errors import InputError, argument, check_delta
+from genbound._base.errors import InputError, argument, check_count, check_delta, check_share
 from genbound._base.version import __version__
-from genbound._holdout.budget import MOST_TRIES
-from genbound._results.holdout import Plan
+from genbound._holdout.bounds import MOST_TRIES
+from genbound._results import numbers
+from genbound._results.page import Page, Section, Table
+from genbound._results.result import Result
 from genbound.theory._kl import binary_kl
 
 _MOST_SAMPLES = 10**12
 _LEAST_GAP = 1e-3
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Plan(Result):
+    """How many held-out examples it takes to prove an error rate. It is a forecast, not a bound."""
+
+    kind: ClassVar[str] = "plan"
+    format: ClassVar[int] = 1
+
+    genbound_version: str
+    samples: int
+    """The least size from which every larger one passes with a chance of at least `power`."""
+    errors: int
+    """The most errors that pass at that size."""
+    expect: float
+    require: float
+    power: float
+    delta: float
+    tries: int
+
+    def _page(self) -> Page:
+        return plan_page(self)
 
 
 def plan(
@@ -109,3 +134,26 @@ def _least(holds: Callable[[int], bool], high: int) -> int:
         if high - step >= 0 and holds(high - step):
             high -= step
     return high
+
+
+def plan_page(record: Plan) -> Page:
+    """The size of a held-out sample that is likely to pass."""
+    require, expect = (f"{100 * rate:.6g} %" for rate in (record.require, record.expect))
+    examples = numbers.counted(record.samples, "example")
+    tries = f", for the best of {record.tries:,} models" if record.tries > 1 else ""
+    row = (expect, require, f"{record.samples:,}", f"{record.errors:,}")
+    table = Table(("Expected", "Required", "Examples", "Errors allowed"), "rrrr", [row])
+    return Page(
+        title="Plan for a held-out sample",
+        headline=f"Hold out {examples} to prove an error of at most {require}.",
+        tone="neutral",
+        summary=[
+            f"If the model errs {expect}, that many or more will prove it with "
+            f"{numbers.confidence(record.delta)} confidence{tries}, at least "
+            f"{100 * record.power:.6g} % of the time. With exactly that many, it may make "
+            f"{numbers.counted(record.errors, 'error')}.",
+            "Fix the number before you count errors: adding examples until it passes voids the "
+            "bound.",
+        ],
+        sections=[Section(title="The plan", table=table)],
+    )

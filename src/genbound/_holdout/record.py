@@ -8,16 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from genbound._analyze.result import Report
 from genbound._base.errors import InputError
-from genbound._base.files import PathLike
-from genbound._base.folders import OutputFolder, output_folder
+from genbound._base.files import OutputFolder, PathLike, output_folder
+from genbound._data.digests import NOTHING, of_file, of_model, of_rows
+from genbound._data.readers.tables import table_of
 from genbound._data.sample import open_sample
-from genbound._holdout.fingerprints import NOTHING, of_file, of_model, of_rows
-from genbound._holdout.tables import table_of
-from genbound._results.analysis import Report
-from genbound._results.base import json_text, read_document
-from genbound._results.holdout import Holdout
-from genbound._results.record import RECORD_FILE, Fingerprint, Record
+from genbound._holdout.result import Holdout
+from genbound._results.result import RECORD_FILE, Fingerprint, Record, json_text, read_document
 
 Recordable = TypeVar("Recordable", Holdout, Report)
 
@@ -118,7 +116,7 @@ def _plain(value: Any) -> Any:
 
 def _earlier(folder: OutputFolder) -> tuple[str, ...]:
     """The file of an earlier record in the folder. Any other of that name is the user's."""
-    from genbound._results.reading import FOLDER_FILES
+    from genbound._results.result import FOLDER_FILES
 
     for name in FOLDER_FILES:
         if name != RECORD_FILE and (folder.path / name).exists():

@@ -10,7 +10,7 @@ from genbound._data.labels import Array
 from genbound._data.readers.tables import Table
 from genbound._data.source import numbered_row
 from genbound._holdout.bounds import split
-from genbound._holdout.columns import distinct
+from genbound._holdout.outcomes import distinct
 
 MOST_SUBGROUPS = 10_000
 

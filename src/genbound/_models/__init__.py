@@ -1,1 +1,1 @@
-"""The zoo, fixed features, and model files."""
+"""Calling the user's model as its own library does."""

@@ -12,15 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._network.activations import Activation
 from genbound._network.affine import Affine, Dense, Diagonal
+from genbound._network.builder import Extreme
 from genbound._network.network import Network, Node
-from genbound._network.ops import SLACK, Concat, Reshape
-from genbound._network.selection import Extreme
-from genbound._norms.chain import chain_flops, log_chain_bound
-from genbound._results.analysis import Layer
+from genbound._network.norms.dense import chain_flops, log_chain_bound
+from genbound._network.ops import SLACK, Activation, Concat, Reshape
+from genbound._results.result import Layer
+from genbound.theory._complexity import log_lipschitz
 from genbound.theory._profile import Graph
-from genbound.theory._walk import log_lipschitz
 
 _CHAIN_FLOPS, _TIGHT_CHAIN_FLOPS = 5e10, 1e12
 _STRETCHES = (1.0, 1.3, 1.6)

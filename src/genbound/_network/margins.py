@@ -11,12 +11,11 @@ from torch import Tensor
 
 from genbound._base.progress import track
 from genbound._data.examples import Examples
+from genbound._models.evaluation import TIE, Answers
+from genbound._models.kinds.module import full_precision
 from genbound._network.affine import Affine, Conv
 from genbound._network.network import Network
 from genbound._network.ops import SLACK, NoRuleError
-from genbound._predictors.decisions import TIE
-from genbound._predictors.evaluation import Answers
-from genbound._predictors.kinds.module import full_precision
 
 _SAFETY = 64
 _MOST_ALLOWANCE = 2.0**-9

@@ -1,15 +1,16 @@
-"""The Network: nodes in topological order, from the input to the logits."""
+"""The Network: nodes in topological order, with learned scales folded into their neighbours."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from genbound._base.note import Note
-from genbound._network.affine import Affine
-from genbound._network.ops import Op, Shape
+from genbound._base.notes import Note
+from genbound._network.affine import Affine, Conv, Dense, Diagonal
+from genbound._network.ops import SIGMOID, Concat, NoRuleError, Op, Opaque, Reshape, Shape
 from genbound.theory._profile import Graph, Step
 
 
@@ -118,3 +119,235 @@ class Network:
             step = Step(node.name, "fixed", tuple(index[x] for x in node.inputs), node.size)
             steps.append(node.op.describe(step, node.inputs[0].shape))
         return Graph(tuple(steps))
+
+
+# Folding learned scales and shifts into their neighbours, by a rule fixed beforehand.
+#
+# A diagonal layer goes into the affine layer just before it. Failing that, it goes into the one
+# just after it, reshapes aside. Failing both, it stays a layer. Nothing is folded across a
+# nonlinearity or a fork, and no shift is folded into a convolution that pads with zeros.
+
+
+def fold(nodes: Sequence[Node]) -> list[Node]:
+    """The same function with as few diagonal layers as the rule allows."""
+    return _merge(_merge(nodes, backward=True), backward=False)
+
+
+def _merge(nodes: Sequence[Node], *, backward: bool) -> list[Node]:
+    readers = Counter(source for node in nodes[1:] for source in node.inputs)
+
+    def change(old: Node, new: Node) -> Node:
+        merged = None
+        if isinstance(new.op, Diagonal if backward else Dense | Conv):
+            source = new.inputs[0]
+            while isinstance(source.op, Reshape) and readers[source] <= 1:
+                source = source.inputs[0]
+            if readers[source] <= 1 and source is not nodes[0]:
+                merged = (_into_previous if backward else _into_next)(source, new)
+        result = merged or new
+        readers[result] = readers[old]
+        return result
+
+    return rewrite(nodes, change)
+
+
+def _reshaped(node: Node, shape: Shape) -> Node:
+    return node if node.shape == shape else Node(node.name, Reshape(shape), (node,), shape)
+
+
+def _along(values: Tensor, over: Shape, shape: Shape, axis: int) -> Tensor | None:
+    """`values`, broadcast `over` a tensor then seen as `shape`, if they vary along `axis` only."""
+    if over != shape:
+        owners = torch.arange(values.numel()).reshape(values.shape).expand(over).reshape(shape)
+        owners = owners.movedim(axis, 0).reshape(shape[axis], -1)
+        return values.flatten()[owners[:, 0]] if bool((owners == owners[:, :1]).all()) else None
+    if values.numel() == values.shape[axis]:
+        return values.flatten().expand(shape[axis])
+    return None
+
+
+def _plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return first if second is None else second if first is None else first + second
+
+
+def _channel_axis(layer: Affine) -> int:
+    return 1 if isinstance(layer, Conv) else -1
+
+
+def _into_previous(source: Node, node: Node) -> Node | None:
+    layer, diagonal = source.op, node.op
+    assert isinstance(diagonal, Diagonal)
+    if not isinstance(layer, Affine):
+        return None
+    scale, shift = diagonal.weight, diagonal.bias
+    if isinstance(layer, Diagonal):
+        if source.shape != node.shape:
+            return None
+        weight = layer.weight * scale
+        bias = _plus(None if layer.bias is None else layer.bias * scale, shift)
+        bias = None if bias is None else bias.expand(weight.shape)
+        layer = replace(layer, shift_only=layer.shift_only and diagonal.shift_only)
+    else:
+        place = node.shape, source.shape, _channel_axis(layer)
+        gains = _along(scale, *place)
+        if gains is None:
+            return None
+        shift = None if shift is None else _along(shift, *place)
+        weight = layer.weight * gains.reshape(-1, *[1] * (layer.weight.ndim - 1))
+        bias = _plus(None if layer.bias is None else layer.bias * gains, shift)
+        # An addition straight after a layer without a bias is that layer's own bias.
+        if not (diagonal.shift_only and layer.bias is None):
+            layer = replace(layer, unfolded=layer.unfolded or layer)
+    parameters = layer.parameters + diagonal.parameters
+    folded = replace(layer, weight=weight, bias=bias, parameters=parameters)
+    return _reshaped(replace(source, op=folded), node.shape)
+
+
+def _into_next(source: Node, node: Node) -> Node | None:
+    diagonal, layer = source.op, node.op
+    assert isinstance(layer, Affine)
+    if not isinstance(diagonal, Diagonal):
+        return None
+    groups = 1
+    if isinstance(layer, Conv):
+        groups = layer.geometry.groups
+        if layer.reads_zeros and diagonal.bias is not None:
+            return None
+    place = source.shape, layer.input_shape, _channel_axis(layer)
+    gains = _along(diagonal.weight, *place)
+    if gains is None:
+        return None
+    blocks = layer.weight.reshape(groups, len(layer.weight) // groups, layer.weight.shape[1], -1)
+    bias = layer.bias
+    if diagonal.bias is not None and (shift := _along(diagonal.bias, *place)) is not None:
+        bias = _plus(bias, (blocks * shift.reshape(groups, 1, -1, 1)).sum((2, 3)).flatten())
+    folded = replace(
+        layer,
+        weight=(blocks * gains.reshape(groups, 1, -1, 1)).reshape(layer.weight.shape),
+        bias=bias,
+        parameters=diagonal.parameters + layer.parameters,
+        unfolded=layer.unfolded or layer,
+    )
+    return replace(node, op=folded, inputs=(_reshaped(source.inputs[0], layer.input_shape),))
+
+
+_LARGEST_EPSILON = 1e-3
+_NORMALIZED = Note(
+    "input-normalization",
+    "Each example is first normalised by itself, in a way fixed without the sample. Input norms "
+    "and the Lipschitz bound are those after that step.",
+)
+_DROPPED = Note(
+    "dropped-softmax", "The final softmax or sigmoid was dropped: margins and norms are of logits."
+)
+
+
+def assemble(output: Node, input_shape: Shape, stages: tuple[Stage, ...] = ()) -> Network:
+    """The folded Network that ends in `output`, or `NoRuleError` naming all that is in the way."""
+    logits = _logits(output)
+    ending = ancestry(output, logits)
+    nodes = ancestry(logits)
+    if opaque := [node for node in nodes if isinstance(node.op, Opaque)]:
+        entry = opaque[-1]
+        stage, nodes = ancestry(entry), ancestry(logits, entry)
+        if set(stage) & set(nodes) != {entry} or not _normalizes(stage):
+            raise no_rule([(x.name, x.op.what) for x in opaque if isinstance(x.op, Opaque)])
+        stages = (*stages, Stage(_runner(stage), _NORMALIZED))
+    nodes = _named(fold(nodes))
+    if not any(isinstance(node.op, Affine) for node in nodes):
+        raise NoRuleError("the model has no layer with weights")
+    squashed = any(not isinstance(node.op, Reshape) for node in ending[1:])
+    return Network(
+        input_shape, nodes, stages, Stage(_runner(ending), _DROPPED) if squashed else None
+    )
+
+
+def no_rule(problems: Sequence[tuple[str, str]]) -> NoRuleError:
+    """One error for all the (place, operation) pairs, each operation named once."""
+    places: dict[str, list[str]] = {}
+    for place, what in problems:
+        places.setdefault(what, []).append(place)
+    return NoRuleError(
+        "; ".join(
+            f"{at[0]}{f' and {len(at) - 1} more' if at[1:] else ''}: {what} has no known "
+            "Lipschitz constant"
+            for what, at in places.items()
+        )
+    )
+
+
+def _runner(nodes: Sequence[Node]) -> Callable[[Tensor], Tensor]:
+    return lambda x: evaluate(nodes, x.reshape(x.shape[0], *nodes[0].shape))
+
+
+def _logits(node: Node) -> Node:
+    """The node before whatever ends the graph without changing the predicted class."""
+    squashed_one = False
+    while True:
+        op = node.op
+        if op is SIGMOID and not squashed_one:
+            # One sigmoid puts the threshold of a single output at ½. A second is a real layer.
+            squashed_one = node.size == 1
+        elif _is_complement(node):
+            node = node.inputs[1]
+            continue
+        elif not (isinstance(op, Reshape) or (isinstance(op, Opaque) and op.ranks)):
+            return node
+        node = node.inputs[0]
+
+
+def _is_complement(node: Node) -> bool:
+    """Whether `node` is (1 − p, p) for one sigmoid p, as exporters spell a two-class model."""
+    if not isinstance(node.op, Concat) or node.size != 2 or len(node.inputs) != 2:
+        return False
+    first, p = node.inputs
+    flip = first.op
+    return (
+        p.op is SIGMOID
+        and first.inputs == (p,)
+        and isinstance(flip, Diagonal)
+        and flip.bias is not None
+        and (flip.weight.item(), flip.bias.item()) == (-1, 1)
+    )
+
+
+def _normalizes(stage: Sequence[Node]) -> bool:
+    """Whether these nodes hold no weight and give an example and its double the same output."""
+    layers = {node: node.op for node in stage if isinstance(node.op, Affine)}
+    for node, layer in layers.items():
+        statistic = node.size < stage[0].size and any(
+            isinstance(x.op, Opaque) for x in ancestry(node)
+        )
+        if not (statistic and _is_convention(layer)):
+            return False
+    x = 1e3 * torch.rand(2, *stage[0].shape, generator=torch.Generator().manual_seed(0))
+    for layer in layers.values():
+        x = x.to(layer.weight.device)
+    return torch.allclose(evaluate(stage, x), evaluate(stage, 2 * x), rtol=1e-2, atol=1e-4)
+
+
+def _is_convention(layer: Affine) -> bool:
+    """Whether a layer only adds an ε, or multiplies by a count n, by 1/n or by n/(n − 1)."""
+    if not isinstance(layer, Diagonal) or layer.weight.numel() != 1:
+        return False
+    if layer.bias is not None:
+        return layer.shift_only and 0 <= layer.bias.item() <= _LARGEST_EPSILON
+    gain = layer.weight.detach().double()
+    counts = torch.stack([gain, 1 / gain, gain / (gain - 1)])
+    return bool(((counts.round() >= 1) & ((counts / counts.round() - 1).abs() < 1e-6)).any())
+
+
+def _named(nodes: Sequence[Node]) -> list[Node]:
+    """Tell the uses of a shared layer apart: `fc`, `fc#2`."""
+    uses: Counter[str] = Counter()
+
+    def change(old: Node, new: Node) -> Node:
+        if not isinstance(new.op, Affine):
+            return new
+        uses[new.op.name] += 1
+        if uses[new.op.name] == 1:
+            return new
+        name = f"{new.op.name}#{uses[new.op.name]}"
+        return replace(new, name=name, op=replace(new.op, name=name))
+
+    return rewrite(nodes, change)

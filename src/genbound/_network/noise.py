@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._network.activations import Activation
 from genbound._network.affine import Affine, Dense
 from genbound._network.network import Network, Node, evaluate, rewrite
-from genbound._network.ops import Op, Reshape
+from genbound._network.ops import Activation, Op, Reshape
 from genbound.theory._profile import Graph, Step
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from genbound._base.errors import blame
 from genbound._base.version import __version__
-from genbound._results.backbone import MARK, BackboneRecord
+from genbound._models.model import MARK, BackboneRecord
 
 PREPROCESSED = "genbound_preprocessed"
 _SCALED = "genbound_standardized"

@@ -1,1 +1,1 @@
-"""One class for each kind of result, with its storage and its migrations."""
+"""What every result shares: its storage, its page, and the writers of that page."""

@@ -6,41 +6,49 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from genbound.theory._binomial import binomial_upper
-    from genbound.theory._bound import Bound, NotApplicable
+    from genbound.theory._certificates import pick_to_learn_bound
+    from genbound.theory._complexity import dense_graph
     from genbound.theory._covering import covering_bound, log10_spectral_complexity
     from genbound.theory._disagreement import disagreement_bound
     from genbound.theory._frobenius import frobenius_bound
-    from genbound.theory._graphs import dense_graph
-    from genbound.theory._growth import (
-        effective_depth,
-        log_growth,
-        log_growth_closed_form,
-        log_sauer_shelah,
-        shattering_limit,
-        vc_dimension_closed_form,
-        vc_dimension_upper,
-    )
     from genbound.theory._head import HeadTerms, head_bound, noisy_margin_losses
     from genbound.theory._holdout import holdout_bound
     from genbound.theory._kl import binary_kl, kl_inverse
-    from genbound.theory._margins import margin_loss, ramp_loss
+    from genbound.theory._margins import margin_loss, price, ramp_loss, round_down, round_up
     from genbound.theory._means import betting_upper, paired_upper
-    from genbound.theory._pac_bayes import (
+    from genbound.theory._pac_bayes_margin import pac_bayes_margin_bound
+    from genbound.theory._pac_bayes_spectral import (
         gaussian_kl,
         margin_lemma,
         pac_bayes_interval,
         pac_bayes_relaxed,
+        pac_bayes_spectral_bound,
         pac_bayes_square_root,
         pac_bayes_upper,
         perturbation_bound,
         tropp_tail,
     )
-    from genbound.theory._pac_bayes_margin import pac_bayes_margin_bound
-    from genbound.theory._pac_bayes_spectral import pac_bayes_spectral_bound
-    from genbound.theory._pick_to_learn import pick_to_learn_bound
-    from genbound.theory._prices import price, round_down, round_up
-    from genbound.theory._profile import Graph, LayerNorms, LayerShape, LayerWeights, Profile, Step
-    from genbound.theory._vc import vc_bound, vc_risk
+    from genbound.theory._profile import (
+        Bound,
+        Graph,
+        LayerNorms,
+        LayerShape,
+        LayerWeights,
+        NotApplicable,
+        Profile,
+        Step,
+    )
+    from genbound.theory._vc import (
+        effective_depth,
+        log_growth,
+        log_growth_closed_form,
+        log_sauer_shelah,
+        shattering_limit,
+        vc_bound,
+        vc_dimension_closed_form,
+        vc_dimension_upper,
+        vc_risk,
+    )
 
 __all__ = [
     "Bound",

@@ -8,8 +8,7 @@ import math
 
 import numpy as np
 
-from genbound._base.checks import check_count
-from genbound._base.errors import check_delta
+from genbound._base.errors import check_count, check_delta
 
 _MOST_EXAMPLES = 10**15  # Beyond it, a float no longer holds every count.
 _MOST_TERMS = 2**18

@@ -1,19 +1,174 @@
-"""The complexity terms of the norm bounds, over an array namespace, so that training can use them.
+"""The complexity terms of the norm bounds, from one recursion over a graph.
 
-The conventions are those of `_walk`. Nothing here is rounded or priced: the theorems do that.
+They work in logarithms, for numpy and torch alike, so that training can use them.
 """
 
 import math
-from itertools import dropwhile
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import dropwhile, pairwise
 from typing import Any
 
 import numpy as np
 from scipy.special import gammaln, ndtri
 
-from genbound.theory._bound import NotApplicable
-from genbound.theory._graphs import has_bias, log_chain_gain, margin_lipschitz
-from genbound.theory._profile import Graph, LayerShape, Step
-from genbound.theory._walk import log_activations, log_combined, log_sensitivities, plus
+from genbound._base.errors import InputError, check_count
+from genbound.theory._profile import Graph, LayerShape, NotApplicable, Step
+
+
+def dense_graph(widths: Sequence[int], *, bias: bool = True) -> Graph:
+    """The graph of a dense ReLU network, from its widths: the input first, the logits last.
+
+    Examples:
+        >>> sum(layer.parameters for layer in dense_graph([784, 256, 10]).layers)
+        203530
+    """
+    if len(widths) < 2:
+        raise InputError(
+            "Give at least two widths, the input's and the output's, as in 784 256 10."
+        )
+    sizes = [check_count("A width", width, 1, 10**12) for width in widths]
+    steps = [Step("input", "input", (), sizes[0])]
+    for i, (d, m) in enumerate(pairwise(sizes), start=1):
+        shape = LayerShape(d, m, m, 1, 1, 1, bias, m * (d + bias))
+        steps.append(Step(f"layer{i}", "affine", (len(steps) - 1,), m, shape))
+        last = (len(steps) - 1,)
+        steps.append(Step(f"relu{i}", "fixed", last, m, sign_tests=m, elementwise=True, slope=0.0))
+    return Graph(tuple(steps[:-1]))
+
+
+def margin_lipschitz(graph: Graph) -> float:
+    """λ: how far the margin can move when the logits move by 1."""
+    return 1.0 if graph.outputs == 1 else math.sqrt(2)
+
+
+def has_bias(graph: Graph) -> bool:
+    """Whether the chain theorems need a constant coordinate."""
+    return any(layer.has_bias for layer in graph.layers)
+
+
+def log_chain_gain(graph: Graph) -> float:
+    """ln of the product of a homogeneous chain's fixed Lipschitz constants.
+
+    Before the last layer of a chain with biases, a step also passes the constant coordinate on, so
+    it counts for at least 1.
+    """
+    for i, step in enumerate(graph.steps[1:]):
+        if step.kind not in ("affine", "fixed"):
+            raise NotApplicable(f"it needs a chain of layers; step {step.name} joins branches")
+        if step.inputs != (i,):
+            raise NotApplicable(f"it needs a chain of layers; step {step.name} starts a branch")
+        if step.kind == "fixed" and (step.offset or not step.homogeneous):
+            raise NotApplicable(
+                f"it needs steps that scale with their input, like ReLU; step {step.name} does not"
+            )
+    log_gain, to_come = 0.0, len(graph.layers) if has_bias(graph) else 0
+    for step in graph.steps:
+        if step.kind == "affine":
+            to_come -= 1
+        elif step.kind == "fixed":
+            log_gain += math.log(max(step.lipschitz, 1.0 if to_come > 0 else 2.0**-64))
+    return log_gain
+
+
+# The one recursion over a graph, in logarithms, for numpy and torch alike.
+#
+# `xp` is the array namespace. Arguments named in the plural are 1-D arrays of natural logarithms,
+# with an entry for each of `graph.layers`. To differentiate, keep them finite: clamp a zero norm.
+
+
+_ABSENT = -1e30  # ln 0, but finite, so that no gradient becomes NaN.
+
+
+def walk(
+    graph: Graph, start: Any, affine: Callable[[int, Any], Any], xp: Any, *, offsets: bool = False
+) -> tuple[list[Any], Any]:
+    """Carry the logarithm of a norm from the input to the logits.
+
+    `affine(i, value)` is the rule for layer i. With `offsets` the norm is an activation's, to which
+    a fixed step adds ‖φ(0)‖; without, it is the distance between two activations. Returns the
+    values at the layers' inputs, and the value at the logits.
+    """
+    values: list[Any] = []
+    seen: list[Any] = []
+    for step in graph.steps:
+        incoming = [values[i] for i in step.inputs]
+        if step.kind == "input":
+            value = start
+        elif step.kind == "affine":
+            value = affine(len(seen), incoming[0])
+            seen.append(incoming[0])
+        elif step.kind == "fixed":
+            value = incoming[0] + (math.log(step.lipschitz) if step.lipschitz else -math.inf)
+            value = plus(value, step.offset if offsets else 0, xp)
+        elif step.kind == "sum":
+            value = reduce(xp.logaddexp, incoming)
+        elif step.kind == "concat":
+            value = reduce(xp.logaddexp, [2 * part for part in incoming]) / 2
+        else:
+            raise NotApplicable(f"step {step.name} is of the unknown kind {step.kind!r}")
+        values.append(value)
+    return seen, values[-1]
+
+
+def log_lipschitz(graph: Graph, log_norms: Any, xp: Any = np) -> Any:
+    """ln of the Lipschitz bound from the input to the logits; −∞ if that bound is 0."""
+    return _stretches(graph, log_norms, xp)[1]
+
+
+def log_activations(graph: Graph, log_norms: Any, log_biases: Any, log_input: Any, xp: Any) -> Any:
+    """Bounds on the norm of each layer's input, along a new last axis of `log_input`.
+
+    The entry of `log_biases` for a layer without a bias is not read.
+    """
+    layers = graph.layers
+
+    def affine(i: int, value: Any) -> Any:
+        value = value + log_norms[i]
+        return xp.logaddexp(value, log_biases[i]) if layers[i].has_bias else value
+
+    start = log_input + xp.zeros_like(log_norms[0])
+    return xp.stack(walk(graph, start, affine, xp, offsets=True)[0], -1)
+
+
+def log_sensitivities(graph: Graph, log_norms: Any, xp: Any) -> Any:
+    """The Lipschitz bound from each layer's output to the logits."""
+    is_layer = xp.diag(xp.ones_like(log_norms)) > 0
+
+    def affine(i: int, value: Any) -> Any:
+        return xp.where(is_layer[i], 0.0, value + log_norms[i])
+
+    return walk(graph, xp.full_like(log_norms, _ABSENT), affine, xp)[1]
+
+
+def log_spectral_complexity(
+    graph: Graph, log_norms: Any, log_row_distances: Any, xp: Any = np
+) -> Any:
+    """ln of Πsᵢ (Σ (aᵢ/sᵢ)^(2/3))^(3/2). On a graph, layer i's term takes the paths through it."""
+    before = xp.stack(_stretches(graph, log_norms, xp)[0])
+    return log_combined(before + log_row_distances + log_sensitivities(graph, log_norms, xp), xp)
+
+
+def log_combined(log_terms: Any, xp: Any) -> Any:
+    """ln (Σ xᵢ^(2/3))^(3/2) along the last axis: what it costs when layers share one allowance."""
+    top = xp.clip(xp.amax(log_terms, -1), _ABSENT, None)
+    with np.errstate(divide="ignore"):
+        return top + 1.5 * xp.log(xp.exp((log_terms - top[..., None]) / 1.5).sum(-1))
+
+
+def plus(log_x: Any, constant: float, xp: Any) -> Any:
+    """ln(x + constant), for a constant that is at least 0."""
+    return xp.logaddexp(log_x, xp.full_like(log_x, math.log(constant))) if constant else log_x
+
+
+def _stretches(graph: Graph, log_norms: Any, xp: Any) -> tuple[list[Any], Any]:
+    start = xp.zeros_like(log_norms[0]) if len(log_norms) else 0.0
+    return walk(graph, start, lambda i, value: value + log_norms[i], xp)
+
+
+# The complexity terms of the norm bounds, over an array namespace, so that training can use them.
+#
+# The conventions are those of `_walk`. Nothing here is rounded or priced: the theorems do that.
 
 
 def log_covering_terms(

@@ -4,14 +4,25 @@ import math
 
 import numpy as np
 
-from genbound.theory._bound import Bound
-from genbound.theory._complexity import log_covering_terms
-from genbound.theory._margin_theorem import LOG_TINY, Explanation, MarginTheorem
-from genbound.theory._margins import Floats, Losses, log_of
-from genbound.theory._prices import log_price, log_round_down, log_round_up
-from genbound.theory._profile import Profile
-from genbound.theory._summary import FIXED_STEPS, LN10, REFERENCE, check_finite, check_profile, exp
-from genbound.theory._walk import log_combined, log_lipschitz, log_spectral_complexity
+from genbound.theory._complexity import (
+    log_combined,
+    log_covering_terms,
+    log_lipschitz,
+    log_spectral_complexity,
+)
+from genbound.theory._margins import Floats, Losses, log_of, log_price, log_round_down, log_round_up
+from genbound.theory._profile import Bound, Profile
+from genbound.theory._summary import (
+    FIXED_STEPS,
+    LN10,
+    LOG_TINY,
+    REFERENCE,
+    Explanation,
+    MarginTheorem,
+    check_finite,
+    check_profile,
+    exp,
+)
 
 _LOG_LINK = math.log(2 * math.sqrt(2) * math.e)  # Twice one link of the chain, per unit of R/n.
 _LINKS = np.arange(1.0, 41.0)[:, None]

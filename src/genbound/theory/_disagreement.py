@@ -5,11 +5,11 @@ from collections.abc import Callable
 from fractions import Fraction
 from itertools import pairwise
 
-from genbound._base.checks import check_count, check_share
-from genbound._base.note import Note
+from genbound._base.errors import check_count, check_share
+from genbound._base.notes import Note
 from genbound.theory._binomial import binomial_upper
-from genbound.theory._bound import Bound
 from genbound.theory._guarantee import Ledger
+from genbound.theory._profile import Bound
 from genbound.theory._summary import guessing, least_log_n, make_bound
 
 UNSEEN = Note(

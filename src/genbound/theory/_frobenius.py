@@ -4,19 +4,16 @@ import math
 
 import numpy as np
 
-from genbound.theory._bound import Bound
 from genbound.theory._complexity import (
     frobenius_constant,
+    has_bias,
     log_augmented_frobenius,
     log_frobenius_product,
+    plus,
 )
-from genbound.theory._graphs import has_bias
-from genbound.theory._margin_theorem import LOG_TINY, Explanation, MarginTheorem
-from genbound.theory._margins import Floats, Losses, log_of
-from genbound.theory._prices import log_price, log_round_up
-from genbound.theory._profile import Profile
-from genbound.theory._summary import exp
-from genbound.theory._walk import plus
+from genbound.theory._margins import Floats, Losses, log_of, log_price, log_round_up
+from genbound.theory._profile import Bound, Profile
+from genbound.theory._summary import LOG_TINY, Explanation, MarginTheorem, exp
 
 
 def frobenius_bound(profile: Profile, delta: float, *, gamma: float | None = None) -> Bound:

@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_ndtr, ndtr
 
-from genbound._base.checks import check_count, check_nonnegative
-from genbound._base.errors import InputError, check_delta
-from genbound._base.note import Note
+from genbound._base.errors import InputError, check_count, check_delta, check_nonnegative
+from genbound._base.notes import Note
 from genbound.theory._binomial import binomial_upper
-from genbound.theory._bound import Bound
 from genbound.theory._kl import kl_inverse
 from genbound.theory._margins import Floats
+from genbound.theory._profile import Bound
 from genbound.theory._summary import curve, guessing, least_log_n, log_sample_sizes, make_bound
 
 FIXED_FEATURES = Note(

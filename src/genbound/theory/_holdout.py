@@ -2,10 +2,10 @@
 
 import math
 
-from genbound._base.checks import check_count
-from genbound._base.note import Note
+from genbound._base.errors import check_count
+from genbound._base.notes import Note
 from genbound.theory._binomial import binomial_upper
-from genbound.theory._bound import Bound
+from genbound.theory._profile import Bound
 from genbound.theory._summary import curve, guessing, least_log_n, log_sample_sizes, make_bound
 
 IID = Note("iid", "The examples are independent draws from the data that the model will meet.")

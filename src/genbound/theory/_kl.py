@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from genbound._base.checks import check_nonnegative, check_share
+from genbound._base.errors import check_nonnegative, check_share
 from genbound.theory._margins import Floats, log_of
 
 # The computed kl is off by a few units in the last place of p − q, which moves its root by about

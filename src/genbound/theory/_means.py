@@ -6,8 +6,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from genbound._base.checks import check_count
-from genbound._base.errors import InputError, check_delta
+from genbound._base.errors import InputError, check_count, check_delta
 from genbound.theory._binomial import binomial_upper
 from genbound.theory._kl import kl_inverse
 

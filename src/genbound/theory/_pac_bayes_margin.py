@@ -7,16 +7,27 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import rel_entr
 
-from genbound.theory._bound import Bound
-from genbound.theory._complexity import Noise, log_noise_weights
-from genbound.theory._graphs import margin_lipschitz
+from genbound.theory._complexity import (
+    Noise,
+    log_activations,
+    log_combined,
+    log_lipschitz,
+    log_noise_weights,
+    margin_lipschitz,
+    walk,
+)
 from genbound.theory._kl import kl_inverse, kl_inverse_estimate
-from genbound.theory._margin_theorem import LOG_TINY, Explanation, MarginTheorem
-from genbound.theory._margins import Floats, Losses, log_of
-from genbound.theory._prices import log_price, log_round_down, log_round_up
-from genbound.theory._profile import Graph, Profile
-from genbound.theory._summary import FIXED_STEPS, LN10, REFERENCE, exp
-from genbound.theory._walk import log_activations, log_combined, log_lipschitz, walk
+from genbound.theory._margins import Floats, Losses, log_of, log_price, log_round_down, log_round_up
+from genbound.theory._profile import Bound, Graph, Profile
+from genbound.theory._summary import (
+    FIXED_STEPS,
+    LN10,
+    LOG_TINY,
+    REFERENCE,
+    Explanation,
+    MarginTheorem,
+    exp,
+)
 
 _EPSILONS = np.concatenate([np.geomspace(1e-5, 0.005, 6), np.geomspace(0.008, 0.45, 14)])
 _FINALISTS = 48

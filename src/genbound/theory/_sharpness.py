@@ -13,13 +13,16 @@ import numpy as np
 from scipy.special import expit, ndtri
 
 from genbound.theory._certificates import maurer_bound, monte_carlo_upper
-from genbound.theory._complexity import log_noise_gain
-from genbound.theory._graphs import margin_lipschitz
+from genbound.theory._complexity import (
+    log_activations,
+    log_noise_gain,
+    log_sensitivities,
+    margin_lipschitz,
+    walk,
+)
 from genbound.theory._guarantee import Ledger
-from genbound.theory._margins import Floats
-from genbound.theory._prices import log_price, log_round_up
+from genbound.theory._margins import Floats, log_price, log_round_up
 from genbound.theory._profile import Graph, Step
-from genbound.theory._walk import log_activations, log_sensitivities, walk
 
 SHARPNESS = "pac-bayes-sharpness"
 

@@ -1,20 +1,18 @@
-"""`vc`: the bound that counts parameters. Proof: docs/theory/vc.md."""
+"""`vc`: the growth function, and the bound that counts parameters. Proof: docs/theory/vc.md."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
-from genbound._base.checks import check_count, check_share
-from genbound._base.errors import check_delta
-from genbound.theory._bound import Bound
-from genbound.theory._growth import (
-    effective_depth,
-    log_patterns,
-    log_sauer_shelah,
-    stages,
-    vc_dimension_upper,
+from genbound._base.errors import (
+    InputError,
+    check_count,
+    check_delta,
+    check_nonnegative,
+    check_share,
 )
 from genbound.theory._margins import margin_loss
-from genbound.theory._profile import Graph, Profile
+from genbound.theory._profile import Bound, Graph, NotApplicable, Profile
 from genbound.theory._summary import (
     FIXED_STEPS,
     check_profile,
@@ -24,6 +22,167 @@ from genbound.theory._summary import (
     log_sample_sizes,
     make_bound,
 )
+
+_LN2 = math.log(2)
+
+
+class NonlinearStep(NamedTuple):
+    """A nonlinear step, or the output, that the parameters can affect."""
+
+    parameters: int
+    """Wᵢ: those that can affect this stage or an earlier one."""
+    degree: int
+    """dᵢ: the most affine layers on a path into it."""
+    tests: int
+    """hᵢ: sign tests per example."""
+
+
+def stages(graph: Graph) -> list[NonlinearStep]:
+    """The stages in order, the output last."""
+    degrees: list[int] = []
+    for step in graph.steps:
+        degrees.append(max((degrees[i] for i in step.inputs), default=0) + (step.kind == "affine"))
+        if step.sign_tests is None and degrees[-1]:
+            raise NotApplicable(f"it needs a piecewise-linear network; step {step.name} is not")
+    tests = [(i, step.sign_tests) for i, step in enumerate(graph.steps) if step.sign_tests]
+    found, counted, parameters = [], set(), 0
+    for index, count in [*tests, (len(graph.steps) - 1, graph.classes - 1)]:
+        pending = [index]
+        while pending:
+            if (i := pending.pop()) not in counted:
+                counted.add(i)
+                step = graph.steps[i]
+                parameters += step.layer.parameters if step.layer else 0
+                pending += step.inputs
+        if degrees[index] and parameters:
+            found.append(NonlinearStep(parameters, degrees[index], count))
+    if not found:
+        raise NotApplicable("the network has no layer with weights")
+    return found
+
+
+def log_patterns(found: list[NonlinearStep], m: float) -> float:
+    """`log_growth`, for any real m ≥ 1."""
+    total = 0.0
+    for parameters, degree, tests in found:
+        nats = m * tests * _LN2
+        if m * tests >= parameters:
+            ratio = 2 * math.e * m * tests * degree / parameters
+            nats = min(nats, _LN2 + parameters * math.log(ratio))
+        total += nats
+    return total
+
+
+def log_growth(graph: Graph, m: int) -> float:
+    """An upper bound on ln S(m): how many patterns of errors the weights can give on m examples.
+
+    It is Σᵢ min(m hᵢ ln 2, ln 2 + Wᵢ ln(2e m hᵢ dᵢ / Wᵢ)) over the nonlinear stages, the second
+    form only where m hᵢ ≥ Wᵢ (Bartlett, Harvey, Liaw and Mehrabian 2019).
+
+    Examples:
+        >>> from genbound.theory import dense_graph
+        >>> round(log_growth(dense_graph([2, 3, 1]), 1000), 3)
+        156.385
+    """
+    return log_patterns(stages(graph), check_count("m", m, 1))
+
+
+def log_growth_closed_form(graph: Graph, m: int) -> float:
+    """The survey's Lemma 2.2: ln S(m) ≤ L ln 2 + ΣWᵢ ln(2e m R / ΣWᵢ), with R = Σ dᵢhᵢ.
+
+    It is refused unless m hᵢ ≥ Wᵢ at every stage, since it is false for small samples.
+
+    Examples:
+        >>> from genbound.theory import dense_graph
+        >>> round(log_growth_closed_form(dense_graph([2, 3, 1]), 1000), 1)
+        158.0
+    """
+    found, m = stages(graph), check_count("m", m, 1)
+    least = max(-(-stage.parameters // stage.tests) for stage in found)
+    if m < least:
+        raise NotApplicable(f"the closed form needs m ≥ {least:,}; log_growth takes any m")
+    total, r = _totals(found)
+    return len(found) * _LN2 + total * math.log(2 * math.e * m * r / total)
+
+
+def log_sauer_shelah(dimension: int, m: int) -> float:
+    """ln S(m) for a class of this VC dimension d: at most d ln(em/d) if m ≥ d, and m ln 2 always.
+
+    Examples:
+        >>> round(log_sauer_shelah(10, 1000), 2)
+        56.05
+    """
+    d, m = check_count("The VC dimension", dimension), check_count("m", m, 1)
+    if d == 0:
+        return 0.0
+    return min(m * _LN2, d * math.log(math.e * m / d) if m >= d else math.inf)
+
+
+def shattering_limit(w: float, r: float) -> float:
+    """The survey's Lemma 2.3: if 2^v ≤ (vr/w)^w, v ≥ w and r ≥ 16, then v ≤ w log₂(2r log₂ r).
+
+    Examples:
+        >>> shattering_limit(10, 16)
+        70.0
+    """
+    if check_nonnegative("r", r) < 16:
+        raise InputError(f"r must be at least 16, not {r!r}.")
+    return check_nonnegative("w", w) * math.log2(2 * r * math.log2(r))
+
+
+def vc_dimension_upper(graph: Graph) -> int:
+    """An upper bound on the VC dimension: it is below any m with ln S(m) < m ln 2.
+
+    With more than two classes, it is the dimension of the indicator of an error.
+
+    Examples:
+        >>> from genbound.theory import dense_graph
+        >>> vc_dimension_upper(dense_graph([2, 3, 1]))
+        169
+    """
+    found = stages(graph)
+
+    def too_many(m: int) -> bool:
+        return log_patterns(found, m) * (1 + 1e-12) < m * _LN2
+
+    low, high = 0, 1
+    while not too_many(high):
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if too_many(middle) else (middle, high)
+    return low
+
+
+def vc_dimension_closed_form(graph: Graph) -> float:
+    """The survey's Theorem 2.4, with constants: VC dimension ≤ L + L̄W log₂(4eR log₂(2eR)).
+
+    R is Σ dᵢhᵢ (Bartlett, Harvey, Liaw and Mehrabian 2019).
+
+    Examples:
+        >>> from genbound.theory import dense_graph
+        >>> round(vc_dimension_closed_form(dense_graph([2, 3, 1])))
+        178
+    """
+    found = stages(graph)
+    total, r = _totals(found)
+    return len(found) + shattering_limit(total, max(16, 2 * math.e * r))
+
+
+def effective_depth(graph: Graph) -> float:
+    """L̄ = ΣWᵢ / W. It is near 1 if the parameters sit at the output, and near L if at the input.
+
+    Examples:
+        >>> from genbound.theory import dense_graph
+        >>> round(effective_depth(dense_graph([784, 256, 256, 10])), 2)
+        2.74
+    """
+    found = stages(graph)
+    return _totals(found)[0] / found[-1].parameters
+
+
+def _totals(found: list[NonlinearStep]) -> tuple[int, int]:
+    return sum(s.parameters for s in found), sum(s.degree * s.tests for s in found)
 
 
 def vc_bound(profile: Profile, delta: float, *, gamma: float | None = None) -> Bound:

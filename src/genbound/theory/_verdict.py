@@ -1,11 +1,38 @@
-"""The verdict without held-out data: the least bound, with δ shared by a rule fixed beforehand."""
+"""The bounds that read a profile, and the least of them, with δ shared by a fixed rule.
+
+Each has a page of the same name in docs/theory/.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping
 from fractions import Fraction
+from typing import Protocol
 
-from genbound.theory._bound import Bound, NotApplicable, Verdict
+from genbound.theory._covering import covering_bound
+from genbound.theory._frobenius import frobenius_bound
 from genbound.theory._guarantee import Ledger, Spent
+from genbound.theory._pac_bayes_margin import pac_bayes_margin_bound
+from genbound.theory._pac_bayes_spectral import pac_bayes_spectral_bound
+from genbound.theory._profile import Bound, NotApplicable, Profile, Verdict
+from genbound.theory._vc import vc_bound
+
+
+class Theorem(Protocol):
+    """A bound. It raises `NotApplicable` where it does not cover the network."""
+
+    def __call__(self, profile: Profile, delta: float, *, gamma: float | None = None) -> Bound: ...
+
+
+BOUNDS: dict[str, Theorem] = {
+    "vc": vc_bound,
+    "pac-bayes-spectral": pac_bayes_spectral_bound,
+    "pac-bayes-margin": pac_bayes_margin_bound,
+    "covering": covering_bound,
+    "frobenius": frobenius_bound,
+}
+NAMES = (*BOUNDS, "pac-bayes-sharpness", "head", "disagreement", "holdout")
+"""Those of all bounds, with the ones that read more than a profile."""
+
 
 AtDelta = Callable[[float], Bound]
 """One theorem on one model and sample, at any δ."""

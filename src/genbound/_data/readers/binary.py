@@ -16,11 +16,11 @@ from numpy.lib import format as npy
 
 from genbound._base.errors import InputError, blame
 from genbound._base.files import in_use
-from genbound._base.note import Note
+from genbound._base.notes import Note
+from genbound._base.text import listing
 from genbound._data.labels import Array, flat_labels
-from genbound._data.limits import check_expansion, check_size, chunk_rows
+from genbound._data.rows import check_expansion, check_size, chunk_rows
 from genbound._data.source import Sample, check_counts, numbered_row, with_labels
-from genbound._data.text import listing
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 

@@ -12,12 +12,12 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from genbound._base.errors import InputError, blame
-from genbound._base.note import Note
+from genbound._base.notes import Note
 from genbound._base.progress import track
+from genbound._base.text import listing, quote, tidy
 from genbound._data.labels import Array
-from genbound._data.limits import check_size, chunk_rows
+from genbound._data.rows import check_size, chunk_rows
 from genbound._data.source import Sample, with_labels
-from genbound._data.text import listing, quote, tidy
 
 _SUFFIXES = ".png .jpg .jpeg .bmp .gif .tif .tiff .webp .ppm .pgm .pbm".split()  # noqa: SIM905
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

@@ -13,9 +13,9 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from genbound._base.errors import InputError, blame
-from genbound._data.limits import check_expansion
+from genbound._base.text import listing
 from genbound._data.readers.base import Table
-from genbound._data.text import listing
+from genbound._data.rows import check_expansion
 
 
 class ParquetTable(Table):

@@ -1,5 +1,6 @@
 """Tables, from files of any format or in memory, and the samples that they hold."""
 
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,11 @@ import numpy as np
 
 from genbound._base.errors import InputError, argument, blame
 from genbound._base.files import PathLike, existing
-from genbound._data.arrays import as_frame
+from genbound._base.text import listing, quote
+from genbound._data.arrays import as_frame, is_frame
 from genbound._data.labels import Array, flat_labels
-from genbound._data.readers.base import FrameTable, Table
-from genbound._data.readers.columns import choose_label, left_out, named_label
+from genbound._data.readers.base import FrameTable, Table, choose_label, left_out, named_label
 from genbound._data.source import Chunk, Sample, with_labels
-from genbound._data.text import listing, quote
 
 __all__ = ["Table", "check_ordinary", "is_table", "open_table", "table_sample"]
 
@@ -53,10 +53,8 @@ def open_table(path: PathLike, *, encoding: str | None = None, label: str | None
         from genbound._data.readers.workbook import read_workbook
 
         return read_workbook(path, label)
-    from genbound._data.readers.delimited import DelimitedTable
+    from genbound._data.readers.delimited import DelimitedTable, outline, read_utf8
     from genbound._data.readers.json_lines import JsonLinesTable
-    from genbound._data.readers.outline import outline
-    from genbound._data.readers.plain_text import read_utf8
 
     if _text_suffix(path) in _JSON_LINES:
         return JsonLinesTable(str(path), read_utf8(path, encoding))
@@ -172,3 +170,13 @@ def _stacked(frame: Any, name: str) -> Array:
     if values.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold numbers or lists of numbers, not {column.type}.")
     return values.reshape(shape)
+
+
+def table_of(data: Any, name: str, label: str | None, encoding: str | None) -> Table | None:
+    """A file or a frame as a table. `None` for arrays, pairs, images and loaders."""
+    if isinstance(data, str | os.PathLike):
+        path = existing(data)
+        return open_table(path, encoding=encoding, label=label) if is_table(path) else None
+    if is_frame(data):
+        return FrameTable(data if hasattr(data, "iloc") else data.to_pandas(), name)
+    return None

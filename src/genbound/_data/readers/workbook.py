@@ -14,11 +14,10 @@ from typing import Any
 import openpyxl
 
 from genbound._base.errors import InputError, blame
-from genbound._base.note import Note
-from genbound._data.limits import MAX_VALUES, check_expansion
-from genbound._data.readers.delimited import DelimitedTable
-from genbound._data.readers.outline import outline
-from genbound._data.text import listing, quote
+from genbound._base.notes import Note
+from genbound._base.text import listing, quote
+from genbound._data.readers.delimited import DelimitedTable, outline
+from genbound._data.rows import MAX_VALUES, check_expansion
 
 
 def read_workbook(path: Path, label: str | None) -> DelimitedTable:

@@ -1,4 +1,4 @@
-"""A model as the graph's side sees it: scores for a tensor, and a way to its graph."""
+"""A model as the graph's side sees it, and the check of a captured graph against its source."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genbound._base.errors import InputError, argument, summary, trying
-from genbound._base.note import Note
+from genbound._base.errors import InputError, argument, blame, summary, trying
+from genbound._base.notes import Note
 from genbound._data.labels import Array
 from genbound._data.rows import join
+from genbound._models.model import Convert, Path, UserModel, as_answers, choose_output, select
 from genbound._network.network import Network
-from genbound._network.ops import Shape
-from genbound._predictors.model import Convert, UserModel
-from genbound._predictors.outputs import Path, as_answers, choose_output, select
+from genbound._network.ops import NoRuleError, Shape
 
 Capture = Callable[[Any, Path, Shape], Network]
 """From what a model is called with, the output that counts and one example's shape, its graph."""
@@ -131,3 +130,34 @@ def fitting_shape(name: str, shapes: Sequence[Shape], attempt: Callable[[Shape],
 def score_rows(scores: Tensor, rows: int) -> Tensor:
     """A module's output as one row of scores for each example."""
     return torch.tensor(as_answers(scores, rows).reshape(rows, -1))
+
+
+_TOLERANCE = 5e-4
+
+
+def captured(model: ReadModel) -> Network:
+    """The model's graph, with finite weights. Raises `NoRuleError` where there is none."""
+    network = model.capture()
+    for layer in network.layers:
+        if not all(x.isfinite().all() for x in (layer.weight, layer.bias) if x is not None):
+            raise InputError(f"{model.name}: layer {layer.name} holds NaN or infinite weights.")
+    return network.to("cpu")
+
+
+def checked_network(model: ReadModel, x: Tensor) -> Network:
+    """The model's graph, if it gives the source's outputs on the rows `x`. Else `NoRuleError`."""
+    network = captured(model)
+    with blame(f"{model.name} failed on the data"):
+        theirs = model.run(x).double()
+    try:
+        logits = network(x.double())
+    except RuntimeError as error:
+        raise NoRuleError(f"the graph read from it does not run: {summary(error)}") from error
+    ours = network.ending.function(logits).reshape(len(x), -1) if network.ending else logits
+    relative = max(_TOLERANCE, 64 * model.epsilon)
+    allowed = relative * torch.maximum(logits.abs().max(), theirs.abs().max() / 256)
+    # A large scale would excuse any difference between probabilities, which cannot pass 1.
+    allowed = torch.minimum(allowed, 64 * relative * theirs.abs().max())
+    if ours.shape != theirs.shape or not bool(((ours - theirs).abs() <= allowed).all()):
+        raise NoRuleError("the graph read from the model does not give the model's own outputs")
+    return network

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._network import activations, pooling, selection
-from genbound._network.builder import Builder
-from genbound._network.convolutions import Window
+from genbound._network import builder as selection
+from genbound._network import ops as activations
+from genbound._network import ops as pooling
+from genbound._network.affine import Window
+from genbound._network.builder import Builder, Selection
 from genbound._network.network import Node
+from genbound._network.norms.kernel import PaddingMode
 from genbound._network.ops import Mixing, NoRuleError, Opaque, Shape
-from genbound._network.selection import Selection
-from genbound._norms.geometry import PaddingMode
 
 _PADDING_MODES: dict[str, PaddingMode] = {
     "constant": "zeros",

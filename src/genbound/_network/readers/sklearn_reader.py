@@ -7,12 +7,11 @@ import torch
 from sklearn import decomposition, neural_network, preprocessing
 from sklearn.linear_model._base import LinearClassifierMixin
 
-from genbound._network import activations
-from genbound._network.assembly import assemble, no_rule
+from genbound._models.kinds.estimator import Estimator
+from genbound._network import ops as activations
 from genbound._network.builder import Builder
-from genbound._network.network import Network, Node
+from genbound._network.network import Network, Node, assemble, no_rule
 from genbound._network.ops import NoRuleError, Shape
-from genbound._predictors.kinds.estimator import Estimator
 
 _HIDDEN = {"relu": activations.RELU, "tanh": activations.TANH, "logistic": activations.SIGMOID}
 _NORMS = {"l1": 1, "l2": 2, "max": math.inf}

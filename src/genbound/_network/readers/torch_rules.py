@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from genbound._network import activations, pooling, selection
-from genbound._network.builder import Builder
-from genbound._network.convolutions import each_axis, torch_window
+from genbound._network import builder as selection
+from genbound._network import ops as activations
+from genbound._network import ops as pooling
+from genbound._network.affine import each_axis, torch_window
+from genbound._network.builder import Builder, Selection
 from genbound._network.network import Node
 from genbound._network.ops import Mixing, NoRuleError, Opaque, Shape
-from genbound._network.selection import Selection
 
 
 class Call:

@@ -1,1 +1,0 @@
-"""From a model and its data to a profile, and from there to a report."""

@@ -1,0 +1,1 @@
+"""Bounds for a model that is already trained."""

@@ -1,0 +1,1 @@
+"""Training a model together with a bound on its error."""

@@ -1,0 +1,280 @@
+"""Weights as offsets from a start, and their training on the bound itself.
+
+A weight is w = centre + unit · 2^(j/2) · z, with one integer j for each layer. The training need
+not be exact, since the certificate is computed anew.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from genbound._base.errors import InputError
+from genbound._base.notes import Note
+from genbound._certify.job import CertifyJob
+from genbound._certify.layers import Anatomy, LayerUse, MovableLayer, dissect, in_batches, run_with
+from genbound._train.loop import Settings, class_logits, fit
+from genbound.theory import kl_inverse
+
+# Weights as offsets from a start: w = centre + unit · 2^(j/2) · z, with one integer j a layer.
+#
+# The centre and the units owe nothing to the certifying rows. PAC-Bayes puts the prior N(0, 1) on
+# each z and pays for j; compression makes each z an integer and writes it down with j.
+
+
+Pair = tuple[Tensor, Tensor | None]
+
+WIDEST_SCALE = 80
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """The weights that may move, flattened into one vector, layer after layer."""
+
+    trunk: nn.Module
+    """A part in front that stays as it is, and so is run only once."""
+    body: nn.Module
+    anatomy: Anatomy
+    centre: Tensor
+    unit: Tensor
+
+    @property
+    def layers(self) -> tuple[MovableLayer, ...]:
+        """The layers of the body whose weights move."""
+        return self.anatomy.layers
+
+    @cached_property
+    def _shapes(self) -> list[list[torch.Size]]:
+        return [[self.body.get_parameter(n).shape for n in layer.names] for layer in self.layers]
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The number of weights in each layer."""
+        return [sum(map(math.prod, shapes)) for shapes in self._shapes]
+
+    def is_blank_linear_rule(self, x: Tensor) -> bool:
+        """Whether all that moves is one dense layer from the rows `x` to the logits, now zero."""
+        fits = self._shapes[0][0][1:] == (x[0].numel(),) and self.anatomy.has_head
+        return len(self.layers) == 1 and fits and not self.centre.any()
+
+    def enter(self, x: Tensor) -> Tensor:
+        """Rows as the body takes them."""
+        plain = isinstance(self.trunk, nn.Identity)
+        return x if plain else in_batches(self.trunk, x, self.centre.device)
+
+    def step(self, scales: Tensor) -> Tensor:
+        """The change in each weight for a change of 1 in its z."""
+        factors = torch.exp2(scales / 2).to(self.unit)
+        units = self.unit.split(self.sizes)
+        return torch.cat([unit * factor for unit, factor in zip(units, factors, strict=True)])
+
+    def pairs(self, flat: Tensor) -> list[Pair]:
+        """A vector as each layer's weight and bias."""
+        shapes = [shape for layer in self._shapes for shape in layer]
+        parts = flat.split([math.prod(shape) for shape in shapes])
+        tensors = (part.view(shape) for part, shape in zip(parts, shapes, strict=True))
+        return [(next(tensors), next(tensors) if layer[1:] else None) for layer in self._shapes]
+
+    def named(self, flat: Tensor) -> dict[str, Tensor]:
+        """A vector by the names of the body's parameters."""
+        tensors = (tensor for pair in self.pairs(flat) for tensor in pair if tensor is not None)
+        return dict(zip(_names(self.layers), tensors, strict=True))
+
+    def run(self, x: Tensor, apply: Callable[[int, LayerUse], Tensor]) -> Tensor:
+        """The body's logits, with `apply(i, call)` in place of its i-th moving layer."""
+        return run_with(self.body, self.layers, x, apply)
+
+    def network(self, weights: Tensor) -> nn.Sequential:
+        """An ordinary network with these weights: the trunk, then the body."""
+        body = copy.deepcopy(self.body)
+        body.load_state_dict(self.named(weights), strict=False)
+        return nn.Sequential(self.trunk, body).eval()
+
+    def warnings(self, job: CertifyJob) -> tuple[Note, ...]:
+        """Name the parameters that could not move from an untrained start."""
+        moving = set(_names(self.layers))
+        frozen = [name for name, _ in self.body.named_parameters() if name not in moving]
+        if not frozen or job.starts_trained:
+            return ()
+        more = f" and {len(frozen) - 6} more" if len(frozen) > 6 else ""
+        message = (
+            f"{', '.join(frozen[:6])}{more} kept their initial values: only dense and "
+            "convolutional layers that are used once can move. The bound holds all the same."
+        )
+        return (Note("frozen-weights", message),)
+
+
+def _names(layers: Sequence[MovableLayer]) -> Iterator[str]:
+    return (name for layer in layers for name in layer.names)
+
+
+def space_of(job: CertifyJob) -> Space:
+    """All layers of an untrained start, or the last layer of a trained one."""
+    trunk: nn.Module = nn.Identity()
+    body, shape = job.start().requires_grad_(False), job.shape
+    if job.starts_trained and type(body) is nn.Sequential and type(body[-1]) is nn.Linear:
+        # Slices would drop a hook on the whole, but they are what is exported and certified.
+        trunk, body = body[:-1].eval(), copy.deepcopy(body[-1:]).eval()
+        shape = tuple(trunk(torch.zeros(2, *shape)).shape[1:])
+    anatomy = dissect(body, shape)
+    if not anatomy.layers:
+        raise InputError(
+            f"{job.method} needs a dense or convolutional layer whose weights are plain "
+            "parameters and are used once, and the model has none. Use holdout."
+        )
+    if job.starts_trained:
+        anatomy = replace(anatomy, layers=anatomy.layers[-1:])
+    spread = job.rules.trained_spread if job.starts_trained else job.rules.untrained_spread
+    centres, units = [], []
+    for layer in anatomy.layers:
+        tensors = [body.get_parameter(name) for name in layer.names]
+        fan_in = tensors[0][0].numel()
+        unit = spread / math.sqrt(fan_in)
+        # A random last layer would only have to be undone.
+        from_seed = not job.starts_trained and not job.recipe.supplied
+        zero = from_seed and anatomy.has_head and layer is anatomy.layers[-1]
+        for tensor, gain in zip(tensors, (1, fan_in**0.25), strict=False):
+            centres.append(tensor.flatten() * (not zero))
+            units.append(torch.full((tensor.numel(),), unit * gain))
+    device = job.device
+    centre, unit_vector = torch.cat(centres).to(device), torch.cat(units).to(device)
+    return Space(trunk.to(device), body.to(device), anatomy, centre, unit_vector)
+
+
+_BATCH = 500
+_MOST_STEPS = 2400
+_WORK = 15 * 10**11
+_SCALES_SETTLE = 0.6
+_SCALE_RATE = 0.03
+_TRAINED_BLUR = 0.3
+_MANY_CLASSES = 64
+_ENOUGH_OF_A_CLASS = 25
+_LEAST_EFFORT = 0.2
+
+
+class Offsets(nn.Module):
+    """A distribution over the offsets z, with the state of its own training."""
+
+    least_steps = 300
+    steps_done: Tensor
+    error: Tensor
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self.space = space
+        self.mean = nn.Parameter(torch.zeros_like(space.centre))
+        self.scales = nn.Parameter(space.centre.new_zeros(len(space.layers)))
+        self.register_buffer("steps_done", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("error", torch.tensor(0.3))
+
+    def whole_scales(self) -> Tensor:
+        """Each layer's j."""
+        return self.scales.detach().round().clamp(-WIDEST_SCALE, WIDEST_SCALE)
+
+    def variance(self, done: float) -> Tensor:
+        """Of each z, when the share `done` of training is over."""
+        raise NotImplementedError
+
+    def nats(self, scales: Tensor) -> Tensor:
+        """What the bound charges for the distribution."""
+        raise NotImplementedError
+
+    def rates(self) -> list[tuple[nn.Parameter, float]]:
+        """The parameters other than the scales, each with Adam's step."""
+        raise NotImplementedError
+
+
+def scale_price(scales: Tensor) -> Tensor:
+    """`integer_price`, with a gradient."""
+    return torch.log(1.5 * (scales.abs() + 1) * (scales.abs() + 2)).sum()
+
+
+def effort(job: CertifyJob, rows: int) -> float:
+    """The share of the usual work to do. With many small classes it costs much and gains little."""
+    classes = len(job.recipe.classes)
+    if classes < _MANY_CLASSES:
+        return 1.0
+    return min(1.0, max(_LEAST_EFFORT, rows / classes / _ENOUGH_OF_A_CLASS))
+
+
+def descend(job: CertifyJob, offsets: Offsets, x: Tensor, y: Tensor, n: int, name: str) -> None:
+    """Minimise kl⁻¹(error, nats/n) over `offsets`, with the error measured on `x` and `y`."""
+    space, batches = offsets.space, math.ceil(len(y) / _BATCH)
+    affordable = max(offsets.least_steps, _WORK // (_BATCH * space.anatomy.multiplications))
+    steps = min(_MOST_STEPS, affordable, offsets.least_steps + len(y) // 12)
+    steps = math.ceil(steps * effort(job, len(y)))
+    epochs = job.settings.resolve(
+        f"{name.replace(' ', '_')}_epochs", job.epochs(len(y), _BATCH, steps)
+    )
+    blur = _TRAINED_BLUR if job.starts_trained else 1e-4
+    confidence = math.log(2 * math.sqrt(n) * job.recipe.tries / job.delta)
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        done = int(offsets.steps_done) / (epochs * batches)
+        scales = offsets.scales if done < _SCALES_SETTLE else offsets.whole_scales()
+        step = space.step(scales)
+        mean, variance = space.centre + step * offsets.mean, step**2 * offsets.variance(done)
+        log_right = _log_chance_right(space, x, y, mean, variance, blur)
+        nats = offsets.nats(scales)
+        offsets.steps_done += 1
+        offsets.error.lerp_(1 - log_right.detach().exp().mean(), 0.1)
+        # From the convex −log p, which finds the basin, to 1 − p, which is the error.
+        power = min(1.0, 0.05 + 3 * done)
+        error = (1 - (power * log_right).exp()).mean() / power
+        cost = nats.item() + confidence + (1 - power) * 0.02 * n
+        return error + _exchange_rate(offsets.error.item(), cost / n) * nats / n
+
+    groups = [{"params": [parameter], "lr": rate} for parameter, rate in offsets.rates()]
+    groups.append({"params": [offsets.scales], "lr": _SCALE_RATE})
+    fit(
+        offsets,
+        x,
+        y,
+        Settings(epochs=epochs, batch_size=_BATCH, seed=job.recipe.seed, device=str(job.device)),
+        loss=loss,
+        groups=[group | {"betas": (0.9, 0.99)} for group in groups],
+        checkpoint=job.checkpoint(name),
+        description=f"Training the {name}",
+    )
+
+
+def _exchange_rate(error: float, cost: float) -> float:
+    """The rise in `error` that raises kl⁻¹(error, cost) as much as a rise of 1 in `cost` does."""
+    if not math.isfinite(error + cost):
+        return 1.0  # The loop reports the divergence.
+    q = min(max(error, 1e-3), 0.5)
+    p = min(kl_inverse(q, max(cost, 1e-6)), 0.99)
+    return 1 / math.log(p * (1 - q) / (q * (1 - p)))
+
+
+def _log_chance_right(
+    space: Space, x: Tensor, y: Tensor, mean: Tensor, variance: Tensor, blur: float
+) -> Tensor:
+    """The log of the chance that a draw gets each row right, given the noise of earlier layers.
+
+    Noise is added to pre-activations. The last layer's is integrated out, but for the true class.
+    """
+    means, variances = space.pairs(mean), space.pairs(variance)
+    head: list[Tensor] = []
+
+    def apply(i: int, call: LayerUse) -> Tensor:
+        centre, spread = call(call.x, *means[i]), call(call.x.square(), *variances[i])
+        if space.anatomy.has_head and i == len(means) - 1:
+            head.extend([centre.clone(), spread])
+            return centre
+        return centre + (spread.clamp_min(0) + 1e-12).sqrt() * torch.randn_like(centre)
+
+    logits = space.run(x, apply)
+    centre, spread = map(class_logits, head or [logits, torch.ones_like(logits)])
+    std, own = (spread + blur**2).sqrt(), y[:, None]
+    if logits.numel() == len(y):  # One output: its rival is the constant 0.
+        gaps = ((2 * own - 1) * centre[:, 1:] / std[:, 1:]).expand_as(centre)
+    else:
+        drawn = centre.gather(1, own) + std.gather(1, own) * torch.randn_like(std[:, :1])
+        gaps = (drawn - centre) / std
+    logs: Tensor = torch.special.log_ndtr(gaps.clamp(-30, 30))
+    return logs.scatter(1, own, 0.0).sum(1)

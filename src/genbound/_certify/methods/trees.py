@@ -1,0 +1,178 @@
+"""Gradient-boosted trees beside a linear rule, chosen and fitted on the rows that learn.
+
+Trees need many rows to follow a slanted boundary, which the linear rule gives at once. The scores
+are a weighted mean of the two, and are written as ONNX, so that loading them runs no code.
+"""
+
+import json
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+from scipy.special import log_softmax
+
+from genbound._base.progress import track
+from genbound._base.version import __version__
+from genbound._certify.certificate import CertificateRecipe
+from genbound._certify.split import ResolvedSettings
+
+Values = NDArray[np.float32]
+Classes = NDArray[np.int64]
+
+_TREE_SHARES = (0.2, 0.5, 1.0)
+_ROUNDS_APART = 10
+_MOST_SEARCHED_ROWS = 40_000
+_ABSENT = -30.0
+"""The score of a class that no learning row has."""
+
+
+@dataclass(frozen=True)
+class _Choice:
+    leaves: int
+    rounds: int
+    share: float
+
+
+def learn_trees(
+    x: Values, y: Classes, recipe: CertificateRecipe, settings: ResolvedSettings
+) -> bytes:
+    """The ONNX file. The rows must be in random order, and are all that any choice sees."""
+    x, k = x.reshape(len(x), -1), len(recipe.classes)
+    choice = _search(x[:_MOST_SEARCHED_ROWS], y[:_MOST_SEARCHED_ROWS], k, recipe.seed)
+    for name, value in asdict(choice).items():
+        settings.resolve(f"tree_{name}", value)
+    return _to_onnx(
+        _Blend(x, y, k, choice.leaves, choice.rounds, recipe.seed), choice.share, recipe
+    )
+
+
+class _Blend:
+    """The trees and the linear rule. Each gives a score for all `k` classes."""
+
+    def __init__(self, x: Values, y: Classes, k: int, leaves: int, rounds: int, seed: int) -> None:
+        from sklearn.ensemble import HistGradientBoostingClassifier
+        from sklearn.linear_model import LogisticRegression
+
+        present = np.unique(y)
+        self.floor = np.where(np.isin(np.arange(k), present), 0, _ABSENT)
+        # With two classes there is one score, the second's, against 0 for the first.
+        self.scored = present[1:] if len(present) <= 2 else present
+        self.mean, spread = x.mean(0, dtype=np.float64), x.std(0, dtype=np.float64)
+        self.spread = np.where(spread > 1e-7 * np.abs(self.mean) + 1e-30, spread, np.inf)
+        self.weights, self.biases = np.zeros((x.shape[1], k)), np.zeros(k)
+        self.trees: Any = None
+        if len(present) == 1:
+            return
+        self.trees = HistGradientBoostingClassifier(
+            max_iter=rounds,
+            max_leaf_nodes=leaves,
+            min_samples_leaf=int(np.clip(len(y) // 50, 2, 20)),
+            l2_regularization=1.0,
+            early_stopping=False,
+            random_state=seed,
+        )
+        with warnings.catch_warnings(action="ignore"):  # Any fit is sound, converged or not.
+            self.trees.fit(x, y)
+            line = LogisticRegression().fit((x - self.mean) / self.spread, y)
+        self.weights[:, self.scored], self.biases[self.scored] = line.coef_.T, line.intercept_
+
+    def losses(self, x: Values, y: Classes) -> Iterator[tuple[int, float, float]]:
+        """The log loss on other rows, after every few rounds and at each share of the trees."""
+        linear = (x - self.mean) / self.spread @ self.weights + self.biases
+        boosted = np.zeros_like(linear)
+        for rounds, scores in enumerate(self.trees.staged_decision_function(x), 1):
+            if rounds % _ROUNDS_APART == 0:
+                boosted[:, self.scored] = scores.reshape(len(x), -1)
+                for share in _TREE_SHARES:
+                    logs = log_softmax(share * boosted + (1 - share) * linear + self.floor, 1)
+                    yield rounds, share, -float(logs[np.arange(len(y)), y].sum())
+
+
+def _search(x: Values, y: Classes, k: int, seed: int) -> _Choice:
+    """The choice with the least loss on rows left out: one fifth of many, or each third of few."""
+    n = len(y)
+    sizes, most = ((6,), 60) if n < 1000 else ((6, 31), 150 if n < 10_000 else 300)
+    folds = [np.arange(n) % 3 == i for i in range(3)] if n < 5000 else [np.arange(n) % 5 == 0]
+    totals: dict[_Choice, float] = {}
+    for leaves, out in track([(size, fold) for size in sizes for fold in folds], "Choosing trees"):
+        if out.any() and len(np.unique(y[~out])) > 1:
+            blend = _Blend(x[~out], y[~out], k, leaves, most, seed)
+            for rounds, share, loss in blend.losses(x[out], y[out]):
+                choice = _Choice(leaves, rounds, share)
+                totals[choice] = totals.get(choice, 0.0) + loss
+    return min(totals, key=totals.__getitem__, default=_Choice(sizes[0], _ROUNDS_APART, 0.5))
+
+
+def _to_onnx(blend: _Blend, share: float, recipe: CertificateRecipe) -> bytes:
+    k, biases = len(recipe.classes), (1 - share) * blend.biases + blend.floor
+    nodes = [
+        helper.make_node("Flatten", ["input"], ["flat"]),
+        helper.make_node("Sub", ["flat", "mean"], ["centred"]),
+        helper.make_node("Div", ["centred", "spread"], ["standardised"]),
+        helper.make_node("Gemm", ["standardised", "weights", "biases"], ["linear"]),
+    ]
+    if blend.trees is None:
+        nodes[-1].output[0] = "logits"
+    else:
+        biases[blend.scored] += share * blend.trees._baseline_prediction.ravel()
+        nodes.append(_ensemble(blend.trees._predictors, blend.scored.tolist(), k, share))
+        nodes.append(helper.make_node("Add", ["linear", "boosted"], ["logits"]))
+    constants = {
+        "mean": blend.mean,
+        "spread": blend.spread,
+        "weights": (1 - share) * blend.weights,
+        "biases": biases,
+    }
+    graph = helper.make_graph(
+        nodes,
+        "trees",
+        [helper.make_tensor_value_info("input", TensorProto.FLOAT, ["batch", *recipe.input_shape])],
+        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", k])],
+        [numpy_helper.from_array(x.astype(np.float32), name) for name, x in constants.items()],
+    )
+    model = helper.make_model(
+        graph,
+        opset_imports=[helper.make_opsetid("", 18), helper.make_opsetid("ai.onnx.ml", 3)],
+        ir_version=8,
+        producer_name="genbound",
+        producer_version=__version__,
+    )
+    marks = {"genbound.classes": recipe.classes, "genbound.columns": recipe.columns}
+    helper.set_model_props(model, {key: json.dumps(x) for key, x in marks.items() if x})
+    return bytes(model.SerializeToString())
+
+
+def _ensemble(
+    rounds: Sequence[Sequence[Any]], scored: list[int], k: int, share: float
+) -> NodeProto:
+    """scikit-learn's trees, one for each round and scored class, as one ONNX node."""
+    trees = [tree.nodes for trees in rounds for tree in trees]
+    nodes = np.concatenate(trees)
+    tree = np.repeat(np.arange(len(trees)), [len(x) for x in trees])
+    place, leaf = np.concatenate([np.arange(len(x)) for x in trees]), nodes["is_leaf"] == 1
+    # Rounded down, a threshold parts float32 values just as it does in float64.
+    exact = nodes["num_threshold"]
+    near = exact.astype(np.float32)
+    thresholds = np.where(near > exact, np.nextafter(near, np.float32(-np.inf)), near)
+    return helper.make_node(
+        "TreeEnsembleRegressor",
+        ["flat"],
+        ["boosted"],
+        domain="ai.onnx.ml",
+        n_targets=k,
+        nodes_treeids=tree.tolist(),
+        nodes_nodeids=place.tolist(),
+        nodes_modes=np.where(leaf, "LEAF", "BRANCH_LEQ").tolist(),
+        nodes_featureids=nodes["feature_idx"].tolist(),
+        nodes_values=thresholds.tolist(),
+        nodes_truenodeids=nodes["left"].tolist(),
+        nodes_falsenodeids=nodes["right"].tolist(),
+        target_treeids=tree[leaf].tolist(),
+        target_nodeids=place[leaf].tolist(),
+        target_ids=np.array(scored)[tree[leaf] % len(scored)].tolist(),
+        target_weights=(share * nodes["value"][leaf]).tolist(),
+    )

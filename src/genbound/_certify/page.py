@@ -1,0 +1,240 @@
+"""The page of a certificate."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING
+
+from genbound._certify.certificate import Certificate
+from genbound._results import figures as drawing
+from genbound._results import numbers
+from genbound._results.figures import GREY, INK, Style
+from genbound._results.page import (
+    Page,
+    Plot,
+    Section,
+    Table,
+    Tile,
+    against_baseline,
+    promise,
+    sources,
+)
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True)
+class PlottedBound:
+    """A bound, with the errors to hold it against."""
+
+    name: str
+    value: float
+    measured: float | None
+    baseline: float | None = None
+
+
+def guarantees_plot(
+    name: str, title: str, caption: str, rows: Sequence[PlottedBound]
+) -> list[Plot]:
+    """One row for each guarantee, on a log axis."""
+    proved: Style = {"color": drawing.colour(0), "marker": "o", "linestyle": ""}
+    measured: Style = {"color": INK, "marker": "x", "linestyle": ""}
+    guessing: Style = {"color": GREY, "marker": "|", "linestyle": "", "ms": 15, "mew": 2}
+
+    def draw(axes: "Axes") -> None:
+        entries: dict[str, Style] = {}
+        for place, row in enumerate(rows):
+            marks = (
+                ("proved", row.value, proved),
+                ("measured", row.measured, measured),
+                ("guessing", row.baseline, guessing),
+            )
+            for label, error, style in marks:
+                if (log10 := drawing.log10(error)) is not None:
+                    axes.plot(log10, place, zorder=4, **style)
+                    entries[label] = style
+            start, end = drawing.log10(row.measured), drawing.log10(row.value)
+            if start is not None and end is not None:
+                axes.plot([start, end], [place, place], color=proved["color"], alpha=0.4)
+            drawing.annotate(axes, numbers.upper_percent(row.value), place)
+        axes.margins(x=0.08)
+        axes.set_xlabel("error rate (log scale)")
+        drawing.logarithmic(axes.xaxis, percent=True)
+        drawing.name_rows(axes, [drawing.label(row.name, 20) for row in rows])
+        drawing.legend(axes, list(entries.items()))
+
+    return [Plot(name, title, caption, draw, 1.15 + 0.23 * max(len(rows), 2))] if rows else []
+
+
+def parts_plot(record: Certificate) -> list[Plot]:
+    """A certificate as the error that it starts from, and the price of the proof."""
+    counted = min(record.empirical_error, record.value)
+    parts = {
+        "error on the sample": (0.0, counted, GREY),
+        "price of the proof": (counted, record.value - counted, drawing.colour(1)),
+        "certificate": (0.0, record.value, drawing.colour(0)),
+    }
+
+    def draw(axes: "Axes") -> None:
+        for row, (name, (start, size, shade)) in enumerate(parts.items()):
+            axes.barh(row, 100 * size, 0.6, left=100 * start, color=shade)
+            text = numbers.upper_percent(size) if name == "certificate" else numbers.percent(size)
+            drawing.annotate(axes, text, row)
+        axes.set(xlabel="error, %", xlim=(0, 105 * record.value or 1))
+        drawing.name_rows(axes, list(parts))
+
+    caption = (
+        "A better predictor lowers the first part. More examples, or a predictor that takes less "
+        "from them, lower the second."
+    )
+    return [Plot("parts", "What the certificate is made of", caption, draw, 1.61)]
+
+
+_PREDICTORS = {
+    "deterministic": "That is for the deterministic model stored with the certificate.",
+    "stochastic": "That is for a stochastic predictor, which draws new weights for each answer.",
+}
+_PICKS = "The sample error counts every picked row as an error."
+
+
+def certificate_page(record: Certificate) -> Page:
+    """The guarantee, what it is of, and how to check it."""
+    caption = (
+        "Against the error of always guessing the commonest class, and the error measured on "
+        + ("test data." if record.test else "the sample.")
+    )
+    spent = [(item.purpose, numbers.nearest(item.delta)) for item in record.deltas]
+    terms = [(name, numbers.term(name, value)) for name, value in record.terms.items()]
+    summary = _summary(record)
+    picks = [_PICKS] if record.method == "pick-to-learn" else []
+    return Page(
+        title=f"Certificate by {record.method}",
+        headline=promise(record.value, record.delta, vacuous=record.vacuous),
+        tone="weak" if record.vacuous or record.value >= record.baseline_error else "proved",
+        summary=[_PREDICTORS[record.predictor], _beside_verdict(record), *_neighbour(record)],
+        tiles=_tiles(record),
+        warnings=[note.message for note in record.warnings if note.code != "above-baseline"],
+        screen=[
+            Section(remarks=[record.statement]),
+            Section(table=summary, remarks=picks),
+            Section(title="The numbers in the bound", pairs=terms),
+            Section(title="Chance of failure, item by item", pairs=spent),
+        ],
+        sections=[
+            Section(
+                title="What is proved",
+                intro=record.statement,
+                plots=[
+                    *guarantees_plot("bounds", "The certificate", caption, [guarantee(record)]),
+                    *parts_plot(record),
+                ],
+                table=summary,
+                remarks=picks,
+            ),
+            Section(title="The numbers in the bound", pairs=terms),
+            Section(
+                title="Where the confidence went",
+                intro=f"The chances of failure add up to δ = {numbers.upper(record.delta)}.",
+                pairs=spent,
+            ),
+            Section(
+                title="Which rows did what",
+                intro=f"Positions are in the shuffle of the rows, with seed {record.recipe.seed}.",
+                table=_split(record),
+            ),
+            Section(
+                title="How to check it",
+                intro="This page only repeats what the certificate says. Given its folder and the "
+                "training data, the command “genbound verify” recomputes:",
+                items=record.checked,
+            ),
+        ],
+        appendix=[
+            Section(title="What was fixed without the counted rows", table=_recipe(record)),
+            Section(title="Fingerprints", table=_fingerprints(record)),
+        ],
+        assumptions=[note.message for note in record.assumptions],
+        sources=sources([record.method]),
+    )
+
+
+def guarantee(record: Certificate) -> PlottedBound:
+    """The certificate, beside its test error if it has one."""
+    test = record.test
+    measured = test.errors / test.n if test and test.n else record.empirical_error
+    return PlottedBound(record.method, record.value, measured, record.baseline_error)
+
+
+def _beside_verdict(record: Certificate) -> str:
+    if record.vacuous:
+        remedy = "Try more examples, a smaller architecture or another method."
+        return f"{against_baseline(record.baseline_error)} {remedy}"
+    return against_baseline(record.baseline_error, record.value)
+
+
+def _neighbour(record: Certificate) -> list[str]:
+    if (found := record.neighbour) is None:
+        return []
+    weights = "mean weights" if record.predictor == "stochastic" else "weights"
+    trained, init, apart = (numbers.nearest(distance, 3) for distance in astuple(found))
+    said = (
+        f"Its {weights} are {trained} from the trained network's and {init} from the "
+        f"initialisation's; those two are {apart} apart."
+    )
+    if found.from_init < found.from_trained:
+        said += " So it says little about the trained network."
+    return [said]
+
+
+def _tiles(record: Certificate) -> list[Tile]:
+    test = record.test
+    return [
+        Tile("Proved at most", numbers.upper_percent(record.value), f"by {record.method}"),
+        *(
+            [Tile("Test error", numbers.rate(test.errors, test.n), "no part of the proof")]
+            if test
+            else []
+        ),
+        Tile("Sample error", numbers.percent(record.empirical_error), f"on {record.n:,} rows"),
+        Tile("Guessing", numbers.percent(record.baseline_error), "the commonest class"),
+    ]
+
+
+def _summary(record: Certificate) -> Table:
+    row = (
+        record.method,
+        record.predictor,
+        f"{record.n:,}",
+        numbers.percent(record.empirical_error),
+        numbers.rate(record.test.errors, record.test.n) if record.test else numbers.MISSING,
+        numbers.upper_percent(record.value),
+    )
+    header = ("Method", "Predictor", "Rows", "Sample error", "Test error", "At most")
+    return Table(header, "llrrrr", [row])
+
+
+def _split(record: Certificate) -> Table:
+    rows = [(p.role, f"{p.start:,}", f"{p.stop:,}", f"{p.stop - p.start:,}") for p in record.split]
+    return Table(("Role", "From", "Up to", "Rows"), "lrrr", rows)
+
+
+def _recipe(record: Certificate) -> Table:
+    def text(value: object) -> str:
+        if isinstance(value, dict):
+            return "; ".join(f"{name} {text(item)}" for name, item in value.items())
+        if not isinstance(value, list):
+            return str(value)
+        more = f", and {len(value) - 20:,} more" if len(value) > 20 else ""
+        return ", ".join(map(str, value[:20])) + more
+
+    document = record.to_dict()
+    recipe = (
+        document["recipe"] | {"label": record.label or record.recipe.label} | document["settings"]
+    )
+    rows = [(name, text(value)) for name, value in recipe.items() if value not in (None, [])]
+    return Table(("Setting", "Value"), "ll", rows)
+
+
+def _fingerprints(record: Certificate) -> Table:
+    rows = [("the data", record.data_sha256), *record.files_sha256.items()]
+    return Table(("Of", "SHA-256"), "ll", rows)

@@ -1,1 +1,0 @@
-"""Complexity measures: numbers that compare networks and promise nothing."""

@@ -1,1 +1,0 @@
-"""`certify`, and a module or subpackage for each way to a certificate."""

@@ -1,1 +1,0 @@
-"""`compression`, and its code."""

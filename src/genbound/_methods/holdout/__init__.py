@@ -1,1 +1,0 @@
-"""`holdout`, and the predictors that only it can certify."""

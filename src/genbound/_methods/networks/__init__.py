@@ -1,1 +1,0 @@
-"""The network that a method starts from: its architecture, its layers and its ordinary training."""

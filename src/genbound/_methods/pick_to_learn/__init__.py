@@ -1,1 +1,0 @@
-"""`pick-to-learn`, and its learners."""

@@ -1,1 +1,0 @@
-"""What the PAC-Bayes methods and `compression` share: weights as offsets from a start."""

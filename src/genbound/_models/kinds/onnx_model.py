@@ -1,0 +1,383 @@
+"""An ONNX file, opened safely and run by onnxruntime."""
+
+import json
+import math
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+from pydantic import TypeAdapter
+
+from genbound._base.errors import InputError, blame
+from genbound._base.files import in_use
+from genbound._data.labels import Array
+from genbound._data.rows import Rows, count, is_numeric, is_table
+from genbound._data.shaping import find_columns
+from genbound._models.model import (
+    MARK,
+    BackboneRecord,
+    Convert,
+    Shape,
+    UserModel,
+    as_answers,
+    in_pieces_of,
+)
+
+MAX_BYTES = 2**31 - 1
+MAX_NODES = 100_000
+MAX_NESTING = 16
+
+
+def load(path: Path) -> onnx.ModelProto:
+    """The model with its side files read in, once it is known to be within the limits."""
+    size = path.stat().st_size
+    _check_size(path, size)
+    with blame(f"{path} is not an ONNX model, or is cut short"):
+        model = onnx.load_model_from_string(path.read_bytes())
+    if not model.graph.node or not model.graph.output or not model.opset_import:
+        raise InputError(f"{path} is not an ONNX model, or is cut short: it holds no whole graph.")
+    graphs = list(_graphs(path, model.graph, 0))
+    if sum(len(graph.node) for graph in graphs) > MAX_NODES:
+        raise InputError(f"{path} has more than {MAX_NODES:,} nodes, which is genbound's limit.")
+    for graph in graphs:
+        attached = [x for node in graph.node for a in node.attribute for x in (a.t, *a.tensors)]
+        for tensor in (*graph.initializer, *attached):
+            if uses_external_data(tensor):
+                size += _side_file_bytes(path, tensor)
+    _check_size(path, size)
+    with blame(f"Cannot read the side files of {path}"):
+        onnx.load_external_data_for_model(model, str(path.parent))
+    with blame(f"{path} is not a valid ONNX model"):
+        _sort(model.graph)
+    return model
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{path} holds {size:,} bytes. genbound reads ONNX models up to 2 GiB.")
+
+
+def _graphs(path: Path, graph: onnx.GraphProto, depth: int) -> Iterator[onnx.GraphProto]:
+    if depth > MAX_NESTING:
+        raise InputError(f"{path} nests graphs more than {MAX_NESTING} deep, genbound's limit.")
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from _graphs(path, inner, depth + 1)
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """The bodies of an `If`, `Loop` or `Scan`."""
+    return [a.g for a in node.attribute if a.HasField("g")]
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The names that a node reads, those read inside its bodies included."""
+    inner = [x for graph in subgraphs(node) for part in graph.node for x in reads(part)]
+    return [name for name in (*node.input, *inner) if name]
+
+
+def _side_file_bytes(path: Path, tensor: onnx.TensorProto) -> int:
+    with blame(f"{path} describes the side file of {tensor.name} wrongly"):
+        info = ExternalDataInfo(tensor)
+        file = (path.parent / info.location).resolve()
+    if not file.is_relative_to(path.parent.resolve()):
+        raise InputError(
+            f"{path} keeps {tensor.name} in {info.location}, outside the model's folder. "
+            "Side files must stand in that folder."
+        )
+    if not file.is_file():
+        raise InputError(f"{path} needs its side file {info.location}, which is not beside it.")
+    available = in_use(file).stat().st_size - (info.offset or 0)
+    if available < (info.length or 1):
+        raise InputError(
+            f"{file} is cut short: it holds less than {path} claims for {tensor.name}."
+        )
+    return int(info.length or available)
+
+
+def _sort(graph: onnx.GraphProto) -> None:
+    nodes = list(graph.node)
+    maker = {name: index for index, node in enumerate(nodes) for name in node.output}
+    sources = {i: [maker[x] for x in reads(node) if x in maker] for i, node in enumerate(nodes)}
+    if any(source >= index for index, listed in sources.items() for source in listed):
+        ordered = [nodes[index] for index in TopologicalSorter(sources).static_order()]
+        del graph.node[:]
+        graph.node.extend(ordered)
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """A node's attributes by name."""
+    with blame(f"The ONNX node {node.name or node.op_type} has a damaged attribute"):
+        values = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        return {key: x.decode() if isinstance(x, bytes) else x for key, x in values.items()}
+
+
+def _threads() -> int:
+    """As many as torch uses, or would. 0 leaves the choice to onnxruntime."""
+    if "torch" in sys.modules:
+        return int(sys.modules["torch"].get_num_threads())
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdecimal() else 0
+
+
+def session(model: onnx.ModelProto, outputs: Sequence[str], *, optimize: bool = True) -> Any:
+    """An onnxruntime session that gives the named tensors, inner ones too."""
+    exposed = onnx.ModelProto()
+    exposed.CopyFrom(model)
+    del exposed.graph.output[:]
+    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = _threads()
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(
+        exposed.SerializeToString(),
+        options,
+        providers=["CPUExecutionProvider"],
+        enable_fallback=False,
+    )
+
+
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, 0)
+_SAME_VALUES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose"}
+_AFFINE = {"Gemm", "MatMul", "Conv"}
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input of the graph. A size that is left open is 0."""
+
+    name: str
+    dtype: np.dtype[Any]
+    rows: int
+    shape: Shape
+
+    def cast(self, values: Any) -> Array:
+        """The values in the input's type. Only floats may be rounded."""
+        x = np.asarray(values)
+        if self.dtype.kind == "O":
+            x = x.astype(object)
+        else:
+            with np.errstate(all="ignore"):
+                given, x = x, x.astype(self.dtype)
+            if self.dtype.kind != "f" and not np.array_equal(x, given):
+                raise ValueError(f"it takes {self.dtype} values, and these are not such")
+        return x[:, None] if x.ndim == 1 and len(self.shape) == 1 else x
+
+
+@dataclass(frozen=True)
+class Feeds:
+    """Rows as one or more dictionaries for onnxruntime, each of `size` rows."""
+
+    pieces: list[dict[str, Array]]
+    size: int
+    rows: int
+
+
+class OnnxModel(UserModel):
+    """Its answers are its label output if it has one, and otherwise its scores."""
+
+    def __init__(self, path: Path) -> None:
+        self.proto = load(path)
+        super().__init__(path, path.name)
+        graph = self.proto.graph
+        self.inputs = _inputs(path, graph)
+        self.score_name, self.label_name = _outputs(path, graph)
+        self._makers = {name: node for node in graph.node for name in node.output}
+        with blame(f"{path} has damaged metadata"):
+            marks = {
+                x.key: json.loads(x.value)
+                for x in self.proto.metadata_props
+                if x.key.startswith("genbound.")
+            }
+            self.classes = tuple(marks.get("genbound.classes", ())) or self._recorded_classes()
+            self.columns = tuple(map(str, marks.get("genbound.columns", ()))) or None
+            if MARK in marks:
+                self.backbone = TypeAdapter(BackboneRecord).validate_python(marks[MARK])
+                self.assumptions = (self.backbone.assumption,)
+        self.preprocesses = "genbound.preprocessing" in marks or MARK in marks
+        if len(self.inputs) > 1:
+            self.columns = tuple(x.name for x in self.inputs)
+        elif self.inputs[0].shape and all(self.inputs[0].shape):
+            self.input_shape = self.inputs[0].shape
+        if self.label_name:
+            self.answers_labels = True
+            self.answers_positions = self._made_by(self.label_name, {"Cast"}) == "ArgMax"
+        self._sessions: dict[str, Any] = {}
+        self.session(self.label_name or self.score_name)
+
+    def session(self, output: str) -> Any:
+        """A session that gives one of the graph's tensors."""
+        if output not in self._sessions:
+            refusal = f"onnxruntime cannot run {self.source}"
+            if _declared_scores(self.proto.graph, self.score_name) == 1:
+                refusal += ", which has one output and may be a regressor, not a classifier"
+            with blame(refusal):
+                self._sessions[output] = session(self.proto, [output])
+        return self._sessions[output]
+
+    def conversions(self, rows: Rows) -> Sequence[Convert]:
+        one = len(self.inputs) == 1
+        if one and not is_numeric(rows) and self.inputs[0].dtype.kind != "O":
+            return []
+        if not one and not (is_table(rows) or isinstance(rows, dict | tuple)):
+            names = ", ".join(x.name for x in self.inputs[:8])
+            raise InputError(
+                f"{self.source} has {len(self.inputs)} inputs ({names}). Give a table or "
+                "dictionaries with those names."
+            )
+        fixed = self.inputs[0].rows
+        return [partial(self.feeds, size) for size in ([fixed] if fixed else [0, 1])]
+
+    def call(self, argument: Feeds) -> Array:
+        return self.run(self.label_name or self.score_name, argument)
+
+    def scores(self, argument: Feeds) -> Array:
+        return self.run(self.score_name, argument)
+
+    def run(self, output: str, feeds: Feeds) -> Array:
+        """One of the graph's tensors, with a row for each example."""
+        session = self.session(output)
+        results = [session.run([output], piece)[0] for piece in feeds.pieces]
+        if len(results) == 1 and feeds.size == feeds.rows:
+            return np.asarray(results[0])
+        each = as_answers(results[0], feeds.size).shape[1:]
+        return np.stack(results).reshape(len(results) * feeds.size, *each)[: feeds.rows]
+
+    def class_count(self, argument: Feeds) -> int | None:
+        if self.classes or not (self.score_name and self.label_name):
+            return super().class_count(argument)
+        return max(2, self.scores(argument).size // argument.rows)
+
+    def proven_threshold(self, argument: Feeds, output: tuple[Any, ...]) -> float | None:
+        last = self._source_of(self.score_name, set())
+        if last is None:
+            return None
+        if last.op_type == "Add" and any(x in self._weights for x in last.input):
+            return 0.0 if _AFFINE & {self._made_by(x, set()) for x in last.input} else None
+        return 0.5 if last.op_type == "Sigmoid" else 0.0 if last.op_type in _AFFINE else None
+
+    def epsilon(self, rows: Rows) -> float:
+        graph = self.proto.graph
+        half = any(x.data_type == onnx.TensorProto.FLOAT16 for x in graph.initializer)
+        double = self.inputs[0].dtype == np.float64 and not any(
+            x.data_type == onnx.TensorProto.FLOAT for x in graph.initializer
+        )
+        return float(np.finfo(np.float16 if half else np.float64 if double else np.float32).eps)
+
+    def feeds(self, size: int, rows: Rows) -> Feeds:
+        """The rows in pieces of `size`, or in one piece if that is 0."""
+        if is_table(rows) and len(self.inputs) > 1:
+            rows = {str(title): column.to_numpy() for title, column in rows.items()}
+        elif is_table(rows):
+            rows = rows.to_numpy() if self.inputs[0].shape else rows.iloc[:, 0].to_numpy()
+        if isinstance(rows, dict):
+            found = find_columns(list(map(str, rows)), [x.name for x in self.inputs])
+            if None in found:
+                raise ValueError(f"its input {self.inputs[found.index(None)].name} is not given")
+            given = list(rows.values())
+            rows = tuple(given[at] for at in found if at is not None)
+        parts = rows if isinstance(rows, tuple) else (rows,)
+        cast = {x.name: x.cast(part) for x, part in zip(self.inputs, parts, strict=True)}
+        n = count(cast)
+        return Feeds(in_pieces_of(size, cast) if size else [cast], size or n, n)
+
+    @cached_property
+    def _weights(self) -> dict[str, onnx.TensorProto]:
+        return {tensor.name: tensor for tensor in self.proto.graph.initializer}
+
+    def _source_of(self, name: str, also_through: set[str]) -> onnx.NodeProto | None:
+        """The node that gave a tensor its values."""
+        node = self._makers.get(name)
+        while node is not None and node.op_type in _SAME_VALUES | also_through and node.input:
+            node = self._makers.get(node.input[0])
+        return node
+
+    def _made_by(self, name: str, also_through: set[str]) -> str | None:
+        node = self._source_of(name, also_through)
+        return None if node is None else node.op_type
+
+    def _recorded_classes(self) -> tuple[Any, ...] | None:
+        """The labels that scikit-learn's exporter records nearest to the output.
+
+        Those further in belong to the members of an ensemble.
+        """
+        waiting, seen = deque([self.label_name or self.score_name]), set()
+        while waiting:
+            node = self._makers.get(waiting.popleft())
+            if node is None:
+                continue
+            for key, values in attributes(node).items():
+                if key.startswith("classlabels_") and values:
+                    return tuple(x.decode() if isinstance(x, bytes) else x for x in values)
+            table = node.op_type == "ArrayFeatureExtractor" and node.input[0] in self._weights
+            if self.label_name and table:
+                return tuple(onnx.numpy_helper.to_array(self._weights[node.input[0]]).tolist())
+            waiting.extend(x for x in node.input if x not in seen)
+            seen.update(node.input)
+        zipped = (node for node in self.proto.graph.node if node.op_type == "ZipMap")
+        for values in (x for node in zipped for x in attributes(node).values()):
+            return tuple(x.decode() if isinstance(x, bytes) else x for x in values)
+        return None
+
+
+def _inputs(path: Path, graph: onnx.GraphProto) -> list[Input]:
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = []
+    for given in (x for x in graph.input if x.name not in weights):
+        kind = given.type.tensor_type
+        with blame(f"{path} has an input that is no tensor"):
+            dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
+        rows, *shape = [max(0, dim.dim_value) for dim in kind.shape.dim] or [0]
+        if math.prod(size or 1 for size in (rows, *shape)) > MAX_BYTES // 8:
+            raise InputError(
+                f"{path} declares an input of shape {(rows, *shape)}, past genbound's limit."
+            )
+        inputs.append(Input(given.name, dtype, rows, tuple(shape)))
+    if not inputs:
+        raise InputError(f"{path} has no input.")
+    return inputs
+
+
+def _outputs(path: Path, graph: onnx.GraphProto) -> tuple[str, str]:
+    """The names of the scores and of the predicted labels. One of them may be empty."""
+    zips = (node for node in graph.node if node.op_type == "ZipMap" and node.input and node.output)
+    zipped = {node.output[0]: node.input[0] for node in zips}
+    scores = [x.name for x in graph.output if x.type.tensor_type.elem_type in _FLOATS]
+    labels = [x.name for x in graph.output if x.name not in scores and _may_be_label(x)]
+    named = [name for name in labels if name in ("label", "output_label")]
+    if len(named or labels) > 1:
+        raise InputError(
+            f"{path} has several outputs that could be its labels ({', '.join(labels[:8])}). "
+            "Export it with one, or name it 'label'."
+        )
+    if len(scores) > 1 and "logits" not in scores and not labels:
+        raise InputError(
+            f"{path} has several outputs ({', '.join(scores[:8])}). Export it with the class "
+            "scores alone, or name them 'logits'."
+        )
+    name = "logits" if "logits" in scores else scores[0] if len(scores) == 1 else ""
+    if not name and not labels:
+        name = graph.output[0].name  # Scores that are whole numbers, as in a quantised model.
+    return zipped.get(name, name), next(iter(named or labels), "")
+
+
+def _may_be_label(output: onnx.ValueInfoProto) -> bool:
+    return all(dim.dim_value <= 1 for dim in output.type.tensor_type.shape.dim[1:])
+
+
+def _declared_scores(graph: onnx.GraphProto, name: str) -> int:
+    dims = [x.type.tensor_type.shape.dim[1:] for x in graph.output if x.name == name]
+    return math.prod(dim.dim_value for dim in dims[0]) if dims and dims[0] else 0

@@ -1,0 +1,268 @@
+"""`UserModel`: how a kind of model is called, and how what it returns becomes one array."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from genbound._base.errors import InputError, argument
+from genbound._base.notes import Note
+from genbound._data.classes import ClassList
+from genbound._data.labels import Array
+from genbound._data.rows import Rows, count, take
+from genbound._data.sample import Sample
+from genbound._data.shaping import Preprocessing
+
+Reads = Literal["images", "text"]
+MARK = "genbound.backbone"
+"""The key of a record in the metadata of an ONNX file that takes the backbone's features."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackboneRecord:
+    """All that is needed to find a backbone again, and to know that it is the same."""
+
+    name: str
+    """`hf:NAME`, or a folder."""
+    revision: str | None
+    """Its commit on the hub. A folder has none."""
+    sha256: str
+    """Of its weights, configuration and preprocessing."""
+    reads: Reads
+    column: str | None = None
+    """The column of a table that holds the text."""
+
+    @property
+    def description(self) -> str:
+        """The backbone in a few words."""
+        revision = f"revision {self.revision[:12]}, " if self.revision else ""
+        return f"{self.name} ({revision}SHA-256 {self.sha256[:12]})"
+
+    @property
+    def assumption(self) -> Note:
+        """What a bound takes on trust when it does not pay for the backbone's weights."""
+        return Note(
+            "pretrained-backbone",
+            f"The pretraining of {self.name} did not see these rows, or anything made from them.",
+        )
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """How to open a model, what it takes, and what its answers mean."""
+
+    arch: str | None = None
+    features: str | None = None
+    no_bias: bool = False
+    trust: bool = False
+    like: Any = None
+    """A module whose architecture bare weights have, if there is no `arch`."""
+    input_shape: str | Sequence[int] | None = None
+    classes: ClassList | None = None
+    threshold: float | None = None
+    """Above this, a model's one output means its second class."""
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+
+
+Path = tuple[Any, ...]
+"""The keys that lead to one of several outputs."""
+
+
+def as_answers(output: Any, rows: int) -> Array:
+    """A vector of labels or numbers, or a matrix of two or more scores. Else `ValueError`."""
+    if hasattr(output, "detach"):
+        output = output.detach().cpu()
+        small = output.is_floating_point() and output.itemsize < 4
+        output = (output.float() if small else output).numpy()
+    elif isinstance(output, list) and output and _names_label(output[0]):
+        output = [_top_label(item) for item in output]
+    answers = np.asarray(output)
+    if answers.dtype.kind not in "biufUSOT" or (answers.dtype.kind == "O" and not answers.ndim):
+        raise ValueError(f"it returned a {type(output).__name__}, not scores or labels")
+    if rows > 1 and answers.shape[:1] != (rows,):
+        raise ValueError(f"it returned shape {answers.shape} for {rows} examples")
+    if sum(size > 1 for size in answers.shape[rows > 1 :]) > 1 or not answers.size:
+        raise ValueError(f"it returned shape {answers.shape}, not a score for each class")
+    if answers.size == rows:
+        return answers.reshape(rows)
+    if answers.dtype.kind not in "biuf":
+        raise ValueError(f"it returned shape {answers.shape} of text, not one label a row")
+    return answers.reshape(rows, -1)
+
+
+def _names_label(item: Any) -> bool:
+    """Whether it is what a `transformers` pipeline gives for one row."""
+    first = item[0] if isinstance(item, list) and item else item
+    return isinstance(first, Mapping) and "label" in first
+
+
+def _top_label(item: Any) -> Any:
+    return (max(item, key=lambda x: x["score"]) if isinstance(item, list) else item)["label"]
+
+
+def select(output: Any, path: Path) -> Any:
+    """One of several outputs."""
+    for key in path:
+        output = output[key]
+    return output
+
+
+def choose_output(output: Any, rows: int, classes: int | None) -> tuple[Path, tuple[Note, ...]]:
+    """Which of a model's outputs answers: `logits`, the only one that could, or a stated choice.
+
+    The choice is the first with a score for each of the data's `classes`, or else the first.
+    """
+    usable, errors = {}, []
+    for path, part in _leaves(output, (), rows):
+        try:
+            usable[path] = as_answers(part, rows)
+        except ValueError as error:
+            errors.append(error)
+    if not usable:
+        raise errors[0] if errors else ValueError("it returned no scores or labels")
+    named = [path for path in usable if path[-1:] == ("logits",)]
+    if named or len(usable) == 1:
+        return (named or list(usable))[0], ()
+    fitting = [path for path, x in usable.items() if max(2, x.size // rows) == classes]
+    path = (fitting or list(usable))[0]
+    message = (
+        f"The model returns {len(usable)} outputs, and output{''.join(f'[{k!r}]' for k in path)} "
+        "was taken as its answer. If you use another, return it alone or name it 'logits'."
+    )
+    return path, (Note("several-outputs", message),)
+
+
+def _leaves(output: Any, path: Path, rows: int) -> Iterator[tuple[Path, Any]]:
+    if isinstance(output, Mapping):
+        keys = list(output)
+    elif "logits" in getattr(output, "_fields", ()):
+        yield (*path, output._fields.index("logits")), output.logits
+        return
+    elif isinstance(output, tuple) or (isinstance(output, list) and _holds_batches(output, rows)):
+        keys = list(range(len(output)))
+    else:
+        yield path, output
+        return
+    for key in keys:
+        if output[key] is not None:
+            yield from _leaves(output[key], (*path, key), rows)
+
+
+def _holds_batches(items: list[Any], rows: int) -> bool:
+    """Whether a list holds several outputs, and not one answer for each row."""
+    matrices = all(len(getattr(item, "shape", ())) > 1 and len(item) == rows for item in items)
+    return bool(items) and hasattr(items[0], "shape") and (len(items) != rows or matrices)
+
+
+Shape = tuple[int, ...]
+Convert = Callable[[Rows], Any]
+"""From rows to a model's argument. It makes a copy, which the model is free to change."""
+
+SINGLE_EPSILON = float(np.finfo(np.float32).eps)
+
+
+class UserModel:
+    """A model before any row has been through it. Each kind sets what it knows."""
+
+    classes: tuple[Any, ...] | None = None
+    """Its own labels, in output order."""
+    numbers_its_classes = False
+    """Whether data may give a class by its position in `classes`, as well as by its name."""
+    answers_labels = False
+    """Whether it is known to answer with labels, even where they are floats."""
+    answers_positions = False
+    """Whether the whole numbers that it answers are positions among its outputs."""
+    columns: tuple[str, ...] | None = None
+    input_shape: Shape | None = None
+    """That of one example, if the model records it."""
+    preprocesses = False
+    """Whether it applies declared preprocessing itself, and so takes data as stored."""
+    backbone: BackboneRecord | None = None
+    """The pretrained backbone whose features it takes."""
+    is_regressor = False
+    candidates = 1
+    """How many settings a search on the training data chose it from."""
+    assumptions: tuple[Note, ...] = ()
+    warnings: tuple[Note, ...] = ()
+    whole_chunks = False
+    """Whether a call costs it much and a row little, so that batches should be large."""
+    convolves_on_cpu = False
+    """Whether each pixel becomes many numbers, so that only a small batch stays in the cache."""
+
+    def __init__(self, source: Any, name: str) -> None:
+        self.source, self.name = source, name
+
+    def conversions(self, rows: Rows) -> Sequence[Convert]:
+        """The ways in which it may take such rows, the likeliest first."""
+        raise NotImplementedError
+
+    def call(self, argument: Any) -> Any:
+        """What its user's call returns."""
+        raise NotImplementedError
+
+    def scores(self, argument: Any) -> Any:
+        """The scores behind its answers, which its graph is checked against."""
+        return self.call(argument)
+
+    def running(self) -> AbstractContextManager[object]:
+        """A block in which it can be called, and after which it is as it was."""
+        return nullcontext()
+
+    def class_count(self, argument: Any) -> int | None:
+        """How many classes it has, if it answers with labels."""
+        return None if self.classes is None else len(self.classes)
+
+    def proven_threshold(self, argument: Any, output: tuple[Any, ...]) -> float | None:
+        """0 if its one output provably is a logit, and ½ if it is a probability."""
+        return None
+
+    def epsilon(self, rows: Rows) -> float:
+        """The relative rounding error of its arithmetic on such rows."""
+        return SINGLE_EPSILON
+
+
+def in_pieces_of(size: int, rows: Rows) -> list[Rows]:
+    """For a model with a fixed batch size: pieces of that size, the last row filling the last."""
+    n = count(rows)
+    whole = n - n % size
+    pieces = [take(rows, slice(at, at + size)) for at in range(0, whole, size)]
+    filled = np.minimum(np.arange(whole, whole + size), n - 1)
+    return [*pieces, take(rows, filled)] if whole < n else pieces
+
+
+_MOST_INPUT = 2**26
+
+
+def parse_shape(shape: str | Sequence[int] | None) -> list[Shape]:
+    """The shape of one example, from "3,32,32" or a sequence, in a list that may be empty."""
+    if shape is None:
+        return []
+    parts = shape.split(",") if isinstance(shape, str) else np.ravel(shape).tolist()
+    texts = [str(part).strip() for part in parts]
+    if not texts or not all(text.isdecimal() and int(text) for text in texts):
+        raise InputError(
+            f"{argument('input_shape')} takes positive whole numbers, as in 3,32,32, not {shape!r}."
+        )
+    if math.prod(map(int, texts)) > _MOST_INPUT:
+        raise InputError(f"The input shape {shape} is past the limit of {_MOST_INPUT:,} values.")
+    return [tuple(map(int, texts))]
+
+
+def check_shape(name: str, recorded: Shape, given: str | Sequence[int] | None) -> None:
+    """Refuse an input shape that contradicts the one a model records."""
+    for shape in parse_shape(given):
+        if math.prod(shape) != math.prod(recorded):
+            raise InputError(f"{name} takes examples of shape {recorded}, not {shape}.")
+
+
+def possible_shapes(sample: Sample) -> list[Shape]:
+    """What a model that records no input shape may take for this data, the likeliest first."""
+    stored, natural, size = sample.shape or (1,), sample.natural_shape, math.prod(sample.shape)
+    shapes = [natural, stored] if sample.layout else [stored, natural]
+    shapes += [(size,), (1, *stored)]
+    if len(stored) == 1 and math.isqrt(size) ** 2 == size:
+        shapes.append((1, math.isqrt(size), math.isqrt(size)))
+    return list(dict.fromkeys(shapes))

@@ -1,0 +1,1 @@
+"""Weights, architectures, fixed features and backbones."""

@@ -1,0 +1,345 @@
+"""Reading a checkpoint's weights into the architecture that the user names."""
+
+import copy
+import pickle
+import re
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from genbound._base.errors import InputError, argument, blame
+from genbound._base.notes import Note
+from genbound._models.kinds.module import TorchModule, unwrap
+from genbound._models.model import ModelOptions
+from genbound._models.torch import zoo
+from genbound._network.builder import Builder
+from genbound._network.network import Network, assemble
+from genbound._network.ops import RELU, Shape
+from genbound._network.readers.model import fitting_shape
+
+State = dict[str, Tensor]
+
+_CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
+_WRAPPERS = re.compile(r"(module|_orig_mod)\.")
+_ADAPTER = re.compile(r"(^|[._])lora_?(A|B|a|b|up|down|embedding_[AB])(\.|$)")
+
+
+def find_state(content: Any, name: str) -> tuple[State, tuple[Note, ...]]:
+    """The state dict in `content`, and a note if it holds other sets of weights too."""
+    path: list[str] = []
+    others: list[str] = []
+    while True:
+        if isinstance(content, list | tuple) and len(content) == 1:
+            content = content[0]
+        elif isinstance(content, Mapping) and (key := _container(content, name)) is not None:
+            others += [repr(other) for other in _sets_of_weights(content) if other != key]
+            path.append(repr(key))
+            content = content[key]
+        else:
+            break
+    if not isinstance(content, Mapping) or not content:
+        raise InputError(f"{name} holds no state dict, or more than one.")
+    if strays := [str(key) for key, x in content.items() if not isinstance(x, Tensor)]:
+        raise InputError(
+            f"{name} holds no state dict: {some(strays)} are not tensors. Save "
+            "model.state_dict() alone, or under 'state_dict'."
+        )
+    message = (
+        f"The weights under {' → '.join(path)} in {name} were taken, not those under "
+        f"{some(others)}. To judge those, save them alone."
+    )
+    notes = (Note("checkpoint-choice", message),) if others else ()
+    return {str(key): x for key, x in content.items()}, notes
+
+
+def unwrapped(state: State) -> State:
+    """The state of the module inside `DataParallel`, `torch.compile` or `AveragedModel`."""
+    while inner := [key for key in state if key != "n_averaged"]:
+        if not all(map(_WRAPPERS.match, inner)):
+            break
+        state = {key.partition(".")[2]: state[key] for key in inner}
+    return state
+
+
+def refuse_adapter(state: State, name: str) -> None:
+    """Refuse a LoRA adapter's weights, which make no network without those that they adapt."""
+    if any(map(_ADAPTER.search, state)):
+        raise InputError(
+            f"{name} holds the weights of a LoRA adapter. Merge the adapter into its base model, "
+            "as with merge_and_unload(), and save that."
+        )
+
+
+def load_strictly(module: nn.Module, state: State, name: str, arch: str) -> None:
+    """Put every tensor in its place, and leave no place empty."""
+    wanted = module.state_dict(keep_vars=True)
+    state = max(_spellings(state), key=lambda spelt: len(spelt.keys() & wanted.keys()))
+    state = _with_ties(state, wanted)
+    if wanted.keys() - state.keys():
+        refuse_adapter(state, name)
+    wrong = [
+        f"{key} is {tuple(x.shape)}, not {tuple(wanted[key].shape)}"
+        for key, x in state.items()
+        if key in wanted and not is_lazy(wanted[key]) and x.shape != wanted[key].shape
+    ]
+    wrong = wrong or [
+        f"{first} and {key} differ, but are one tensor in the model"
+        for first, *rest in _ties(wanted)
+        for key in rest
+        if first in state and key in state and not torch.equal(state[first], state[key])
+    ]
+    if wrong:
+        raise InputError(f"{name} does not fit {arch}: {some(wrong)}.")
+    if any(x.dtype == torch.float64 for x in state.values()):
+        module.double()
+    with blame(f"{name} does not fit {arch}"):
+        missing, extra = module.load_state_dict(OrderedDict(state), strict=False)
+    faults = [
+        f"{what} {some(keys)}" for what, keys in (("lacks", missing), ("also holds", extra)) if keys
+    ]
+    if faults:
+        raise InputError(f"{name} does not fit {arch}: it {' and '.join(faults)}.")
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few names."""
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
+
+
+def _container(content: Mapping[Any, Any], name: str) -> Any:
+    """The usual key of a state dict, or else the only key that has one."""
+    for key in _CONTAINERS:
+        if isinstance(content.get(key), Mapping | list | tuple):
+            return key
+    found = _sets_of_weights(content)
+    if len(found) > 1:
+        raise InputError(
+            f"{name} holds several sets of weights: {some(list(map(repr, found)))}. Save the one "
+            "to be judged alone, or under 'state_dict'."
+        )
+    # Beside loose weights, a nested set is only a part of the model.
+    return found[0] if found and not _has_matrix(content) else None
+
+
+def _sets_of_weights(content: Mapping[Any, Any]) -> list[Any]:
+    """The keys under which a checkpoint holds weights, be it a few levels down."""
+
+    def holds_weights(part: Any, depth: int) -> bool:
+        if not isinstance(part, Mapping) or "param_groups" in part:  # The latter is an optimiser.
+            return isinstance(part, nn.Module) or (isinstance(part, list) and _has_matrix(part))
+        return _has_matrix(part) or (
+            depth > 0 and any(holds_weights(x, depth - 1) for x in part.values())
+        )
+
+    return [key for key, part in content.items() if holds_weights(part, 2)]
+
+
+def _has_matrix(parts: Mapping[Any, Any] | list[Any]) -> bool:
+    values = parts.values() if isinstance(parts, Mapping) else parts
+    return any(isinstance(x, Tensor) and x.ndim > 1 for x in values)
+
+
+def _spellings(state: State) -> Iterator[State]:
+    """The state as it is, and then with ever more of the prefix that all its keys share removed."""
+    yield state
+    plain = {key.replace("._orig_mod.", "."): x for key, x in state.items()}
+    state = plain if len(plain) == len(state) else state  # A part of the model was compiled.
+    while True:
+        yield state
+        parts = [key.partition(".") for key in state if key != "n_averaged"]
+        if len({first for first, _, _ in parts}) != 1 or not all(rest for _, _, rest in parts):
+            return
+        state = {rest: state[f"{first}.{rest}"] for first, _, rest in parts}
+
+
+def _ties(wanted: State) -> list[list[str]]:
+    """The keys of each tensor that has several."""
+    keys = defaultdict(list)
+    for key, x in wanted.items():
+        keys[id(x)].append(key)
+    return [tied for tied in keys.values() if len(tied) > 1]
+
+
+def _with_ties(state: State, wanted: State) -> State:
+    """The state with each tied tensor under all its keys. safetensors stores it under one."""
+    state = dict(state)
+    for tied in _ties(wanted):
+        if stored := [state[key] for key in tied if key in state]:
+            state |= {key: stored[0] for key in tied if key not in state}
+    return state
+
+
+_RELU = Note(
+    "relu-assumed", "The weights' file names no activation: ReLU stands between the layers."
+)
+
+
+def load_weights(path: Path, trust: bool) -> Any:
+    """What a weights file holds. Without `trust`, nothing in it can run."""
+    with blame(f"Cannot read the weights in {path}, which may be cut short"):
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        if path.suffix.lower() == ".npz":
+            with np.load(path, allow_pickle=False) as arrays:
+                return {key: torch.from_numpy(arrays[key]) for key in arrays}
+        try:
+            return torch.load(path, map_location="cpu", weights_only=not trust)
+        except pickle.UnpicklingError as error:
+            if trust:
+                raise
+            raise InputError(
+                f"{path} is damaged, or holds more than weights and could run code when loaded. "
+                f"If you trust it, pass {argument('trust', True)}. Otherwise save "
+                "model.state_dict(), or use ONNX."
+            ) from error
+
+
+def read_weights(
+    content: Any, name: str, shapes: Sequence[Shape], options: ModelOptions
+) -> TorchModule:
+    """A state dict, or a checkpoint that holds one. Every tensor must find its place."""
+    state, notes = find_state(content, name)
+    if options.arch is not None:
+        model = _in_architecture(state, name, shapes, options.arch, options)
+    elif options.like is not None:
+        with blame(f"Cannot copy the model to put {name} in it"):
+            twin = copy.deepcopy(unwrap(options.like))
+        load_strictly(twin, state, name, "the model")
+        model = TorchModule(twin, name)
+    else:
+        refuse_adapter(state, name)
+        raise InputError(
+            f"{name} holds weights but no architecture. Pass {argument('arch', 'mlp')}, linear, "
+            "cnn or file.py:factory."
+        )
+    model.warnings += notes
+    return model
+
+
+def _in_architecture(
+    state: State, name: str, shapes: Sequence[Shape], arch: str, options: ModelOptions
+) -> TorchModule:
+    features, bias = options.features, not options.no_bias
+    parsed = zoo.parse(arch)
+    if parsed.family in ("linear", "mlp") and features is None:
+        return _dense_model(state, name, parsed, bias)
+    outputs = 0
+    if parsed.family != "factory":
+        tensors = [state[key] for key in sorted(state, key=_natural)]
+        dense = [len(x) for x in tensors if x.ndim == 2] or [1]
+        widths = [len(x) for x in tensors if x.ndim == 4] if parsed.family == "cnn" else dense[:-1]
+        outputs = dense[-1]
+        if parsed.widths is None and widths and parsed.family != "linear":
+            arch = f"{arch}:{','.join(map(str, widths))}"
+
+    def build(shape: Shape) -> nn.Module:
+        module = zoo.build(arch, shape, outputs, features=features, bias=bias)
+        load_strictly(module, state, name, arch)
+        return module
+
+    if parsed.family == "factory" and features is None:
+        return TorchModule(build(()), name)
+    shape = fitting_shape(name, shapes, build)
+    model = TorchModule(build(shape), name)
+    model.input_shape = shape
+    return model
+
+
+def _natural(key: str) -> list[str | int]:
+    """A sort key under which layer 11 follows layer 9."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", key)]
+
+
+def _chain(state: State, name: str) -> list[str]:
+    """The weights' keys from input to output: by their numbers, their order or their shapes."""
+    stored = [key for key, x in state.items() if key.endswith("weight") and x.ndim == 2]
+    biases = {key.removesuffix("weight") + "bias" for key in stored}
+    if others := [key for key in state if key not in stored and key not in biases]:
+        raise InputError(
+            f"{name} is not a plain dense network: it also holds {some(others)}. Pass its "
+            f"architecture as {argument('arch', 'file.py:factory')}."
+        )
+    numbered = len({re.sub(r"[\d.]+", "", key) for key in stored}) == 1
+    # A file sorted by key has lost its order, and only numbers or shapes can bring it back.
+    orders = [stored] if stored != sorted(stored) and not numbered else []
+    orders.append(sorted(stored, key=_natural))
+    following = {state[key].shape[1]: key for key in stored}
+    for first in stored if len(following) == len(stored) else []:
+        order = [first]
+        while len(order) < len(stored) and len(state[order[-1]]) in following:
+            order.append(following[len(state[order[-1]])])
+        orders.append(order)
+    for order in orders:
+        joins = all(len(state[a]) == state[b].shape[1] for a, b in pairwise(order))
+        if joins and len(set(order)) == len(stored):
+            return order
+    raise InputError(
+        f"The layers of {name} ({some(stored)}) form no chain in an order that their names or "
+        f"shapes give. Pass its architecture as {argument('arch', 'file.py:factory')}."
+    )
+
+
+def _dense_model(state: State, name: str, arch: zoo.Arch, bias: bool) -> TorchModule:
+    refuse_adapter(state, name)
+    state = unwrapped(state)
+    keys = _chain(state, name)
+    layers = [(key, state[key], state.get(key.removesuffix("weight") + "bias")) for key in keys]
+    widths = tuple(len(weight) for _, weight, _ in layers[:-1])
+    wanted = () if arch.family == "linear" else arch.widths
+    if wanted is not None and wanted != widths:
+        raise InputError(
+            f"{name} has hidden widths {list(widths)}, but {argument('arch')} says {list(wanted)}."
+        )
+    for key, weight, shift in layers:
+        if shift is not None and not bias:
+            raise InputError(
+                f"{name} has biases, but {argument('no_bias', True)} says it has none."
+            )
+        if shift is not None and shift.shape != weight.shape[:1]:
+            raise InputError(f"In {name}, the bias beside {key} has shape {tuple(shift.shape)}.")
+    model = TorchModule(DenseChain(layers), name)
+    model.input_shape, model.assumptions = (layers[0][1].shape[1],), (_RELU,) if widths else ()
+    return model
+
+
+class DenseChain(nn.Module):
+    """Dense layers with ReLU between them, from (key, weight, bias). Its graph needs no tracing."""
+
+    def __init__(self, layers: Sequence[tuple[str, Tensor, Tensor | None]]) -> None:
+        super().__init__()
+        self.names = [key.removesuffix(".weight") for key, _, _ in layers]
+        double = any(weight.dtype == torch.float64 for _, weight, _ in layers)
+        dtype = torch.float64 if double else torch.float32
+        self.layers = nn.ModuleList()
+        for _, weight, bias in layers:
+            layer = nn.Linear(weight.shape[1], len(weight), bias is not None, device="meta")
+            layer.weight = nn.Parameter(weight.detach().to(dtype))
+            if bias is not None:
+                layer.bias = nn.Parameter(bias.detach().to(dtype))
+            self.layers.append(layer)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for index, layer in enumerate(self.layers):
+            x = layer(x.relu() if index else x)
+        return x
+
+    def network(self) -> Network:
+        """Its graph in float64."""
+        layers: list[Any] = list(self.layers)
+        shape = (layers[0].in_features,)
+        builder = Builder(torch.float64, torch.device("cpu"), [])
+        x = builder.input(shape)
+        for index, (name, layer) in enumerate(zip(self.names, layers, strict=True)):
+            x = builder.apply(RELU, x) if index else x
+            builder.name = name
+            bias = None if layer.bias is None else layer.bias.detach()
+            x = builder.dense(x, layer.weight.detach(), bias)
+        return assemble(x, shape)

@@ -1,0 +1,297 @@
+"""The ARCH grammar: `linear`, `mlp:600,600`, `cnn:32,64`, `photonet` and `file.py:factory`."""
+
+import copy
+import math
+import runpy
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from genbound._base.errors import InputError, argument, blame, check_choice
+from genbound._base.files import existing
+from genbound._models.torch.devices import seeded
+from genbound._models.torch.features import cosine_basis, is_image
+
+# `photonet`: a small convolutional network that learns photographs in few passes.
+#
+# Its plan is that of Jordan (2024), "94% on CIFAR-10 in 3.29 seconds on a single GPU": a frozen
+# layer that whitens patches, then blocks that pool straight after their first convolution.
+
+
+WIDTHS = (32, 128, 192)
+LOGIT_SCALE = 1 / 9
+LONGEST_SIDE = 48
+
+
+def layers(
+    shape: tuple[int, ...], widths: tuple[int, ...], outputs: int, bias: bool
+) -> Iterator[tuple[str, nn.Module]]:
+    """The network's layers, for images of `shape`."""
+    if not is_image(shape):
+        raise InputError(f"photonet needs images, but one example has shape {shape}. Use mlp.")
+    channels, height, width = shape
+    if (shrink := math.ceil(max(height, width) / LONGEST_SIDE)) > 1:
+        yield "shrink", nn.AvgPool2d(shrink)
+    height, width = height // shrink - 1, width // shrink - 1
+    whiten = _whitening(channels)
+    channels = whiten.out_channels
+    yield "whiten", whiten
+    yield "whiten_norm", nn.BatchNorm2d(channels, eps=5e-3, affine=False)
+    yield "whiten_relu", nn.ReLU(inplace=True)
+    for block, filters in enumerate(widths, 1):
+        yield f"conv{block}a", _convolution(channels, filters)
+        if min(height, width) >= 4:
+            yield f"pool{block}", nn.MaxPool2d(2)
+            height, width = height // 2, width // 2
+        yield f"norm{block}a", _normalisation(filters, bias)
+        yield f"gelu{block}a", nn.GELU()
+        yield f"conv{block}b", _convolution(filters, filters)
+        yield f"norm{block}b", _normalisation(filters, bias)
+        yield f"gelu{block}b", nn.GELU()
+        channels = filters
+    yield "pool", nn.MaxPool2d((height, width))
+    yield "flatten", nn.Flatten()
+    head = nn.Linear(channels, outputs, bias)
+    head.weight.data *= LOGIT_SCALE
+    yield "fc", head
+
+
+def _whitening(channels: int) -> nn.Conv2d:
+    """Both signs of each cosine over the channels and a 2 × 2 patch.
+
+    In photographs these are nearly uncorrelated, so the BatchNorm that follows whitens them.
+    """
+    basis = torch.kron(cosine_basis(channels), torch.kron(cosine_basis(2), cosine_basis(2))).T
+    layer = nn.Conv2d(channels, 2 * len(basis), 2, bias=False)
+    layer.weight.data = _channels_last(torch.cat([basis, -basis]).reshape(layer.weight.shape))
+    return layer.requires_grad_(False)
+
+
+def _convolution(channels: int, filters: int) -> nn.Conv2d:
+    """It starts by passing its input on, which does the work of a residual connection."""
+    layer = nn.Conv2d(channels, filters, 3, padding=1, bias=False)
+    nn.init.dirac_(layer.weight.data[:channels])
+    layer.weight.data = _channels_last(layer.weight.data)
+    return layer
+
+
+def _normalisation(channels: int, bias: bool) -> nn.BatchNorm2d:
+    layer = nn.BatchNorm2d(channels, momentum=0.2, affine=bias)
+    if bias:
+        layer.weight.requires_grad_(False)
+    return layer
+
+
+def _channels_last(weight: Tensor) -> Tensor:
+    """Such a weight makes every later map channels-last, which is faster on a CPU."""
+    return weight.to(memory_format=torch.channels_last)
+
+
+DEFAULT_WIDTHS = {"linear": (), "mlp": (256, 256), "cnn": (32, 64, 64), "photonet": WIDTHS}
+MOST_LAYERS, MOST_WIDTH, _MOST_WEIGHTS = 1000, 2**20, 10**9
+_CNN_HEAD = 128
+_STATISTICS = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
+
+
+@dataclass(frozen=True)
+class Arch:
+    """A parsed ARCH. `family` is its name, or "factory"; `widths` is `None` if left out."""
+
+    family: str
+    widths: tuple[int, ...] | None = None
+    file: str = ""
+    factory: str = ""
+
+
+def parse(arch: str) -> Arch:
+    """Read an ARCH, without running anything.
+
+    >>> parse("mlp:600,600").widths
+    (600, 600)
+    """
+    file, _, factory = arch.rpartition(":")
+    if file.endswith(".py"):
+        return Arch("factory", file=file, factory=factory)
+    if arch.endswith(".py"):
+        raise InputError(f"Name the function that builds the model too: {arch}:factory.")
+    family, colon, listed = arch.partition(":")
+    check_choice("architecture", family, [*DEFAULT_WIDTHS, "file.py:factory"])
+    if not colon:
+        return Arch(family)
+    widths = [width.strip() for width in listed.split(",")]
+    if family == "linear" or not all(width.isdecimal() and float(width) for width in widths):
+        raise InputError(
+            f"Cannot read the architecture {arch!r}. Widths are positive whole numbers after mlp, "
+            "cnn or photonet, as in mlp:600,600."
+        )
+    sizes = list(map(float, widths))  # int() refuses thousands of digits.
+    if len(sizes) > MOST_LAYERS or max(sizes) > MOST_WIDTH:
+        raise InputError(
+            f"{argument('arch')} asks for too large a network. The limits are {MOST_LAYERS:,} "
+            f"hidden layers, each of width {MOST_WIDTH:,}."
+        )
+    return Arch(family, tuple(map(int, sizes)))
+
+
+def build(
+    arch: str,
+    input_shape: Sequence[int],
+    classes: int,
+    *,
+    features: str | None = None,
+    bias: bool = True,
+    normalize: bool = False,
+    seed: int = 0,
+) -> nn.Module:
+    """A new model with `classes` outputs, initialised from `seed` and from no data.
+
+    Fixed `features` come first, then per-example normalisation if asked for, then the layers. A
+    factory takes no arguments, and its model is returned with the weights that it was given.
+    """
+    parsed = parse(arch)
+    shape = tuple(input_shape)
+    front: OrderedDict[str, nn.Module] = OrderedDict()
+    if features is not None:
+        from genbound._models.torch.features import build_features
+
+        front["features"] = build_features(features, shape, seed)
+        with torch.no_grad():
+            shape = tuple(front["features"](torch.zeros(2, *shape)).shape[1:])
+    if normalize:
+        from genbound._network.normalize import Normalize
+
+        front["normalize"] = Normalize()
+    _check_weights(parsed, shape, classes)
+    with seeded(seed):
+        if parsed.family == "factory":
+            if not bias:
+                flag = argument("no_bias", True)
+                raise InputError(f"{flag} cannot change {arch}: leave the biases out there.")
+            with blame(f"Cannot build {arch}"):
+                model = _from_factory(parsed)
+            return nn.Sequential(OrderedDict(front, model=model)) if front else model
+        widths = parsed.widths or DEFAULT_WIDTHS[parsed.family]
+        family = {"cnn": _cnn, "photonet": layers}.get(parsed.family, _mlp)
+        return nn.Sequential(OrderedDict([*front.items(), *family(shape, widths, classes, bias)]))
+
+
+def _check_weights(arch: Arch, shape: tuple[int, ...], classes: int) -> None:
+    """Refuse widths that no memory would hold, before any is asked for."""
+    if arch.widths is None:
+        return
+    dense = arch.family == "mlp"
+    sizes = (math.prod(shape if dense else shape[:1]), *arch.widths, classes)
+    weights = sum(a * b for a, b in pairwise(sizes)) * (1 if dense else 9)
+    if weights > _MOST_WEIGHTS:
+        raise InputError(
+            f"{argument('arch')} asks for about {weights:,} weights. The limit is "
+            f"{_MOST_WEIGHTS:,}."
+        )
+
+
+def reinitialize(module: nn.Module, seed: int) -> nn.Module:
+    """A copy of `module` on the CPU in float32, whose parameters depend on `seed` alone.
+
+    Each layer resets itself, BatchNorm's statistics included. A parameter that no layer resets is
+    drawn as a dense weight would be, or is 0 for a shift and 1 for a scale. `kept_buffers` names
+    what is carried over.
+    """
+    with blame("Cannot copy the model"):
+        fresh = copy.deepcopy(module).to("cpu", torch.float32)
+    with seeded(seed), torch.no_grad():
+        for name, parameter in fresh.named_parameters():
+            parameter.grad = None
+            if parameter.ndim > 1:
+                nn.init.kaiming_uniform_(parameter, a=math.sqrt(5))
+            else:
+                parameter.fill_(0 if name.endswith(("bias", "beta", "shift")) else 1)
+        for layer in fresh.modules():
+            # A BatchNorm that was told to stop tracking goes on using what it has, and skips its
+            # own reset.
+            for name, buffer in _statistics(layer).items():
+                buffer.fill_(_STATISTICS[name])
+                vars(layer)["track_running_stats"] = True
+            if callable(reset := getattr(layer, "reset_parameters", None)):
+                reset()
+    return fresh
+
+
+def kept_buffers(module: nn.Module) -> tuple[str, ...]:
+    """The buffers and array attributes that `reinitialize` keeps, which data may have set."""
+    names: list[str] = []
+    for path, layer in module.named_modules():
+        own = [
+            key for key, _ in layer.named_buffers(recurse=False) if key not in _statistics(layer)
+        ]
+        own += [key for key, x in vars(layer).items() if isinstance(x, torch.Tensor | np.ndarray)]
+        names += [f"{path}.{key}".lstrip(".") for key in own]
+    return tuple(names)
+
+
+def _statistics(layer: nn.Module) -> dict[str, torch.Tensor]:
+    """The running statistics of a BatchNorm or an InstanceNorm."""
+    buffers = layer.named_buffers(recurse=False) if hasattr(layer, "reset_running_stats") else ()
+    return {name: buffer for name, buffer in buffers if name in _STATISTICS}
+
+
+def _from_factory(arch: Arch) -> nn.Module:
+    names = runpy.run_path(str(existing(arch.file)))
+    if not callable(names.get(arch.factory)):
+        raise InputError(f"{arch.file} defines no function or class named {arch.factory!r}.")
+    model = names[arch.factory]()
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"{arch.file}:{arch.factory} returned a {type(model).__name__}, not an nn.Module."
+        )
+    return model
+
+
+def _mlp(
+    shape: tuple[int, ...], widths: tuple[int, ...], outputs: int, bias: bool
+) -> Iterator[tuple[str, nn.Module]]:
+    yield "flatten", nn.Flatten()
+    size = math.prod(shape)
+    for index, width in enumerate(widths, 1):
+        yield f"fc{index}", nn.Linear(size, width, bias)
+        yield f"relu{index}", nn.ReLU()
+        size = width
+    yield f"fc{len(widths) + 1}", nn.Linear(size, outputs, bias)
+
+
+def _cnn(
+    shape: tuple[int, ...], widths: tuple[int, ...], outputs: int, bias: bool
+) -> Iterator[tuple[str, nn.Module]]:
+    """3 × 3 convolutions, pooled down to under 8 × 8, then one hidden dense layer.
+
+    BatchNorm supplies the convolutions' biases, so a network without biases has none.
+    """
+    if len(shape) == 2:
+        yield "channel", nn.Unflatten(1, (1, shape[0]))
+        shape = (1, *shape)
+    if len(shape) != 3:
+        raise InputError(f"cnn needs images, but one example has shape {shape}. Use mlp.")
+    channels, height, width = shape
+    for index, filters in enumerate(widths, 1):
+        conv = nn.Conv2d(channels, filters, 3, padding=1, bias=False)
+        if channels == 1:
+            # This weight is contiguous either way, and makes every later map channels-last,
+            # which pools several times faster on a CPU.
+            conv.weight.data = conv.weight.data.to(memory_format=torch.channels_last)
+        yield f"conv{index}", conv
+        if bias:
+            yield f"norm{index}", nn.BatchNorm2d(filters)
+        if (side := min(height, width)) >= 8:
+            window = side // 8 + 1 if index == len(widths) else 2
+            yield f"pool{index}", nn.MaxPool2d(window)
+            height, width = height // window, width // window
+        yield f"conv_relu{index}", nn.ReLU()
+        channels = filters
+    for name, layer in _mlp((channels, height, width), (_CNN_HEAD,), outputs, bias):
+        yield name, layer
+        if name == "flatten":
+            yield "dropout", nn.Dropout(0.25)

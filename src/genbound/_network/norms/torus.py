@@ -1,0 +1,333 @@
+"""An upper bound from a convolution on a torus, whose norm is a maximum over frequencies."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from genbound._network.norms.dense import Search, batch_entries, factor_below, gram, proven_level
+from genbound._network.norms.kernel import Axis, Kernel
+from genbound._network.norms.rounding import slack
+
+
+class Frequencies(NamedTuple):
+    """The frequencies `2π·numerators / periods`, one in each row, kept exact as integers."""
+
+    numerators: Tensor
+    periods: tuple[int, int]
+
+    def at(self, rows: Tensor | slice) -> "Frequencies":
+        return Frequencies(self.numerators[rows], self.periods)
+
+
+def half_grid(
+    points: tuple[int, int], twists: tuple[int, int], device: torch.device
+) -> Frequencies:
+    """The frequencies `2π(j + twist/2) / points`, less one of each two opposite ones.
+
+    Opposite frequencies have conjugate symbols.
+    """
+    down, across = 2 * points[0], 2 * points[1]
+    rows = torch.arange(twists[0], down, 2, device=device)[:, None]
+    columns = torch.arange(twists[1], across, 2, device=device)
+    keys = rows * across + columns
+    keys = keys[keys <= -rows % down * across + -columns % across]
+    return Frequencies(torch.stack([keys // across, keys % across], 1), (down, across))
+
+
+def polyphase(taps: Tensor, axes: tuple[Axis, Axis]) -> Tensor:
+    """The taps of the same convolution with stride 1, whose inputs are the phases of the stride."""
+    down, across = (axis.phases for axis in axes)
+    if down == across == 1:
+        return taps
+    spare = (0, -taps.shape[1] % across, 0, -taps.shape[0] % down)
+    split = torch.unflatten(functional.pad(taps, (0,) * 6 + spare), 1, (-1, across))
+    split = torch.unflatten(split, 0, (-1, down))
+    return split.permute(0, 2, 4, 5, 1, 3, 6).flatten(4)
+
+
+def angles(frequencies: Frequencies, taps: Tensor) -> Tensor:
+    """The phase of each frequency (row) at each tap (column), reduced exactly to [0, 2π)."""
+    (first, second), (down, across) = frequencies.numerators.T, frequencies.periods
+    rows, columns = (torch.arange(size, device=taps.device) for size in taps.shape[:2])
+    turns = torch.outer(first * across, rows)[:, :, None] + (second * down).outer(columns)[:, None]
+    period = down * across
+    return torch.remainder(turns.flatten(1), period).double() * (2 * math.pi / period)
+
+
+class Symbol:
+    """The smaller Gram matrix of the symbol, as a function of frequency.
+
+    It is a trigonometric polynomial, so a few samples give it everywhere: 13 for a 3 × 3 kernel.
+    `error` bounds the rounding error, in norm, of the matrices that it returns.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.taps = polyphase(kernel.taps, kernel.axes).contiguous()
+        height, width, self.groups, outputs, inputs = self.taps.shape
+        self.size = min(outputs, inputs)
+        self.degrees = (height - 1, width - 1)
+        self._transposed = outputs > inputs
+        self._periods = (2 * height - 1, 2 * width - 1)
+        self._real, self._imaginary = self._samples()
+
+        nodes = math.prod(self._periods)
+        self.error = 16 * math.sqrt(nodes) * slack(nodes + max(outputs, inputs)) * kernel.mass**2
+        self._squares_error = 8 * nodes * slack(self.size**2 + 2 * nodes) * kernel.mass**4
+
+    def matrices(self, group: int, frequencies: Frequencies) -> Tensor:
+        """One group's Gram matrices."""
+        if self._periods == (1, 1):
+            return self._real[group].view(1, self.size, self.size)
+        even, odd = self._weights(frequencies)
+        entries = torch.complex(even @ self._real[group], odd @ self._imaginary[group])
+        return entries.view(-1, self.size, self.size)
+
+    def ceilings(self, frequencies: Frequencies) -> Tensor:
+        """Cheap bounds on the Gram matrices' eigenvalues, for each group and frequency.
+
+        No one of n numbers lies more than √(n − 1) standard deviations above their mean, and the
+        trace and the Frobenius norm give both.
+        """
+        nodes = math.prod(self._periods)
+        width = max(nodes, self.groups * min(nodes, self.size**2))
+        rows = max(64, batch_entries(self.taps.device) // width)
+        traces = self._real[:, :, :: self.size + 1].sum(2)
+        parts = []
+        for numerators in frequencies.numerators.split(rows):
+            even, odd = self._weights(Frequencies(numerators, frequencies.periods))
+            mean = traces @ even.T / self.size
+            squares = self._squared_norms(even, odd) + self._squares_error
+            variance = squares / self.size - mean.square()
+            parts.append(mean + (variance * (self.size - 1)).sqrt() + self.error)
+        return torch.cat(parts, 1).nan_to_num(math.inf, math.inf)  # A NaN must clear nothing.
+
+    def output_vector(self, group: int, frequency: Frequencies, eigenvector: Tensor) -> Tensor:
+        """The output channels of the plane wave that an eigenvector of a Gram matrix stands for."""
+        eigenvector = eigenvector.to(torch.complex128)
+        if not self._transposed:
+            return eigenvector
+        images = _times(self.taps[:, :, group], eigenvector.conj())
+        return torch.exp(1j * angles(frequency, self.taps))[0] @ images
+
+    def responses(self, group: int, frequencies: Frequencies, output: Tensor) -> Tensor:
+        """The transposed convolution's squared gains on plane waves with these output channels."""
+        images = _times(self.taps[:, :, group].mT, output)
+        return (torch.exp(-1j * angles(frequencies, self.taps)) @ images).abs().square().sum(1)
+
+    def _samples(self) -> tuple[Tensor, Tensor]:
+        """The Gram matrices' real and imaginary parts, flat, at one of each two opposite nodes."""
+        centred = (torch.arange(period) - period // 2 for period in self._periods)
+        nodes = torch.cartesian_prod(*centred).to(self.taps.device)
+        nodes = nodes[len(nodes) // 2 + 1 :]
+        real = self.taps.new_empty(1 + len(nodes), self.groups, self.size, self.size)
+        imaginary = torch.empty_like(real[1:])
+        flat = self.taps.flatten(0, 1).flatten(1)
+
+        def oriented(symbols: Tensor) -> Tensor:
+            symbols = symbols.view(-1, *self.taps.shape[3:])
+            return symbols.mT if self._transposed else symbols
+
+        gram(oriented(flat.sum(0)), real[0])
+        rows = max(1, batch_entries(flat.device) // flat.shape[1])
+        for start in range(0, len(nodes), rows):
+            phase = angles(Frequencies(nodes[start : start + rows], self._periods), self.taps)
+            a, b = (oriented(part) for part in torch.stack([phase.cos(), phase.sin()]) @ flat)
+            # (a + ib)(a + ib)* from one and a half real products.
+            mixed = b @ a.mT
+            mirrored = imaginary[start : start + rows].flatten(0, 1).copy_(mixed.mT)
+            part = gram(a.add_(b), real[1 + start : 1 + start + rows].flatten(0, 1))
+            part.sub_(mixed).sub_(mirrored)
+            torch.sub(mixed, mirrored, out=mirrored)
+        return real.flatten(2).transpose(0, 1), imaginary.flatten(2).transpose(0, 1)
+
+    def _squared_norms(self, even: Tensor, odd: Tensor) -> Tensor:
+        """The Gram matrices' squared Frobenius norms, without forming them unless they are tiny."""
+        if math.prod(self._periods) < self.size**2:
+            real, imaginary = self._overlaps
+            return (even @ real * even).sum(2) + (odd @ imaginary * odd).sum(2)
+        real = torch.einsum("fs,gse->gfe", even, self._real)
+        imaginary = torch.einsum("fs,gse->gfe", odd, self._imaginary)
+        return (real.square() + imaginary.square()).sum(2)
+
+    @cached_property
+    def _overlaps(self) -> tuple[Tensor, Tensor]:
+        return self._real @ self._real.mT, self._imaginary @ self._imaginary.mT
+
+    def _weights(self, frequencies: Frequencies) -> tuple[Tensor, Tensor]:
+        """What each sample's real and imaginary part contributes at each frequency."""
+        down, across = map(_dirichlet, frequencies.numerators.T, frequencies.periods, self._periods)
+        weights = (down[:, :, None] * across[:, None]).flatten(1)
+        middle = weights.shape[1] // 2
+        ahead, behind = weights[:, middle + 1 :], weights[:, :middle].flip(1)
+        return torch.cat([weights[:, middle, None], ahead + behind], 1), ahead - behind
+
+
+def _dirichlet(numerators: Tensor, period: int, nodes: int) -> Tensor:
+    """The weights that interpolate from an odd number of equally spaced nodes, centred on 0."""
+    turn = period * nodes
+    centred = torch.arange(-(nodes // 2), nodes // 2 + 1, device=numerators.device)
+    offsets = (numerators[:, None] * nodes - centred * period + turn // 2) % turn - turn // 2
+    return (offsets.double() / period).sinc() / (offsets.double() / turn).sinc()
+
+
+def _times(taps: Tensor, vector: Tensor) -> Tensor:
+    """Each real tap times a complex vector, one in each row."""
+    flat = taps.flatten(0, 1)
+    parts = torch.stack([vector.real, vector.imag]).expand(len(flat), -1, -1)
+    return torch.complex(*torch.bmm(parts, flat.mT).unbind(1))
+
+
+CELLS_PER_DEGREE = 8
+LEAST_POINTS_PER_DEGREE = 14
+CORNER_LEVEL = 0.92
+"""Below 1 − 2·(2π/8)²/16 / cos⁴(π/28): by Bernstein's inequality, the most a cell can bulge."""
+LEAST_SIZE = 32
+"""Smaller matrices are tested faster than they are ruled out."""
+
+
+def in_low_cells(symbol: Symbol, group: int, grid: Frequencies, level: float) -> Tensor:
+    """Which frequencies of a torus need no test, provided all its others clear `level`."""
+    settled = torch.zeros_like(grid.numerators[:, 0], dtype=torch.bool)
+    fine = all(
+        period // 2 >= LEAST_POINTS_PER_DEGREE * degree
+        for period, degree in zip(grid.periods, symbol.degrees, strict=True)
+    )
+    if not fine or symbol.size < LEAST_SIZE or len(settled) == 1:
+        return settled
+
+    down, across = (max(1, CELLS_PER_DEGREE * degree) for degree in symbol.degrees)
+    corners = half_grid((down, across), (0, 0), settled.device)
+    low = CORNER_LEVEL * level - symbol.error
+    passed = symbol.ceilings(corners)[group] <= low
+    batch = max(1, batch_entries(settled.device) // symbol.size**2)
+    doubtful = (~passed).nonzero()[:, 0]
+    for start in range(0, len(doubtful), batch):
+        rows = doubtful[start : start + batch]
+        passed[rows] = factor_below(symbol.matrices(group, corners.at(rows)), low)[1]
+
+    cells = settled.new_zeros(down, across)
+    first, second = corners.numerators.T // 2
+    cells[first, second] = cells[-first, -second] = passed
+    for dim in (0, 1):
+        cells = cells & cells.roll(-1, dim)
+    first, second = grid.numerators.T
+    return cells[first * down // grid.periods[0], second * across // grid.periods[1]]
+
+
+SHORT_RING = 32
+"""On a ring up to this long, it is worth choosing between the two twists."""
+
+
+@dataclass(frozen=True)
+class Ring:
+    """One axis of the torus: the frequencies `2π(j + twist/2) / points` of `axis`'s symbol.
+
+    The convolution's norm is at most `factor` times the largest gain among them, for each of the
+    `twists`. A `closed` ring is the input's own, under circular padding.
+    """
+
+    axis: Axis
+    points: int
+    twists: tuple[int, ...]
+    factor: float
+    closed: bool = False
+
+
+class Wave(NamedTuple):
+    """The output wave of most gain: its group, its channels and its phase step along each axis."""
+
+    group: int
+    channels: Tensor
+    steps: tuple[float, float]
+
+
+def ring_around(axis: Axis, density: float) -> Ring:
+    """The shortest ring that holds the axis, or one of `density` points per degree if shorter."""
+    ring = _open_ring(axis)
+    if axis.mode == "circular":
+        stride = math.gcd(axis.stride, axis.size)
+        length = axis.size // stride
+        repeats = -(-axis.outputs // length)
+        # Shortening the stride k-fold raises the squared norm k-fold at worst.
+        if repeats * axis.stride // stride <= axis.copies():
+            axis = replace(axis, stride=stride)
+            points = length // math.gcd(length, axis.spacing)
+            ring = Ring(axis, points, (0,), math.sqrt(repeats), closed=True)
+    if axis.degree == 0:
+        return replace(ring, points=1, twists=(0,))
+    if ring.points <= density * axis.degree:
+        return ring
+    points = int(density * axis.degree)
+    return Ring(axis, points, (0,), ring.factor / math.cos(math.pi * axis.degree / (2 * points)))
+
+
+def _open_ring(axis: Axis) -> Ring:
+    """A ring on which no tap wraps round to an input. Padding other than zeros counts as input."""
+    first, last = axis.start, axis.stop - 1
+    if axis.mode == "zeros":
+        first, last = max(first, 0), min(last, axis.size - 1)
+    length = max(axis.outputs, 1 + max(axis.stop - 1 - first, last - axis.start) // axis.stride)
+    points = -(-length // axis.spacing)
+    return Ring(axis, points, (1, 0) if points <= SHORT_RING else (1,), math.sqrt(axis.copies()))
+
+
+def torus_bound(kernel: Kernel, rings: tuple[Ring, Ring], every_twist: bool) -> tuple[float, Wave]:
+    """A proven upper bound on the convolution's norm, and the wave that comes closest to it."""
+    symbol = Symbol(replace(kernel, axes=(rings[0].axis, rings[1].axis)))
+    twists = itertools.product(rings[0].twists, rings[1].twists)
+    points = (rings[0].points, rings[1].points)
+    grids = [half_grid(points, twist, kernel.taps.device) for twist in twists]
+    together = Frequencies(torch.cat([grid.numerators for grid in grids]), grids[0].periods)
+    ceilings = symbol.ceilings(together).split([len(grid.numerators) for grid in grids], 1)
+    order = sorted(range(len(grids)), key=lambda index: float(ceilings[index].max()))
+    tried = order if every_twist else order[:1]
+    searches = [(_search(symbol, grids[index], ceilings[index]), grids[index]) for index in tried]
+
+    level = min(search.level for search, _ in searches)
+    upper = math.sqrt(proven_level(level, symbol.size, symbol.size, symbol.error))
+    upper *= rings[0].factor * rings[1].factor * (1 + slack(0))
+    search, grid = max(searches, key=lambda pair: pair[0].level)
+    return upper, _wave(symbol, rings, grid, search)
+
+
+def _search(symbol: Symbol, grid: Frequencies, ceilings: Tensor) -> Search:
+    def matrices(group: int, rows: Tensor) -> Tensor:
+        return symbol.matrices(group, grid.at(rows))
+
+    search = Search(symbol.size, ceilings.device)
+    highest = ceilings.amax(1).tolist()
+    for group in sorted(range(symbol.groups), key=highest.__getitem__, reverse=True):
+        if highest[group] <= search.level:
+            break
+        search.begin(group, ceilings[group], partial(matrices, group))
+        settled = in_low_cells(symbol, group, grid, search.level)
+        search.clear(group, ceilings[group].masked_fill(settled, 0), partial(matrices, group))
+    return search
+
+
+def _wave(symbol: Symbol, rings: tuple[Ring, Ring], grid: Frequencies, search: Search) -> Wave:
+    group, row = search.where
+    found = grid.at(slice(row, row + 1))
+    channels = symbol.output_vector(group, found, search.vector)
+    # A twist is chosen to miss the symbol's peak, so look half a step to either side.
+    moves = itertools.product(*((0,) if ring.closed else (0, -1, 1) for ring in rings))
+    near = Frequencies(found.numerators + found.numerators.new_tensor(list(moves)), grid.periods)
+    best = near.numerators[symbol.responses(group, near, channels).argmax()].tolist()
+    return Wave(group, channels, (_step(rings[0], best[0]), _step(rings[1], best[1])))
+
+
+def _step(ring: Ring, numerator: int) -> float:
+    """The phase step between neighbouring outputs, of a wave at one of the symbol's frequencies."""
+    if not ring.closed:
+        return math.pi * numerator / (ring.points * ring.axis.spacing)
+    # The wave must close on itself: divide by the spacing modulo the ring's length.
+    axis = ring.axis
+    length = axis.size // axis.stride
+    inverse = pow(axis.spacing // (length // ring.points), -1, ring.points)
+    return 2 * math.pi * (numerator // 2 * inverse % ring.points) / length

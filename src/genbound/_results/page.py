@@ -1,0 +1,152 @@
+"""What is said of a result, whatever it is then drawn on: terminal, HTML or LaTeX.
+
+Every string here is plain text. Escaping it is the job of whoever draws it.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from genbound._results import numbers
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+Tone = Literal["proved", "weak", "neutral"]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text. `align` has a letter for each column: `l` for words, `r` for numbers."""
+
+    header: Sequence[str]
+    align: str
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A figure, not yet drawn."""
+
+    name: str
+    title: str
+    caption: str
+    draw: Callable[["Axes"], None]
+    height: float = 2.9
+    """In inches."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """A heading and what stands under it, in this order."""
+
+    title: str = ""
+    intro: str = ""
+    plots: Sequence[Plot] = ()
+    table: Table | None = None
+    pairs: Sequence[tuple[str, str]] = ()
+    """Names with their numbers, set in as many columns as fit."""
+    items: Sequence[str] = ()
+    commands: Sequence[tuple[str, str]] = ()
+    """What each is for, and the line to copy."""
+    remarks: Sequence[str] = ()
+
+    def __bool__(self) -> bool:
+        rows = self.table and self.table.rows
+        return any((self.plots, rows, self.pairs, self.items, self.commands, self.remarks))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One of the few numbers that stand beside the verdict."""
+
+    label: str
+    value: str
+    detail: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    """A whole result. Empty sections are left out when it is drawn."""
+
+    title: str
+    headline: str
+    tone: Tone
+    summary: Sequence[str]
+    tiles: Sequence[Tile] = ()
+    warnings: Sequence[str] = ()
+    screen: Sequence[Section] = ()
+    """What fits on one terminal screen."""
+    sections: Sequence[Section] = ()
+    """The full account, for HTML. The first one's table is the table for LaTeX."""
+    assumptions: Sequence[str] = ()
+    sources: Sequence[str] = ()
+    appendix: Sequence[Section] = ()
+    """Long tables, which would bury the assumptions."""
+    on_request: Sequence[Plot] = ()
+    """Figures too many to draw, which `Result.figure` gives by name."""
+
+    @property
+    def plots(self) -> dict[str, Plot]:
+        """Every figure, by name, in the order of the page."""
+        sections = (*self.sections, *self.appendix)
+        return {plot.name: plot for section in sections for plot in section.plots}
+
+
+def promise(value: float, delta: float, *, vacuous: bool = False) -> str:
+    """The first sentence."""
+    error = numbers.upper_percent(value)
+    if vacuous:
+        return f"Nothing here beats guessing: the best bound on the error is {error}."
+    return f"With {numbers.confidence(delta)} confidence the error is at most {error}."
+
+
+def against_baseline(baseline: float, value: float | None = None) -> str:
+    """The error of the simplest classifier, and whether the bound `value` fails to beat it."""
+    ending = ": the bound is no better." if value is not None and value >= baseline else "."
+    return f"Always guessing the commonest class errs {numbers.percent(baseline)}{ending}"
+
+
+_SOURCES = {
+    "holdout": "the exact binomial tail on examples that no choice has seen. Clopper and Pearson "
+    "(1934).",
+    "betting": "the mean of a bounded loss, by betting against it. Waudby-Smith and Ramdas (2024).",
+    "balanced-error": "a binomial bound for each class or, for many classes, the bound of "
+    "Hoeffding (1963) for all together.",
+    "vc": "the growth function of a piecewise linear network, from its size alone. Bartlett, "
+    "Harvey, Liaw and Mehrabian (2019).",
+    "pac-bayes-spectral": "PAC-Bayes with a perturbation bound in the spectral norms. Neyshabur, "
+    "Bhojanapalli and Srebro (2018).",
+    "pac-bayes-margin": "PAC-Bayes with the worst that noise on each layer can do. Neyshabur, "
+    "Bhojanapalli and Srebro (2018), in the kl form of Maurer (2004).",
+    "pac-bayes-sharpness": "PAC-Bayes with the noisy network's training loss counted by Monte "
+    "Carlo. Neyshabur, Bhojanapalli, McAllester and Srebro (2017); Maurer (2004).",
+    "head": "PAC-Bayes for a last layer on fixed features, with a prior from part of the rows. "
+    "Ambroladze, Parrado-Hernández and Shawe-Taylor (2006); Maurer (2004).",
+    "disagreement": "a surrogate's certificate, plus how often the two differ on unlabelled rows. "
+    "Bazinet, Zantedeschi and Germain (2026).",
+    "covering": "covering numbers, in the spectral and (2,1) norms. Bartlett, Foster and "
+    "Telgarsky (2017).",
+    "frobenius": "Rademacher complexity, in the Frobenius norms. Golowich, Rakhlin and Shamir "
+    "(2018).",
+    "pac-bayes": "the PAC-Bayes-kl inequality, with a Monte Carlo estimate of the error. Maurer "
+    "(2004); Langford and Caruana (2002).",
+    "single-draw": "PAC-Bayes for one network drawn from the posterior. Rivasplata, Kuzborskij, "
+    "Szepesvári and Shawe-Taylor (2020).",
+    "compression": "Occam's razor on the length of a prefix-free code. Lotfi et al. (2022).",
+    "pick-to-learn": "sample compression. Paccagnan, Campi and Garatti (2023).",
+    "recursive": "PAC-Bayes with a prior learned in stages. Wu, Zhang, Chérief-Abdellatif and "
+    "Seldin (2024).",
+}
+
+
+def source_of(name: str) -> str:
+    """The sentence for one bound."""
+    source = _SOURCES.get(name, "")
+    return source[:1].upper() + source[1:]
+
+
+def sources(names: Iterable[str]) -> list[str]:
+    """A line for each bound or method."""
+    return [f"{name}: {_SOURCES[name]}" for name in names if name in _SOURCES]

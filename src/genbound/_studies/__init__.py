@@ -1,1 +1,0 @@
-"""Studies of many networks: their file, their runs, their store and their statistics."""

@@ -1,0 +1,1 @@
+"""Complexity measures, and studies of many networks."""

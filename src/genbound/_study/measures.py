@@ -1,0 +1,385 @@
+"""`measures`: each complexity measure, built in or the user's own, of one network."""
+
+import inspect
+import math
+import runpy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, SupportsFloat
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from genbound._analyze.subject import Subject, open_subject
+from genbound._base.errors import InputError, argument, blame, check_choice
+from genbound._base.files import existing
+from genbound._base.notes import Note
+from genbound._base.progress import track
+from genbound._base.text import printable
+from genbound._base.version import __version__
+from genbound._data.shaping import Preprocessing
+from genbound._models.evaluation import near_chance
+from genbound._models.kinds.module import TorchModule
+from genbound._models.model import ModelOptions
+from genbound._models.torch.devices import seeded
+from genbound._network.affine import Conv
+from genbound._results.result import Counts
+from genbound._study.probes import GraphProbe, ModuleProbe
+from genbound._study.quantities import (
+    FLOOR,
+    FlatnessSettings,
+    Floats,
+    MeasuredModel,
+    UndefinedError,
+)
+from genbound._study.result import Measures
+from genbound.theory import NotApplicable
+from genbound.theory._complexity import log_lipschitz, log_spectral_complexity
+from genbound.theory._vc import effective_depth
+
+Norms = Callable[[MeasuredModel], Floats]
+
+
+class Measure(NamedTuple):
+    """A function of a network. It raises `UndefinedError` where it has no value."""
+
+    formula: str
+    compute: Callable[[MeasuredModel], SupportsFloat]
+
+
+def _products(name: str, symbol: str, norms: Norms, suffix: str = "") -> dict[str, Measure]:
+    """A product of squared norms, and the sum that it becomes when the layers are balanced."""
+
+    def product(p: MeasuredModel) -> float:
+        return float(2 * np.log(norms(p)).sum())
+
+    def over_margin(p: MeasuredModel) -> float:
+        return product(p) - 2 * math.log(p.margin)
+
+    def balanced(log_product: Callable[[MeasuredModel], float]) -> Callable[[MeasuredModel], float]:
+        return lambda p: math.log(len(p.layers)) + log_product(p) / len(p.layers)
+
+    return {
+        f"log_prod_of_{name}{suffix}": Measure(f"ln Π{symbol}²", product),
+        f"log_prod_of_{name}_over_margin{suffix}": Measure(f"ln Π{symbol}²/γ²", over_margin),
+        f"log_sum_of_{name}{suffix}": Measure(f"ln L(Π{symbol}²)^(1/L)", balanced(product)),
+        f"log_sum_of_{name}_over_margin{suffix}": Measure(
+            f"ln L(Π{symbol}²/γ²)^(1/L)", balanced(over_margin)
+        ),
+    }
+
+
+def _spectral(bars: str, norms: Norms, moves: Norms, suffix: str = "") -> dict[str, Measure]:
+    """The eight measures that read spectral norms."""
+    symbol = f"‖W‖{bars}"
+    products = _products("spec", symbol, norms, suffix)
+    over_margin = products[f"log_prod_of_spec_over_margin{suffix}"].compute
+
+    def ratios(p: MeasuredModel, sizes: Floats) -> float:
+        return float(np.square(sizes / norms(p)).sum())
+
+    return products | {
+        f"fro_over_spec{suffix}": Measure(f"Σ‖W‖_F²/{symbol}²", lambda p: ratios(p, p.frobenius)),
+        f"log_spec_orig_main{suffix}": Measure(
+            f"ln (Π{symbol}²/γ²)Σ‖W‖_F²/{symbol}²",
+            lambda p: over_margin(p) + np.log(ratios(p, p.frobenius)),
+        ),
+        f"log_spec_init_main{suffix}": Measure(
+            f"ln (Π{symbol}²/γ²)Σ‖W−W⁰‖_F²/{symbol}²",
+            lambda p: np.log(ratios(p, p.move_frobenius)) + over_margin(p),
+        ),
+        f"dist_spec_init{suffix}": Measure(f"Σ‖W−W⁰‖{bars}²", lambda p: _squares(p, moves(p))),
+    }
+
+
+def _squares(p: MeasuredModel, norms: Floats) -> float:
+    return float(np.square(norms[p.distinct]).sum())
+
+
+def _pac_bayes(p: MeasuredModel, offset: Tensor) -> float:
+    sigma = p.sigma
+    return float(offset.square().sum()) / (4 * sigma**2) + math.log(p.n / sigma) + 10
+
+
+def _pac_bayes_magnitude(p: MeasuredModel, offset: Tensor) -> float:
+    sigma, move = p.magnitude_sigma, p.move if p.has_init else p.w
+    prior = FLOOR**2 + (sigma**2 + 1) * offset.square().mean()
+    posterior = FLOOR**2 + (sigma * move).square()
+    return float((prior / posterior).log().sum()) / 4 + math.log(p.n / sigma) + 10
+
+
+def _log_spectral_complexity(p: MeasuredModel) -> float:
+    rows = np.log([norms.row_distance for norms in p.profile.norms])
+    return float(log_spectral_complexity(p.profile.graph, np.log(p.spectral), rows))
+
+
+def _stable_rank(p: MeasuredModel) -> float:
+    unrolled = np.array([float(layer.frobenius()) for layer in p.layers])
+    return float(np.square(unrolled / p.spectral).mean())
+
+
+RESHAPED = _spectral("ᵣ", lambda p: p.reshaped, lambda p: p.move_reshaped, "_reshaped")
+"""They differ from their namesakes only where a network has convolutions."""
+
+PUBLISHED: dict[str, Measure] = {
+    "params": Measure("the length of w", lambda p: len(p.w)),
+    "l2": Measure("‖w‖", lambda p: p.w.norm()),
+    "l2_dist": Measure("‖w−w⁰‖", lambda p: p.move.norm()),
+    "param_norm": Measure("Σ‖W‖_F²", lambda p: _squares(p, p.frobenius)),
+    "fro_dist": Measure("Σ‖W−W⁰‖_F²", lambda p: _squares(p, p.move_frobenius)),
+    "inverse_margin": Measure("1/γ²", lambda p: p.margin**-2),
+    **_products("fro", "‖W‖_F", lambda p: p.frobenius),
+    **_spectral("₂", lambda p: p.spectral, lambda p: p.move_spectral),
+    **RESHAPED,
+    "path_norm": Measure("Σ over paths of Πw²", lambda p: p.path_norm),
+    "path_norm_over_margin": Measure("path_norm/γ²", lambda p: p.path_norm / p.margin**2),
+    "pacbayes_flatness": Measure("1/σ²", lambda p: p.sigma**-2),
+    "pacbayes_orig": Measure("‖w‖²/4σ² + ln(n/σ) + 10", lambda p: _pac_bayes(p, p.w)),
+    "pacbayes_init": Measure("‖w−w⁰‖²/4σ² + ln(n/σ) + 10", lambda p: _pac_bayes(p, p.move)),
+    "pacbayes_mag_flatness": Measure("1/σ′²", lambda p: p.magnitude_sigma**-2),
+    "pacbayes_mag_orig": Measure(
+        "magnitude-aware KL from 0", lambda p: _pac_bayes_magnitude(p, p.w)
+    ),
+    "pacbayes_mag_init": Measure(
+        "magnitude-aware KL from w⁰", lambda p: _pac_bayes_magnitude(p, p.move)
+    ),
+}
+"""The 34 of Dziugaite et al. (2020), after Jiang et al. (2020)."""
+
+MEASURES: dict[str, Measure] = {
+    **PUBLISHED,
+    "sharpness": Measure(
+        "largest rise in error found in the radius",
+        lambda p: p.landscape.sharpness(p.options.radius),
+    ),
+    "log_lipschitz": Measure(
+        "ln Σ over paths of Π‖W‖₂", lambda p: log_lipschitz(p.profile.graph, np.log(p.spectral))
+    ),
+    "log_spectral_complexity": Measure(
+        "ln Π‖W‖₂(Σ(‖W−W⁰‖₂,₁/‖W‖₂)^⅔)^(3/2)", _log_spectral_complexity
+    ),
+    "effective_depth": Measure(
+        "Σ(share of w up to each stage)", lambda p: effective_depth(p.profile.graph)
+    ),
+    "stable_rank": Measure("mean of ‖W‖_F²/‖W‖₂², unrolled", _stable_rank),
+    "alpha": Measure("mean tail exponent α of WᵀW", lambda p: p.tails[0].mean()),
+    "alpha_weighted": Measure(
+        "mean of α·log₁₀‖W‖₂²", lambda p: (p.tails[0] * 2 * np.log10(p.tails[1])).mean()
+    ),
+}
+
+
+Own = Callable[..., SupportsFloat | None] | str
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def _initial_weights(p: MeasuredModel) -> list[Tensor]:
+    return [layer.weight - move.weight for layer, move in zip(p.layers, p.moves, strict=True)]
+
+
+_ARGUMENTS: dict[str, Callable[[MeasuredModel], Any]] = {
+    "weights": lambda p: [_copy(layer.weight) for layer in p.layers],
+    "biases": lambda p: [None if a.bias is None else _copy(a.bias) for a in p.layers],
+    "initial_weights": _initial_weights,
+    "spectral_norms": lambda p: torch.tensor(p.spectral).to(p.w),
+    "margins": lambda p: torch.tensor(p.margins).to(p.w),
+    "model": lambda p: p.logits,
+    "x": lambda p: p.data()[0],
+    "y": lambda p: p.data()[1],
+}
+
+
+def own_measure(source: Own) -> tuple[str, Measure]:
+    """The name and the measure of a function, or of `file.py:function`."""
+    function, name = load_function(source) if isinstance(source, str) else (source, None)
+    name = name or getattr(function, "__name__", "")
+    if not callable(function) or not name.isidentifier():
+        raise InputError(
+            f"An extra measure is a function with a name, or file.py:function, not {source!r}."
+        )
+    wanted = [
+        check_choice(f"argument of the measure {name}:", key, _ARGUMENTS)
+        for key, parameter in inspect.signature(function).parameters.items()
+        if key in _ARGUMENTS or parameter.default is parameter.empty
+    ]
+
+    def compute(p: MeasuredModel) -> float:
+        arguments = {key: _ARGUMENTS[key](p) for key in wanted}
+        with blame(f"The measure {name} failed"), seeded(p.options.seed, p.w.device):
+            with torch.enable_grad():
+                value = function(**arguments)
+            if value is not None:
+                return float(value.detach() if isinstance(value, Tensor) else value)
+        raise UndefinedError("its function returned None")
+
+    return name, Measure((inspect.getdoc(function) or "your own").splitlines()[0], compute)
+
+
+def load_function(source: str) -> tuple[Any, str]:
+    """The function that `file.py:function` names, and its name. The file is run."""
+    file, _, name = source.rpartition(":")
+    if not file.endswith(".py"):
+        raise InputError(f"Name your function as file.py:function, not {source!r}.")
+    with blame(f"Cannot run {file}"):
+        names = runpy.run_path(str(existing(file)))
+    functions = [key for key, value in names.items() if callable(value)]
+    return names[check_choice(f"function in {file}:", name, functions)], name
+
+
+def measures(
+    model: Any,
+    train: Any,
+    *,
+    init: Any = None,
+    only: str | Sequence[str] | None = None,
+    extra: Own | Sequence[Own] = (),
+    radius: float = FlatnessSettings.radius,
+    examples: int = FlatnessSettings.examples,
+    draws: int = FlatnessSettings.draws,
+    arch: str | None = None,
+    features: str | None = None,
+    no_bias: bool = False,
+    trust: bool = False,
+    input_shape: str | Sequence[int] | None = None,
+    label: str | None = None,
+    classes: str | Sequence[Any] | None = None,
+    threshold: float | None = None,
+    layout: str | None = None,
+    encoding: str | None = None,
+    scale: float | None = None,
+    mean: str | float | Sequence[float] | None = None,
+    std: str | float | Sequence[float] | None = None,
+    seed: int = 0,
+    device: str | torch.device = "cpu",
+) -> Measures:
+    """Compute a network's complexity measures. They compare networks, and none is a bound.
+
+    The arguments not listed here describe the model and the data as they do for `analyze`.
+
+    Args:
+        model: An `nn.Module`, a scikit-learn classifier or a path. It is never changed. A module
+            with no Lipschitz bound gets every measure that needs only its weights or outputs.
+        train: The data that the model was trained on.
+        init: The model as training found it, for the measures of distance.
+        only: The built-in measures to compute, if not all.
+        extra: Measures of your own: functions, or `file.py:function`. Each is given what its
+            arguments name, out of `weights`, `biases`, `initial_weights`, `spectral_norms`,
+            `margins`, `model`, `x` and `y`, and returns a number.
+        radius: The Euclidean distance from the parameters within which `sharpness` searches.
+        examples: The most training examples on which flatness and sharpness are measured.
+        draws: Draws of noise for each level that the flatness searches try.
+        seed: Seeds the choice of those examples, the noise, and torch inside `extra`.
+
+    Raises:
+        InputError: The model, the data or an argument is at fault.
+    """
+    options = FlatnessSettings(radius=radius, examples=examples, draws=draws, seed=seed)
+    chosen = choose(only, extra)
+    if train is None:
+        raise InputError(f"Measures need the model's training data: give {argument('train')}.")
+    with seeded(seed), torch.inference_mode(False):
+        subject = open_subject(
+            model,
+            train,
+            init=init,
+            options=ModelOptions(
+                arch=arch,
+                features=features,
+                no_bias=no_bias,
+                trust=trust,
+                input_shape=input_shape,
+                classes=classes,
+                threshold=threshold,
+                preprocessing=Preprocessing.parse(scale, mean, std),
+            ),
+            label=label,
+            layout=layout,
+            encoding=encoding,
+            device=device,
+        )
+        if not is_measurable(subject):
+            raise InputError(
+                f"Measures need the layers of {subject.predictor.name}: {subject.obstacle}. Any "
+                "torch module will do."
+            )
+        return measure(subject, chosen, options, twins=only is not None)
+
+
+def choose(only: str | Sequence[str] | None, extra: Own | Sequence[Own]) -> dict[str, Measure]:
+    """The built-in measures asked for, then the user's own."""
+    names = MEASURES if only is None else only.split(",") if isinstance(only, str) else only
+    checked = [check_choice("measure", str(name).strip(), MEASURES) for name in names]
+    chosen = {name: MEASURES[name] for name in checked}
+    for source in [extra] if isinstance(extra, str) or not isinstance(extra, Sequence) else extra:
+        name, own = own_measure(source)
+        if name in MEASURES or name in chosen:
+            raise InputError(f"There is already a measure named {name!r}. Rename your function.")
+        chosen[name] = own
+    return chosen
+
+
+def is_measurable(subject: Subject) -> bool:
+    """Whether the model's layers can be had, from a graph or from a module."""
+    model = subject.predictor.model
+    return subject.network is not None or (isinstance(model, TorchModule) and not model.batch)
+
+
+def measure(
+    subject: Subject,
+    chosen: Mapping[str, Measure],
+    options: FlatnessSettings,
+    *,
+    twins: bool = True,
+) -> Measures:
+    """The measures of a model and data that are already read.
+
+    Without `twins`, those of reshaped kernels are left out where there is no convolution.
+    """
+    assert subject.train is not None and subject.trained_on is not None
+    values: dict[str, float | None] = {}
+    reasons = {}
+    with _probing(subject, options) as probe:
+        if not twins and not any(isinstance(layer, Conv) for layer in probe.layers):
+            chosen = {name: measure for name, measure in chosen.items() if name not in RESHAPED}
+        for name in track(chosen, "Measuring", len(chosen)):
+            try:
+                values[name] = _value(chosen[name], probe)
+            except (UndefinedError, NotApplicable) as error:
+                values[name], reasons[name] = None, printable(str(error))
+    warnings = (*subject.warnings, *near_chance(subject.trained_on))
+    return Measures(
+        genbound_version=__version__,
+        model=printable(subject.predictor.name),
+        label=subject.train.label and printable(subject.train.label),
+        seed=options.seed,
+        train=Counts(subject.train.n, int(subject.trained_on.errors.sum())),
+        measures=values,
+        formulas={name: printable(chosen[name].formula) for name in chosen},
+        not_applicable=reasons,
+        warnings=tuple(Note(note.code, printable(note.message)) for note in warnings),
+    )
+
+
+@contextmanager
+def _probing(subject: Subject, options: FlatnessSettings) -> Iterator[MeasuredModel]:
+    if subject.network is not None:
+        yield GraphProbe(subject, options)
+        return
+    model = subject.predictor.model
+    with model.running():
+        try:
+            yield ModuleProbe(subject, options)
+        finally:  # Pruning keeps the weights of the last call, which may have been noisy ones.
+            model.call(subject.predictor.first_feed.example())
+
+
+def _value(measure: Measure, probe: MeasuredModel) -> float:
+    with np.errstate(all="ignore"):
+        value = float(measure.compute(probe))
+    if not math.isfinite(value):
+        raise UndefinedError(f"it comes to {value}, as when a norm is zero or overflows")
+    return value

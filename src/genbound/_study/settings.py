@@ -1,0 +1,256 @@
+"""A study file: what it may hold, and the names and seeds that follow from it."""
+
+import hashlib
+import json
+import os
+import re
+import tomllib
+import typing
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
+
+from genbound._base.errors import InputError, blame, check_choice
+from genbound._base.files import existing, file_sha256
+from genbound._models.torch.backbones import HUB, is_backbone
+from genbound._models.torch.zoo import MOST_LAYERS, MOST_WIDTH
+from genbound._study.quantities import MOST_DRAWS, MOST_EXAMPLES, FlatnessSettings
+from genbound._train.recipe import TrainingRecipe
+
+MOST_BYTES = 2**20
+_NESTING = "A study nests no deeper than a list under a key of a [section]."
+# The parser needs memory quadratic in the length of a dotted key.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
+_USUAL_NAMES = {
+    "architecture": "arch",
+    "learning_rate": "lr",
+    "model": "arch",
+    "n": "samples",
+    "noise": "label_noise",
+    "sample_size": "samples",
+    "train_size": "samples",
+}
+
+
+class FileSection(BaseModel):
+    """A table of the file. Its keys may differ in letter case, spaces and hyphens."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        tidy: dict[str, Any] = {}
+        for spelt, value in table.items():
+            key = re.sub(r"[\s_-]+", "_", spelt.strip().casefold())
+            if key not in cls.model_fields and _USUAL_NAMES.get(key) in cls.model_fields:
+                raise InputError(f"Unknown key {spelt!r}. Did you mean {_USUAL_NAMES[key]!r}?")
+            check_choice("key", key, cls.model_fields)
+            if key in tidy:
+                raise InputError(f"{key!r} is given twice. Keep one.")
+            takes_list = typing.get_origin(cls.model_fields[key].annotation) is list
+            tidy[key] = [value] if takes_list and not isinstance(value, list) else value
+        return tidy
+
+
+S = TypeVar("S", bound=FileSection)
+
+
+def read_sections(path: Path, layout: type[S]) -> S:
+    """Parse a TOML file, and check it against `layout`. All faults are told at once."""
+    with blame(f"Cannot read {path}"), path.open("rb") as stream:
+        content = stream.read(MOST_BYTES + 1)
+    if len(content) > MOST_BYTES:
+        raise InputError(f"{path} is larger than 1 MiB, the limit for a study file.")
+    with blame(f"{path} is not UTF-8 text; save it as that"):
+        text = content.decode("utf-8-sig")
+    try:
+        if _LONG_KEY.search(text):
+            raise RecursionError
+        return layout.model_validate(tomllib.loads(text))
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. {_NESTING}") from None
+    except ValidationError as error:
+        faults = dict.fromkeys(_fault(fault) for fault in error.errors()[:10])
+        raise InputError("\n".join(f"{path}: {fault}" for fault in faults)) from None
+    except ValueError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, single ones around "
+            "backslashes; numbers have decimal points; spaces are plain ones, and a key that holds "
+            "one needs quotes."
+        ) from None
+
+
+def _fault(error: Any) -> str:
+    section, key, *_ = [*(part for part in error["loc"] if isinstance(part, str)), "", ""]
+    place = f"[{section}] {key}".strip()
+    if error["type"] == "value_error":
+        cause = error["ctx"]["error"]
+        return f"in {place}: {cause}" if section else str(cause)
+    if error["type"] == "missing":
+        return f"{place} is missing."
+    if error["type"] == "too_short":
+        return f"{place} is an empty list. Give it a value, or leave it out."
+    if error["type"] == "model_type":
+        return f"{section} must be a section, headed [{section}]."
+    value = error["input"]
+    if isinstance(value, list | dict):
+        return f"{place} cannot hold a {'list' if isinstance(value, list) else 'table'} there."
+    wanted = error["msg"].removeprefix("Input should be ").replace("a valid integer", "whole")
+    wanted = wanted.replace("a valid boolean", "true or false").replace("valid ", "")
+    return f"{place} must be {wanted}, not {value!r:.80}.{_nearest(error)}"
+
+
+def _nearest(error: Any) -> str:
+    value, limits = error["input"], error.get("ctx", {})
+    if error["type"] in ("greater_than_equal", "less_than_equal"):
+        return f" The nearest valid value is {next(iter(limits.values())):.15g}."
+    if error["type"] == "int_type" and isinstance(value, float) and abs(value) < 1e15:
+        return f" Did you mean {round(value)}?"
+    if isinstance(value, str) and re.fullmatch(r"[\d.eE+-]+|true|false", value.lower()):
+        return f" Did you mean {value.lower()}, without quotes?"
+    return ""
+
+
+RECIPE_KEYS = {
+    key: kind for key, kind in typing.get_type_hints(TrainingRecipe).items() if key != "device"
+}
+
+
+class Data(FileSection):
+    """[data]: the keys are the flags of `analyze`, and are checked where those are."""
+
+    train: str
+    test: str
+    label: str | None = None
+    classes: Any = None
+    layout: str | None = None
+    encoding: str | None = None
+    scale: Any = None
+    mean: Any = None
+    std: Any = None
+
+
+def _axis(kind: Any, default: object = None, **limits: Any) -> Any:
+    return list[Annotated[kind, Field(**limits)]], Field(default=[default], min_length=1)
+
+
+_CHOICES = ("optimizer", "schedule", "regularize", "penalty", "bound")
+_ANY_CASE = AfterValidator(lambda choice: choice.strip().casefold())
+_AXES: dict[str, Any] = {
+    "arch": _axis(str, TrainingRecipe.arch),
+    "width": _axis(int, ge=1, le=MOST_WIDTH),
+    "depth": _axis(int, ge=1, le=MOST_LAYERS),
+    "samples": _axis(int, ge=2),
+    "label_noise": _axis(float, 0.0, ge=0, le=1),
+    **{
+        key: _axis(
+            Annotated[kind, _ANY_CASE] if key in _CHOICES else kind, getattr(TrainingRecipe, key)
+        )
+        for key, kind in RECIPE_KEYS.items()
+        if key not in ("arch", "seed")
+    },
+    "weight_decay": _axis(float),  # Left out, it is the usual one for each optimiser.
+    "stop_loss": _axis(float, gt=0),
+    "seed": _axis(int, ge=0, le=2**63 - 1),
+}
+Grid = create_model("Grid", __base__=FileSection, **_AXES)
+"""[grid]: a list of values for each setting, among them every setting of `TrainingRecipe`."""
+
+
+class Checkpoints(FileSection):
+    """[checkpoints]: trained models that stand in for a grid."""
+
+    folder: str
+    init: str | None = None
+    arch: str | None = None
+    features: str | None = None
+    no_bias: bool = False
+
+
+class MeasuresSection(FileSection):
+    """[measures]: the flags of `measures`, the user's theorems, and whether to divide by n."""
+
+    only: list[str] = []
+    extra: list[str] = []
+    theorems: list[str] = []
+    radius: float = Field(default=FlatnessSettings.radius, gt=0)
+    examples: int = Field(default=FlatnessSettings.examples, ge=1, le=MOST_EXAMPLES)
+    draws: int = Field(default=FlatnessSettings.draws, ge=1, le=MOST_DRAWS)
+    over_n: bool = False
+
+
+class StudyFile(FileSection):
+    """The whole file."""
+
+    data: Data
+    grid: list[Grid] = []  # type: ignore[valid-type]
+    checkpoints: Checkpoints | None = None
+    measures: MeasuresSection = MeasuresSection()
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.grid) == bool(self.checkpoints):
+            raise InputError("A study has either a [grid] to train or [checkpoints] to read.")
+        return self
+
+    def in_any_grid(self, key: str) -> list[Any]:
+        """The values that the grids give one setting."""
+        return [value for grid in self.grid for value in getattr(grid, key)]
+
+
+def locate(folder: Path, name: str) -> Path:
+    """A path that a study file in `folder` names. It may hold `~` and `$VARIABLE`."""
+    expanded = os.path.expandvars(name.strip())
+    if expanded.startswith("$"):
+        raise InputError(f"The path {name} begins with an environment variable that is not set.")
+    return (folder / os.path.expanduser(expanded)).absolute()  # noqa: PTH111 - never raises
+
+
+def locate_backbone(folder: Path, features: str | None) -> str | None:
+    """The backbone that `features` names in a study file in `folder`, if it names one."""
+    if features is None or features.startswith(HUB):
+        return features
+    return str(locate(folder, features)) if is_backbone(features, folder) else None
+
+
+def digest(*parts: object) -> str:
+    """SHA-256 of plain data."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def run_id(*parts: object) -> str:
+    """A run's name. The letter keeps spreadsheets from reading it as a number."""
+    return "r" + digest(*parts)[:16]
+
+
+def derive_seed(*parts: object) -> int:
+    """A 32-bit seed."""
+    return int(digest(*parts)[:8], 16)
+
+
+class Code(NamedTuple):
+    """An ARCH or a `file.py:function`, as a worker can find it, and what it stands for."""
+
+    located: str
+    content: str
+
+
+def find_code(folder: Path, name: str) -> Code:
+    """Resolve `file.py:function` against the study's folder. Any other name stands for itself."""
+    file, _, function = name.rpartition(":")
+    if not file.endswith(".py"):
+        return Code(name, name)
+    path = locate(folder, file)
+    return Code(f"{path}:{function}", f"{file_sha256(existing(path))}:{function}")

@@ -1,0 +1,1 @@
+"""The training loop, and regularisers that fit any loop."""

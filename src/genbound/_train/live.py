@@ -1,0 +1,271 @@
+"""A model's layers while it trains, with running estimates of their operator norms.
+
+Power iteration approaches a norm from below, so these estimates never feed a bound.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import parametrize
+
+from genbound._base.errors import InputError, argument
+from genbound._models.kinds.module import unwrap
+from genbound._network.affine import Affine, Dense, Diagonal, Embedding
+from genbound._network.census import NO_LAYERS, Census, not_training, take_census
+from genbound._network.layers import reference_layers
+from genbound._network.network import Network, no_rule
+from genbound._network.ops import NoRuleError, Shape
+from genbound._network.readers.torch_reader import trace
+from genbound.theory._profile import Graph
+
+_FIRST_PASSES = 40
+_STIR = 1e-3
+
+
+def shapes_of(layer: Affine) -> tuple[Shape, Shape]:
+    """What must stay the same for an iteration to go on."""
+    return layer.weight.shape, layer.input_shape
+
+
+class PowerIteration:
+    """Follows the operator norm of one layer as its weight changes."""
+
+    def __init__(self, layer: Affine, generator: torch.Generator) -> None:
+        shape = layer.input_shape[-1:] if isinstance(layer, Dense) else (1, *layer.input_shape)
+        self._noise = self._right = _unit(torch.randn(shape, generator=generator))
+        self._left: Tensor | None = None
+        self._started = False
+        self.shapes = shapes_of(layer)
+
+    def __call__(self, layer: Affine, passes: int) -> Tensor:
+        """An estimate that gradients flow through. A pass applies W or its transpose once."""
+        if isinstance(layer, Diagonal):
+            return layer.weight.abs().max()
+        device = layer.weight.device
+        self._noise, self._right = self._noise.to(device), self._right.to(device)
+        passes, self._started = passes if self._started else _FIRST_PASSES, True
+        if isinstance(layer, Dense):
+            norms = [self._dense_pass(layer.weight) for _ in range(passes)]
+        else:
+            norms = [self._there_and_back(layer) for _ in range(0, passes, 2)]
+        return norms[-1]
+
+    def _dense_pass(self, weight: Tensor) -> Tensor:
+        """Reading a large matrix is most of a penalty's cost, so a call may read it only once."""
+        left = self._left
+        image = weight @ self._right if left is None else left.to(weight.device) @ weight
+        norm: Tensor = torch.linalg.vector_norm(image)
+        direction = (image.detach() / norm.detach()).nan_to_num_(0, 0, 0)
+        if left is None:
+            self._left = direction
+        else:
+            self._left, self._right = None, self._stirred(direction)
+        return norm
+
+    def _there_and_back(self, layer: Affine) -> Tensor:
+        with torch.enable_grad():
+            probe = self._right.detach().requires_grad_()
+            image = replace(layer, weight=layer.weight.detach()).linear(probe)
+            turned = torch.autograd.grad(image, probe, image)[0]
+        self._right = self._stirred(_unit(turned).nan_to_num_(0, 0, 0))
+        norm: Tensor = torch.linalg.vector_norm(layer.linear(self._right))
+        return norm
+
+    def _stirred(self, direction: Tensor) -> Tensor:
+        """Keep every direction alive.
+
+        Otherwise the vector dies on a zero weight, or settles in one group of a grouped
+        convolution and never sees another overtake it.
+        """
+        return _unit(direction.add(self._noise, alpha=_STIR))
+
+
+def _unit(vector: Tensor) -> Tensor:
+    unit: Tensor = vector / torch.linalg.vector_norm(vector)
+    return unit
+
+
+Batch = Tensor | Sequence[Tensor] | Mapping[str, Any]
+
+
+class LayerReader:
+    """Made once, it gives the layers with the model's present weights, in float32."""
+
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        """`example` is the shape of one example, or a batch as `take_census` takes it."""
+        self.census: Census | None = None
+        self._model, self._obstacle = model, "it was given a batch, not the shape of one input"
+        self._build: Callable[..., Network] | None = None
+        self._kept: Network | None = None
+        self._names, self._tensors = _parameters(model)
+        self._parametrized = any(map(parametrize.is_parametrized, model.modules()))
+        if isinstance(example, Sequence) and all(isinstance(size, Integral) for size in example):
+            example = tuple(map(int, example))
+            try:
+                with not_training(model):
+                    self._build = trace(model, example)
+                self.network()
+                return
+            except NoRuleError as error:
+                self._build, self._obstacle = None, str(error)
+        self.census = take_census(model, example)
+        if not self.census.sites:
+            raise InputError(NO_LAYERS)
+        if tables := [(x.name, "embedding") for x in self.census.sites if x.form is Embedding]:
+            self._obstacle = str(no_rule(tables))  # The trace only saw that floats are no tokens.
+
+    def refresh(self) -> bool:
+        """Take note of parameters that were moved or replaced. Says if the reading still holds."""
+        names, tensors = _parameters(self._model)
+        if tensors != self._tensors:
+            self._kept, self._tensors = None, tensors
+        return names == self._names
+
+    def network(self) -> Network:
+        """The graph. Without one, `InputError` names the operation in the way."""
+        if self._build is None:
+            raise InputError(
+                f"This needs a Lipschitz bound, and the model has none: {self._obstacle}. "
+                "SpectralProjection and the penalty 'sum' work without one."
+            )
+        if self._kept is not None:
+            return self._kept
+        network = self._build(torch.float32)
+        # Where nothing was folded, the layers hold the parameters themselves and stay up to date.
+        tensors = [t for layer in network.layers for t in (layer.weight, layer.bias)]
+        if all(t is None or isinstance(t, nn.Parameter) for t in tensors):
+            self._kept = network
+        return network
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The graph as the theorems see it."""
+        return self.network().graph()
+
+    def layers(self) -> Sequence[Affine]:
+        """The layers, with or without a graph."""
+        if self.census is None:
+            return self.network().layers
+        # In training mode, reading a weight under `spectral_norm` would update its buffers.
+        with not_training(self._model) if self._parametrized else nullcontext():
+            return self.census.layers(self._model, torch.float32)
+
+
+def _parameters(model: nn.Module) -> tuple[list[object], list[object]]:
+    """The parameters' names and shapes, and which tensors they are."""
+    named = list(model.named_parameters())
+    return [(name, x.shape) for name, x in named], [(id(x), x.dtype, x.device) for _, x in named]
+
+
+_TINY = 1e-20
+
+
+class LiveNetwork:
+    """Gives a model's present layers in float32, as `operator_norms` lists them.
+
+    Gradients flow from them to the model's parameters. The model is read anew in a copy, and when
+    its parameters change their names or shapes, as in pruning. Nothing here feeds a bound: power
+    iteration approaches a norm from below.
+    """
+
+    def __init__(self, model: nn.Module, input_shape: Any, init: nn.Module | None = None) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"Training needs an nn.Module, not a {type(model).__name__}.")
+        self.model, self._example = unwrap(model), input_shape
+        self._reading: LayerReader | None = None
+        self._powers: list[PowerIteration] = []
+        self._references: Sequence[Affine | None] | None = None
+        with self.full_precision():
+            if self.reading().census is None and init is not None:
+                self._references = _references(self.network(), init)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reading": None}
+
+    @contextmanager
+    def full_precision(self) -> Iterator[None]:
+        """Leave autocast, and inference mode too, so that the vectors kept can be used again."""
+        device = next(self.model.parameters(), torch.zeros(())).device
+        wanted = torch.is_grad_enabled()
+        with (
+            torch.autocast(device.type, enabled=False),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(wanted),
+        ):
+            yield
+
+    def reading(self) -> LayerReader:
+        """How the model's layers are found."""
+        if self._reading is None or not self._reading.refresh():
+            self._reading = LayerReader(self.model, self._example)
+        return self._reading
+
+    @property
+    def graph(self) -> Graph:
+        """The model's graph. Without one, `InputError` names the operation in the way."""
+        return self.reading().graph
+
+    def network(self) -> Network:
+        """The model as it now is. Without a graph, `InputError` names the operation in the way."""
+        return self.reading().network()
+
+    def batch_norm_after(self, layer: Affine) -> nn.Module | None:
+        """The BatchNorm that was folded into this dense layer or convolution from behind."""
+        if len(layer.parameters) < 2 or layer.unfolded is None:
+            return None
+        owner = dict(self.model.named_modules()).get(layer.parameters[-1].rpartition(".")[0])
+        return owner if isinstance(owner, _BatchNorm) else None
+
+    def layers(self, network: Network | None = None) -> list[Affine]:
+        """The layers, with no gradient to shrink a filter that BatchNorm will scale back."""
+        layers = list(self.reading().layers() if network is None else network.layers)
+        for i, layer in enumerate(layers):
+            norm = self.batch_norm_after(layer) if torch.is_grad_enabled() else None
+            if norm is not None and norm.training and layer.unfolded is not None:
+                raw = layer.unfolded.weight
+                size = torch.linalg.vector_norm(raw, dim=tuple(range(1, raw.ndim)), keepdim=True)
+                size = size.clamp_min(1e-12)
+                layers[i] = replace(layer, weight=layer.weight * (size.detach() / size))
+        return layers
+
+    def moves(self, layers: Sequence[Affine]) -> list[Affine]:
+        """Each layer less its reference."""
+        references = self._references or [None] * len(layers)
+        if len(references) != len(layers) or any(
+            reference and reference.weight.shape != layer.weight.shape
+            for layer, reference in zip(layers, references, strict=True)
+        ):
+            raise InputError(f"The model's layers no longer have the shapes of {argument('init')}.")
+        return [
+            layer.minus(reference and reference.to(layer.weight.device, None))
+            for layer, reference in zip(layers, references, strict=True)
+        ]
+
+    def norm_estimates(self, layers: Sequence[Affine], passes: int) -> Tensor:
+        """Each layer's operator norm, after `passes` more passes of power iteration."""
+        if [power.shapes for power in self._powers] != [shapes_of(layer) for layer in layers]:
+            generator = torch.Generator().manual_seed(0)
+            self._powers = [PowerIteration(layer, generator) for layer in layers]
+        return torch.stack([self._powers[i](layer, passes) for i, layer in enumerate(layers)])
+
+
+def logs(values: Tensor | Sequence[Tensor]) -> Tensor:
+    """Logarithms of norms, finite with finite gradients even at zero."""
+    stacked = values if isinstance(values, Tensor) else torch.stack(list(values))
+    return stacked.clamp_min(_TINY).log()
+
+
+def _references(network: Network, init: nn.Module) -> Sequence[Affine | None]:
+    try:
+        with torch.no_grad(), not_training(init):
+            start = trace(init, network.input_shape)(torch.float32)
+    except NoRuleError as error:
+        raise InputError(f"Cannot read the layers of {argument('init')}: {error}.") from error
+    return [layer and layer.detached() for layer in reference_layers(network, start)]

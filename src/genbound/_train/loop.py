@@ -1,0 +1,317 @@
+"""The one training loop, which `train`, `certify` and studies all run, and its augmentation."""
+
+import hashlib
+import io
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from genbound._base.errors import (
+    InputError,
+    argument,
+    blame,
+    check_choice,
+    check_count,
+    check_positive,
+)
+from genbound._base.files import PathLike, write_file
+from genbound._base.progress import track
+from genbound._models.torch.devices import open_device, seeded
+from genbound._models.torch.zoo import LOGIT_SCALE, LONGEST_SIDE
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+OPTIMIZERS = ("adam", "adamw", "sgd")
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "one-cycle": lambda done: min(0.04 + 4.8 * done, (1 - done) / 0.8),
+}
+
+
+class DivergedError(InputError):
+    """The loss or a weight stopped being finite."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How to optimise. `momentum` is SGD's.
+
+    `weight_decay` is decoupled under both `adam` and `adamw`, which differ only in `usual_decay`.
+    """
+
+    epochs: int = 10
+    batch_size: int = 128
+    optimizer: str = "adam"
+    lr: float = 1e-3
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    schedule: str = "cosine"
+    seed: int = 0
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        check_choice("schedule", self.schedule, SCHEDULES)
+        check_count("epochs", self.epochs, 0, 10**9)
+        check_count("batch_size", self.batch_size, 1, 10**12)
+        check_count("seed", self.seed, 0, 2**64 - 1)
+        check_positive("lr", self.lr)
+        check_positive("weight_decay", self.weight_decay, or_zero=True)
+        if not 0 <= self.momentum < 1:
+            raise InputError(f"momentum must be at least 0 and below 1, not {self.momentum!r}.")
+        open_device(self.device)
+
+
+def usual_decay(optimizer: str) -> float:
+    """The weight decay where the user gives none: PyTorch's default for this optimiser."""
+    return 0.01 if optimizer == "adamw" else 0.0
+
+
+def fit(
+    module: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    settings: Settings,
+    *,
+    loss: Loss | None = None,
+    groups: Iterable[dict[str, Any]] | None = None,
+    augment: Callable[[Tensor], Tensor] | None = None,
+    after_step: Callable[[], object] | None = None,
+    after_epoch: Callable[[int, float], object] | None = None,
+    checkpoint: PathLike | None = None,
+    description: str = "Training",
+    progress: bool = True,
+) -> list[float]:
+    """Train `module` in place, leave it in eval mode on the device, and return each epoch's loss.
+
+    Args:
+        module: Holds all that is learned.
+        loss: `loss(x, y)` runs the module on a batch and gives a scalar. Cross-entropy if left out.
+        groups: The optimiser's parameter groups, each with its own `lr` or `weight_decay` if
+            wanted. All trainable parameters if left out.
+        augment: Applied to each batch of `x`. It, the loss and the hooks may draw from torch's
+            global generators, which are seeded here and put back afterwards.
+        after_step: Returns `True` to stop.
+        after_epoch: Takes the epochs done and the last one's mean loss. Returns `True` to stop.
+        checkpoint: Written after each epoch, and left for the caller to remove. It is resumed only
+            by a call with the same starting weights, data, settings and `description`, so name
+            there whatever else sets the loss.
+        progress: Whether to show a bar, labelled `description`.
+    """
+    device = torch.device(settings.device)
+    identity = "" if checkpoint is None else _identity(module, x, y, settings, description)
+    module.to(device)
+    x, y = x.to(device), y.to(device)
+    optimizer = _optimizer(module, groups, settings)
+    rates = [group["lr"] for group in optimizer.param_groups]
+    history, stop = _resume(checkpoint, identity, module, optimizer)
+    # Batches of near-equal size: a last batch of one row would break BatchNorm.
+    batches = math.ceil(len(x) / settings.batch_size)
+    steps = settings.epochs * batches
+    left = range(len(history) * batches, steps)
+    counter = track(left, description) if progress else iter(left)
+
+    while len(history) < settings.epochs and not stop:
+        # A stream for each epoch makes a resumed run equal an unbroken one.
+        stream = np.random.SeedSequence([settings.seed, len(history)]).generate_state(1)[0]
+        with seeded(int(stream), device), torch.enable_grad():
+            module.train()
+            order = torch.randperm(len(x)).to(device)
+            total, seen = torch.zeros((), device=device), 0
+            for rows, step in zip(order.tensor_split(batches), counter, strict=False):
+                for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                    group["lr"] = rate * SCHEDULES[settings.schedule](step / steps)
+                inputs = x[rows] if augment is None else augment(x[rows])
+                value = loss(inputs, y[rows]) if loss else cross_entropy(module(inputs), y[rows])
+                optimizer.zero_grad()
+                value.backward()
+                optimizer.step()
+                total += value.detach() * len(rows)
+                seen += len(rows)
+                if stop := after_step is not None and after_step() is True:
+                    break
+            history.append(total.item() / seen)
+            _check_finite(module, history)
+            if after_epoch is not None and after_epoch(len(history), history[-1]) is True:
+                stop = True
+        if checkpoint is not None:
+            state = {"module": module.state_dict(), "optimizer": optimizer.state_dict()}
+            saved = io.BytesIO()
+            torch.save({"identity": identity, "history": history, "stop": stop, **state}, saved)
+            write_file(checkpoint, saved.getvalue())
+    optimizer.zero_grad()
+    module.eval()
+    return history
+
+
+def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
+    """The mean cross-entropy. One output f stands for the logits (0, f)."""
+    return nn.functional.cross_entropy(class_logits(logits), y)
+
+
+def class_logits(logits: Tensor) -> Tensor:
+    """One column for each class: a single output f becomes (0, f)."""
+    logits = logits.reshape(len(logits), -1)
+    return nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
+def _optimizer(
+    module: nn.Module, groups: Iterable[dict[str, Any]] | None, settings: Settings
+) -> torch.optim.Optimizer:
+    if groups is None:
+        trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        if not trainable:
+            raise InputError("The model has no parameters to train.")
+        groups = [{"params": trainable}]
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(
+            groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay
+        )
+    return torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
+
+
+def _check_finite(module: nn.Module, history: list[float]) -> None:
+    if math.isfinite(history[-1]) and all(p.isfinite().all() for p in module.parameters()):
+        return
+    raise DivergedError(
+        f"Training diverged in epoch {len(history)}: the loss or a weight is no longer finite. "
+        f"Lower the learning rate, or scale the inputs to about 1 with {argument('scale')}."
+    )
+
+
+def _identity(module: nn.Module, x: Tensor, y: Tensor, settings: Settings, name: str) -> str:
+    digest = hashlib.sha256(f"{name} {settings}".encode())
+    for tensor in (x, y, *module.state_dict().values()):
+        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def _resume(
+    checkpoint: PathLike | None, identity: str, module: nn.Module, optimizer: torch.optim.Optimizer
+) -> tuple[list[float], bool]:
+    """Load this run's checkpoint if there is one. Returns the losses so far, and whether done."""
+    if checkpoint is None or not (path := Path(checkpoint).expanduser()).is_file():
+        return [], False
+    with blame(f"Cannot resume from {checkpoint}; remove it to start afresh"):
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        if state["identity"] != identity:
+            return [], False
+        module.load_state_dict(state["module"])
+        optimizer.load_state_dict(state["optimizer"])
+        return state["history"], state["stop"]
+
+
+_LOOKED_AT = 8000
+_FLAT_SHARE = 0.25
+_LOPSIDED_SHARE = 0.03
+
+_BATCH = 128
+_MOST_EPOCHS = 30
+_PIXELS_SEEN = 16 * 40_000 * 32 * 32
+"""Sixteen passes over CIFAR-10's learning rows, which two cores do in under half an hour."""
+_RATE = 0.3
+_DECAY = 8e-4
+_BIAS_BOOST = 64
+
+
+def are_photographs(x: Tensor) -> bool:
+    """Whether these images lack the blank background of digits, glyphs and cut-outs."""
+    flat = (x[..., 1:] == x[..., :-1]).all(1)
+    return float(flat.float().mean()) < _FLAT_SHARE
+
+
+def mirror_keeps_class(x: Tensor, y: Tensor) -> bool:
+    """Whether each class looks on average like its mirror image, as cats do and digits do not.
+
+    Edge maps are split into a part that a mirror keeps and a part that it negates. The second must
+    tell the classes apart far less than the first does.
+    """
+    grey = functional.adaptive_avg_pool2d(x[:_LOOKED_AT].mean(1, keepdim=True), 32)
+    y = y[:_LOOKED_AT]
+    own, mirrored = _edge_map(grey), _edge_map(grey.flip(-1))
+    return _class_spread(own - mirrored, y) <= _LOPSIDED_SHARE * _class_spread(own + mirrored, y)
+
+
+def _edge_map(grey: Tensor) -> Tensor:
+    """How strong the edges of each diagonal direction are, on a coarse grid."""
+    falling = grey[..., 1:, 1:] - grey[..., :-1, :-1]
+    rising = grey[..., 1:, :-1] - grey[..., :-1, 1:]
+    edges = functional.adaptive_avg_pool2d(torch.cat([falling, rising], 1).abs(), 6)
+    return functional.normalize(edges.flatten(1), dim=1)
+
+
+def _class_spread(rows: Tensor, y: Tensor) -> float:
+    """The sum of squares between the classes' means, less a generous share for chance."""
+    rows, counts = rows - rows.mean(0), y.bincount()
+    sums = rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, y, rows)
+    between = (sums.square().sum(1) / counts.clamp_min(1)).sum()
+    return float(between - 1.5 * (counts.count_nonzero() - 1) * rows.square().sum(1).mean())
+
+
+def augment(x: Tensor, mirror: bool) -> Tensor:
+    """Shift each image by up to a sixteenth of its size and, if asked, mirror half of them."""
+    n, _, height, width = x.shape
+    reach = max(1, min(height, width) // 16)
+    padded = functional.pad(x, (reach,) * 4, "reflect")
+    down, across = torch.randint(2 * reach + 1, (2, n), device=x.device)
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    x = windows[torch.arange(n, device=x.device), :, down, across]
+    if mirror:
+        x = torch.where(torch.rand(n, 1, 1, 1, device=x.device) < 0.5, x.flip(-1), x)
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def photonet_epochs(x: Tensor) -> int:
+    """As many passes over these images as are useful and affordable."""
+    pixels = min(x[0, 0].numel(), LONGEST_SIDE**2)
+    return min(_MOST_EPOCHS, math.ceil(_PIXELS_SEEN / (len(x) * pixels)))
+
+
+def fit_photonet(
+    network: nn.Module, x: Tensor, y: Tensor, *, epochs: int, seed: int, checkpoint: Path | None
+) -> None:
+    """Train a `photonet` in place, on the device of `x`, by one cycle of SGD with augmentation."""
+    settings = Settings(
+        epochs=epochs,
+        batch_size=_BATCH,
+        optimizer="sgd",
+        lr=_RATE,
+        momentum=0.85,
+        schedule="one-cycle",
+        seed=seed,
+        device=str(x.device),
+    )
+    fit(
+        network,
+        x,
+        y,
+        settings,
+        loss=lambda x, y: functional.cross_entropy(network(x), y, label_smoothing=0.2),
+        groups=_groups(network),
+        augment=partial(augment, mirror=mirror_keeps_class(x.cpu(), y.cpu())),
+        checkpoint=checkpoint,
+    )
+
+
+def _groups(network: nn.Module) -> list[dict[str, Any]]:
+    """BatchNorm's shifts learn faster, and the last layer as if its outputs were scaled down."""
+    boosts = {"conv": 1, "norm": _BIAS_BOOST, "fc": LOGIT_SCALE**2}
+    learned = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
+    return [
+        {
+            "params": [parameter for name, parameter in learned if name.startswith(kind)],
+            "lr": _RATE * boost,
+            "weight_decay": _DECAY / boost,
+            "nesterov": True,
+        }
+        for kind, boost in boosts.items()
+    ]

@@ -1,0 +1,185 @@
+"""Training in memory with a named regulariser: what `train` and studies share."""
+
+import copy
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from genbound._base.errors import InputError, argument, blame, check_choice, check_positive
+from genbound._models.torch import zoo
+from genbound._train.bound_loss import BOUNDS, BoundLoss
+from genbound._train.loop import Loss, Settings, class_logits, cross_entropy, fit
+from genbound._train.regularizers import PENALTIES, SpectralPenalty, SpectralProjection
+from genbound.theory._sharpness import SHARPNESS
+
+REGULARIZERS = ("none", "l1", "l2", "spectral", "projection", "bound")
+_STRENGTHS = {"l1": 1e-5, "l2": 1e-4, "spectral": 0.01, "projection": 1 / 16, "covering": 0.05}
+_OWNERS = {"penalty": "spectral", "limit": "projection", "bound": "bound"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRecipe(Settings):
+    """A model and how to train it. Making one checks every value and runs nothing.
+
+    `strength` multiplies the penalty; for `projection` it is one over the logit scale.
+    """
+
+    arch: str = "mlp"
+    features: str | None = None
+    no_bias: bool = False
+    normalize: bool = False
+    regularize: str = "none"
+    strength: float | None = None
+    penalty: str | None = None
+    limit: float | None = None
+    bound: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        zoo.parse(self.arch)
+        check_choice("regularizer", self.regularize, REGULARIZERS)
+        if self.strength is not None:
+            check_positive("strength", self.strength, or_zero=self.regularize != "projection")
+        if self.penalty is not None:
+            check_choice("penalty", self.penalty, PENALTIES)
+        if self.limit is not None:
+            check_positive("limit", self.limit)
+        if self.bound is not None:
+            check_choice("bound", self.bound, BOUNDS)
+
+    def check_used(self) -> None:
+        """Refuse a setting that this regulariser would ignore. A study's grid may hold some."""
+        for name, owner in _OWNERS.items():
+            if getattr(self, name) is not None and self.regularize != owner:
+                needed = argument("regularize", owner)
+                raise InputError(f"{argument(name)} has no effect without {needed}.")
+        if self.strength is not None and self.regularize == "none":
+            raise InputError(
+                f"{argument('strength')} has no effect without {argument('regularize')}."
+            )
+
+
+class Trained(NamedTuple):
+    """A trained model and its initialisation, both in eval mode on the CPU."""
+
+    model: nn.Module
+    init: nn.Module
+    losses: list[float]
+
+
+def train_arrays(
+    x: ArrayLike | Tensor,
+    y: ArrayLike | Tensor,
+    classes: int,
+    recipe: TrainingRecipe,
+    *,
+    model: nn.Module | None = None,
+    after_epoch: Callable[[nn.Module, int, float], object] | None = None,
+    progress: bool = True,
+) -> Trained:
+    """Build and train a model on examples `x` and output indices `y`.
+
+    `model` is the result of `build`, if the caller has it. `after_epoch(model, epochs, loss)`
+    returns `True` to stop.
+    """
+    inputs, labels = torch.as_tensor(x, dtype=torch.float32), torch.as_tensor(y, dtype=torch.int64)
+    if model is None:
+        model = build(recipe, tuple(inputs.shape[1:]), classes)
+    init = copy.deepcopy(model)
+    # What has no weights is computed once, not in every epoch.
+    front, body = _split(model.to(recipe.device), recipe)
+    if len(front):
+        with torch.no_grad():
+            inputs = torch.cat([front(rows.to(recipe.device)) for rows in inputs.split(256)])
+    loss, projection = _objective(recipe, body, _split(init, recipe)[1], inputs, classes)
+    losses = fit(
+        body,
+        inputs,
+        labels,
+        recipe,
+        loss=loss,
+        after_step=projection,
+        after_epoch=after_epoch and (lambda epochs, loss: after_epoch(model, epochs, loss)),
+        progress=progress,
+    )
+    if projection is not None and losses:
+        projection(proven=True)
+    return Trained(model.cpu().eval(), init, losses)
+
+
+def build(recipe: TrainingRecipe, shape: tuple[int, ...], classes: int) -> nn.Module:
+    """The recipe's untrained model, in eval mode, checked against the data's shape and classes."""
+    model = zoo.build(
+        recipe.arch,
+        shape,
+        classes,
+        features=recipe.features,
+        bias=not recipe.no_bias,
+        normalize=recipe.normalize,
+        seed=recipe.seed,
+    )
+    with blame(f"{recipe.arch} does not run on examples of shape {shape}"), torch.no_grad():
+        outputs = class_logits(model.float().eval()(torch.zeros(2, *shape))).shape[1]
+    if outputs != classes:
+        raise InputError(
+            f"{recipe.arch} has {outputs} classes, but the data has {classes}. List all the labels "
+            f"with {argument('classes')}, or change the model."
+        )
+    return model
+
+
+def _split(model: nn.Module, recipe: TrainingRecipe) -> tuple[nn.Sequential, nn.Module]:
+    """The fixed features and normalisation that the zoo put first, and all the rest."""
+    fixed = (recipe.features is not None) + recipe.normalize
+    if not fixed:
+        return nn.Sequential(), model
+    parts = list(model.named_children())
+    return nn.Sequential(OrderedDict(parts[:fixed])), nn.Sequential(OrderedDict(parts[fixed:]))
+
+
+def _objective(
+    recipe: TrainingRecipe, model: nn.Module, init: nn.Module, x: Tensor, classes: int
+) -> tuple[Loss, SpectralProjection | None]:
+    shape, name = tuple(x.shape[1:]), recipe.regularize
+    if name == "none":
+        return lambda x, y: cross_entropy(model(x), y), None
+    if name == "bound":
+        bound = recipe.bound or _usual_bound(recipe, classes)
+        # Measured from zero, training wears the random start away, which would act as more noise.
+        start = None if bound == SHARPNESS and not zoo.parse(recipe.arch).file else init
+        trade = _STRENGTHS.get(bound) if recipe.strength is None else recipe.strength
+        warmup = recipe.epochs * math.ceil(len(x) / recipe.batch_size) // 4
+        return BoundLoss(
+            model, shape, len(x), bound=bound, init=start, strength=trade, warmup=warmup
+        ), None
+    strength = _STRENGTHS[name] if recipe.strength is None else recipe.strength
+    if name == "projection":
+        held = SpectralProjection(model, shape, limit=recipe.limit or 1, logit_scale=1 / strength)
+        return lambda x, y: cross_entropy(held.logit_scale * model(x), y), held
+    penalty: Callable[[], Tensor]
+    if name == "spectral":
+        penalty = SpectralPenalty(model, shape, penalty=recipe.penalty or "sum", init=init)
+    else:
+        penalty = _weight_penalty(model, torch.abs if name == "l1" else torch.square)
+    return lambda x, y: cross_entropy(model(x), y) + strength * penalty(), None
+
+
+def _usual_bound(recipe: TrainingRecipe, classes: int) -> str:
+    """Sharpness where it can beat guessing on many classes: with at most one hidden layer."""
+    if classes == 2:
+        return "frobenius"
+    arch = zoo.parse(recipe.arch)
+    shallow = arch.family == "linear" or (arch.family == "mlp" and len(arch.widths or ()) == 1)
+    return SHARPNESS if shallow and recipe.strength is None else "covering"
+
+
+def _weight_penalty(model: nn.Module, size: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
+    """The usual L1 or L2 penalty: on matrices and kernels as stored, not on biases or BatchNorm."""
+    weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+    return lambda: sum((size(weight).sum() for weight in weights), torch.zeros(()))

@@ -1,0 +1,63 @@
+"""The result of `train`, and its page."""
+
+import shlex
+from dataclasses import dataclass
+from typing import ClassVar
+
+from genbound._base.notes import Note
+from genbound._results import numbers
+from genbound._results.page import Page, Section, Table
+from genbound._results.result import Counts, Result
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Training(Result):
+    """One training run. Its errors are measured, and none is a bound."""
+
+    kind: ClassVar[str] = "training"
+    format: ClassVar[int] = 1
+
+    genbound_version: str
+    model: str
+    """The path of the ONNX model, as it was given."""
+    init: str
+    """The path of its initialisation."""
+    label: str | None = None
+    """The column that was predicted, if the data is a table."""
+    settings: dict[str, bool | int | float | str | None]
+    classes: tuple[str, ...]
+    parameters: int
+    nonzero_parameters: int
+    losses: tuple[float, ...]
+    """Each epoch's mean loss, with its penalty."""
+    train: Counts
+    test: Counts | None
+    warnings: tuple[Note, ...]
+
+    def _page(self) -> Page:
+        return training_page(self)
+
+
+def training_page(record: Training) -> Page:
+    """The measured errors, the files written, and the command that gives bounds."""
+    samples = {"training": record.train, "test": record.test}
+    errors = [
+        f"{numbers.rate(counts.errors, counts.n)} of {counts.n:,} {name} examples"
+        for name, counts in samples.items()
+        if counts
+    ]
+    command = f"genbound analyze {shlex.quote(record.model)} --init {shlex.quote(record.init)}"
+    settings = [(name, str(value)) for name, value in record.settings.items() if value is not None]
+    return Page(
+        title=f"Training of {record.model}",
+        headline=f"The model errs on {' and '.join(errors)}. That is measured, not proved.",
+        tone="neutral",
+        summary=[
+            f"Wrote {record.model}, with {numbers.counted(record.parameters, 'parameter')}, and "
+            "its initialisation. Both take the data as stored.",
+            *([f"It predicts the column {record.label!r}."] if record.label else []),
+            f"For bounds: {command} --train DATA",
+        ],
+        warnings=[note.message for note in record.warnings],
+        sections=[Section(title="Settings", table=Table(("Setting", "Value"), "ll", settings))],
+    )

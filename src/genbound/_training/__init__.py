@@ -1,1 +1,0 @@
-"""The one training loop, and the penalties, projection and tracker that fit any loop."""

@@ -1,1 +1,0 @@
-"""Terminal, HTML, LaTeX and figures. They read records only."""
