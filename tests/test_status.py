@@ -71,9 +71,9 @@ def test_output_in_cp1252(monkeypatch, tmp_path):
     assert b"sqrt" in (tmp_path / "out").read_bytes()
 
 
-def test_a_flag_without_a_use_is_accepted_with_a_warning(cli):
+def test_a_flag_that_a_command_has_no_use_for_is_refused(cli):
     run = cli("vc", 3, 2, "--seed", 1)
-    assert run.status == 0 and "--seed is ignored" in run.err
+    assert run.status == 2 and "--seed" in run.err
 
 
 def test_no_output_replaces_a_file_that_was_read(cli, tmp_path, monkeypatch):

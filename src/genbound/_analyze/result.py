@@ -111,6 +111,8 @@ class Report(Result):
     assumptions: tuple[Note, ...]
     """Those that all bounds share. Each bound lists its own besides."""
     warnings: tuple[Note, ...]
+    assumed: tuple[Note, ...] = ()
+    """The refusals that the user overrode with `assume`."""
     record: Record | None = None
     """With `out`, what `verify` needs to make this report again."""
 

@@ -126,6 +126,8 @@ class Certificate(Result):
     """What `verify` recomputes."""
     assumptions: tuple[Note, ...]
     warnings: tuple[Note, ...]
+    assumed: tuple[Note, ...] = ()
+    """The refusals that the user overrode with `assume`."""
     recipe: CertificateRecipe
     data_sha256: str
     """Of the decoded values and labels, in row order."""

@@ -4,11 +4,12 @@ import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
 from genbound._base.files import check_outputs, existing
+from genbound._base.options import DataOptions, Flag
 from genbound._base.version import __version__
 from genbound._cli import (
     analyze,
@@ -36,33 +37,32 @@ app = typer.Typer(
 )
 
 
-def _with_common_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Let a script pass --delta, --seed and --device to any command, needed there or not."""
-    own = inspect.signature(command)
-    unused = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[str | None, typer.Option(hidden=True)],
-        )
-        for name in ("delta", "seed", "device")
-        if name not in own.parameters
-    ]
+def _with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as Typer wants it, with a flag for each of the options in its `**options`."""
+    signature = inspect.signature(command)
+    signature = signature.replace(parameters=list(map(_flag, signature.parameters.values())))
 
     def run(**flags: Any) -> None:
-        for name in (x.name for x in unused if flags[x.name] is not None):
-            print(
-                f"genbound: --{name} is ignored: this command has no use for it.", file=sys.stderr
-            )
         with status.own_status():
             _check_files(flags)
-            command(**{name: flags[name] for name in own.parameters})
+            command(**flags)
 
-    signature = own.replace(parameters=[*own.parameters.values(), *unused])
     vars(run)["__signature__"], run.__doc__ = signature, command.__doc__
     run.__annotations__ = {x.name: x.annotation for x in signature.parameters.values()}
     return run
+
+
+def _flag(parameter: inspect.Parameter) -> inspect.Parameter:
+    flag = next((x for x in get_args(parameter.annotation) if isinstance(x, Flag)), None)
+    if flag is None:
+        return parameter
+    option = typer.Option(
+        "--" + parameter.name.replace("_", "-"),
+        help=flag.help,
+        rich_help_panel="Data" if parameter.name in DataOptions.__annotations__ else "Model",
+    )
+    kind = bool if flag.type is bool else flag.type | None
+    return parameter.replace(annotation=Annotated[kind, option])
 
 
 def _check_files(flags: dict[str, Any]) -> None:
@@ -105,7 +105,7 @@ for _module in (
     study,
     report,
 ):
-    app.command(_module.__name__.rpartition(".")[2])(_with_common_flags(_module.command))
+    app.command(_module.__name__.rpartition(".")[2])(_with_flags(_module.command))
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from genbound._base.errors import argument, check_count
+from genbound._data.groups import split
 from genbound._data.labels import Array
 from genbound._holdout.metrics import DIFFERENCE, Metric
 from genbound._holdout.outcomes import Outcomes
@@ -56,13 +57,6 @@ def guarantees(
             ]
         found.append([_guarantee(metric, *pair) for pair in zip(subsets, means, strict=True)])
     return found
-
-
-def split(codes: Array) -> list[Array]:
-    """The places of each code that occurs, from the least code up."""
-    counts = np.bincount(codes)
-    order = np.argsort(codes.astype(np.min_scalar_type(len(counts))), kind="stable")
-    return np.split(order, np.cumsum(counts[counts > 0])[:-1])
 
 
 def _over_rows(

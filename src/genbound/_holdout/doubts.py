@@ -16,13 +16,13 @@ from genbound._data.checks import (
     shared_rows,
 )
 from genbound._data.digests import row_hashes
+from genbound._data.groups import Membership, distinct
 from genbound._data.labels import Array
 from genbound._data.readers.base import find_column
 from genbound._data.readers.tables import Table
 from genbound._holdout.metrics import Metric
-from genbound._holdout.outcomes import Outcomes, distinct
+from genbound._holdout.outcomes import Outcomes
 from genbound._holdout.result import too_small
-from genbound._holdout.subsets import Membership
 from genbound.theory._guarantee import Guarantee
 from genbound.theory._holdout import IID, UNSEEN
 

@@ -12,13 +12,13 @@ from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note
 from genbound._base.text import printable
 from genbound._base.version import __version__
+from genbound._data.groups import Membership
 from genbound._data.labels import Array
 from genbound._holdout import doubts
 from genbound._holdout.bounds import guarantees, shares
 from genbound._holdout.metrics import DIFFERENCE, ERROR, Loss, Metric, Reads, open_metric
 from genbound._holdout.outcomes import Outcomes
 from genbound._holdout.result import Holdout, Requirement
-from genbound._holdout.subsets import Membership
 from genbound.theory._binomial import binomial_upper
 from genbound.theory._guarantee import Guarantee
 

@@ -12,6 +12,7 @@ from genbound._base.errors import InputError, argument, check_count
 from genbound._base.files import PathLike
 from genbound._base.notes import Note
 from genbound._base.text import listing, quote
+from genbound._data.groups import check_order, open_groups, open_subgroups
 from genbound._data.labels import Array
 from genbound._data.readers.base import choose_label, find_column
 from genbound._data.readers.tables import table_of
@@ -22,7 +23,6 @@ from genbound._holdout.gate import open_gate
 from genbound._holdout.metrics import Loss, Reads
 from genbound._holdout.outcomes import Outcomes, predicted_classes, predicted_numbers, thresholded
 from genbound._holdout.result import Holdout
-from genbound._holdout.subsets import check_order, open_groups, open_subgroups
 from genbound._models.model import ModelOptions
 
 

@@ -11,6 +11,7 @@ from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note
 from genbound._base.text import listing, quote
 from genbound._data.classes import parse_classes
+from genbound._data.groups import distinct
 from genbound._data.labels import Array, in_order, label_text
 from genbound._data.readers.tables import Table
 from genbound._data.rows import MAX_CLASSES
@@ -125,22 +126,6 @@ class Outcomes:
 _FRACTION = re.compile(r"-?\d*[.,]\d+([eE][+-]?\d+)?|-?\d[eE]-\d+")
 _PAIRS = (("0", "1"), ("False", "True"), ("-1", "1"))
 _SYNONYMS = {"False": "0", "True": "1", "0": "False", "1": "True"}
-
-
-def distinct(cells: Any, most: int) -> tuple[tuple[str, ...], Array] | None:
-    """The different values as sorted text, and each cell's place among them.
-
-    A missing cell is the empty string. `None` if there are more than `most`.
-    """
-    import pandas as pd
-
-    codes, values = pd.factorize(cells)
-    if len(values) > most:
-        return None
-    texts = [label_text(value) for value in values] + [""] * bool((codes < 0).any())
-    ordered = in_order(texts)
-    places = {text: place for place, text in enumerate(ordered)}
-    return ordered, np.array([places[text] for text in texts])[codes]
 
 
 def predicted_classes(table: Table, label: str, column: str, classes: Any) -> Outcomes:

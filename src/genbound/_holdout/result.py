@@ -64,6 +64,8 @@ class Holdout(Result):
     tries: int = 1
     assumptions: tuple[Note, ...]
     warnings: tuple[Note, ...] = ()
+    assumed: tuple[Note, ...] = ()
+    """The refusals that the user overrode with `assume`."""
     record: Record | None = None
 
     def __post_init__(self) -> None:

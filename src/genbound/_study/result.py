@@ -111,6 +111,8 @@ class Measures(Result):
     not_applicable: dict[str, str]
     """Why each `None` is one."""
     warnings: tuple[Note, ...]
+    assumed: tuple[Note, ...] = ()
+    """The refusals that the user overrode with `assume`."""
 
     def _page(self) -> Page:
         from genbound._study.page import measures_page

@@ -33,6 +33,8 @@ class Training(Result):
     train: Counts
     test: Counts | None
     warnings: tuple[Note, ...]
+    assumed: tuple[Note, ...] = ()
+    """The refusals that the user overrode with `assume`."""
 
     def _page(self) -> Page:
         return training_page(self)

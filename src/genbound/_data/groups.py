@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from genbound._base.errors import InputError, argument
-from genbound._data.labels import Array
+from genbound._data.labels import Array, in_order, label_text
 from genbound._data.readers.tables import Table
 from genbound._data.source import numbered_row
-from genbound._holdout.bounds import split
-from genbound._holdout.outcomes import distinct
 
 MOST_SUBGROUPS = 10_000
 
@@ -85,3 +83,26 @@ def _cells(keyword: str, given: Any, table: Table | None, n: int) -> tuple[str, 
 
 def _is_plain(cell: object) -> bool:
     return type(cell).__hash__ is not None
+
+
+def split(codes: Array) -> list[Array]:
+    """The places of each code that occurs, from the least code up."""
+    counts = np.bincount(codes)
+    order = np.argsort(codes.astype(np.min_scalar_type(len(counts))), kind="stable")
+    return np.split(order, np.cumsum(counts[counts > 0])[:-1])
+
+
+def distinct(cells: Any, most: int) -> tuple[tuple[str, ...], Array] | None:
+    """The different values as sorted text, and each cell's place among them.
+
+    A missing cell is the empty string. `None` if there are more than `most`.
+    """
+    import pandas as pd
+
+    codes, values = pd.factorize(cells)
+    if len(values) > most:
+        return None
+    texts = [label_text(value) for value in values] + [""] * bool((codes < 0).any())
+    ordered = in_order(texts)
+    places = {text: place for place, text in enumerate(ordered)}
+    return ordered, np.array([places[text] for text in texts])[codes]
