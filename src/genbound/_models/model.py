@@ -10,6 +10,7 @@ import numpy as np
 
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note
+from genbound._base.options import Options
 from genbound._data.classes import ClassList
 from genbound._data.labels import Array
 from genbound._data.rows import Rows, count, take
@@ -65,6 +66,15 @@ class ModelOptions:
     threshold: float | None = None
     """Above this, a model's one output means its second class."""
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
+
+
+def as_dataclass(options: Options | ModelOptions) -> ModelOptions:
+    """The shared options in the form that this package still reads."""
+    if isinstance(options, ModelOptions):
+        return options
+    steps = Preprocessing.parse(options.get("scale"), options.get("mean"), options.get("std"))
+    known: dict[str, Any] = {k: v for k, v in options.items() if k in ModelOptions.__annotations__}
+    return ModelOptions(**known, preprocessing=steps)
 
 
 Path = tuple[Any, ...]

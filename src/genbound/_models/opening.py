@@ -7,16 +7,18 @@ import sys
 import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from genbound._base.errors import InputError, argument, blame, summary
 from genbound._base.files import PathLike, existing
+from genbound._base.options import Options
 from genbound._base.text import listing
 from genbound._models.kinds.estimator import Booster, Estimator, library
 from genbound._models.kinds.function import Function
 from genbound._models.kinds.keras_model import KerasModel
-from genbound._models.model import ModelOptions, Shape, UserModel
+from genbound._models.model import ModelOptions, Shape, UserModel, as_dataclass
 
 _TASKS = {
     "ForSequenceClassification": ("text-classification", "tokenizer", "AutoTokenizer"),
@@ -221,11 +223,16 @@ def _read_program(path: Path, trust: bool) -> Any:
     return model
 
 
-def open_model(source: Any, options: ModelOptions, shapes: Sequence[Shape]) -> UserModel:
+def open_model(
+    source: Any, options: Options | ModelOptions, shapes: Sequence[Shape], *, like: Any = None
+) -> UserModel:
     """Open a path or an object, without calling it.
 
     `shapes` are those that one example might have, for weights whose architecture depends on it.
+    `like` is a module whose architecture bare weights have, if the options name none.
     """
+    options = as_dataclass(options)
+    options = options if like is None else replace(options, like=like)
     name = getattr(source, "__name__", type(source).__name__)
     if isinstance(source, str | os.PathLike):
         source, name = load_model(source, options.trust)

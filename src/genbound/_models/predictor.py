@@ -9,6 +9,7 @@ from typing import Any
 
 from genbound._base.errors import InputError, argument, blame, out_of_memory, summary
 from genbound._base.notes import Note
+from genbound._base.options import Options
 from genbound._base.text import listing, tidy
 from genbound._data.classes import choose_classes, output_indices, parse_classes, shared_classes
 from genbound._data.examples import Examples, as_numbers, bind, features_of
@@ -23,6 +24,7 @@ from genbound._models.model import (
     Shape,
     UserModel,
     as_answers,
+    as_dataclass,
     check_shape,
     choose_output,
     parse_shape,
@@ -239,6 +241,11 @@ class Predictor:
         return self.model.name
 
     @property
+    def preprocessing(self) -> Preprocessing:
+        """The declared scale, mean and std."""
+        return self.options.preprocessing
+
+    @property
     def first_feed(self) -> Feed:
         """How the first sample reaches the model."""
         return next(iter(self.feeds.values()))
@@ -327,7 +334,7 @@ class Predictor:
 def open_predictor(
     model: Any,
     samples: Sequence[Sample],
-    options: ModelOptions | None = None,
+    options: Options | ModelOptions | None = None,
     *,
     numeric: bool = False,
 ) -> Predictor:
@@ -336,7 +343,7 @@ def open_predictor(
     With `numeric`, its answers are numbers to be compared with numeric labels, and it has no
     classes.
     """
-    options = options or ModelOptions()
+    options = as_dataclass(options or {})
     shapes = parse_shape(options.input_shape) or possible_shapes(samples[0])
     opened = open_model(model, options, shapes)
     if opened.input_shape:
