@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from genbound.theory._covering import covering_bound, log10_spectral_complexity
     from genbound.theory._disagreement import disagreement_bound
     from genbound.theory._frobenius import frobenius_bound
+    from genbound.theory._gaffke import gaffke_upper
     from genbound.theory._head import HeadTerms, head_bound, noisy_margin_losses
     from genbound.theory._holdout import holdout_bound
     from genbound.theory._kl import binary_kl, kl_inverse
@@ -68,6 +69,7 @@ __all__ = [
     "disagreement_bound",
     "effective_depth",
     "frobenius_bound",
+    "gaffke_upper",
     "gaussian_kl",
     "head_bound",
     "holdout_bound",

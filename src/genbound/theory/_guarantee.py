@@ -7,6 +7,8 @@ from typing import Literal
 
 from genbound._base.errors import InputError, check_delta
 
+Side = Literal["upper", "lower"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Guarantee:
@@ -19,7 +21,7 @@ class Guarantee:
     """Such as `error` or `recall[bad]`."""
     subset: str | None = None
     """`None` for all rows, and otherwise such as `sex=Female`."""
-    side: Literal["upper", "lower"] = "upper"
+    side: Side = "upper"
     value: float
     estimate: float | None
     """What was measured on the sample. `None` if nothing was."""
@@ -57,12 +59,15 @@ class Ledger:
             raise AssertionError(f"{purpose} asks for {share} of δ, and {self.left} is left")
         self.left -= share
         amount = share * Fraction(self.delta)
-        self.items += (Spent(purpose, _below(amount)),)
-        if not (part := _below(amount / parts)):
+        self.items += (Spent(purpose, outward(amount, "lower")),)
+        if not (part := outward(amount / parts, "lower")):
             raise InputError(f"delta = {self.delta:g} is too small to be shared for {purpose}.")
         return part
 
 
-def _below(exact: Fraction) -> float:
+def outward(exact: Fraction, side: Side) -> float:
+    """The nearest float that is at least `exact` for an upper bound, and at most it for a lower."""
     near = float(exact)
-    return near if near <= exact else math.nextafter(near, 0)
+    if side == "upper":
+        return near if near >= exact else math.nextafter(near, math.inf)
+    return near if near <= exact else math.nextafter(near, -math.inf)

@@ -1,59 +1,179 @@
-"""Upper bounds on the mean of a loss in [0, 1]. Proofs: docs/theory/means.md."""
+"""Bounds on the mean of a bounded value. Proofs: docs/theory/means.md and sequential.md.
+
+The functions that end in `_upper` are single inequalities for losses in [0, 1]. Those that end
+in `_bound` pick the inequality, scale the values, and bound either side.
+"""
 
 import math
+from collections.abc import Sequence
+from fractions import Fraction
 from statistics import NormalDist
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from genbound._base.errors import InputError, check_count, check_delta
+from genbound._base.errors import check_count, check_delta
 from genbound.theory._binomial import binomial_upper
+from genbound.theory._gaffke import Floats, check_losses, gaffke_upper
+from genbound.theory._guarantee import Side, outward
 from genbound.theory._kl import kl_inverse
 
 _STAKE_RATIO = 1.6
 _CELLS = 2**10
 _OUTWARD = 1e-15
 
+# The stakes of a bound that holds at every sample size, and the wealth that starts on each. The
+# evenly spaced ones settle a clear case early, and the small ones keep the bound shrinking.
+_SEQUENTIAL_STAKES = np.append((np.arange(2, 32) + 0.5) / 32, 2 ** (-np.arange(8, 40) / 2))
+_SEQUENTIAL_WEIGHTS = np.append(np.full(30, 0.85 / 30), 0.675 / np.arange(4, 36) / np.arange(5, 37))
+
+
+def rate_bound(hits: int, n: int, delta: float, side: Side, *, sequential: bool = False) -> float:
+    """With probability 1 − δ, a bound on the chance of what happened `hits` times in n draws.
+
+    With `sequential`, the bound holds at every n at once, so a user may add rows and look again.
+
+    Examples:
+        >>> [round(rate_bound(90, 100, 0.05, side), 3) for side in ("lower", "upper")]
+        [0.836, 0.945]
+    """
+    n = check_count("The number of examples", n, 0, 10**15)
+    hits = check_count("The number of errors", hits, 0, n)
+    if side == "lower":
+        misses = rate_bound(n - hits, n, delta, "upper", sequential=sequential)
+        return outward(1 - Fraction(misses), side)
+    if not n or not delta:
+        return 1.0
+    if sequential:
+        return _sequential_upper(np.array([0.0, 1.0]), np.array([n - hits, hits], float), delta)
+    return binomial_upper(hits, n, delta)
+
+
+def mean_bound(
+    values: ArrayLike,
+    delta: float,
+    side: Side,
+    *,
+    low: float = 0.0,
+    high: float = 1.0,
+    sequential: bool = False,
+) -> float:
+    """With probability 1 − δ, a bound on the mean of independent values from `low` to `high`.
+
+    It is Gaffke's bound or, with `sequential`, a betting bound that holds at every sample size at
+    once. The range must be fixed before the values are seen.
+
+    Examples:
+        >>> round(mean_bound([6, 7, 8, 9] * 100, 0.05, "lower", low=0, high=10), 2)
+        7.38
+    """
+    x = np.asarray(values)
+    if x.dtype == bool and (low, high) == (0, 1):
+        return rate_bound(int(np.count_nonzero(x)), len(x), delta, side, sequential=sequential)
+    # A lower bound is an upper bound on the distance from the top of the range.
+    start, end = (float(low), float(high)) if side == "upper" else (float(high), float(low))
+    losses = check_losses((x.astype(np.float64) - start) / (end - start))
+    if not len(x) or not delta:
+        return end
+    if sequential:
+        upper = _sequential_upper(*_spread_to_grid(losses), delta)
+    else:
+        upper = gaffke_upper(losses, delta)
+    share = Fraction(min(1.0, upper + _OUTWARD))  # The addition pays for rounding in the scaling.
+    return outward(Fraction(start) + share * (Fraction(end) - Fraction(start)), side)
+
+
+def weighted_bound(
+    strata: Sequence[ArrayLike],
+    weights: Sequence[float],
+    delta: float,
+    side: Side,
+    *,
+    low: float = 0.0,
+    high: float = 1.0,
+    sequential: bool = False,
+) -> float:
+    """With probability 1 − δ, a bound on a weighted average of the means of independent samples.
+
+    The weights are fixed beforehand, and are scaled to sum to one. The sizes alone decide between
+    a bound for each stratum, which suits a few, and Hoeffding's (1963) for all, which suits many.
+
+    Examples:
+        >>> bad, good = np.arange(200) < 40, np.arange(200) < 10
+        >>> round(weighted_bound([bad, good], [0.03, 0.97], 0.05, "upper"), 3)
+        0.095
+    """
+    whole = sum(map(Fraction, weights))
+    parts = [
+        (np.asarray(x), Fraction(w) / whole) for x, w in zip(strata, weights, strict=True) if w
+    ]
+    each = outward(Fraction(delta) / len(parts), "lower")
+    if each and not sequential and all(len(x) for x, _ in parts):
+        errors = np.array([float(w) / math.sqrt(len(x)) for x, w in parts]) / 2
+        slack = math.sqrt(-2 * math.log(delta) * float(errors @ errors))
+        # A stratum's own bound adapts to its variance, which is taken to be half the largest.
+        if slack < -NormalDist().inv_cdf(each) * float(errors.sum()) / math.sqrt(2):
+            mean = sum(w * Fraction(math.fsum(x.tolist())) / len(x) for x, w in parts)
+            margin = slack * (high - low) * (1 + 1e-12) + _OUTWARD * max(abs(low), abs(high))
+            bound = outward(mean + Fraction(margin if side == "upper" else -margin), side)
+            return min(max(bound, low), high)
+    bounds = (
+        w * Fraction(mean_bound(x, each, side, low=low, high=high, sequential=sequential))
+        for x, w in parts
+    )
+    return outward(sum(bounds, Fraction(0)), side)
+
 
 def betting_upper(losses: ArrayLike, delta: float) -> float:
     """With probability 1 − δ, the mean of i.i.d. losses in [0, 1] is at most this.
 
     It is the least mean against which a gambler, who splits a unit of wealth among fixed stakes,
-    would have won 1/δ (the diversified Kelly bound of Waudby-Smith and Ramdas 2024). It adapts to
-    the variance, and the order of the losses does not matter.
+    would have won 1/δ (the diversified Kelly bound of Waudby-Smith and Ramdas 2024). It is wider
+    than `gaffke_upper`, but that wealth is an e-value, so several can be averaged.
 
     Examples:
         >>> round(betting_upper([0.1, 0.2] * 500, 0.05), 3)
         0.155
     """
-    x, delta = np.asarray(losses, dtype=np.float64), check_delta(delta)
-    if x.ndim != 1 or not ((x >= 0) & (x <= 1)).all():
-        raise InputError("The losses must be a list of numbers between 0 and 1.")
+    x, delta = check_losses(losses), check_delta(delta)
     if not len(x):
         return 1.0
-    values, counts = _spread_to_grid(x)
-    stakes = _stakes(len(x))[:, None]
-    goal = math.log(len(stakes)) - math.log(delta) + 1e-11 * len(x)  # The last pays for rounding.
+    stakes = _stakes(len(x))
+    return _least_winning(*_spread_to_grid(x), stakes, np.full(len(stakes), 1 / len(stakes)), delta)
+
+
+def _sequential_upper(values: Floats, counts: Floats, delta: float) -> float:
+    return _least_winning(
+        values, counts, _SEQUENTIAL_STAKES, _SEQUENTIAL_WEIGHTS, check_delta(delta)
+    )
+
+
+def _least_winning(
+    values: Floats, counts: Floats, stakes: Floats, weights: Floats, delta: float
+) -> float:
+    """The least mean against which a unit of wealth, split among the stakes, grows to 1/δ."""
+    n, stakes, start = float(counts.sum()), stakes[:, None], np.log(weights)
+    goal = 1e-11 * n - math.log(delta)  # The first term pays for rounding.
 
     def wins(mean: float) -> bool:
         with np.errstate(divide="ignore"):
             logs = np.log(1 - stakes + stakes * ((1 - values) / (1 - mean))) @ counts
-        return bool(np.logaddexp.reduce(logs) >= goal)
+        return bool(np.logaddexp.reduce(start + logs) >= goal)
 
-    low, high = float(values @ counts) / len(x), 1.0
+    low, high = float(values @ counts) / n, 1.0
     floor = low
     while high - low > 1e-5 * (high - floor) and low < (middle := (low + high) / 2) < high:
         low, high = (low, middle) if wins(middle) else (middle, high)
     return high
 
 
-def _stakes(n: int) -> NDArray[np.float64]:
+def _stakes(n: int) -> Floats:
     """From the best stake at the largest variance, up to everything. They depend on n alone."""
     least = min(0.5, 2 / math.sqrt(n))
     return np.geomspace(least, 1, 1 + math.ceil(math.log(1 / least, _STAKE_RATIO)))
 
 
-def _spread_to_grid(x: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _spread_to_grid(x: Floats) -> tuple[Floats, Floats]:
     """Share each loss between its two neighbours on a grid, keeping its mean.
 
     The logarithm is concave, so this can only lower the gambler's wealth. The losses are first
@@ -107,5 +227,5 @@ def stratified_upper(errors: ArrayLike, sizes: ArrayLike, delta: float) -> float
     return _average_up(np.array([binomial_upper(*pair, each) for pair in pairs]))
 
 
-def _average_up(shares: NDArray[np.float64]) -> float:
+def _average_up(shares: Floats) -> float:
     return min(1.0, math.fsum(shares) / len(shares) * (1 + _OUTWARD))
