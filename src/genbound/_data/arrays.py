@@ -8,7 +8,6 @@ import numpy as np
 from genbound._base.errors import InputError, argument, blame
 from genbound._base.text import listing, quote, tidy
 from genbound._data.labels import Array, Place, flat_labels
-from genbound._data.readers.base import check_names
 from genbound._data.rows import (
     Rows,
     chunk_rows,
@@ -21,6 +20,7 @@ from genbound._data.rows import (
     take,
 )
 from genbound._data.source import Chunk, Sample, check_counts, numbered_row, with_labels
+from genbound._data.tables import check_names
 
 _LABEL_KEYS = ("y", "label", "labels", "target")
 

@@ -8,16 +8,19 @@ from typing import Any
 
 from genbound._base.errors import InputError, check_choice
 from genbound._base.files import existing
-from genbound._data.arrays import is_frame, read_pair, split_dictionary
+from genbound._base.options import DataOptions
+from genbound._data.arrays import as_frame, is_frame, read_pair, split_dictionary
 from genbound._data.readers.binary import is_idx, read_idx, read_npz
 from genbound._data.readers.tables import Table, check_ordinary, is_table, open_table, table_sample
 from genbound._data.source import Sample
+from genbound._data.tables import FrameTable
 
-__all__ = ["Sample", "check_layout", "open_sample"]
+__all__ = ["Sample", "check_layout", "open_sample", "table_of"]
 
 
 def open_sample(
     data: Any,
+    options: DataOptions | None = None,
     *,
     label: str | None = None,
     layout: str | None = None,
@@ -34,7 +37,9 @@ def open_sample(
     With `labelled=False` the rows may stand alone, and labels beside them are not read. A
     column among `inputs` is then no label, whatever its name.
     """
-    layout = check_layout(layout)
+    options = options or {}
+    label, encoding = label or options.get("label"), encoding or options.get("encoding")
+    layout = check_layout(layout or options.get("layout"))
     if isinstance(data, str | os.PathLike):
         data = _open_path(existing(data), label, encoding, labelled)
     if isinstance(data, Table) or is_frame(data):
@@ -43,6 +48,18 @@ def open_sample(
     if not labelled and sample.known is not None:
         sample = sample.without_labels()
     return replace(sample, layout=layout) if layout and not sample.layout else sample
+
+
+def table_of(
+    data: Any, options: DataOptions | None = None, *, name: str = "the data"
+) -> Table | None:
+    """A file or a frame as a table. `None` for arrays, pairs, images and loaders."""
+    options = options or {}
+    if isinstance(data, str | os.PathLike):
+        if not is_table(path := existing(data)):
+            return None
+        return open_table(path, encoding=options.get("encoding"), label=options.get("label"))
+    return FrameTable(as_frame(data), name) if is_frame(data) else None
 
 
 def check_layout(layout: str | None) -> str | None:

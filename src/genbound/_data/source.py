@@ -1,8 +1,9 @@
 """`Sample`: what every reader returns."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
@@ -56,6 +57,9 @@ class Sample:
     uneven: str | None = None
     """Why the rows do not make one array, where that is known without a pass."""
 
+    written: Callable[[str], Any] | None = None
+    """For a text file, a whole column as it is written there."""
+
     def __post_init__(self) -> None:
         check_size(self.name, self.n, self.shape)
 
@@ -99,6 +103,24 @@ class Sample:
     def without_labels(self) -> "Sample":
         """The same rows as unlabelled data."""
         return replace(self, read=lambda: ((x, None) for x, _ in self.read()), known=None)
+
+    def with_text(self, columns: Collection[str]) -> "Sample":
+        """The same rows, with these columns of a text file as they are written: `01`, `NA`.
+
+        Only an empty cell is then missing. Data that has types of its own is left as it is.
+        """
+        if self.written is None or not columns:
+            return self
+        texts = [self.written(name) for name in columns]
+
+        def read() -> Iterator[Chunk]:
+            for x, y in self.read():
+                x = x.copy(deep=False)
+                for text in texts:
+                    x[text.name] = text  # The frame's index holds the numbers of its rows.
+                yield x, y
+
+        return replace(self, read=read)
 
     def chunks(self) -> Iterator[tuple[int, Rows, Array | None]]:
         """One pass: each chunk with its first row's number. It yields exactly `n` rows or fails."""

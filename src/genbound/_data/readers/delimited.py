@@ -25,9 +25,9 @@ from genbound._base.text import fold, listing, quote, tidy
 from genbound._data import rows as limits
 from genbound._data.labels import Array
 from genbound._data.readers import cells as typed_cells
-from genbound._data.readers.base import LABEL_NAMES, Table, is_index, may_be_index
 from genbound._data.readers.cells import Cells, is_number, is_text
 from genbound._data.rows import chunk_rows
+from genbound._data.tables import LABEL_NAMES, Table, is_index, may_be_index
 
 
 def read_utf8(path: Path, encoding: str | None) -> bytes:
@@ -372,6 +372,11 @@ class DelimitedTable(Table):
 
     def place(self, row: int) -> str:
         return f"line {next(islice(self._top.body(), row, None))[0]}"
+
+    def written(self, name: str) -> "pd.Series[Any]":
+        cells = self._cells[at := self.position(name)]
+        text = typed_cells.series(pc.if_else(pc.equal(cells, ""), None, cells))
+        return text.rename(self._titles[at])
 
     def has_names(self, positions: Sequence[int]) -> bool:
         return bool(self._top.header) and super().has_names(positions)

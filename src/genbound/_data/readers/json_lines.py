@@ -5,8 +5,8 @@ import json
 import pandas as pd
 
 from genbound._base.errors import InputError, blame
-from genbound._data.readers.base import FrameTable
 from genbound._data.rows import check_expansion
+from genbound._data.tables import FrameTable
 
 
 class JsonLinesTable(FrameTable):

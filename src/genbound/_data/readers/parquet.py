@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 
 from genbound._base.errors import InputError, blame
 from genbound._base.text import listing
-from genbound._data.readers.base import Table
 from genbound._data.rows import check_expansion
+from genbound._data.tables import Table
 
 
 class ParquetTable(Table):

@@ -12,8 +12,8 @@ from genbound._base.files import PathLike, existing
 from genbound._base.text import listing, quote
 from genbound._data.arrays import as_frame, is_frame
 from genbound._data.labels import Array, flat_labels
-from genbound._data.readers.base import FrameTable, Table, choose_label, left_out, named_label
 from genbound._data.source import Chunk, Sample, with_labels
+from genbound._data.tables import FrameTable, Table, choose_label, left_out, named_label
 
 __all__ = ["Table", "check_ordinary", "is_table", "open_table", "table_sample"]
 
@@ -121,6 +121,7 @@ def table_sample(
         place=table.place,
         label=None if labels is None else names[chosen],
         row_numbers=() if lists else tuple(names[at] for at in index),
+        written=table.written if type(table).written is not Table.written else None,
         aside=tuple(names[at] for at in apart if at in kept and at not in features),
     )
 
