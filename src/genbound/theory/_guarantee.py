@@ -28,6 +28,12 @@ class Guarantee:
     n: int
     """The independent draws that it rests on."""
     delta: float
+    bound: str | None = None
+    """The name of the theorem that proves it, where a result chooses among several."""
+    label: str | None = None
+    """The class whose rows it is about, for a bound on one class's error."""
+    errors: int | None = None
+    """The errors that were counted, where it rests on a count."""
 
 
 @dataclass(frozen=True)
