@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import binom
 
@@ -36,10 +37,28 @@ def test_against_brute_force(expect, require, power, delta, tries):
     assert plan.errors == allowed[plan.samples - 1]
 
 
+@pytest.mark.parametrize("metric", ["recall[a]", "precision[a]"])
+def test_the_planned_errors_are_the_most_that_holdout_passes(metric):
+    plan = genbound.plan(metric=metric, expect=0.9, require=0.8, other_metrics=1, subgroups=2)
+    wrong = ("b", "a") if metric == "precision[a]" else ("a", "b")
+    for errors in (plan.errors, plan.errors + 1):
+        pairs = [wrong] * errors + [("a", "a")] * (plan.samples - errors) + [("b", "b")] * 50
+        rows = pd.DataFrame(pairs, columns=["y", "p"])
+        rows = pd.concat([rows.assign(site=1), rows.assign(site=2)], ignore_index=True)
+        asked = {"metrics": ["error", metric], "require": f"{metric}>=0.8", "by": "site"}
+        result = genbound.holdout(rows, label="y", prediction="p", **asked)
+        assert result.passed == (errors == plan.errors)
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--expect 0.8 --require 0.7", "1 less the recall"),
+        ("--expect 0.8 --require 0.7", "--metric accuracy"),
+        ("--metric recall[a] --expect 0.1 --require 0.2", "at least 0.2"),
+        ("--metric macro-f1 --expect 0.8 --require 0.7", "Cannot plan"),
+        ("--expect 0.1 --require 0.2 --share 0", "--share"),
+        ("--expect 0.1 --require 0.2 --budget 5", "one at a time"),
+        ("", "one at a time"),
         ("--expect 1 --require 2", "--require must lie"),
         ("--expect nan --require 0.1", "--expect must lie"),
         ("--expect 0.1 --require 0.2 --power 1", "--power"),

@@ -1,22 +1,71 @@
 """`genbound plan`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any, Unpack
 
-from typer import Option
+from typer import Argument, Option
 
-from genbound._cli import options
+from genbound._base.options import DataOptions, entry_point
+from genbound._cli import options as shared
 from genbound._cli.output import emit
 
+_SIZE, _DRAW = "How many rows", "Which rows"
 
+
+def _flag(panel: str, text: str) -> Any:
+    return Option(help=text, rich_help_panel=panel)
+
+
+@entry_point(without=("classes", "drop", "layout", "rotate", "scale", "mean", "std", "assume"))
 def command(
-    expect: Annotated[float, Option(help="The error that you believe the model has.")],
-    require: Annotated[float, Option(help="The error that must be proved.")],
-    power: Annotated[float, Option(help="The wanted chance of proving it.")] = 0.9,
-    delta: options.Delta = 0.05,
-    tries: options.Tries = 1,
-    json: options.Json = None,
+    data: Annotated[
+        Path | None, Argument(metavar="DATA", help="A table of unlabelled rows to draw from.")
+    ] = None,
+    metric: Annotated[
+        str | None, _flag(_SIZE, "What is to be proved, as in 'recall[bad]'. By default, error.")
+    ] = None,
+    expect: Annotated[float | None, _flag(_SIZE, "The value you believe the metric has.")] = None,
+    require: Annotated[float | None, _flag(_SIZE, "The limit that must be proved.")] = None,
+    share: Annotated[
+        float | None,
+        _flag(_SIZE, "The share of all rows that the metric counts, as in 0.03 for a rare class."),
+    ] = None,
+    other_metrics: Annotated[int, _flag(_SIZE, "How many more metrics holdout will bound.")] = 0,
+    subgroups: Annotated[int | None, _flag(_SIZE, "How many subgroups --by will have.")] = None,
+    power: Annotated[float, _flag(_SIZE, "The wanted chance of proving the limit.")] = 0.9,
+    delta: Annotated[float, _flag(_SIZE, "The chance that the bound may fail.")] = 0.05,
+    tries: Annotated[int, _flag(_SIZE, "How many models will be tried on the same rows.")] = 1,
+    budget: Annotated[int | None, _flag(_DRAW, "How many rows you will label.")] = None,
+    prediction: Annotated[str | None, _flag(_DRAW, "The column with one model's answers.")] = None,
+    against: Annotated[
+        str | None,
+        _flag(_DRAW, "The column with another's. Only rows on which they differ are drawn."),
+    ] = None,
+    label: Annotated[
+        str | None, _flag(_DRAW, "The column that you will fill in. By default, 'label'.")
+    ] = None,
+    out: Annotated[Path | None, _flag(_DRAW, "The .csv or .xlsx file to write.")] = None,
+    json: shared.Json = None,
+    **options: Unpack[DataOptions],  # type: ignore[misc]
 ) -> None:
-    """Say how many held-out examples it takes to prove an error rate."""
+    """Say how many labelled rows it takes to prove a limit, or draw the rows to label."""
     from genbound._holdout.plan import plan
 
-    emit(plan(expect=expect, require=require, power=power, delta=delta, tries=tries), json=json)
+    result = plan(
+        data,
+        metric=metric,
+        expect=expect,
+        require=require,
+        share=share,
+        other_metrics=other_metrics,
+        subgroups=subgroups,
+        power=power,
+        delta=delta,
+        tries=tries,
+        budget=budget,
+        prediction=prediction,
+        against=against,
+        out=out,
+        **(options | {"label": label}),
+    )
+    emit(result, json=json)

@@ -1,0 +1,226 @@
+"""Drawing the rows to label, and recognising that draw when the file comes back filled in.
+
+The file holds every row in the order of the draw. One column gives each row's place in that order,
+as text that a spreadsheet leaves alone, so the draw survives sorting and reformatting. Why its
+first rows are a fair sample: docs/theory/few-labels.md.
+"""
+
+import io
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from genbound._base.errors import InputError, argument, blame
+from genbound._base.files import PathLike, write_output
+from genbound._base.text import quote
+from genbound._data.labels import Array, label_text
+from genbound._data.tables import Table, find_column
+from genbound.theory._metrics import keyed_order
+
+DRAW_COLUMNS = _TO_LABEL, _PLACE = "to_label", "genbound_draw"
+
+_MARK = re.compile(
+    r"row-(\d{1,12})-of-(\d{1,12})-pool-(\d{1,12})-budget-(\d{1,12})(-extended)?", re.ASCII
+)
+# A spreadsheet may run a cell that starts with one of these signs, unless the cell is a number or
+# only the sign.
+_FORMULA = re.compile(r"(?![+-]?[\d.]*([eE][+-]?\d+)?\Z|-inf\Z)\s*[=+@-]")
+_SHEET_ROWS, _CELL_CHARACTERS = 2**20 - 1, 2**15 - 1
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A draw of `budget` rows from a pool: all `rows`, or those on which two models differ."""
+
+    rows: int
+    pool: int
+    budget: int
+    fixed_size: bool
+    """Whether the number of labels was fixed before any came in. If not, looks must be paid for."""
+
+    @property
+    def among_differing(self) -> bool:
+        """Whether the labels serve only the difference between two models."""
+        return self.pool < self.rows
+
+    def marks(self) -> list[str]:
+        """The text that gives each row's place, from the first row drawn to the last."""
+        width, extended = len(str(self.rows)), "" if self.fixed_size else "-extended"
+        ending = f"of-{self.rows}-pool-{self.pool}-budget-{self.budget}{extended}"
+        return [f"row-{place:0{width}}-{ending}" for place in range(1, self.rows + 1)]
+
+
+def draw_rows(
+    table: Table, budget: int, label: str, answers: tuple[str, str] | None
+) -> tuple[pd.DataFrame, Draw]:
+    """The table to fill in, and its draw. A table that already holds a draw extends it.
+
+    `answers` names the columns of two models, if only the rows on which they differ need labels.
+    """
+    frame = pd.DataFrame({name: table.written(name).to_numpy(object) for name in table.columns})
+    if (position := find_column(table.columns, label)) is not None:
+        label = table.columns[position]
+    labels = frame.pop(label) if label in frame else pd.Series("", frame.index, dtype=object)
+    differ = None
+    if answers is not None:
+        first, second = (_texts(table.labels(name)) for name in answers)
+        if (first == "").any() or (second == "").any():
+            raise InputError(f"Both models need an answer in every row of {table.name}.")
+        differ = first != second
+    if (earlier := _read_marks(table)) is not None:
+        places, draw = earlier
+        _check_complete(table, places, draw, differ)
+        order, pool = np.argsort(places), draw.pool
+        frame = frame.drop(columns=list(DRAW_COLUMNS), errors="ignore")
+    else:
+        order, pool = _new_order(table.name, frame, differ)
+    budget, done = min(budget, pool), np.flatnonzero(_texts(labels.to_numpy()[order]) != "")
+    if len(done) and done[-1] >= budget:
+        raise InputError(
+            f"The column {quote(label)} of {table.name} already has labels on rows that this draw "
+            f"does not pick. Name a new column for the labels with {argument('label')} or, to "
+            f"extend an earlier draw, give its filled-in file and a larger {argument('budget')}."
+        )
+    fixed_size = not len(done) and (earlier is None or earlier[1].fixed_size)
+    draw = Draw(table.n, pool, budget, fixed_size)
+    frame[label] = labels
+    frame = frame.iloc[order].reset_index(drop=True)
+    frame[_TO_LABEL] = np.where(frame.index < budget, "yes", "no")
+    frame[_PLACE] = draw.marks()
+    return frame, draw
+
+
+def _new_order(name: str, frame: pd.DataFrame, differ: Array | None) -> tuple[Array, int]:
+    """All rows in a keyed random order, with the pool's rows first, and the size of the pool."""
+    if _TO_LABEL in frame:
+        raise InputError(f"{name} has a column {quote(_TO_LABEL)}, which plan writes. Rename it.")
+    if frame.empty:
+        raise InputError(f"{name} needs a column besides the labels, to tell its rows apart.")
+    order = keyed_order(pd.util.hash_pandas_object(frame.astype(str), index=False))
+    if differ is None:
+        return order, len(order)
+    if not differ.any():
+        raise InputError(f"The two models agree on every row of {name}, so no row needs a label.")
+    return np.append(order[differ[order]], order[~differ[order]]), int(differ.sum())
+
+
+def _texts(cells: Array) -> Array:
+    return np.array(["" if pd.isna(cell) is True else label_text(cell) for cell in cells], object)
+
+
+def recognise_draw(table: Table, labelled: Array, differ: Array | None = None) -> Draw | None:
+    """The draw of `plan` that picked the `labelled` rows, or `None` if the table holds no draw.
+
+    `differ` marks the rows on which two models differ, if two are compared. Labels on other rows
+    than the first of the draw are refused, and so are rows that were added or lost.
+    """
+    if (found := _read_marks(table)) is None:
+        return None
+    places, draw = found
+    if labelled.all() and (len(places) == draw.rows or not draw.among_differing):
+        # No row is left blank, so the table is a plain sample if it is the start of the draw.
+        whole = draw.budget == draw.pool and len(places) == draw.rows
+        draw = Draw(len(places), len(places), draw.rows if whole else draw.budget, draw.fixed_size)
+    if draw.among_differing and differ is None:
+        raise InputError(
+            f"The labelled rows of {table.name} were drawn from those on which two models differ, "
+            f"so they can only compare those two. Give both, the second with {argument('against')}."
+        )
+    _check_complete(table, places, draw, differ)
+    count = int(np.count_nonzero(labelled & (places <= draw.pool)))
+    if not count:
+        raise InputError(
+            f"The drawn rows of {table.name} have no label yet. Label those that have 'yes' under "
+            f"{quote(_TO_LABEL)}."
+        )
+    if (skipped := ~labelled & (places <= count)).any():
+        row = int(np.flatnonzero(skipped)[places[skipped].argmin()])
+        raise InputError(
+            f"{table.name}, {table.place(row)}: the label is missing, although rows that were "
+            "drawn later have one. Skipping rows, or labelling others, makes the sample unfair. "
+            f"Label exactly the rows that have 'yes' under {quote(_TO_LABEL)}."
+        )
+    return replace(draw, fixed_size=draw.fixed_size and count == draw.budget)
+
+
+def _read_marks(table: Table) -> tuple[Array, Draw] | None:
+    """Each row's place in the draw, counted from 1, and the draw as `plan` wrote it."""
+    if _PLACE not in table.columns:
+        return None
+    places, ending = [], None
+    for row, cell in enumerate(table.labels(_PLACE)):
+        found = _MARK.fullmatch(str(cell).strip())
+        if found is None or (ending := ending or found.groups()[1:]) != found.groups()[1:]:
+            raise InputError(
+                f"{table.name}, {table.place(row)}: {quote(_PLACE)} is not what plan wrote for "
+                "this draw. Fill in only the labels, and add no rows."
+            )
+        places.append(int(found[1]))
+    assert ending is not None
+    return np.array(places), Draw(int(ending[0]), int(ending[1]), int(ending[2]), not ending[3])
+
+
+def _check_complete(table: Table, places: Array, draw: Draw, differ: Array | None) -> None:
+    if len(places) != draw.rows or (np.sort(places) != np.arange(1, len(places) + 1)).any():
+        raise InputError(
+            f"{table.name} no longer holds each row of its draw exactly once: rows were removed or "
+            "repeated. Keep every row that plan wrote, also those that need no label."
+        )
+    if differ is not None and (differ & (places > draw.pool)).any():
+        raise InputError(
+            f"The models differ on rows of {table.name} on which those given to plan agreed. "
+            "Compare the same two models, or draw again for these."
+        )
+
+
+def write_draw(frame: pd.DataFrame, out: PathLike) -> int:
+    """Write the table, and return how many cells got an apostrophe to keep them from running."""
+    path, suffix = Path(out).expanduser(), Path(out).suffix.lower()
+    if suffix not in (".csv", ".xlsx"):
+        raise InputError(f"Cannot write {out}: end its name in .csv or .xlsx.")
+    cells = np.vstack([frame.columns, frame.astype(object).where(frame.notna(), "")])
+    texts = np.frompyfunc(str, 1, 1)(cells)
+    escaped = 0
+    if suffix == ".xlsx":
+        content = _workbook(texts, out)
+    else:
+        risky = np.frompyfunc(lambda text: bool(_FORMULA.match(text)), 1, 1)(texts).astype(bool)
+        texts[risky], escaped = "'" + texts[risky], int(risky.sum())
+        text = pd.DataFrame(texts).to_csv(header=False, index=False, lineterminator="\r\n")
+        # Excel reads a file as UTF-8 only if it starts with a byte order mark.
+        content = text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
+    with blame(f"Cannot write {out}"):
+        if path.is_file() and path.read_bytes() != content:
+            raise InputError(
+                f"{out} exists and may hold labels, so it is not replaced. Choose another name."
+            )
+    write_output(path, content)
+    return escaped
+
+
+def _workbook(texts: Any, out: PathLike) -> bytes:
+    """A workbook in which every cell is stored as text, so that none is a formula."""
+    import openpyxl
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
+    unfit = (
+        len(text) > _CELL_CHARACTERS or ILLEGAL_CHARACTERS_RE.search(text) for text in texts.flat
+    )
+    if len(texts) > _SHEET_ROWS or any(unfit):
+        raise InputError(
+            f"Cannot write {out}: a workbook cannot hold so many rows, so long a cell, or a "
+            "control character. End the name in .csv."
+        )
+    book, file = openpyxl.Workbook(write_only=True), io.BytesIO()
+    sheet = book.create_sheet("to label")
+    for row in texts:
+        cells = [WriteOnlyCell(sheet, text) for text in row]
+        for cell in cells:
+            cell.data_type = "s"
+        sheet.append([cell if cell.value else None for cell in cells])
+    book.save(file)
+    return file.getvalue()
