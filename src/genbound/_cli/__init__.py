@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
+from typer.core import TyperCommand
 
+from genbound._base.errors import InputError
 from genbound._base.files import check_outputs, existing
 from genbound._base.options import DataOptions, Flag
 from genbound._base.version import __version__
@@ -18,6 +20,7 @@ from genbound._cli import (
     holdout,
     measures,
     norms,
+    output,
     plan,
     report,
     status,
@@ -27,8 +30,8 @@ from genbound._cli import (
     verify,
 )
 
-_VIEWS = ("json", "html", "latex", "pdf")
-_CODE = ("arch", "extra")
+_VIEWS = ("json", "html", "markdown", "latex", "pdf")
+_CODE = ("arch", "extra", "fit")
 
 app = typer.Typer(
     add_completion=False,
@@ -37,18 +40,31 @@ app = typer.Typer(
 )
 
 
-def _with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as Typer wants it, with a flag for each of the options in its `**options`."""
-    signature = inspect.signature(command)
-    signature = signature.replace(parameters=list(map(_flag, signature.parameters.values())))
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse a flag that is given twice, of which the parser would keep only the last."""
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for flag in given:
+            if given.count(flag) > 1 and not flag.multiple:
+                raise InputError(f"{flag.opts[0]} is given twice, and takes only one value.")
+        return super().parse_args(ctx, args)
+
+
+def _with_flags(command: Callable[..., Any]) -> Callable[..., None]:
+    """The command as Typer wants it: with flags for its `**options`, and for what it writes."""
+    own = inspect.signature(command)
+    outputs = {} if "json" in own.parameters else inspect.signature(output.finish).parameters
+    parameters = [*map(_flag, own.parameters.values()), *list(outputs.values())[1:]]
 
     def run(**flags: Any) -> None:
         with status.own_status():
             _check_files(flags)
-            command(**flags)
+            ending = command(**{name: flags.pop(name) for name in own.parameters})
+            if ending is not None:
+                output.finish(ending, **flags)
 
-    vars(run)["__signature__"], run.__doc__ = signature, command.__doc__
-    run.__annotations__ = {x.name: x.annotation for x in signature.parameters.values()}
+    vars(run)["__signature__"], run.__doc__ = inspect.Signature(parameters), command.__doc__
+    run.__annotations__ = {x.name: x.annotation for x in parameters}
     return run
 
 
@@ -73,7 +89,7 @@ def _check_files(flags: dict[str, Any]) -> None:
                 existing(value)
             elif name in _CODE and isinstance(value, str) and ".py:" in value:
                 existing(value.rpartition(":")[0])
-    check_outputs(*map(flags.get, _VIEWS))
+    output.check_views([flags.get(name) for name in _VIEWS], flags.get("out"))
 
 
 def _show_version(asked: bool) -> None:
@@ -105,7 +121,7 @@ for _module in (
     study,
     report,
 ):
-    app.command(_module.__name__.rpartition(".")[2])(_with_flags(_module.command))
+    app.command(_module.__name__.rpartition(".")[2], cls=_Command)(_with_flags(_module.command))
 
 
 def main() -> None:

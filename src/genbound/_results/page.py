@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from genbound._base.notes import Note
 from genbound._results import numbers
 
 if TYPE_CHECKING:
@@ -51,6 +52,9 @@ class Section:
     commands: Sequence[tuple[str, str]] = ()
     """What each is for, and the line to copy."""
     remarks: Sequence[str] = ()
+    shown: Literal["everywhere", "terminal", "page", "appendix"] = "page"
+    """The terminal and Markdown leave out `intro` and `plots`. An appendix follows the assumptions,
+    which a long table would otherwise bury."""
 
     def __bool__(self) -> bool:
         rows = self.table and self.table.rows
@@ -75,23 +79,73 @@ class Page:
     tone: Tone
     summary: Sequence[str]
     tiles: Sequence[Tile] = ()
+    assumed: Sequence[Note] = ()
+    """The refusals that the user overrode. They stand directly under the headline."""
     warnings: Sequence[str] = ()
     screen: Sequence[Section] = ()
-    """What fits on one terminal screen."""
     sections: Sequence[Section] = ()
-    """The full account, for HTML. The first one's table is the table for LaTeX."""
-    assumptions: Sequence[str] = ()
+    """The first table that the page shows is also the table for LaTeX."""
+    assumptions: Sequence[Note | str] = ()
     sources: Sequence[str] = ()
     appendix: Sequence[Section] = ()
-    """Long tables, which would bury the assumptions."""
     on_request: Sequence[Plot] = ()
     """Figures too many to draw, which `Result.figure` gives by name."""
+    date: str | None = None
+    """The day on which a stored result was made."""
+
+    def part(self, *shown: str) -> list[Section]:
+        """The sections that are shown in any of these ways, and are not empty."""
+        old = [*self.screen] * ("terminal" in shown) + [*self.appendix] * ("appendix" in shown)
+        return [x for x in [*(x for x in self.sections if x.shown in shown), *old] if x]
 
     @property
     def plots(self) -> dict[str, Plot]:
         """Every figure, by name, in the order of the page."""
-        sections = (*self.sections, *self.appendix)
+        sections = self.part("everywhere", "page", "appendix")
         return {plot.name: plot for section in sections for plot in section.plots}
+
+    @property
+    def overrides(self) -> list[str]:
+        """A sentence for each refusal that the user overrode."""
+        return [f"This result relies on --assume {x.code}. {x.message}" for x in self.assumed]
+
+    def assumption_lines(self, *, every: bool) -> list[str]:
+        """All that is assumed, or only the few things that a user can act on."""
+        notes = [x if isinstance(x, Note) else Note("", x) for x in self.assumptions]
+        if every:
+            return list(dict.fromkeys(note.message for note in notes))
+        kept = (note for note in notes if note.code not in _TECHNICAL)
+        return list(dict.fromkeys(_GROUPED.get(note.code, note.message) for note in kept))
+
+
+# Several assumptions often ask the same of the user, so the terminal gives one sentence for them.
+_GROUPS = {
+    "The rows are independent draws from the data that the model will meet.": ("iid",),
+    "The architecture, the settings and any starting weights were chosen without these rows.": (
+        "fixed-architecture",
+        "fixed-buffers",
+        "fixed-features",
+        "fixed-preprocessing",
+        "fixed-settings",
+        "fixed-steps",
+        "independent-reference",
+        "independent-surrogate",
+        "supplied-init",
+        "unfitted-estimator",
+    ),
+}
+_GROUPED = {code: sentence for sentence, codes in _GROUPS.items() for code in codes}
+# These hold unless somebody sets out to cheat, so an honest user has nothing to do about them.
+_TECHNICAL = ("random-split", "one-draw", "one-posterior", "fixed-classes", "wording")
+
+
+def confidence_explained(delta: float) -> str:
+    """What the confidence means, for a reader who is no statistician."""
+    return (
+        f"“{numbers.confidence(delta)} confidence” means this: a sample can flatter a model by "
+        f"chance, and at most {numbers.upper_percent(delta)} of all samples would flatter it enough "
+        "to make a guarantee on this page false."
+    )
 
 
 def promise(value: float, delta: float, *, vacuous: bool = False) -> str:

@@ -110,7 +110,7 @@ class Result:
         return result
 
     def save(self, path: PathLike) -> None:
-        """Write the result as `.json`, `.html`, `.tex` (a table) or `.pdf` (the figures)."""
+        """Write the result as `.json`, `.html`, `.md`, `.tex` (a table) or `.pdf` (the figures)."""
         from genbound._results.writers import FORMATS
 
         suffix = Path(path).suffix.lower()
@@ -119,7 +119,9 @@ class Result:
         elif suffix in FORMATS:
             write_file(path, FORMATS[suffix](self._page()))
         else:
-            raise InputError(f"Cannot save {path}: end its name in .json, .html, .tex or .pdf.")
+            raise InputError(
+                f"Cannot save {path}: end its name in .json, .html, .md, .tex or .pdf."
+            )
 
     def figure(self, name: str) -> "Figure":
         """One figure of the page, such as `"bounds"` or `"margins"`, as a matplotlib object."""
@@ -152,6 +154,27 @@ class Result:
         from genbound._results.writers import as_fragment
 
         return as_fragment(self._page())
+
+
+def differences(stated: Any, own: Any, place: str = "", *, close: float = 1e-9) -> Iterator[str]:
+    """The one comparison of a stored claim with its recomputed value, both as JSON data.
+
+    Only the keys that both have are compared, since a later release may add or drop a field.
+    """
+    if isinstance(stated, dict) and isinstance(own, dict):
+        for key in (key for key in stated if key in own):
+            yield from differences(stated[key], own[key], f"{place}.{key}", close=close)
+    elif isinstance(stated, list | tuple) and isinstance(own, list | tuple):
+        if len(stated) != len(own):
+            yield f"{place.lstrip('.')} as {len(stated)} items, but there are {len(own)}"
+        for at, pair in enumerate(zip(stated, own, strict=False)):
+            yield from differences(*pair, f"{place}[{at}]", close=close)
+    elif stated != own and not (
+        isinstance(stated, float)
+        and isinstance(own, float)
+        and math.isclose(stated, own, rel_tol=close)
+    ):
+        yield f"{place.lstrip('.')} as {stated!r:.200}, but it is {own!r:.200}"
 
 
 def json_text(document: dict[str, Any]) -> str:

@@ -2,12 +2,14 @@
 
 import io
 import sys
+from dataclasses import replace
 
 from rich.columns import Columns
 from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
+from genbound._base.errors import on_command_line
 from genbound._base.text import SPELL_OUT, one_line
 from genbound._results.page import Page, Section, Table
 
@@ -17,34 +19,44 @@ _GLUE = "\uffff"
 _COLOURS = {"proved": "bold green", "weak": "bold yellow", "neutral": "bold"}
 
 
-def show(page: Page) -> None:
+def show(page: Page, *, assumptions: bool = False) -> None:
     """Print a page on standard output, in colour where that is a terminal."""
     console = Console(file=sys.stdout)
     if not console.is_terminal or console.width > _WIDEST:
         console.width = _WIDEST
-    sys.stdout.write(_Screen(console).draw(page))
+    sys.stdout.write(_Screen(console).draw(page, assumptions))
 
 
 def as_text(page: Page) -> str:
     """A page as plain text that standard output can take."""
     console = Console(file=io.StringIO(), width=_WIDEST, color_system=None, force_jupyter=False)
-    return _Screen(console).draw(page).rstrip()
+    return _Screen(console).draw(page, False).rstrip()
+
+
+def brief(page: Page, every_assumption: bool) -> list[Section]:
+    """The sections that fit on one screen, and then the assumptions."""
+    lines = page.assumption_lines(every=every_assumption)
+    title = "This holds if"
+    if lines != page.assumption_lines(every=True):
+        title += " (--assumptions lists every condition)" if on_command_line() else " (in short)"
+    sections = [*page.part("everywhere", "terminal"), Section(title=title, items=lines)]
+    return [section for section in sections if replace(section, plots=())]
 
 
 class _Screen:
     def __init__(self, console: Console) -> None:
         self.console = console
 
-    def draw(self, page: Page) -> str:
+    def draw(self, page: Page, every_assumption: bool) -> str:
         with self.console.capture() as captured:
             self.console.print(self._text(page.headline, _COLOURS[page.tone]))
+            for override in page.overrides:
+                self.console.print(self._text(override, "bold yellow"))
             for paragraph in page.summary:
                 self.console.print(self._text(paragraph))
             for warning in page.warnings:
                 self._hanging("Warning:", warning, "bold yellow")
-            said = " ".join(remark for section in page.screen for remark in section.remarks)
-            assumed = Section(title="Assumed", items=[a for a in page.assumptions if a not in said])
-            for section in filter(None, [*page.screen, assumed]):
+            for section in brief(page, every_assumption):
                 self._section(section)
         lines = captured.get().replace(_GLUE, " ").splitlines()
         return "".join(f"{line.rstrip()}\n" for line in lines)

@@ -31,6 +31,14 @@ class Verification(Result):
     """A record's first sentence, as recomputed. A record of a missed rule verifies too."""
     checked: tuple[str, ...] = ()
     unchecked: tuple[Note, ...] = ()
+    """The assumptions, in today's wording. No computation can check them."""
+    claims: tuple[str, ...] = ()
+    """Each bound and rule that was recomputed."""
+    warnings: tuple[Note, ...] = ()
+    assumed: tuple[Note, ...] = ()
+    """The refusals that the result's maker overrode with `assume`."""
+    evidence: tuple[Note, ...] = ()
+    """Evidence against an assumption that the maker did not override. It meets no requirement."""
 
     def __bool__(self) -> bool:
         return self.status == "verified"
@@ -52,15 +60,20 @@ def verification_page(record: Verification) -> Page:
         headline = f"The {record.of} could not be recomputed."
     else:
         headline = "Verification failed."
-    sections = [
-        Section(title="Recomputed", items=record.checked),
-        Section(title="Taken on trust", items=[note.message for note in record.unchecked]),
-    ]
+    if record and record.evidence:
+        headline = (
+            f"The {record.of}'s numbers are accurate, but do not rely on them: the data speaks "
+            "against what they assume."
+        )
+    evidence = [f"{note.message} ({note.code})" for note in record.evidence]
+    parts = {"Evidence": evidence, "Claims checked": record.claims, "Recomputed": record.checked}
     return Page(
         title=f"Verification of a {record.of}",
         headline=headline,
-        tone="proved" if record else "weak",
+        tone="proved" if record and not record.evidence else "weak",
         summary=[record.reason] if record.reason else [],
-        screen=sections,
-        sections=sections,
+        assumed=record.assumed,
+        warnings=[note.message for note in record.warnings],
+        sections=[Section(title=x, items=items, shown="everywhere") for x, items in parts.items()],
+        assumptions=record.unchecked,
     )

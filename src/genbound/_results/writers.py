@@ -1,5 +1,7 @@
-"""A page as a file: HTML that needs no script or request, or a LaTeX table for booktabs."""
+"""A page as a file: HTML that needs no script or request, Markdown, or a table for LaTeX."""
 
+import datetime
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,17 +13,18 @@ from genbound._base.text import one_line, shorten
 from genbound._base.version import __version__
 from genbound._results.figures import as_pdf, as_svg
 from genbound._results.numbers import EXPONENT, MISSING, raised
-from genbound._results.page import Page, Table
+from genbound._results.page import Page, Section, Table
+from genbound._results.terminal import brief
 
 
 def as_html(page: Page) -> str:
     """A whole, self-contained document."""
-    return _template("document.html").render(page=page, version=__version__)
+    return _template("document.html").render(page=page)
 
 
 def as_fragment(page: Page) -> str:
     """An element for a notebook. Its style sheet reaches nothing outside it."""
-    return _template("page.html").render(page=page, version=__version__)
+    return _template("page.html").render(page=page)
 
 
 def _prose(text: str) -> str:
@@ -44,7 +47,32 @@ def _template(name: str) -> Template:
         lstrip_blocks=True,
     )
     environment.filters.update(number=raised, prose=_prose, svg=lambda plot: Markup(as_svg(plot)))
+    environment.globals.update(version=__version__, today=datetime.date.today)
     return environment.get_template(name)
+
+
+def as_markdown(page: Page) -> str:
+    """What the terminal shows, for a pull request's comment."""
+    blocks = [f"### {_inert(page.headline)}", *(f"**{_inert(x)}**" for x in page.overrides)]
+    blocks += [*map(_inert, page.summary), *(f"**Warning:** {_inert(x)}" for x in page.warnings)]
+    for section in brief(page, every_assumption=True):
+        if section.title:
+            blocks.append(f"**{_inert(section.title)}**")
+        if (table := section.table) and table.rows:
+            rule = [":--" if align == "l" else "--:" for align in table.align]
+            rows = [map(_inert, table.header), rule, *(map(_inert, row) for row in table.rows)]
+            blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+        items = [*section.items, *map(": ".join, (*section.pairs, *section.commands))]
+        blocks += ["\n".join(f"- {_inert(item)}" for item in items), *map(_inert, section.remarks)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _inert(text: str) -> str:
+    """Text that Markdown shows as it is, and that no forge turns into a link or a mention."""
+    text = re.sub(
+        r"[\\`*_\[\]<>|~&$#!]|^[-+=]|(?<=^\d)[.)](?= )", r"\\\g<0>", one_line(text).strip()
+    )
+    return re.sub(r"(?i)[@#]|www(?=\.)|:(?=\S)", r"\g<0>&#8203;", text)
 
 
 _ROWS_ON_A_PAGE = 36
@@ -87,9 +115,11 @@ _ACCENTS = dict(
 
 
 def as_latex(page: Page) -> str:
-    """The table of the first section, continued in further floats if it is long."""
-    table = page.sections[0].table or Table(("",), "l", ())
-    caption = " ".join(map(_escape, [f"{page.title}.", page.headline, *page.sections[0].remarks]))
+    """The page's first table, continued in further floats if it is long."""
+    first = next((x for x in page.part("everywhere", "page") if x.table), Section())
+    table = first.table or Table(("",), "l", ())
+    said = [f"{page.title}.", page.headline, *page.overrides, *first.remarks]
+    caption = " ".join(map(_escape, said))
     floats = [
         _float(
             table, table.rows[start : start + _ROWS_ON_A_PAGE], "Continued." if start else caption
@@ -155,6 +185,7 @@ def _character(character: str) -> str:
 
 FORMATS: dict[str, Callable[[Page], str | bytes]] = {
     ".html": as_html,
+    ".md": as_markdown,
     ".tex": as_latex,
     ".pdf": as_pdf,
 }
