@@ -74,7 +74,7 @@ _HOMES = {
     "Measures": "_study.result",
     "Normalize": "_network.normalize",
     "Norms": "_analyze.result",
-    "Plan": "_holdout.result",
+    "Plan": "_holdout.plan",
     "Report": "_analyze.result",
     "SpectralPenalty": "_train.regularizers",
     "SpectralProjection": "_train.regularizers",

@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from genbound._base.errors import InputError
-from genbound._base.files import check_outputs, existing
+from genbound._base.files import existing
 from genbound._base.options import DataOptions, Flag
 from genbound._base.version import __version__
 from genbound._cli import (

@@ -143,8 +143,8 @@ def confidence_explained(delta: float) -> str:
     """What the confidence means, for a reader who is no statistician."""
     return (
         f"“{numbers.confidence(delta)} confidence” means this: a sample can flatter a model by "
-        f"chance, and at most {numbers.upper_percent(delta)} of all samples would flatter it enough "
-        "to make a guarantee on this page false."
+        f"chance, and at most {numbers.upper_percent(delta)} of all samples would flatter it "
+        "enough to make a guarantee on this page false."
     )
 
 
