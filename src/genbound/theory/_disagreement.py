@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from itertools import pairwise
 
-from genbound._base.errors import check_count, check_share
+from genbound._base.errors import check_count, check_delta, check_share
 from genbound._base.notes import Note
 from genbound.theory._binomial import binomial_upper
 from genbound.theory._guarantee import Ledger
@@ -49,6 +49,8 @@ def disagreement_bound(
         >>> round(disagreement_bound(surrogate, 200, 10_000, 0.05, classes=10, joint=True).value, 4)
         0.0284
     """
+    m, delta = check_count("The number of unlabelled rows", m, 1), check_delta(delta)
+    differences = check_count("The number of differences", differences, 0, m)
     half = Ledger(delta).spend("the two terms", parts=2)
     levels = _joint_levels(delta) if joint and delta >= _LEAST_JOINT_DELTA else [half]
     limits = [check_share("The surrogate's bound", surrogate(level)) for level in levels]

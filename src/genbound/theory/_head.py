@@ -11,6 +11,7 @@ from scipy.special import log_ndtr, ndtr
 from genbound._base.errors import InputError, check_count, check_delta, check_nonnegative
 from genbound._base.notes import Note
 from genbound.theory._binomial import binomial_upper
+from genbound.theory._guarantee import Ledger
 from genbound.theory._kl import kl_inverse
 from genbound.theory._margins import Floats
 from genbound.theory._profile import Bound
@@ -89,10 +90,12 @@ def head_bound(terms: HeadTerms, delta: float, *, classes: int) -> Bound:
         >>> round(head_bound(terms, 0.05, classes=10).value, 4)
         0.0452
     """
-    check_count("n", terms.n, 1)
-    for name in ("theta", "kl", "price"):
-        check_nonnegative(name, getattr(terms, name))
-    value = head_risk(terms, check_delta(delta))
+    terms = HeadTerms(
+        n=check_count("n", terms.n, 1),
+        hard=None if terms.hard is None else check_count("hard", terms.hard),
+        **{x: check_nonnegative(x, getattr(terms, x)) for x in ("loss", "theta", "kl", "price")},
+    )
+    value = head_risk(terms, delta := check_delta(delta))
     target = guessing(check_count("The number of classes", classes, 2))
 
     def estimate(log_n: float) -> float:
@@ -124,7 +127,7 @@ def head_risk(terms: HeadTerms, delta: float, n: int | None = None) -> float:
     n = n or terms.n
     hard_share = 0.0
     if terms.hard is not None:
-        delta /= 2
+        delta = Ledger(delta).spend("the hard rows and the others", parts=2)
         priced = delta * math.exp(-terms.price) * (1 - 1e-12)
         hard_share = binomial_upper(terms.hard * n // terms.n, n, priced) if priced else 1.0
     nats = terms.kl + terms.price + math.log(2 * math.sqrt(n)) - math.log(delta)

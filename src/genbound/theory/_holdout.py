@@ -2,7 +2,7 @@
 
 import math
 
-from genbound._base.errors import check_count
+from genbound._base.errors import check_count, check_delta
 from genbound._base.notes import Note
 from genbound.theory._binomial import binomial_upper
 from genbound.theory._profile import Bound
@@ -28,6 +28,8 @@ def holdout_bound(errors: int, n: int, delta: float, *, classes: int) -> Bound:
     """
     from scipy.special import betainccinv
 
+    n, delta = check_count("The number of examples", n, 1), check_delta(delta)
+    errors = check_count("The number of errors", errors, 0, n)
     value = binomial_upper(errors, n, delta)
     target, rate = guessing(check_count("The number of classes", classes, 2)), errors / n
 

@@ -36,7 +36,7 @@ def round_down(x: float) -> float:
         >>> round(round_down(0.013), 6)
         0.012997
     """
-    j = _index_up(check_positive("A priced number", x))
+    j = _index_up(x := check_positive("A priced number", x))
     return _point(j if _point(j) == x else j - 1)
 
 

@@ -198,7 +198,8 @@ def paired_upper(worse: int, better: int, n: int, delta: float) -> float:
         0.0045
     """
     n, delta = check_count("The number of examples", n, 1), check_delta(delta)
-    differ = check_count("worse", worse, 0, n) + check_count("better", better, 0, n - worse)
+    worse = check_count("worse", worse, 0, n)
+    differ = worse + check_count("better", better, 0, n - worse)
     quarter = math.nextafter(delta / 4, 0)
     if not quarter:
         return 1.0

@@ -1,4 +1,9 @@
-"""`pac-bayes-spectral`: the survey's section 3. Proof: docs/theory/pac-bayes-spectral.md."""
+"""`pac-bayes-spectral`, and the steps of the survey's section 3 that lead to it.
+
+`error` is the training error of the posterior Q, and `kl` is KL(Q‖P) for a prior P that was fixed
+before the sample. Each claim holds with probability 1 − δ over n i.i.d. examples, for every Q.
+Proof: docs/theory/pac-bayes-spectral.md.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,13 +24,8 @@ from genbound.theory._margins import Floats, Losses, log_of, log_price, log_roun
 from genbound.theory._profile import Bound, NotApplicable, Profile
 from genbound.theory._summary import LN10, Explanation, MarginTheorem, exp
 
-# The steps of the survey's section 3, as functions. Proof: docs/theory/pac-bayes-spectral.md.
-#
-# `error` is the training error of the posterior Q, and `kl` is KL(Q‖P) for a prior P that was fixed
-# before the sample. Each claim holds with probability 1 − δ over n i.i.d. examples, for every Q.
-
-
 _OUTWARD = 1 + 1e-13
+_NOISE_DIVISOR = 15.4  # The proof needs a number above 4e√2.
 
 
 def pac_bayes_interval(error: float, kl: float, n: int, delta: float) -> tuple[float, float]:
@@ -35,7 +35,7 @@ def pac_bayes_interval(error: float, kl: float, n: int, delta: float) -> tuple[f
         >>> [round(end, 4) for end in pac_bayes_interval(0.1, 50, 10_000, 0.05)]
         [0.0697, 0.137]
     """
-    c = _budget(error, kl, n, delta, 2)
+    error, c = _checked(error, kl, n, delta, 2)
     return 1 - kl_inverse(1 - error, c), kl_inverse(error, c)
 
 
@@ -46,7 +46,7 @@ def pac_bayes_upper(error: float, kl: float, n: int, delta: float) -> float:
         >>> round(pac_bayes_upper(0.1, 50, 10_000, 0.05), 4)
         0.1367
     """
-    return kl_inverse(error, _budget(error, kl, n, delta, 1))
+    return kl_inverse(*_checked(error, kl, n, delta, 1))
 
 
 def pac_bayes_relaxed(error: float, kl: float, n: int, delta: float) -> float:
@@ -56,7 +56,7 @@ def pac_bayes_relaxed(error: float, kl: float, n: int, delta: float) -> float:
         >>> round(pac_bayes_relaxed(0.1, 50, 10_000, 0.05), 4)
         0.1477
     """
-    c = _budget(error, kl, n, delta, 1)
+    error, c = _checked(error, kl, n, delta, 1)
     return (error + (math.sqrt(2 * error * c) if error else 0) + 2 * c) * _OUTWARD
 
 
@@ -67,7 +67,8 @@ def pac_bayes_square_root(error: float, kl: float, n: int, delta: float) -> floa
         >>> round(pac_bayes_square_root(0.1, 50, 10_000, 0.05), 4)
         0.3243
     """
-    return (error + 2 * math.sqrt(2 * _budget(error, kl, n, delta, 2))) * _OUTWARD
+    error, c = _checked(error, kl, n, delta, 2)
+    return (error + 2 * math.sqrt(2 * c)) * _OUTWARD
 
 
 def margin_lemma(loss: float, kl: float, n: int, delta: float) -> float:
@@ -80,7 +81,8 @@ def margin_lemma(loss: float, kl: float, n: int, delta: float) -> float:
         >>> round(margin_lemma(0.1, 50, 10_000, 0.05), 4)
         0.42
     """
-    return (loss + 4 * math.sqrt(_budget(loss, kl, n, delta, 6))) * _OUTWARD
+    loss, c = _checked(loss, kl, n, delta, 6)
+    return (loss + 4 * math.sqrt(c)) * _OUTWARD
 
 
 def perturbation_bound(norms: Sequence[float], noise: Sequence[float], radius: float) -> float:
@@ -95,15 +97,13 @@ def perturbation_bound(norms: Sequence[float], noise: Sequence[float], radius: f
     """
     if len(norms) != len(noise) or not len(norms):
         raise InputError("Give one norm and one perturbation for each of one or more layers.")
-    ratios = [
-        check_nonnegative("A perturbation", u) / check_positive("A layer's norm", s)
-        for s, u in zip(norms, noise, strict=True)
-    ]
+    norms = [check_positive("A layer's norm", s) for s in norms]
+    ratios = [check_nonnegative("A perturbation", u) / s for s, u in zip(norms, noise, strict=True)]
     if max(ratios) > 1 / len(norms):
         raise NotApplicable(
             "the lemma needs each perturbation to be at most 1/L of its layer's norm"
         )
-    if check_nonnegative("The radius", radius) == 0 or not any(ratios):
+    if (radius := check_nonnegative("The radius", radius)) == 0 or not any(ratios):
         return 0.0
     return exp(1 + float(np.log([*norms, radius, sum(ratios)]).sum())) * (1 + 1e-10)
 
@@ -132,13 +132,11 @@ def tropp_tail(t: float, h: int, sigma: float) -> float:
     return min(1.0, 2 * h * math.exp(-ratio * ratio / (2 * h)))
 
 
-def _budget(error: float, kl: float, n: int, delta: float, multiple: int) -> float:
-    check_share("The training loss", error)
-    nats = math.log(multiple * check_count("n", n, 2)) - math.log(check_delta(delta))
-    return (check_nonnegative("The KL divergence", kl) + nats) / (n - 1)
-
-
-_NOISE_DIVISOR = 15.4  # Above 4e√2.
+def _checked(error: float, kl: float, n: int, delta: float, multiple: int) -> tuple[float, float]:
+    """The error as a float, and (KL + ln(multiple · n/δ)) / (n − 1)."""
+    error, n = check_share("The training loss", error), check_count("n", n, 2)
+    nats = math.log(multiple * n) - math.log(check_delta(delta))
+    return error, (check_nonnegative("The KL divergence", kl) + nats) / (n - 1)
 
 
 def pac_bayes_spectral_bound(

@@ -94,6 +94,11 @@ class LayerNorms:
     row_distance: float
     """The sum over rows of the Euclidean norm of that row of [W − W⁰, b − b⁰]."""
 
+    def __post_init__(self) -> None:
+        # A norm may come as a scalar tensor, whose arithmetic would be in single precision.
+        for name, norm in vars(self).items():
+            object.__setattr__(self, name, float(norm.item() if hasattr(norm, "item") else norm))
+
 
 @dataclass(frozen=True, eq=False)
 class LayerWeights:
@@ -167,11 +172,11 @@ class Bound:
     @classmethod
     def of(cls, value: float, delta: float, profile: Profile, **terms: float) -> "Bound":
         """A bound from its formula's value, which may exceed 1, and any numbers to show with it."""
-        value = check_nonnegative("A bound's value", float(value))
+        value = check_nonnegative("A bound's value", value)
         vacuous = value >= 1 - 1 / profile.graph.classes
         uncapped = math.log10(value) if 0 < value < math.inf else None
         shown: dict[str, float | None] = {name: float(term) for name, term in terms.items()}
-        return cls(min(value, 1.0), delta, vacuous, uncapped, None, shown)
+        return cls(min(value, 1.0), float(delta), vacuous, uncapped, None, shown)
 
 
 @dataclass(frozen=True)

@@ -218,11 +218,15 @@ def nats(posterior: NoiseChoice, n: Floats | float, delta: float) -> Floats:
 
 
 def sharpness_value(
-    posterior: NoiseChoice, losses: int, passes: int, n: int, delta: float
+    posterior: NoiseChoice, losses: int, passes: int, n: int, delta: float, *, parts: int = 1
 ) -> float:
-    """The bound, from the losses counted in `passes` over all n examples, with fresh noise each."""
+    """The bound, from the losses counted in `passes` over all n examples, with fresh noise each.
+
+    The count gets one of `parts` parts of its share of δ, so that several counts hold together.
+    """
     ledger = Ledger(delta)
-    loss = monte_carlo_upper(losses, passes * n, ledger.spend("Monte Carlo", _MONTE_CARLO_SHARE))
+    for_count = ledger.spend("Monte Carlo", _MONTE_CARLO_SHARE, parts=parts)
+    loss = monte_carlo_upper(losses, passes * n, for_count)
     true_loss = maurer_bound(
         loss, float(posterior.kl + posterior.price), n, ledger.spend("the rest")
     )

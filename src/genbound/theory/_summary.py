@@ -26,11 +26,11 @@ REFERENCE = Note(
 )
 
 
-def check_profile(profile: Profile, delta: float, gamma: float | None) -> None:
-    """Refuse arguments that no theorem can take."""
-    check_delta(delta)
-    if gamma is not None:
-        check_positive("gamma", gamma)
+def check_profile(
+    profile: Profile, delta: float, gamma: float | None
+) -> tuple[float, float | None]:
+    """Refuse arguments that no theorem can take, and return δ and γ as floats."""
+    delta, gamma = check_delta(delta), None if gamma is None else check_positive("gamma", gamma)
     margins, input_norms = check_margins(profile.margins), np.asarray(profile.input_norms)
     if input_norms.shape != margins.shape or not (input_norms >= 0).all():
         raise InputError("A profile needs one input norm, at least 0, for each margin.")
@@ -44,6 +44,7 @@ def check_profile(profile: Profile, delta: float, gamma: float | None) -> None:
     for name, numbers in _constants(profile):
         if not all(number >= 0 for number in numbers):
             raise InputError(f"{name} has a norm or constant that is negative or NaN.")
+    return delta, gamma
 
 
 def check_finite(profile: Profile) -> None:
@@ -150,7 +151,7 @@ class MarginTheorem(ABC):
     losses: Losses
 
     def __init__(self, profile: Profile, delta: float, gamma: float | None) -> None:
-        check_profile(profile, delta, gamma)
+        delta, gamma = check_profile(profile, delta, gamma)
         check_finite(profile)
         self.profile, self.graph, self.delta = profile, profile.graph, delta
         margins = check_margins(profile.margins)

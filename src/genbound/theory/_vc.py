@@ -88,9 +88,10 @@ def log_growth(graph: Graph, m: int) -> float:
 
 
 def log_growth_closed_form(graph: Graph, m: int) -> float:
-    """The survey's Lemma 2.2: ln S(m) ≤ L ln 2 + ΣWᵢ ln(2e m R / ΣWᵢ), with R = Σ dᵢhᵢ.
+    """The survey's Lemma 2.2, at a sample size m: ln S(m) ≤ L ln 2 + ΣWᵢ ln(2e m R / ΣWᵢ).
 
-    It is refused unless m hᵢ ≥ Wᵢ at every stage, since it is false for small samples.
+    R is Σ dᵢhᵢ. The survey states it only where m is the VC dimension. It holds for any m with
+    m hᵢ ≥ Wᵢ at every stage, and a smaller m is refused.
 
     Examples:
         >>> from genbound.theory import dense_graph
@@ -125,7 +126,7 @@ def shattering_limit(w: float, r: float) -> float:
         >>> shattering_limit(10, 16)
         70.0
     """
-    if check_nonnegative("r", r) < 16:
+    if (r := check_nonnegative("r", r)) < 16:
         raise InputError(f"r must be at least 16, not {r!r}.")
     return check_nonnegative("w", w) * math.log2(2 * r * math.log2(r))
 
@@ -203,7 +204,7 @@ def vc_bound(profile: Profile, delta: float, *, gamma: float | None = None) -> B
         >>> round(vc_bound(Profile(dense_graph([2, 3, 1]), norms, ones, ones), 0.05).value, 3)
         0.011
     """
-    check_profile(profile, delta, gamma)
+    delta, _ = check_profile(profile, delta, gamma)
     return vc_bound_at(profile.graph, margin_loss(profile.margins), len(profile.margins), delta)
 
 
