@@ -1,0 +1,154 @@
+"""Statistical tests for rows that are not independent draws. docs/data-checks.md explains each.
+
+They look for mistakes and prove nothing. Each asks for an effect that is both significant and
+large, so that honest data trips it far less than once in a thousand runs.
+"""
+
+import math
+
+import numpy as np
+
+from genbound._data.labels import Array
+from genbound.theory._binomial import binomial_upper
+
+_FALSE_ALARM = 1e-5
+_LAG = 20
+_NEIGHBOURS, _QUERIES = 30, 200
+
+
+def common_multiplicity(hashes: Array) -> tuple[int, int] | None:
+    """How many rows each stand exactly j times, and that j, if chance does not explain so many.
+
+    Let f(j) values occur j times. For independent draws from any distribution, the means obey
+    f(j)² ≤ f(j − 1) f(j + 1) (j + 1)/j, nearly. Each count is allowed four standard deviations.
+    """
+    roots = np.sqrt(np.bincount(np.unique(hashes, return_counts=True)[1], minlength=3))
+    times = np.arange(2, len(roots))
+    allowed = np.sqrt((times + 1) / times) * (roots[1:-1] + 2) * (np.append(roots[3:], 0) + 2)
+    beyond = times[np.maximum(roots[2:] - 2, 0) ** 2 > allowed]
+    return (round(roots[beyond[0]] ** 2), int(beyond[0])) if len(beyond) else None
+
+
+def too_mixed(train: Array, held_out: Array) -> bool:
+    """Whether more rows stand on both sides than a random split of all the rows would leave."""
+    both = np.concatenate([held_out, train])
+    _, places, counts = np.unique(both, return_inverse=True, return_counts=True)
+    held = np.bincount(places[: len(held_out)], minlength=len(counts))
+    share = len(held_out) / len(both)
+    chances = 1 - share**counts - (1 - share) ** counts
+    telling = (counts > 1) & (chances < 0.95)
+    apart = int(np.count_nonzero(telling & ((held == 0) | (held == counts))))
+    values = int(np.count_nonzero(telling))
+    return bool(values and binomial_upper(apart, values, _FALSE_ALARM) < 1 - chances[telling].mean())
+
+
+def same_sequence(train: Array, held_out: Array) -> bool:
+    """Whether the held-out rows are the start or the end of the training rows, in their order."""
+    n = len(held_out)
+    runs = np.flatnonzero(held_out[1:] != held_out[:-1])
+    # Sorted rows, and rows that take turns, are in the same order by design.
+    irregular = len(runs) >= 30 and len(np.unique(np.diff(runs))) > 2
+    distinct = len(np.unique(held_out))
+    ends = train[:n], train[-n:]
+    return irregular and len(runs) > 2 * distinct and any(np.array_equal(x, held_out) for x in ends)
+
+
+def too_detailed(values: Array, hashes: Array) -> Array:
+    """The rows whose values are too particular for two independent draws to agree on them all."""
+    _, first, places = np.unique(hashes, return_index=True, return_inverse=True)
+    surprise, measured = np.zeros(len(first)), np.zeros(len(first), int)
+    for column in values[first].T:
+        _, at, counts = np.unique(column, return_inverse=True, return_counts=True)
+        surprise += np.log(len(first) / counts[at])
+        measured += (counts[at] == 1) & (column % 1 > 0)
+    # Columns depend on each other, so the surprise must far exceed that of one unique value.
+    return np.asarray((measured >= 2) | (surprise > 3 * math.log(len(first)) + 20))[places]
+
+
+def neighbour_ratios(values: Array, keys: Array, labels: Array) -> tuple[Array, float]:
+    """How much each column varies between neighbours, over how much it does at a distance.
+
+    Independent rows give about 1, and a ratio below the returned limit is evidence against them.
+    Sorting must not count, so the columns that a sort explains get NaN, second differences remove
+    a trend, and only rows of one class are compared. `keys` holds further columns to sort by.
+    """
+    live = ~_sorted_by(np.column_stack([values, keys]), labels)[: values.shape[1]]
+    changed = np.append(True, (np.diff(values, axis=0) != 0).any(axis=1))
+    order = np.flatnonzero(changed)[np.argsort(labels[changed], kind="stable")]
+    values, labels = values[order], labels[order]
+    centres = _LAG + np.flatnonzero(labels[: -2 * _LAG] == labels[2 * _LAG :])
+    ratios = np.full(values.shape[1], np.nan)
+    for at in np.flatnonzero(live) if len(centres) >= 50 else ():
+        _, places, counts = np.unique(values[:, at], return_inverse=True, return_counts=True)
+        ranks = (np.cumsum(counts) - counts / 2)[places]
+        near, far = (
+            np.abs(ranks[centres - lag] - 2 * ranks[centres] + ranks[centres + lag])
+            for lag in (1, _LAG)
+        )
+        if np.count_nonzero(far) >= len(centres) / 4 and not _regular(values[:, at]):
+            ratios[at] = near.sum() / far.sum()
+    return ratios, 0.68 - 3 / math.sqrt(max(1, len(centres)))
+
+
+def _sorted_by(columns: Array, labels: Array) -> Array:
+    """The columns that the rows are sorted by, with or without the label, and those they fix."""
+    steps = np.sign(np.diff(np.column_stack([columns, labels]), axis=0))
+    explained, tied = np.zeros(steps.shape[1], bool), np.ones(len(steps), bool)
+    while tied.sum() > len(steps) / 20:
+        monotone = (steps[tied] >= 0).all(axis=0) | (steps[tied] <= 0).all(axis=0)
+        if not (new := monotone & ~explained).any():
+            break
+        explained |= new
+        tied &= (steps[:, new] == 0).all(axis=1)
+    return explained[:-1]
+
+
+def _regular(column: Array) -> bool:
+    """Whether a column is a counter, or a smooth function of the order, and so no measurement."""
+    steps = np.diff(column)
+    steps = steps[steps != 0]
+    turns = np.count_nonzero(np.diff(np.sign(steps)))
+    commonest = np.unique(steps, return_counts=True)[1].max(initial=0)
+    return bool(turns < 20 or turns < len(steps) / 20 or commonest > 0.6 * len(steps))
+
+
+def nearly_copied(rows: Array, others: Array | None, labels: Array | None) -> bool:
+    """Whether many rows have a few others that are ten times nearer to them than any of the rest.
+
+    Without `others`, the rows are compared with each other. `labels` are those of the rows that
+    are searched. For a smooth density such a gap has a chance of at most 1/9, in one dimension.
+    """
+    searched = rows if others is None else others
+    if len(searched) < 100 or not (varied := np.ptp(searched, axis=0) > 0).any():
+        return False
+    centre, spread = searched[:, varied].mean(0, float), searched[:, varied].std(0, float)
+    queries = (rows[:: max(1, len(rows) // _QUERIES), varied] - centre) / spread
+    searched = (searched[:, varied] - centre) / spread
+    if len(np.unique(searched @ np.sqrt(np.arange(2, 2 + len(centre))))) < 0.98 * len(searched):
+        return False  # On a coarse grid, rows are equal by chance and all others are far.
+    squares = (queries**2).sum(1)[:, None] - 2 * queries @ searched.T + (searched**2).sum(1)
+    most = min(_NEIGHBOURS, len(searched) // 20)
+    nearest = np.sort(np.partition(squares, most + 1, axis=1)[:, : most + 2], axis=1)
+    nearest = np.maximum(nearest[:, 1:] if others is None else nearest[:, :-1], 1e-12)
+    gaps = nearest[:, 1:] > 100 * nearest[:, :-1]
+    if labels is not None:  # A small class that lies far from the others is no copy.
+        sizes = np.bincount(labels)[labels[squares.argmin(axis=1)]]
+        gaps &= 5 * np.arange(2, most + 2) <= sizes[:, None]
+    apart = int(np.count_nonzero(~gaps.any(axis=1)))
+    return binomial_upper(apart, len(queries), _FALSE_ALARM) < 0.85
+
+
+def shifted_columns(rows: Array, others: Array) -> Array:
+    """The columns whose two distributions differ by far, by the Kolmogorov–Smirnov statistic."""
+    scale = math.sqrt(math.log(4 * rows.shape[1] / _FALSE_ALARM) / 2)
+    limit = 0.08 + scale * math.sqrt(1 / len(rows) + 1 / len(others))
+    shifted = []
+    for one, other in zip(np.sort(rows, axis=0).T, np.sort(others, axis=0).T, strict=True):
+        # A value that was rounded when it was saved has not moved.
+        slack = 1e-3 * float(np.subtract(*np.quantile(other, [0.99, 0.01])))
+        ahead = (
+            np.arange(1, len(a) + 1) / len(a) - np.searchsorted(b, a + slack, "right") / len(b)
+            for a, b in ((one, other), (other, one))
+        )
+        shifted.append(max(x.max() for x in ahead) > limit)
+    return np.flatnonzero(shifted)
