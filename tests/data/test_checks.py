@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from genbound._data.checks import repeated_rows, shared_rows, unscaled_bytes
+from genbound._data.checks import unscaled_bytes
 from genbound._data.digests import row_hashes
 from genbound._data.shaping import Preprocessing
 from tests.data.helpers import examples
@@ -24,15 +24,6 @@ def test_rows_that_differ_only_in_signs_or_exponents_have_different_hashes(value
 
 def test_hashes_ignore_precision_and_the_sign_of_zero():
     assert row_hashes(np.array([[5.1, 0.0]])) == row_hashes(np.array([[5.1, -0.0]], np.float32))
-
-
-def test_repeated_and_shared_rows_are_counted():
-    hashes = row_hashes(FLAT)
-    assert repeated_rows(hashes, "a") == shared_rows(hashes[:10], hashes[10:], "a") == ()
-    (note,) = repeated_rows(row_hashes(FLAT.repeat(10, axis=0)), "a")
-    assert note.message.startswith("180 of the 200 rows")
-    (note,) = shared_rows(hashes[:10], row_hashes(FLAT[7:].astype(float)), "a")
-    assert note.message.startswith("3 of the 13 held-out rows")
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,9 @@ _ENTITY = (
     "(patient|person|participant|customer|client|user|speaker|author|writer|respondent|student"
     "|employee|member|household|account|session|visit|encounter)"
 )
-_ITEM = "(subject|doc|document|question|prompt|problem|sample|example|case|test|item|image|clip|row)"
+_ITEM = (
+    "(subject|doc|document|question|prompt|problem|sample|example|case|test|item|image|clip|row)"
+)
 _ID = "(id|idx|uid|uuid|guid|no|nr|number|key|hash)"
 _SURE_ID = re.compile(
     rf"id|uu?id|guid|mrn|file ?(name|path)|{_ENTITY}( ?{_ID})?|{_ITEM} ?(id|idx|uu?id|hash)"
@@ -230,7 +232,9 @@ class _Scan:
         if groups:
             rows = np.sort(np.unique(groups.codes, return_index=True)[1])
         width = len(names) if names else sum(map(_width, parts(columns.first)))
-        most = _HEAD if columns.answers else min(_MOST_ROWS, _MOST_VALUES // min(width, _MOST_COLUMNS))
+        most = (
+            _HEAD if columns.answers else min(_MOST_ROWS, _MOST_VALUES // min(width, _MOST_COLUMNS))
+        )
         spaced = rows[:: math.ceil(len(rows) / most)]
         wanted = np.union1d(rows[:_HEAD], spaced)
         hashes, pieces, labels, start = [], [], [], 0
@@ -246,7 +250,10 @@ class _Scan:
         numeric = np.array([dtype.kind in "biuf" for dtype in frame.dtypes], bool)
         values = frame.loc[:, numeric].to_numpy(np.float64, na_value=np.nan)
         values = np.clip(np.nan_to_num(values), -1e100, 1e100)
-        texts = [cells.astype(str).fillna("").to_numpy(object) for _, cells in frame.loc[:, ~numeric].items()]
+        texts = [
+            cells.astype(str).fillna("").to_numpy(object)
+            for _, cells in frame.loc[:, ~numeric].items()
+        ]
         classes = _classes(labels)
         head, body = np.isin(wanted, rows[:_HEAD]), np.isin(wanted, spaced)
         orders = [pd.factorize(x[head], sort=sort)[0] for x in texts for sort in (True, False)]
@@ -394,10 +401,11 @@ def _check_dependence(scan: _Scan, own: _Columns) -> None:
     if len(ratios) and np.median(ratios) < limit:
         seen = f"Neighbouring rows of {scan.name} are far too alike to be independent draws."
         doubt("dependent-rows", seen, remedy)
-    elif scan.labels is not None and not own.answers:
-        if evidence.nearly_copied(scan.values, None, scan.labels):
-            seen = f"Many rows of {scan.name} are near copies of each other, so they are not independent draws."
-            doubt("dependent-rows", seen, remedy)
+        return
+    labelled = scan.labels is not None and not own.answers
+    if labelled and evidence.nearly_copied(scan.values, None, scan.labels):
+        seen = f"Many rows of {scan.name} are near copies of each other, and so not independent."
+        doubt("dependent-rows", seen, remedy)
 
 
 def _compare(
@@ -427,9 +435,7 @@ def _compare(
 
 def _compare_rows(scan: _Scan, train: _Scan) -> tuple[Note, ...]:
     shared = int(np.isin(scan.hashes, train.hashes).sum())
-    seen = (
-        f"{shared:,} of the {len(scan.hashes):,} rows of {scan.name} also stand in the training data."
-    )
+    seen = f"{shared:,} of the {len(scan.hashes):,} rows of {scan.name} are training rows too."
     remedy = "The model has seen those rows. Split the data before any copying or oversampling."
     copied = np.isin(scan.kept, train.hashes)
     if shared and (
@@ -467,7 +473,9 @@ def _compare_ids(own: _Columns, train: _Columns, groups: Membership | None) -> b
         theirs = train.cells(train.names[at])
         if not grouping and _is_count(cells) and _is_count(theirs):
             continue
-        ours, trained = ({label_text(v).casefold() for v in x.tolist()} - {""} for x in (cells, theirs))
+        ours, trained = (
+            {label_text(v).casefold() for v in x.tolist()} - {""} for x in (cells, theirs)
+        )
         compared, both = True, len(ours & trained)
         if both > (0 if grouping or _words(name) == "id" else len(ours) / 100) and len(ours) > 1:
             doubt(
@@ -488,8 +496,7 @@ def _is_count(cells: Array) -> bool:
     return bool(rising and numbers.iloc[0] in (0, 1) and numbers.iloc[-1] <= 1.2 * len(cells))
 
 
-Hashes = NDArray[np.uint64]
-
+Hashes = Array
 
 
 def repeated_rows(hashes: Hashes, name: str) -> tuple[Note, ...]:

@@ -39,7 +39,9 @@ def too_mixed(train: Array, held_out: Array) -> bool:
     telling = (counts > 1) & (chances < 0.95)
     apart = int(np.count_nonzero(telling & ((held == 0) | (held == counts))))
     values = int(np.count_nonzero(telling))
-    return bool(values and binomial_upper(apart, values, _FALSE_ALARM) < 1 - chances[telling].mean())
+    return bool(
+        values and binomial_upper(apart, values, _FALSE_ALARM) < 1 - chances[telling].mean()
+    )
 
 
 def same_sequence(train: Array, held_out: Array) -> bool:
@@ -95,7 +97,9 @@ def _sorted_by(columns: Array, labels: Array) -> Array:
     steps = np.sign(np.diff(np.column_stack([columns, labels]), axis=0))
     explained, tied = np.zeros(steps.shape[1], bool), np.ones(len(steps), bool)
     while tied.sum() > len(steps) / 20:
-        monotone = (steps[tied] >= 0).all(axis=0) | (steps[tied] <= 0).all(axis=0)
+        # A key that is not among the columns makes the later ones start again now and then.
+        up, down = (steps[tied] > 0).sum(axis=0), (steps[tied] < 0).sum(axis=0)
+        monotone = np.minimum(up, down) <= 2 + np.maximum(up, down) / 2
         if not (new := monotone & ~explained).any():
             break
         explained |= new

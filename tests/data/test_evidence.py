@@ -1,0 +1,151 @@
+"""The checks on rows refuse ordinary mistakes, and let honest data through."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from scipy.signal import lfilter
+from sklearn import datasets
+
+import genbound
+from benchmarks.evidence import HONEST, in_some_order, labelled, refusals
+from genbound._base.notes import ask, asking, assumed, doubt, recomputing
+from genbound._data.checks import check_rows, check_spellings, check_unlabelled
+from genbound._data.groups import open_groups
+from genbound._data.readers.base import FrameTable
+from genbound._data.sample import open_sample
+
+
+def codes(check, *arguments, **options):
+    with recomputing() as evidence:
+        check(*arguments, **options)
+    return {note.code for note in evidence}
+
+
+def floats(n, seed=0, width=6):
+    rng = np.random.default_rng(seed)
+    return labelled(rng.normal(size=(n, width)), rng)
+
+
+def patients(each):
+    rows = floats(150).loc[np.repeat(range(150), each)].reset_index(names="patient_id")
+    rows.iloc[:, 1:-1] += 0.01 * floats(len(rows), 1).iloc[:, :-1]
+    return rows
+
+
+def oversampled():
+    rows = floats(1000).assign(label=np.arange(1000) < 60)
+    return pd.concat([rows, rows[rows.label].sample(150, replace=True, random_state=0)])
+
+
+def sensors():
+    rows = floats(1500)
+    rows.iloc[:, :-1] = lfilter([1], [1, -0.98], rows.iloc[:, :-1], axis=0)
+    return rows.assign(time=range(1500))
+
+
+MISTAKES = {
+    "joined": (lambda: pd.concat([floats(60)] * 5), "copied-rows"),
+    "bootstrapped": (
+        lambda: floats(300).sample(frac=1, replace=True, random_state=0),
+        "copied-rows",
+    ),
+    "oversampled": (oversampled, "copied-rows"),
+    "renumbered": (lambda: oversampled().assign(id=range(1150)), "copied-rows"),
+    "ids": (lambda: floats(400).assign(userId=np.arange(400) // 4), "repeated-ids"),
+    "sensors": (sensors, "dependent-rows"),
+    "no id": (lambda: patients(4).drop(columns="patient_id"), "dependent-rows"),
+    "shuffled": (
+        lambda: patients(5).drop(columns="patient_id").sample(frac=1, random_state=0),
+        "dependent-rows",
+    ),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_rows_that_are_not_independent_are_refused(mistake):
+    make, code = MISTAKES[mistake]
+    assert codes(check_rows, open_sample(make())) == {code}
+
+
+def test_groups_settle_it_unless_the_training_data_shares_them_or_cannot_show_it():
+    def found(rows, train):
+        groups = open_groups("patient_id", FrameTable(rows, "rows"), len(rows))
+        sample = open_sample(rows, aside=["patient_id"])
+        return codes(check_rows, sample, groups=groups, train=open_sample(train))
+
+    rows = patients(4)
+    assert found(rows[:300], rows[300:]) == set()
+    assert "shared-groups" in found(rows[:302], rows[302:])
+    assert found(rows[:300], rows[300:].drop(columns="patient_id")) == {"groups-not-compared"}
+
+
+@pytest.mark.parametrize(
+    "form", [lambda x: x, lambda x: x.round(4), np.float32, sparse.csr_array, pd.DataFrame]
+)
+def test_training_rows_are_found_in_any_form(form):
+    x, y = floats(800).to_numpy()[:, :-1], np.arange(800) % 2
+    train = open_sample((x[:600], y[:600]))
+    assert codes(check_rows, open_sample((form(x[450:]), y[450:])), train=train) == {
+        "copied-from-train"
+    }
+    assert codes(check_rows, open_sample((form(x[600:]), y[600:])), train=train) == set()
+
+
+def test_predictions_are_compared_by_id_or_refused():
+    def found(rows, train):
+        rows, train = FrameTable(rows, "rows"), FrameTable(train, "train")
+        return codes(check_rows, rows, train=train, label="label", answers=["answer"])
+
+    train = floats(200).assign(id=range(1000, 1200))
+    rows = pd.DataFrame({"id": range(1190, 1290), "label": 0, "answer": 1})
+    assert found(rows, train) == {"copied-from-train"}
+    assert found(rows[10:], train) == set()
+    assert found(rows.drop(columns="id"), train) == {"train-not-compared"}
+
+
+def test_unlabelled_rows_must_be_like_the_training_rows():
+    def found(rows):
+        return codes(check_unlabelled, open_sample(rows, labelled=False), open_sample(train))
+
+    train, new = floats(500).assign(sex="F"), floats(500, 1).assign(sex="F").drop(columns="label")
+    assert found(new) == set()
+    assert found(new.assign(x3=new.x3 * 10)) == found(new.assign(sex="f")) == {"unlike-rows"}
+
+
+@pytest.mark.parametrize("kind", HONEST)
+def test_honest_rows_pass_in_any_order(kind):
+    rng = np.random.default_rng(1)
+    for n in (80, 700):
+        assert refusals(*(in_some_order(HONEST[kind](rng, n), rng) for _ in range(2))) == set()
+
+
+@pytest.mark.parametrize("name", ["digits", "iris", "wine", "breast_cancer"])
+def test_classic_data_sets_pass_as_they_are_stored(name):
+    data = getattr(datasets, f"load_{name}")(return_X_y=True)
+    assert codes(check_rows, open_sample(data)) == set()
+
+
+@pytest.mark.parametrize(
+    ("values", "refused"),
+    [
+        (["bad", "Bad", "good"], True),
+        (["True", "1", "0"], True),
+        (["not spam", "not_spam"], True),
+        ([">50K", ">50K."], True),
+        (["-1", "1", "1.5", "15", "A+", "A-"], False),
+        (list("abcdefgABCDEFG"), False),
+    ],
+)
+def test_two_spellings_of_one_value(values, refused):
+    assert bool(codes(check_spellings, values, "y")) == refused
+
+
+def test_all_questions_are_asked_at_once_and_only_evidence_can_be_assumed():
+    with pytest.raises(genbound.InputError, match=r"(?s)2 things.*Which.*assume='b'"), asking("a"):
+        ask("Which?")
+        doubt("a", "A.")
+        doubt("b", "B.")
+    with asking("a"):
+        doubt("a", "A.", "The cell 'x' is never stored.")
+        assert [(note.code, note.message) for note in assumed()] == [("a", "A.")]
