@@ -5,6 +5,7 @@ import math
 import mpmath
 import numpy as np
 import pytest
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -142,3 +143,48 @@ def test_each_relaxation_of_pac_bayes_is_weaker(error, divergence, n, delta):
 def test_bad_arguments_are_named(function, arguments, word):
     with pytest.raises(InputError, match=word):
         function(*arguments)
+
+
+GRAPH = theory.dense_graph([2, 3, 1], bias=False)
+
+
+def on_profile(bound):
+    def call(norm, delta, gamma):
+        norms, ones = (theory.LayerNorms(norm, 0, norm, norm, norm, norm),) * 2, np.ones(500)
+        return bound(theory.Profile(GRAPH, norms, ones, ones), delta, gamma=gamma)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("function", "numbers"),
+    [
+        (theory.pac_bayes_interval, (0.1, 50.0, 10_000, 0.05)),
+        (theory.pac_bayes_relaxed, (0.1, 50.0, 10_000, 0.05)),
+        (theory.pac_bayes_square_root, (0.1, 50.0, 10_000, 0.05)),
+        (theory.margin_lemma, (0.1, 50.0, 10_000, 0.05)),
+        (theory.gaussian_kl, (3.1, 0.7)),
+        (theory.tropp_tail, (40.1, 100, 1.1)),
+        (theory.kl_inverse, (0.02, 0.003)),
+        (theory.round_down, (0.013,)),
+        (theory.shattering_limit, (10.1, 17.3)),
+        (theory.vc_risk, (0.05, 100, 100_000, 0.05)),
+        (theory.binomial_upper, (3, 100, 0.05)),
+        (theory.paired_upper, (20, 30, 1000, 0.05)),
+        (theory.pick_to_learn_bound, (30, 1000, 0.05)),
+        (lambda s, u, b: theory.perturbation_bound([s], [u], b), (2.1, 0.1, 1.3)),
+        (lambda *counts: theory.holdout_bound(*counts, classes=2), (3, 100, 0.05)),
+        (lambda *x: theory.disagreement_bound(lambda _: 0.1, *x, classes=2), (3, 100, 0.05)),
+        (
+            lambda n, x, delta: theory.head_bound(
+                theory.HeadTerms(n=n, loss=x, theta=x, kl=x, price=x), delta, classes=2
+            ),
+            (1000, 0.1, 0.05),
+        ),
+        (on_profile(theory.vc_bound), (1.1, 0.05, 0.3)),
+        (on_profile(theory.covering_bound), (1.1, 0.05, 0.3)),
+    ],
+)
+def test_a_scalar_tensor_counts_as_the_number_that_it_holds(function, numbers):
+    tensors = [torch.tensor(x, requires_grad=isinstance(x, float)) for x in numbers]
+    assert repr(function(*tensors)) == repr(function(*(x.item() for x in tensors)))

@@ -1,13 +1,14 @@
 """`genbound plan`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from typer import Argument, Option
 
 from genbound._base.options import DataOptions, entry_point
-from genbound._cli import options as shared
-from genbound._cli.output import emit
+
+if TYPE_CHECKING:
+    from genbound._holdout.plan import Plan
 
 _SIZE, _DRAW = "How many rows", "Which rows"
 
@@ -45,13 +46,12 @@ def command(
         str | None, _flag(_DRAW, "The column that you will fill in. By default, 'label'.")
     ] = None,
     out: Annotated[Path | None, _flag(_DRAW, "The .csv or .xlsx file to write.")] = None,
-    json: shared.Json = None,
     **options: Unpack[DataOptions],  # type: ignore[misc]
-) -> None:
+) -> "Plan":
     """Say how many labelled rows it takes to prove a limit, or draw the rows to label."""
     from genbound._holdout.plan import plan
 
-    result = plan(
+    return plan(
         data,
         metric=metric,
         expect=expect,
@@ -68,4 +68,3 @@ def command(
         out=out,
         **(options | {"label": label}),
     )
-    emit(result, json=json)
