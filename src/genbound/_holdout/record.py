@@ -1,28 +1,30 @@
 """Records: a result stored with the arguments that made it, and with hashes of its inputs."""
 
+import datetime
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from genbound._analyze.result import Report
-from genbound._base.errors import InputError
-from genbound._base.files import OutputFolder, PathLike, output_folder
+from genbound._base.files import output_folder
+from genbound._base.options import DataOptions
 from genbound._data.digests import NOTHING, of_file, of_model, of_rows
-from genbound._data.readers.tables import table_of
-from genbound._data.sample import open_sample
-from genbound._holdout.result import Holdout
-from genbound._results.result import RECORD_FILE, Fingerprint, Record, json_text, read_document
+from genbound._data.rows import is_table
+from genbound._data.sample import open_sample, table_of
+from genbound._results.result import RECORD_FILE, Fingerprint, Record, Result, json_text, own_files
 
-Recordable = TypeVar("Recordable", Holdout, Report)
+Recordable = TypeVar("Recordable", bound=Result)
 
 DATA = ("holdout", "train", "unlabelled")
-MODELS = ("model", "against", "init", "surrogate")
+MODELS = ("model", "init", "surrogate")
 NEVER_STORED = ("out", "trust", "device")
 """These change no number, and a record must not be able to set them."""
+_ANSWERS = ("prediction", "score", "value", "judge", "against")
+_COLUMNS = ("by", "group", "id")
+_MOST_COLUMNS = 8
 
 
 def recorded(run: Callable[..., Recordable], arguments: Mapping[str, Any]) -> Recordable:
@@ -31,27 +33,20 @@ def recorded(run: Callable[..., Recordable], arguments: Mapping[str, Any]) -> Re
     Plain values are stored and all else is hashed, so a new keyword of `run` needs nothing here,
     unless it takes data or a model.
     """
-    out: PathLike = arguments["out"]
-    given = {name: value for name, value in arguments.items() if value is not None}
-    del given["out"]
+    flat = {**arguments, **arguments.get("options", {}), "options": None}
+    given = {name: value for name, value in flat.items() if value is not None}
+    out = given.pop("out")
     with output_folder(out, [x for name, x in given.items() if is_input(name, x)]) as folder:
-        ours = _earlier(folder)
+        ours = own_files(folder.path, RECORD_FILE)
         folder.check_free([RECORD_FILE], ours)
         given = readable_twice(given)
-        result = run(**given)
-        options: dict[str, Any] = {
-            name: _plain(value)
-            for name, value in given.items()
-            if name not in NEVER_STORED and not is_input(name, value)
-        }
-        inputs = {
-            input_name(name): fingerprint(name, given)
-            for name in given
-            if name not in (*NEVER_STORED, *options)
-        }
-        result = replace(result, record=Record(options, inputs))
+        result: Any = run(**given)
+        kept = {name: value for name, value in given.items() if name not in NEVER_STORED}
+        options = {name: _plain(x) for name, x in kept.items() if not is_input(name, x)}
+        inputs = {input_name(x): fingerprint(x, given) for x in kept if x not in options}
+        result = replace(result, record=Record(options, inputs, str(datetime.date.today())))
         folder.replace({RECORD_FILE: json_text(result.to_dict())}, ours)
-    return result
+    return cast(Recordable, result)
 
 
 def input_name(keyword: str) -> str:
@@ -61,10 +56,17 @@ def input_name(keyword: str) -> str:
 
 def is_input(keyword: str, value: Any) -> bool:
     """Whether an argument is data, a model or code, which a record hashes and never stores."""
-    if keyword == "against" and isinstance(value, str):  # A model's file, or a column.
-        return os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
-    if keyword in ("by", "group"):
-        return not isinstance(value, str)
+    if keyword in _ANSWERS:  # Text names a column, unless there is such a file.
+        return (
+            not isinstance(value, str)
+            or os.path.isfile(os.path.expanduser(value))
+            or (
+                keyword == "against" and os.path.isdir(os.path.expanduser(value))  # noqa: PTH111, PTH112
+            )
+        )
+    if keyword in _COLUMNS:  # A long list has a value for each row.
+        items = value if isinstance(value, list | tuple) else [value]
+        return len(items) > _MOST_COLUMNS or not all(isinstance(item, str) for item in items)
     if keyword == "arch":
         return not isinstance(value, str) or ".py" in value
     return input_name(keyword) in (*DATA, *MODELS) or _plain(value) is NOTHING
@@ -84,24 +86,29 @@ def fingerprint(keyword: str, arguments: Mapping[str, Any]) -> Fingerprint:
     """What identifies one of a call's inputs."""
     value = arguments[keyword]
     if input_name(keyword) in DATA:
-        table = table_of(value, "the data", arguments.get("label"), arguments.get("encoding"))
-        if table is not None:
+        if (table := table_of(value, cast(DataOptions, arguments))) is not None:
             return of_rows(table.frames())
         return of_rows((x, y) for _, x, y in _sample(keyword, arguments).chunks())
-    if keyword in ("by", "group"):
-        return of_rows([np.asarray(value)])
     if keyword == "arch" and isinstance(value, str):
         return of_file(value.rpartition(":")[0])
-    return of_model(value)
+    rows = isinstance(value, list | tuple | Mapping) or hasattr(value, "shape")
+    return (
+        of_rows([_cells(value)]) if rows and keyword in (*_ANSWERS, *_COLUMNS) else of_model(value)
+    )
+
+
+def _cells(value: Any) -> Any:
+    """A value for each row, or several such columns, in a form that can be hashed."""
+    if isinstance(value, Mapping):
+        return {name: _cells(part) for name, part in value.items()}
+    if isinstance(value, list | tuple) and any(np.ndim(item) for item in value[:_MOST_COLUMNS]):
+        return tuple(map(_cells, value))
+    return value if is_table(value) else np.atleast_1d(np.asarray(value))
 
 
 def _sample(keyword: str, arguments: Mapping[str, Any]) -> Any:
-    return open_sample(
-        arguments[keyword],
-        label=arguments.get("label"),
-        layout=arguments.get("layout"),
-        labelled=keyword != "unlabelled",
-    )
+    options = cast(DataOptions, arguments)
+    return open_sample(arguments[keyword], options, labelled=keyword != "unlabelled")
 
 
 def _plain(value: Any) -> Any:
@@ -110,18 +117,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple | range):
         items = [_plain(item) for item in value]
         return NOTHING if any(item is NOTHING for item in items) else items
+    if isinstance(value, Mapping):
+        entries = {str(key): _plain(item) for key, item in value.items()}
+        return NOTHING if any(item is NOTHING for item in entries.values()) else entries
     finite = isinstance(value, float) and math.isfinite(value)
     return value if finite or isinstance(value, int | str) else NOTHING
-
-
-def _earlier(folder: OutputFolder) -> tuple[str, ...]:
-    """The file of an earlier record in the folder. Any other of that name is the user's."""
-    from genbound._results.result import FOLDER_FILES
-
-    for name in FOLDER_FILES:
-        if name != RECORD_FILE and (folder.path / name).exists():
-            raise InputError(f"{folder.path} holds a {name}. Give the record a folder of its own.")
-    try:
-        return (RECORD_FILE,) if read_document(folder.path / RECORD_FILE).get("record") else ()
-    except InputError:
-        return ()

@@ -216,9 +216,30 @@ class Record:
     """Those that are plain values."""
     inputs: dict[str, Fingerprint]
     """The data, the models and any code. `verify` must be given each again."""
+    date: str | None = None
+    """The day on which the call was made, as its maker's clock gave it."""
 
 
 FOLDER_FILES = ("certificate.json", "study.json", RECORD_FILE)
+
+
+def own_files(folder: Path, name: str) -> tuple[str, ...]:
+    """The file of an earlier result of this kind, which a new one may replace.
+
+    Any other file of that name is the user's, and a result of another kind must not be hidden.
+    """
+    for other in FOLDER_FILES:
+        if other != name and _is_result(folder / other):
+            raise InputError(f"{folder} holds a {other}. Give each result a folder of its own.")
+    return (name,) if _is_result(folder / name) else ()
+
+
+def _is_result(file: Path) -> bool:
+    try:
+        document = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(document, dict) and "genbound_version" in document
 
 
 def result_file(path: PathLike) -> Path:

@@ -39,9 +39,11 @@ class Verification(Result):
     """The refusals that the result's maker overrode with `assume`."""
     evidence: tuple[Note, ...] = ()
     """Evidence against an assumption that the maker did not override. It meets no requirement."""
+    missed: tuple[str, ...] = ()
+    """Why `require` was not met, if it was not."""
 
     def __bool__(self) -> bool:
-        return self.status == "verified"
+        return self.status == "verified" and not self.missed
 
     def _page(self) -> Page:
         return verification_page(self)
@@ -49,9 +51,10 @@ class Verification(Result):
 
 def verification_page(record: Verification) -> Page:
     """The outcome, then what was recomputed and what was taken on trust."""
-    if record and record.claim is not None:
+    verified = record.status == "verified"
+    if verified and record.claim is not None:
         headline = f"Verified: the record is accurate. {record.claim}"
-    elif record and record.value is not None and record.delta is not None:
+    elif verified and record.value is not None and record.delta is not None:
         headline = (
             f"Verified: with {numbers.confidence(record.delta)} confidence the error is at most "
             f"{numbers.upper_percent(record.value)}."
@@ -60,7 +63,7 @@ def verification_page(record: Verification) -> Page:
         headline = f"The {record.of} could not be recomputed."
     else:
         headline = "Verification failed."
-    if record and record.evidence:
+    if verified and record.evidence:
         headline = (
             f"The {record.of}'s numbers are accurate, but do not rely on them: the data speaks "
             "against what they assume."
@@ -71,7 +74,7 @@ def verification_page(record: Verification) -> Page:
         title=f"Verification of a {record.of}",
         headline=headline,
         tone="proved" if record and not record.evidence else "weak",
-        summary=[record.reason] if record.reason else [],
+        summary=[record.reason] if record.reason else record.missed,
         assumed=record.assumed,
         warnings=[note.message for note in record.warnings],
         sections=[Section(title=x, items=items, shown="everywhere") for x, items in parts.items()],
