@@ -47,13 +47,14 @@ def check_rows(
     *,
     groups: Membership | None = None,
     train: Data | None = None,
+    train_groups: Membership | None = None,
     label: str | None = None,
     answers: Sequence[str] = (),
 ) -> tuple[Note, ...]:
     """Refuse rows that are copied, tied to each other or shared with `train`.
 
-    `label` and `answers` name a table's columns of labels and of predictions. The notes that are
-    returned only give information.
+    `label` and `answers` name a table's columns of labels and of predictions. `train_groups` is needed
+    only if no column of `train` holds them. The notes that are returned only give information.
     """
     own = _Columns.of(rows, label, answers)
     scan = _Scan.of(own, own.telling(), groups)
@@ -62,15 +63,19 @@ def check_rows(
     if scan:
         _check_dependence(scan, own)
     if train is not None:
-        notes += _compare(own, scan, _Columns.of(train, own.label, ()), groups)
+        notes += _compare(own, scan, _Columns.of(train, own.label, ()), groups, train_groups)
     return notes
 
 
 def check_unlabelled(
-    pool: Sample, train: Sample, *, groups: Membership | None = None
+    pool: Sample,
+    train: Sample,
+    *,
+    groups: Membership | None = None,
+    train_groups: Membership | None = None,
 ) -> tuple[Note, ...]:
     """As `check_rows`, for unlabelled rows. They must also be distributed as `train` is."""
-    notes = check_rows(pool, groups=groups, train=train)
+    notes = check_rows(pool, groups=groups, train=train, train_groups=train_groups)
     own, other = _Columns.of(pool, None, ()), _Columns.of(train, None, ())
     ours, theirs = own.common(other)
     one, two = _Scan.of(own, ours, groups), _Scan.of(other, theirs, None)
@@ -409,10 +414,14 @@ def _check_dependence(scan: _Scan, own: _Columns) -> None:
 
 
 def _compare(
-    own: _Columns, scan: _Scan | None, train: _Columns, groups: Membership | None
+    own: _Columns,
+    scan: _Scan | None,
+    train: _Columns,
+    groups: Membership | None,
+    train_groups: Membership | None,
 ) -> tuple[Note, ...]:
     """Look for the rows, the ids and the groups that the training data has too."""
-    name, by_id = own.data.name, _compare_ids(own, train, groups)
+    name, by_id = own.data.name, _compare_ids(own, train, groups, train_groups)
     ours, theirs = own.common(train)
     if scan is None or ours != own.telling():
         scan = _Scan.of(own, ours, groups)
@@ -453,7 +462,9 @@ def _compare_rows(scan: _Scan, train: _Scan) -> tuple[Note, ...]:
     return (Note("shared-rows", f"{seen} Chance can explain that."),) if shared else ()
 
 
-def _compare_ids(own: _Columns, train: _Columns, groups: Membership | None) -> bool:
+def _compare_ids(
+    own: _Columns, train: _Columns, groups: Membership | None, train_groups: Membership | None
+) -> bool:
     """Refuse ids and groups that the training data has too. Returns whether any was compared."""
     ids = {name: own.cells(name) for name, sure in own.ids().items() if sure}
     if groups:
@@ -461,7 +472,11 @@ def _compare_ids(own: _Columns, train: _Columns, groups: Membership | None) -> b
     compared = False
     for name, cells in ids.items():
         grouping = groups is not None and name == groups.name
-        if (at := find_column(train.names, name)) is None:
+        if grouping and train_groups:
+            theirs = np.array(train_groups.values, object)
+        elif (at := find_column(train.names, name)) is not None:
+            theirs = train.cells(train.names[at])
+        else:
             if grouping:
                 doubt(
                     "groups-not-compared",
@@ -470,7 +485,6 @@ def _compare_ids(own: _Columns, train: _Columns, groups: Membership | None) -> b
                     f"Add that column to it, or leave out {argument('train')}.",
                 )
             continue
-        theirs = train.cells(train.names[at])
         if not grouping and _is_count(cells) and _is_count(theirs):
             continue
         ours, trained = (

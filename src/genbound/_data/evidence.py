@@ -108,12 +108,14 @@ def _sorted_by(columns: Array, labels: Array) -> Array:
 
 
 def _regular(column: Array) -> bool:
-    """Whether a column is a counter, or a smooth function of the order, and so no measurement."""
+    """Whether a column is a counter, is sorted in blocks, or is a smooth function of the order."""
     steps = np.diff(column)
     steps = steps[steps != 0]
     turns = np.count_nonzero(np.diff(np.sign(steps)))
     commonest = np.unique(steps, return_counts=True)[1].max(initial=0)
-    return bool(turns < 20 or turns < len(steps) / 20 or commonest > 0.6 * len(steps))
+    # Within blocks, a sorted column takes many small steps one way and a few large ones back.
+    one_way = abs(np.sign(steps).sum()) > 3 * math.sqrt(len(steps))
+    return bool(one_way or turns < max(20, len(steps) / 20) or commonest > 0.6 * len(steps))
 
 
 def nearly_copied(rows: Array, others: Array | None, labels: Array | None) -> bool:

@@ -57,13 +57,8 @@ def input_name(keyword: str) -> str:
 def is_input(keyword: str, value: Any) -> bool:
     """Whether an argument is data, a model or code, which a record hashes and never stores."""
     if keyword in _ANSWERS:  # Text names a column, unless there is such a file.
-        return (
-            not isinstance(value, str)
-            or os.path.isfile(os.path.expanduser(value))
-            or (
-                keyword == "against" and os.path.isdir(os.path.expanduser(value))  # noqa: PTH111, PTH112
-            )
-        )
+        exists = os.path.exists if keyword == "against" else os.path.isfile
+        return not isinstance(value, str) or exists(os.path.expanduser(value))  # noqa: PTH111
     if keyword in _COLUMNS:  # A long list has a value for each row.
         items = value if isinstance(value, list | tuple) else [value]
         return len(items) > _MOST_COLUMNS or not all(isinstance(item, str) for item in items)

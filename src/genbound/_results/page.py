@@ -128,10 +128,12 @@ _GROUPS = {
         "fixed-preprocessing",
         "fixed-settings",
         "fixed-steps",
+        "frozen-part",
         "independent-reference",
         "independent-surrogate",
         "supplied-init",
         "unfitted-estimator",
+        "unseen-init",
     ),
 }
 _GROUPED = {code: sentence for sentence, codes in _GROUPS.items() for code in codes}
