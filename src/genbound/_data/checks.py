@@ -53,8 +53,8 @@ def check_rows(
 ) -> tuple[Note, ...]:
     """Refuse rows that are copied, tied to each other or shared with `train`.
 
-    `label` and `answers` name a table's columns of labels and of predictions. `train_groups` is needed
-    only if no column of `train` holds them. The notes that are returned only give information.
+    `label` and `answers` name a table's columns of labels and of predictions. `train_groups` is
+    needed only if no column of `train` holds them. The notes that are returned are information.
     """
     own = _Columns.of(rows, label, answers)
     scan = _Scan.of(own, own.telling(), groups)
