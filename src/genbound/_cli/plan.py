@@ -23,7 +23,7 @@ def command(
         Path | None, Argument(metavar="DATA", help="A table of unlabelled rows to draw from.")
     ] = None,
     metric: Annotated[
-        str | None, _flag(_SIZE, "What is to be proved, as in 'recall[bad]'. By default, error.")
+        str | None, _flag(_SIZE, "What is to be proved, as in 'recall[CLASS]'. By default, error.")
     ] = None,
     expect: Annotated[float | None, _flag(_SIZE, "The value you believe the metric has.")] = None,
     require: Annotated[float | None, _flag(_SIZE, "The limit that must be proved.")] = None,
@@ -42,11 +42,11 @@ def command(
         str | None,
         _flag(_DRAW, "The column with another's. Only rows on which they differ are drawn."),
     ] = None,
-    label: Annotated[
-        str | None, _flag(_DRAW, "The column that you will fill in. By default, 'label'.")
+    out: Annotated[
+        Path | None,
+        _flag(_DRAW, "The .csv or .xlsx file to write, with a blank column that --label names."),
     ] = None,
-    out: Annotated[Path | None, _flag(_DRAW, "The .csv or .xlsx file to write.")] = None,
-    **options: Unpack[DataOptions],  # type: ignore[misc]
+    **options: Unpack[DataOptions],
 ) -> "Plan":
     """Say how many labelled rows it takes to prove a limit, or draw the rows to label."""
     from genbound._holdout.plan import plan
@@ -66,5 +66,5 @@ def command(
         prediction=prediction,
         against=against,
         out=out,
-        **(options | {"label": label}),
+        **options,
     )
