@@ -21,8 +21,7 @@ import pandas as pd
 
 from genbound import InputError
 from genbound._data.examples import bind
-from genbound._data.readers.tables import open_table
-from genbound._data.sample import open_sample
+from genbound._data.sample import open_sample, table_of
 
 CELLS = {
     "whole": [0, 1, -7, 250, 2**53 + 1],
@@ -79,7 +78,7 @@ def damage(path: Path, rng: random.Random) -> None:
 
 def read_every_way(path: Path, rng: random.Random) -> None:
     """Read the file as each kind of caller would."""
-    table = open_table(path)
+    table = table_of(path)
     name = rng.choice(table.columns)
     assert len(table.column(name)) == len(table.labels(name)) == table.n
     table.place(table.n - 1)
@@ -96,7 +95,7 @@ def one_round(seed: int, folder: Path) -> str:
     rng = random.Random(seed)
     frame, path = random_frame(rng), folder / f"table{rng.choice(FORMATS)}"
     expected = write(frame, path, rng)
-    found = pd.concat(open_table(path).frames())
+    found = pd.concat(table_of(path).frames())
     assert found.shape == frame.shape
     if expected is not None:
         pd.testing.assert_frame_equal(found, expected, check_exact=True)

@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from genbound._data.readers.tables import open_table
+from genbound._data.sample import table_of
 
 
 def read(path: Path) -> None:
     """Read the labels, and the predictions or the scores."""
-    table = open_table(path)
+    table = table_of(path)
     table.labels("y")
     table.column("score") if "score" in table.columns else table.labels("p")
 
@@ -50,7 +50,7 @@ def main() -> None:
         path = Path(folder, "predictions.csv")
         for kind, (columns, quoting) in files.items():
             pd.DataFrame(columns).to_csv(path, index=False, quoting=quoting)
-            peer, opening, whole = (seconds(f, path) for f in (pd.read_csv, open_table, read))
+            peer, opening, whole = (seconds(f, path) for f in (pd.read_csv, table_of, read))
             print(
                 f"{kind}: pandas {peer:.3f} s; opened in {opening / peer:.2f} times that, and with "
                 f"both columns read in {whole / peer:.2f}"

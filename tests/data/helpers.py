@@ -10,7 +10,9 @@ from genbound._data.sample import open_sample
 
 
 def examples(data, *, label=None, layout=None, input_shape=None, outputs=None, **options):
-    sample = open_sample(data, label=label, layout=layout)
+    reading = {key: options.pop(key) for key in ("sheet", "rotate", "drop") if key in options}
+    reading |= {"label": label, "layout": layout}
+    sample = open_sample(data, reading, inputs=options.get("model_columns"))
     shape = input_shape or sample.natural_shape
     return bind(sample, input_shape=shape, outputs=outputs, **options)
 

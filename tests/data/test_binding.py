@@ -42,7 +42,6 @@ NHWC = NCHW.transpose(0, 2, 3, 1)
         ([7, 8, 8, 7], {"outputs": 2, "model_classes": ["u", "v"], "classes": "7,8"}, []),
         ([9, 10, 10, 9], {}, []),
         (["NA", "None", "None", "NA"], {}, []),
-        (["Cat", "cat", "cat", "Cat"], {}, ["similar-labels"]),
     ],
 )
 def test_labels_become_output_indices(y, options, notes):
@@ -67,6 +66,8 @@ def test_labels_become_output_indices(y, options, notes):
         (["a", "b", np.nan, "a"], {}, "row 2 .*label is missing"),
         (pd.Series([0, None, 1, 1], dtype="Int64"), {}, "row 1 .*label is missing"),
         ([[1, 0], [1, 1], [0, 1], [0, 1]], {}, "row 1 .*not one-hot"),
+        (["Cat", "cat", "cat", "Cat"], {}, "assume='similar-labels'"),
+        ([1, 2, 2, 1], {"outputs": 3}, "count from 1.*classes="),
         ([1, 1, 1, 1], {}, "needs two classes"),
         ([0, 1, 1], {}, "4 examples but 3 labels"),
         (None, {}, "None for its labels"),
@@ -78,7 +79,6 @@ def test_labels_that_do_not_fit_are_listed(y, options, message):
 
 
 def test_doubtful_labels_are_told():
-    assert codes(examples((X, [1, 2, 2, 1]), outputs=3)) == ["labels-from-one"]
     assert codes(examples((X, ["a", "a", "a", "Total"]))) == ["rare-labels"]
 
 

@@ -41,7 +41,9 @@ def written(path, write, **options):
 
 def parquet_parts(folder):
     for start in (0, 4, 8):
-        FRAME[start : start + 4].to_parquet(folder / f"part-{start}.snappy.parquet", index=False)
+        name = {0: "a.snappy.parquet", 4: "b.parquet.gzip", 8: "c/00000_0"}[start]
+        (folder / name).parent.mkdir(exist_ok=True)
+        FRAME[start : start + 4].to_parquet(folder / name, index=False)
     (folder / "_SUCCESS").touch()
     return folder
 
@@ -199,16 +201,25 @@ def test_a_file_that_unpacks_too_far_is_refused(tmp_path, monkeypatch):
 def test_npz_members(tmp_path):
     with pytest.raises(InputError, match="could run code"):
         open_sample(npz(tmp_path, x=X, y=Y.astype(object)))
-    with pytest.raises(InputError, match="named x and y; it has 'x_train', 'y_train'"):
-        open_sample(npz(tmp_path, x_train=X, y_train=Y))
+    with pytest.raises(InputError, match="named x and y; it has 'arr_0', 'arr_1'"):
+        open_sample(npz(tmp_path, arr_0=X, arr_1=Y))
+    splits = {"x": X, "y": Y, "X_test": X[:4], "y_test": Y[:4]}
+    for data in (npz(tmp_path, **splits), splits):
+        with pytest.raises(InputError, match=r"'x', 'X_test'\. Choose with sheet="):
+            open_sample(data)
+        assert open_sample(data, {"sheet": "X_test"}).n == 4
     with pytest.raises(InputError, match="no examples"):
         open_sample(npz(tmp_path, x=X[:0], y=Y[:0]))
     assert codes(examples(npz(tmp_path, x=X, y=Y, weight=Y))) == ["unused-arrays"]
 
 
 def test_other_paths_are_refused(tmp_path):
-    (tmp_path / "a.sav").write_bytes(b"PK")
-    for name, message in [("a.sav", "not in a format"), ("b.csv", "no such"), ("", "no class")]:
+    (tmp_path / "a.eval").write_bytes(b"PK")
+    for name, message in [
+        ("a.eval", "inspect log convert.*csv"),
+        ("b.csv", "no such"),
+        ("", "no class"),
+    ]:
         with pytest.raises(InputError, match=message):
             open_sample(tmp_path / name)
 
@@ -253,8 +264,52 @@ def test_what_an_image_folder_leaves_out_is_told(tmp_path):
     Image.fromarray(X[0]).convert("RGBA").save(tmp_path / "0/0.png")
     bound = examples(tmp_path)
     assert_gives(bound, X[:, None].repeat(3, axis=1), Y)
-    assert codes(bound) == ["grey-images", "transparency", "stray-files"]
-    assert "'0/._0.png', '1/Thumbs.db', 'README.txt', 'empty/'" in bound.notes[-1].message
+    assert codes(bound) == ["grey-images", "transparency"]
+    Image.fromarray(X[0]).save(tmp_path / "0/more.jfif", "JPEG")
+    assert open_sample(tmp_path).n == 10
+    for name in ("0/photo.heic", "loose.png"):
+        (tmp_path / name).touch()
+        with pytest.raises(InputError, match=f"'{name}'.*assume='stray-files'"):
+            open_sample(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("test-0.parquet", "several splits"), ("more.csv", "more.csv"), ("x.bin", "not a Parquet")],
+)
+def test_a_folder_of_parquet_parts_holds_nothing_else(tmp_path, name, message):
+    FRAME.to_parquet(tmp_path / "train-0.parquet")
+    (tmp_path / name).write_text("1")
+    with pytest.raises(InputError, match=message):
+        open_sample(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["folder", "list", "dataset"])
+def test_a_picture_with_a_rotation_tag_is_turned_only_as_told(tmp_path, form):
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = 6
+    (tmp_path / "a").mkdir()
+    Image.fromarray(X[0]).save(tmp_path / "a/1.png", exif=tags)
+    with Image.open(tmp_path / "a/1.png") as picture:
+        data = {"folder": tmp_path, "list": ([picture], [0]), "dataset": [(picture, 0)]}[form]
+        with pytest.raises(InputError, match="rotate='exif'"):
+            open_sample(data)
+        for rotate, expected in [("none", X[0]), ("exif", np.rot90(X[0], -1))]:
+            first = open_sample(data, {"rotate": rotate}).first
+            np.testing.assert_array_equal(np.squeeze(first), expected)
+
+
+@pytest.mark.parametrize("mode", ["P", "CMYK"])
+def test_pictures_in_a_list_give_their_colours(mode):
+    picture = Image.fromarray(X[:3].transpose(1, 2, 0)).convert(mode)
+    np.testing.assert_array_equal(open_sample(([picture], [0])).first[0], picture.convert("RGB"))
+
+
+@pytest.mark.parametrize(("white", "kind"), [(100, "u1"), (4095, ">u2")])
+def test_pgm_files_keep_their_values(tmp_path, white, kind):
+    values = np.arange(white + 1).astype(kind)
+    (tmp_path / "a.pgm").write_bytes(b"P5 %d 1 %d\n" % (white + 1, white) + values.tobytes())
+    np.testing.assert_array_equal(open_sample(tmp_path, labelled=False).first.ravel(), values)
 
 
 def test_bad_images_are_named(tmp_path):
@@ -317,8 +372,6 @@ def test_images_that_pillow_would_alter_are_refused(tmp_path):
         with pytest.raises(InputError, match=f"{name}.*{message}"):
             open_sample(tmp_path, labelled=False)
         (tmp_path / name).unlink()
-    Image.fromarray(X[0]).save(tmp_path / "a.png", exif=tags)
-    np.testing.assert_array_equal(open_sample(tmp_path, labelled=False).first[0, 0], X[0])
 
 
 def test_a_folder_that_links_to_itself_is_refused(tmp_path):

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genbound._base.errors import InputError
+from genbound._data.sample import table_of
 from tests.data.helpers import assert_gives, codes, examples
 
 X = np.array([[5.1, 1200, -0.25], [4.9, 35, 1.5], [6.0, 1234567, 2.125], [0.5, 7, 3]])
@@ -79,7 +80,7 @@ SAME = {
 @pytest.mark.parametrize("form", SAME)
 def test_an_ordinary_file_equals_the_clean_one(table, form):
     text, notes = SAME[form]
-    bound = table(text, model_columns=NAMES)
+    bound = table(text, model_columns=NAMES, label="4" if "no-header" in notes else None)
     assert_gives(bound, X, Y)
     assert bound.classes == ("NA", "été")
     assert codes(bound) == notes
@@ -93,7 +94,7 @@ REFUSED = {
     "a first row of gaps": (lines(HEADER, ",,,NA", *ROWS), "line 2, column 'petal width'"),
     "a gap and no header": (lines("5.1,,3,NA", *ROWS), "line 1, feature 1 .*missing"),
     "a slip and no header": (lines("5.1x,2,3,NA", *ROWS), "line 1, column '1'"),
-    "no label": (CLEAN.replace("1.5,NA", "1.5,"), "line 3, column 'kind': the label is missing"),
+    "no label": (CLEAN.replace("1.5,NA", "1.5,"), "line 3: the label is missing"),
     "short row": (CLEAN.replace("35,", ""), "line 3: the row has 3 cells"),
     "long row": (CLEAN.replace("35,", "3,5,"), "line 3: the row has 5 cells"),
     "every row long": (lines(HEADER, *(f"9,{row}" for row in ROWS)), "line 2: the row has 5"),
@@ -109,12 +110,18 @@ REFUSED = {
     "nothing": ("\n", "no examples"),
     "header only": (HEADER, "no examples"),
     "one column": (CLEAN.replace(",", " "), "only one column"),
-    "two columns of text": ("a,b,c\n1,u,v\n2,v,u\n", "'b', 'c' all hold text.*label="),
-    "two label names": ("a,class,target\n1,0,1\n2,1,0\n", "'class', 'target'.*label="),
-    "text, and labels at the end": (
-        "sex,age,ill\nf,50,0\nm,61,1\n",
-        "'sex', 'ill' could hold the labels.*label=",
-    ),
+    "no label's name": ("a,kind\n1,u\n2,v\n", "label=. It could be 'a', 'kind'"),
+    "two label names": ("a,class,y\n1,0,1\n2,1,0\n", "label=. It could be 'class', 'y'"),
+    "coordinates": ("x,y,c\n5,6,0\n7,8,1\n", "It could be 'x', 'y', 'c'"),
+    "joined files": (CLEAN + "\ufeff" + CLEAN, "line 6 repeats the header"),
+    "totals": (CLEAN + "Total,1235809,6.375,\n", "line 6 looks like a row of totals"),
+    "totals with no word": (CLEAN + ",1235809,,NA\n", "line 6 looks like a row of totals"),
+    "totals in the labels": ("kind,a\n" + "u,1\nv,2\n" * 3 + "Total,9\n", "line 8 looks like"),
+    "units": (lines(HEADER, "cm,g,°,name", *ROWS * 3), "line 2 has text above each column"),
+    "two spellings": (CLEAN.replace("3,NA", "3,Na"), "'NA', 'Na'.*assume='similar-labels'"),
+    "truth beside numbers": ("a,kind\n1,0\n2,1\n3,TRUE\n", "'1', 'True'"),
+    "a spreadsheet's error": (CLEAN.replace("3,NA", "3,#N/A"), "line 5: the label is missing"),
+    "spaces between columns": ("rain N B\n, , O\nfell V O\n" * 3, "not by spaces"),
     "a quotation in the header that swallows lines": (
         'a, "b,label\n1,x,0\n2,"two\nlines",1\n3,y,0\n',
         "line 1.*quotation",
@@ -122,7 +129,13 @@ REFUSED = {
     "a quotation that swallows lines": (CLEAN.replace(",été", ',"été'), "line 2.*quotation"),
     "a slip among decimal commas": (EUROPEAN.replace("6,0", "x"), "line 4.*'x' is not a number"),
     "header or row": (lines("400,410,420,kind", *ROWS * 3), "line 1.*'kind'.*label="),
-    "measurements as labels": ("a,b\n1,0.5\n2,0.7\n", "look like measurements.*last column"),
+    "measurements as labels": ("a,b\n1,0.5\n2,0.7\n", "look like measurements"),
+}
+LABELS = {
+    **dict.fromkeys(["no label's name", "two label names", "coordinates"]),
+    **dict.fromkeys(["a gap and no header", "a slip and no header", "header or row"], "4"),
+    "thousands or decimals": "k",
+    "measurements as labels": "b",
 }
 
 
@@ -130,16 +143,15 @@ REFUSED = {
 def test_a_faulty_file_is_refused_with_its_cause(table, form):
     text, message = REFUSED[form]
     with pytest.raises(InputError, match=message):
-        table(text).arrays()
+        table(text, label=LABELS.get(form, "kind")).arrays()
 
 
 @pytest.mark.parametrize(
     ("text", "label", "columns", "notes"),
     [
         ("Label,a,b\n0,5,6\n1,7,8\n", None, ("a", "b"), []),
-        ("a,kind,b\n5,u,6\n7,v,8\n", None, ("a", "b"), []),
+        ("a,y_true,b\n5,u,6\n7,v,8\n", None, ("a", "b"), []),
         ("y,a,b\n0,5,6\n1,7,8\n", None, ("a", "b"), []),
-        ("x,y,c\n5,6,0\n7,8,1\n", None, ("x", "y"), ["label-column"]),
         ("a,Is Ill,b\n5,0,6\n7,1,8\n", "is_ill", ("a", "b"), []),
         ("0,5,6\n1,7,8\n", "1", None, ["no-header"]),
         ("400,kind,410\n5,u,6\n7,v,8\n", "kind", ("400", "410"), ["numeric-header"]),
@@ -160,7 +172,7 @@ def test_an_unknown_label_column_is_named(table):
 def test_columns_are_matched_by_name(table):
     assert_gives(table(CLEAN, model_columns=["tilt", "PetalWidth", "mass"]), X[:, [2, 0, 1]], Y)
     with pytest.raises(InputError, match="lacks 'height', and the model does not take 'mass'"):
-        table(CLEAN, model_columns=["tilt", "petal width", "height"])
+        table(CLEAN, label="kind", model_columns=["tilt", "petal width", "height"])
 
 
 def test_names_that_differ_only_in_case_stay_apart(table):
@@ -186,7 +198,7 @@ def test_what_pandas_and_numpy_write_is_read_exactly(tmp_path):
         frame.to_csv(path, **options)
         assert_gives(examples(path), np.c_[x, x[:, 0] > 0], y)
     np.savetxt(path, np.c_[x, y], delimiter=",")
-    assert_gives(examples(path), x, y)
+    assert_gives(examples(path, label="4"), x, y)
 
 
 CELLS = st.sampled_from(["1", "0", "2.5", "1,5", "", " ", "a", "id", "label", "NA", '"', "1.234"])
@@ -198,7 +210,7 @@ def test_any_table_is_refused_or_has_every_row_accounted_for(tmp_path_factory, r
     path = tmp_path_factory.getbasetemp() / "any.csv"
     path.write_text(lines(*map(separator.join, rows)))
     try:
-        bound = examples(path)
+        bound = examples(path, label=table_of(path).columns[-1])
         assert len(bound.arrays()[1]) == bound.n
     except InputError:
         return
@@ -208,6 +220,6 @@ def test_any_table_is_refused_or_has_every_row_accounted_for(tmp_path_factory, r
 
 
 def test_iris(shared):
-    bound = examples(shared / "data/iris.csv")
+    bound = examples(shared / "data/iris.csv", label="species")
     frame = pd.read_csv(shared / "data/iris.csv")
     assert_gives(bound, frame.iloc[:, :4].to_numpy(), np.repeat([0, 1, 2], 50))

@@ -1,13 +1,14 @@
 """Data in memory: arrays, tensors, sparse matrices, frames, lists and dictionaries."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from genbound._base.errors import InputError, argument, blame
 from genbound._base.text import listing, quote, tidy
-from genbound._data.labels import Array, Place, flat_labels
+from genbound._data.labels import Array, Place, cell_number, flat_labels, is_number
 from genbound._data.rows import (
     Rows,
     chunk_rows,
@@ -23,6 +24,7 @@ from genbound._data.source import Chunk, Sample, check_counts, numbered_row, wit
 from genbound._data.tables import check_names
 
 _LABEL_KEYS = ("y", "label", "labels", "target")
+_EXAMPLES = re.compile(r"(?i)(?<![a-z])(x(?=$|[^a-z]|tr|te|val)|images)")
 
 
 def read_pair(x: object, y: object, name: str) -> Sample:
@@ -58,6 +60,30 @@ def split_dictionary(
     inputs = {key: part for key, part in item.items() if key not in keys}
     x = next(iter(inputs.values())) if len(inputs) == 1 else inputs
     return (x, item[keys[0]], keys[0]) if labelled else (x, None, None)
+
+
+def choose_arrays(
+    name: str, keys: Sequence[str], sheet: str | None, labelled: bool, main: bool
+) -> tuple[str, str | None]:
+    """The keys of the examples and of their labels: x and y, or x_test and y_test, and so on."""
+    folded = {key.lower(): key for key in keys}
+    pairs = {}
+    for key in filter(_EXAMPLES.search, keys):
+        partner = _EXAMPLES.sub(lambda x: "y" if len(x[0]) == 1 else "labels", key, 1).lower()
+        if partner in folded or not labelled:
+            pairs[key] = folded[partner] if labelled else None
+    if not pairs:
+        raise InputError(
+            f"{name} needs {'arrays named x and y' if labelled else 'an array named x'}; it has "
+            f"{listing(keys) or 'none'}. Save it with numpy.savez(file, x=…, y=…)."
+        )
+    if sheet in pairs:
+        return sheet, pairs[sheet]
+    if len(pairs) > 1 or (sheet is not None and main):
+        raise InputError(
+            f"{name} holds examples in {listing(pairs)}. Choose with {argument('sheet')}."
+        )
+    return next(iter(pairs.items()))
 
 
 def as_rows(x: Any, name: str, n: int | None = None) -> Rows:
@@ -140,27 +166,17 @@ def frame_values(frame: Any, name: str, place: Place) -> Array:
         try:
             values[:, position] = cells
         except (TypeError, ValueError, OverflowError):
-            row = _first_stray(cells)
-            raise InputError(
-                f"{name}, {place(row)}, column {quote(str(title))}: {quote(str(cells[row]))} is "
-                "not a number. Encode the column as numbers or remove it."
-            ) from None
+            read = [cell_number(cell) for cell in cells]
+            if strays := [row for row, value in enumerate(read) if value is None]:
+                # One stray cell leaves numbers such as 1,5 as text, and they are not the cause.
+                row = min(strays, key=lambda row: is_number(str(cells[row])))
+                raise InputError(
+                    f"{name}, {place(row)}, column {quote(str(title))}: {quote(str(cells[row]))} "
+                    "is not a number. Write the column as numbers, or leave it out with "
+                    f"{argument('drop', str(title))}."
+                ) from None
+            values[:, position] = read
     return values
-
-
-def _first_stray(cells: Array) -> int:
-    """The first cell that is no number, or better the first that nobody would take for one."""
-    from genbound._data.readers.cells import is_number  # Imports pandas and pyarrow.
-
-    strays = []
-    for row, cell in enumerate(cells):
-        try:
-            float(cell)
-        except (TypeError, ValueError, OverflowError):
-            if not is_number(str(cell)):
-                return row
-            strays.append(row)
-    return strays[0]
 
 
 def to_array(data: Any, name: str) -> Array:

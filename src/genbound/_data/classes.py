@@ -2,13 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from unicodedata import normalize
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from genbound._base.errors import InputError, argument
-from genbound._base.notes import Note
+from genbound._base.notes import Note, doubt
 from genbound._base.text import listing
 from genbound._data.labels import encode, in_order, label_text
 from genbound._data.source import Sample
@@ -102,17 +101,19 @@ def _by_index(sample: Sample, count: int) -> tuple[tuple[str, ...], tuple[Note, 
         labels = sample.labels()  # A loader's first batch does not settle it.
     if count == 2 and "-1" in labels and set(labels) <= {"-1", "1"}:
         message = (
-            f"The label −1 of {sample.name} was taken as the model's first class and +1 as its "
-            f"second (a positive logit). Pass {argument('classes')} if it is the other way round."
+            f"The label −1 of {sample.name} stands for the model's first class, and +1 for its "
+            "second class or a positive score."
         )
         return ("-1", "1"), (Note("signed-labels", message),)
     classes = tuple(map(str, range(count)))
-    if sample.all_known and labels[0] == "1" and labels[-1] in classes:
-        message = (
-            f"No example of {sample.name} has the label 0. Labels were taken as output indices "
-            f"from 0; if they count from 1, list them with {argument('classes')}."
+    # If "1" is the least label, the labels may count from 1 and their last class be absent.
+    if labels[:1] == ("1",) and sample.labels()[0] == "1" and sample.labels()[-1] in classes:
+        doubt(
+            "labels-from-one",
+            f"No example of {sample.name} has the label 0, so its labels may count from 1 where "
+            "the model's outputs count from 0.",
+            f"List the labels in the order of the outputs with {argument('classes')}.",
         )
-        return classes, (Note("labels-from-one", message),)
     return classes, ()
 
 
@@ -132,21 +133,13 @@ def _from_data(sample: Sample) -> tuple[tuple[str, ...], tuple[Note, ...]]:
             f"{listing(labels, 5)}. Name the label column with {argument('label')} or, if they are "
             f"classes, list them with {argument('classes')}."
         )
-    return labels, tuple(_doubtful(sample, labels))
-
-
-def _doubtful(sample: Sample, labels: Sequence[str]) -> Iterator[Note]:
-    """Notes on classes that may be slips of the pen, or a row of totals."""
-    keys = {label: normalize("NFKC", label).casefold().rstrip(".") for label in labels}
-    spellings = Counter(keys.values())
-    if alike := [label for label in labels if spellings[keys[label]] > 1]:
-        message = f"In {sample.name}, {listing(alike)} look alike but count as different classes."
-        yield Note("similar-labels", message)
-    if sample.known is not None and sample.all_known:
-        texts, codes = encode(sample.known, sample.name, sample.place)
-        counts = Counter[str]()
-        for text, count in zip(texts, np.bincount(codes).tolist(), strict=True):
-            counts[text] += count
-        if single := [label for label in labels if counts[label] == 1]:
-            message = f"In {sample.name}, these classes have one example only: {listing(single)}."
-            yield Note("rare-labels", message)
+    if sample.known is None or not sample.all_known:
+        return labels, ()
+    texts, codes = encode(sample.known, sample.name, sample.place)
+    counts = Counter[str]()
+    for text, count in zip(texts, np.bincount(codes).tolist(), strict=True):
+        counts[text] += count
+    if single := list(counts.values()).count(1):
+        message = f"{single:,} of the classes of {sample.name} have only one example."
+        return labels, (Note("rare-labels", message),)
+    return labels, ()

@@ -117,6 +117,28 @@ def of_rows(chunks: Iterable[Rows]) -> Fingerprint:
     return Fingerprint("rows", hashlib.sha256(whole.encode()).hexdigest())
 
 
+def as_float32(frame: Any) -> Iterator[Any]:
+    """The frames that a text file's may have been before it was saved, if they held float32.
+
+    A float32 is saved in its shortest digits, which read back as a slightly different float64. A
+    column of few digits, such as prices, may have had either type, so both are tried.
+    """
+    import pyarrow as pa
+
+    short, long = [], []
+    for title, column in frame.items():
+        if column.dtype == np.float64:
+            with np.errstate(over="ignore"):
+                values, narrow = column.to_numpy(), column.to_numpy().astype(np.float32)
+            saved = pa.array(narrow).cast(pa.string()).cast(pa.float64()).to_numpy()
+            if np.array_equal(saved, values, equal_nan=True):
+                few_digits = np.array_equal(values.round(6), values, equal_nan=True)
+                (short if few_digits else long).append(title)
+    for titles in dict.fromkeys([tuple(long), (*long, *short)]):
+        if titles:
+            yield frame.astype(dict.fromkeys(titles, np.float32))
+
+
 def of_model(model: Any) -> Fingerprint:
     """A hash of a model's file or folder, or of the parameters of a module or an estimator."""
     if isinstance(model, str | os.PathLike):

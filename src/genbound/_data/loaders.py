@@ -24,6 +24,7 @@ from genbound._base.errors import InputError, blame
 from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._data.arrays import as_rows, off_device, read_pair, split_dictionary, to_array
+from genbound._data.folders import upright
 from genbound._data.labels import Array, flat_labels
 from genbound._data.rows import (
     GIB,
@@ -47,8 +48,13 @@ class _Unpacker:
     name: str
     label: str | None
     labelled: bool
+    rotate: str | None
 
     def __call__(self, item: Any) -> tuple[Any, Any]:
+        x, y = self._split(item)
+        return upright(x, self.rotate, self.name), y
+
+    def _split(self, item: Any) -> tuple[Any, Any]:
         if isinstance(item, Mapping):
             x, y, _ = split_dictionary(item, self.name, self.label, self.labelled)
             return x, y
@@ -70,9 +76,11 @@ class _Unpacker:
         return _stack(xs), _stack(ys) if self.labelled else None
 
 
-def read_loader(data: Any, name: str, label: str | None = None, labelled: bool = True) -> Sample:
+def read_loader(
+    data: Any, name: str, label: str | None, labelled: bool, rotate: str | None
+) -> Sample:
     """A DataLoader, a Dataset of examples, or an iterable of batches."""
-    unpack = _Unpacker(name, label, labelled)
+    unpack = _Unpacker(name, label, labelled, rotate)
     if _is_dataset(data, unpack):
         data = td.DataLoader(data, _BATCH)
     if not isinstance(data, td.DataLoader):
@@ -161,7 +169,7 @@ def _indices(loader: Any, name: str) -> tuple[Sequence[int], tuple[Note, ...]]:
                 drawn.add(index)
     message = (
         f"The sampler of {name} covers {len(drawn):,} of its dataset's {total:,} rows, and only "
-        "those were used. They must have been chosen without looking at them."
+        "those were used."
     )
     return sorted(drawn), (Note("sampler-subset", message),) if len(drawn) < total else ()
 

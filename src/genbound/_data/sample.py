@@ -1,4 +1,4 @@
-"""`open_sample`: the one way in for data."""
+"""`open_sample` and `table_of`: the ways in for data, whatever its form."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,60 +6,116 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from genbound._base.errors import InputError, check_choice
+from genbound._base.errors import InputError, argument, blame, check_choice
 from genbound._base.files import existing
 from genbound._base.options import DataOptions
-from genbound._data.arrays import as_frame, is_frame, read_pair, split_dictionary
-from genbound._data.readers.binary import is_idx, read_idx, read_npz
-from genbound._data.readers.tables import Table, check_ordinary, is_table, open_table, table_sample
+from genbound._data.arrays import as_frame, choose_arrays, is_frame, read_pair, split_dictionary
+from genbound._data.binary import is_idx, read_idx, read_npz
+from genbound._data.folders import parquet_parts, read_images, upright
 from genbound._data.source import Sample
-from genbound._data.tables import FrameTable
+from genbound._data.tables import FrameTable, Table, table_sample
 
 __all__ = ["Sample", "check_layout", "open_sample", "table_of"]
+
+_DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".data")
+_JSON = (".json", ".jsonl", ".ndjson")
+_CONVERT = {
+    ".eval": " Convert it with `inspect log convert FILE --to json --output-dir FOLDER`.",
+    ".xls": " Save it as .xlsx.",
+    ".ods": " Save it as .xlsx.",
+    ".npy": " Save it with numpy.savez(file, x=…, y=…).",
+}
 
 
 def open_sample(
     data: Any,
     options: DataOptions | None = None,
     *,
-    label: str | None = None,
-    layout: str | None = None,
     name: str = "the data",
-    encoding: str | None = None,
     labelled: bool = True,
     aside: Sequence[str] = (),
     inputs: Sequence[str] | None = None,
+    main: bool = True,
+    **old: Any,
 ) -> Sample:
     """Open a path, a pair (x, y), a frame, a dictionary, a Dataset, a DataLoader or a stream.
 
-    `label` names a table's label column, and `layout` says how arrays of images are stored; data
-    that has no use for one ignores it. Messages call a file by its path and all else by `name`.
-    With `labelled=False` the rows may stand alone, and labels beside them are not read. A
-    column among `inputs` is then no label, whatever its name.
+    Messages call a file by its path and all else by `name`. With `labelled=False` the rows may
+    stand alone, and labels beside them are not read. The columns `aside` and the `inputs` that a
+    model names are not the labels. One call's options serve all its data, so `drop` and `sheet`
+    need only apply to the `main` labelled data.
     """
-    options = options or {}
-    label, encoding = label or options.get("label"), encoding or options.get("encoding")
-    layout = check_layout(layout or options.get("layout"))
-    if isinstance(data, str | os.PathLike):
-        data = _open_path(existing(data), label, encoding, labelled)
-    if isinstance(data, Table) or is_frame(data):
-        data = table_sample(data, label, name=name, labelled=labelled, aside=aside, inputs=inputs)
-    sample = data if isinstance(data, Sample) else _read(data, label, name, labelled)
+    options = (options or {}) | {key: x for key, x in old.items() if x is not None}  # type: ignore[operator]
+    layout, main = check_layout(options.get("layout")), main and labelled
+    drop = options.get("drop") or ()
+    drop = [drop] if isinstance(drop, str) else list(drop)
+
+    def among(table: Table) -> list[str]:
+        return [column for column in drop if main or table.find(column) is not None]
+
+    if isinstance(data, Sample):
+        sample = data
+    elif (table := table_of(data, options, name=name, main=main)) is not None:
+        label, drop = options.get("label"), among(table)
+        sample = table_sample(
+            table, label, labelled=labelled, aside=aside, drop=drop, inputs=inputs
+        )
+    else:
+        if drop and isinstance(data, tuple | list) and len(data) == 2 and is_frame(data[0]):
+            table = FrameTable(frame := as_frame(data[0]), name)
+            dropped = [frame.columns[table.position(column)] for column in among(table)]
+            data = (frame.drop(columns=dropped), data[1])
+        elif drop and main:
+            raise InputError(f"{argument('drop')} names a column, but {name} is not a table.")
+        sample = _read(data, options, name, labelled, main)
     if not labelled and sample.known is not None:
         sample = sample.without_labels()
     return replace(sample, layout=layout) if layout and not sample.layout else sample
 
 
 def table_of(
-    data: Any, options: DataOptions | None = None, *, name: str = "the data"
+    data: Any, options: DataOptions | None = None, *, name: str = "the data", main: bool = True
 ) -> Table | None:
     """A file or a frame as a table. `None` for arrays, pairs, images and loaders."""
     options = options or {}
-    if isinstance(data, str | os.PathLike):
-        if not is_table(path := existing(data)):
-            return None
-        return open_table(path, encoding=options.get("encoding"), label=options.get("label"))
-    return FrameTable(as_frame(data), name) if is_frame(data) else None
+    if isinstance(data, Table):
+        return data
+    if is_frame(data):
+        _check_no_sheet(name, options, main)
+        return FrameTable(as_frame(data), name)
+    if not isinstance(data, str | os.PathLike):
+        return None
+    path = existing(data)
+    if not (path.is_file() or path.is_dir()):
+        raise InputError(f"{path} is not an ordinary file. Data is read more than once: save it.")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    label, sheet, encoding = options.get("label"), options.get("sheet"), options.get("encoding")
+    # Each reader of tables imports pandas and pyarrow, which other data does not need.
+    if parts := parquet_parts(path):
+        from genbound._data.parquet import ParquetTable
+
+        _check_no_sheet(path, options, main)
+        return ParquetTable(path, parts)
+    if path.is_dir() or suffix == ".npz":
+        return None
+    if suffix in (*_DELIMITED, *_JSON, ".xlsx", ".xlsm"):
+        from genbound._data.delimited import DelimitedTable, Workbook, read_utf8
+        from genbound._data.json_records import JsonTable
+
+        if suffix in (".xlsx", ".xlsm"):
+            return Workbook(path, label, sheet, main)
+        text = read_utf8(path, encoding)
+        if suffix in _JSON:
+            return JsonTable(str(path), text, sheet, lines=suffix != ".json")
+        _check_no_sheet(path, options, main)
+        return DelimitedTable(str(path), text, label)
+    if is_idx(path):
+        return None
+    raise InputError(
+        f"{path} is not in a format that genbound reads.{_CONVERT.get(suffix, '')} It reads tables "
+        "in .csv, .tsv, .json, .jsonl, .xlsx and .parquet files, arrays in .npz and IDX files, and "
+        "folders of images."
+    )
 
 
 def check_layout(layout: str | None) -> str | None:
@@ -67,18 +123,36 @@ def check_layout(layout: str | None) -> str | None:
     return None if layout is None else check_choice("layout", str(layout).lower(), ("nchw", "nhwc"))
 
 
-def _read(data: Any, label: str | None, name: str, labelled: bool) -> Sample:
+def _check_no_sheet(name: object, options: DataOptions, main: bool) -> None:
+    if main and options.get("sheet") is not None:
+        raise InputError(f"{name} has no sheets or arrays for {argument('sheet')} to choose from.")
+
+
+def _read(data: Any, options: DataOptions, name: str, labelled: bool, main: bool) -> Sample:
+    """Any data but a table."""
+    label, sheet, rotate = options.get("label"), options.get("sheet"), options.get("rotate")
+    if rotate is not None:
+        rotate = check_choice("rotate", str(rotate).lower(), ("exif", "none"))
+    path = existing(data) if isinstance(data, str | os.PathLike) else None
+    if path and path.suffix.lower() == ".npz":
+        return read_npz(path, sheet, labelled, main)
+    if isinstance(data, Mapping) and "x" in data and "y" in data:
+        x_key, y_key = choose_arrays(name, list(map(str, data)), sheet, labelled, main)
+        with blame(f"Cannot read {name}"):
+            data = {"x": data[x_key]} | ({} if y_key is None else {"y": data[y_key]})
+    else:
+        _check_no_sheet(path or name, options, main)
+    if path:
+        return read_images(path, rotate, labelled) if path.is_dir() else read_idx(path, labelled)
     if isinstance(data, Mapping):
-        if "x" in data and "y" in data:
-            data = {"x": data["x"], "y": data["y"]}
         x, y, key = split_dictionary(data, name, label, labelled)
-        return replace(read_pair(x, y, name), label=key)
+        return replace(read_pair(upright(x, rotate, name), y, name), label=key)
     if not labelled and not isinstance(data, tuple) and _is_bare(data):
-        return read_pair(data, None, name)
+        return read_pair(upright(data, rotate, name), None, name)
     if isinstance(data, tuple | list) and len(data) == 2 and not all(map(_is_batch, data)):
         if labelled and data[1] is None:
             raise InputError(f"{name} has None for its labels.")
-        return read_pair(data[0], data[1] if labelled else None, name)
+        return read_pair(upright(data[0], rotate, name), data[1] if labelled else None, name)
     stream = isinstance(data, Iterable) or hasattr(data, "__getitem__")
     array = hasattr(data, "shape") and not hasattr(data, "column_names")
     if not stream or array or isinstance(data, bytes):
@@ -88,7 +162,7 @@ def _read(data: Any, label: str | None, name: str, labelled: bool) -> Sample:
         )
     from genbound._data.loaders import read_loader  # Imports torch.
 
-    return read_loader(data, name, label, labelled)
+    return read_loader(data, name, label, labelled, rotate)
 
 
 def _is_bare(data: Any) -> bool:
@@ -103,23 +177,3 @@ def _is_batch(item: object) -> bool:
     if not isinstance(item, tuple | list) or len(item) != 2:
         return False
     return all(len(getattr(part, "shape", ())) for part in item)
-
-
-def _open_path(
-    path: Path, label: str | None, encoding: str | None, labelled: bool
-) -> Sample | Table:
-    if is_table(path):
-        return open_table(path, encoding=encoding, label=label)
-    if path.is_dir():
-        from genbound._data.readers.images import read_images  # Imports Pillow.
-
-        return read_images(path, labelled=labelled)
-    check_ordinary(path)
-    if path.suffix.lower() == ".npz":
-        return read_npz(path, labelled=labelled)
-    if is_idx(path):
-        return read_idx(path, labelled=labelled)
-    raise InputError(
-        f"{path} is not in a format that genbound reads. Give an .npz with x and y; a .csv, .tsv, "
-        ".jsonl, .xlsx or .parquet table; an IDX images file; or a folder of class folders."
-    )

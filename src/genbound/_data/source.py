@@ -8,7 +8,7 @@ from typing import Any
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._base.progress import track
-from genbound._data.labels import Array, Place, encode, in_order
+from genbound._data.labels import Array, Place, check_spellings, encode, in_order
 from genbound._data.rows import Rows, check_size, count, take
 from genbound._data.shaping import channels_last
 
@@ -56,7 +56,6 @@ class Sample:
     """Columns that say which subgroup or group a row is in. They too stay in the frames."""
     uneven: str | None = None
     """Why the rows do not make one array, where that is known without a pass."""
-
     written: Callable[[str], Any] | None = None
     """For a text file, a whole column as it is written there."""
 
@@ -86,7 +85,9 @@ class Sample:
     @cached_property
     def known_labels(self) -> tuple[str, ...]:
         """The distinct labels among `known`."""
-        return () if self.known is None else in_order(encode(self.known, self.name, self.place)[0])
+        if self.known is None:
+            return ()
+        return self._checked(encode(self.known, self.name, self.place)[0])
 
     def labels(self) -> tuple[str, ...]:
         """The distinct labels, sorted, as text. For a loader this takes one pass."""
@@ -98,7 +99,11 @@ class Sample:
         for start, _, y in track(self.chunks(), "Reading labels"):
             assert y is not None
             found.update(encode(y, self.name, shifted(self.place, start))[0])
-        return in_order(found)
+        return self._checked(found)
+
+    def _checked(self, labels: Collection[str]) -> tuple[str, ...]:
+        check_spellings(labels, f"the labels of {self.name}")
+        return in_order(labels)
 
     def without_labels(self) -> "Sample":
         """The same rows as unlabelled data."""

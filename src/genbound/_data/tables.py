@@ -1,154 +1,57 @@
-"""`Table`, which every reader of a table returns, and the choice of its label column."""
+"""`Table`, which every reader of a table returns, and the labelled examples that one holds."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from genbound._base.errors import InputError, argument
+from genbound._base.errors import InputError, argument, blame
 from genbound._base.notes import Note
 from genbound._base.text import fold, listing, quote, tidy
-from genbound._data.labels import Array, label_text
-from genbound._data.rows import check_size, chunk_rows
-from genbound._data.source import numbered_row
+from genbound._data.labels import Array, cell_number, flat_labels, label_text
+from genbound._data.rows import check_size, chunk_rows, join
+from genbound._data.source import Chunk, Sample, numbered_row, with_labels
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-LABEL_NAMES = ("label", "labels", "class", "target")
+LABEL_NAMES = ("label", "labels", "class", "target", "ytrue", "truelabel", "groundtruth")
 
 _NAMELESS = re.compile(r"|unnamed:0(\.\d+)?|indexlevel\d+")
 _INDEX_NAMES = ("index", "idx", "id", "row", "rowid", "rownames", "no", "no.", "nr", "nr.", "#")
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
-
-
-def check_names(name: str, names: Sequence[str]) -> None:
-    """Refuse a table in which two columns have one name."""
-    if repeated := [title for title, times in Counter(names).items() if title and times > 1]:
-        raise InputError(f"{name} has several columns named {listing(repeated)}. Rename them.")
-
-
-def find_column(names: Sequence[str], name: object) -> int | None:
-    """The position of the column of this name, or else of the only one that is spelt alike."""
-    name = tidy(str(name))
-    if name in names:
-        return names.index(name)
-    alike = [position for position, title in enumerate(names) if fold(title) == fold(name)]
-    return alike[0] if len(alike) == 1 else None
-
-
-def may_be_index(title: str, label: str | None) -> bool:
-    """Whether a first column of this name could be an index."""
-    if label is not None and fold(str(label)) == fold(title):
-        return False
-    return bool(_NAMELESS.fullmatch(fold(title))) or fold(title) in _INDEX_NAMES
-
-
-def is_index(title: str, cells: Array) -> bool:
-    """Whether a column named like an index is one: nameless, or with no fraction and no repeat."""
-    if _NAMELESS.fullmatch(fold(title)):
-        return True
-    if cells.dtype.kind in "iu":
-        return bool(np.diff(np.sort(cells)).all())
-    texts = {str(cell).strip() for cell in cells}
-    return len(texts) == len(cells) and not any(map(_FRACTION.fullmatch, texts))
-
-
-def left_out(name: str, titles: Sequence[str]) -> tuple[Note, ...]:
-    """The note that index columns are not features."""
-    if not titles:
-        return ()
-    message = (
-        f"The column {listing(titles)} of {name} is an index, and is left out unless the model "
-        "names it. Rename it to keep it."
-    )
-    return (Note("index-column", message),)
-
-
-def named_label(table: "Table", candidates: Sequence[int], label: str | None) -> int | None:
-    """The position of the column `label`, or without one of that named label, class or so."""
-    if label is not None:
-        return find_column(table.columns, label)
-    named = [at for at in candidates if fold(table.columns[at]) in LABEL_NAMES]
-    if len(named) > 1:
-        raise _ambiguous(table, named)
-    return named[0] if named else None
-
-
-def choose_label(
-    table: "Table", candidates: Sequence[int], label: str | None
-) -> tuple[int, tuple[Note, ...]]:
-    """The position of the label column.
-
-    It is `label`; or else, among `candidates`, the one named label, labels, class or target; or
-    else the only column of text, unless the last column could be labels too; or else y, unless
-    there is also an x; or else the last, with a note.
-    """
-    name, names = table.name, table.columns
-    if (named := named_label(table, candidates, label)) is not None:
-        return named, ()
-    if label is not None:
-        raise InputError(
-            f"{argument('label', label)} does not name one column of {name}. "
-            f"Its columns are {listing(names, 30)}."
-        )
-    if not candidates:
-        raise InputError(f"Name the column of {name} with the labels by {argument('label')}.")
-    last = candidates[-1]
-    text = [at for at in candidates if table.holds_text(at)]
-    if len(text) == 1:
-        if text != [last] and _could_be_labels(table, last):
-            raise _ambiguous(table, [*text, last])
-        return text[0], ()
-    folded = {fold(names[at]): at for at in reversed(candidates)}
-    if "y" in folded and "x" not in folded:
-        return folded["y"], ()
-    if text:
-        raise InputError(
-            f"In {name}, the columns {listing(names[at] for at in text)} all hold text. Name the "
-            f"column with the labels by {argument('label')}."
-        )
-    message = (
-        f"The last column of {name}, {quote(names[last])}, was taken as the labels. "
-        f"Choose another with {argument('label')}."
-    )
-    return last, (Note("label-column", message),)
-
-
-def _could_be_labels(table: "Table", position: int) -> bool:
-    """Whether a column of numbers holds only 0 and 1, or whole numbers that mostly repeat."""
-    if table.holds_lists(position):
-        return False
-    values = {label_text(value) for value in table.column(table.columns[position]).unique()}
-    values -= {"", "<NA>"}
-    if values <= {"0", "1", "False", "True"}:
-        return bool(values)
-    return 2 * len(values) <= table.n and all(text.lstrip("-").isdigit() for text in values)
-
-
-def _ambiguous(table: "Table", positions: Sequence[int]) -> InputError:
-    return InputError(
-        f"In {table.name}, any of {listing(table.columns[at] for at in positions)} could hold the "
-        f"labels. Choose with {argument('label')}."
-    )
+_NESTED = (list, tuple, dict, np.ndarray)
+_TRUTHS = {"False": 0.0, "True": 1.0}
+# Inspect grades an answer as correct, partly correct, incorrect or not given.
+_GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 
 
 class Table(ABC):
     """Named columns of `n` cells. Every pass gives the same rows in the same order.
 
     `columns` are the names with their spaces and accents tidied. Frames keep the names as pandas
-    would read them, in the same order.
+    would read them, in the same order. A value inside cells that are dictionaries or lists is named
+    by its path, such as `scores.match.value` or `answers.0`. It joins the end of `columns` when it
+    is first asked for, because a log can have more paths than rows. `stored` are the positions of
+    the other columns.
     """
+
+    in_file = True
+    typeless = False
+    """Whether the file keeps no types, so that they are inferred from the text of its cells."""
 
     def __init__(
         self, name: str, n: int, titles: Sequence[object], notes: tuple[Note, ...] = ()
     ) -> None:
         self.name, self.n, self.notes = name, n, notes
         self.columns = tuple(tidy(str(title)) for title in titles)
+        self.stored = range(len(titles))
+        self._paths: dict[int, pd.Series[Any]] = {}
         check_size(name, n, [len(titles)])
         check_names(name, self.columns)
 
@@ -156,32 +59,95 @@ class Table(ABC):
         """Where a row stands, in the user's terms."""
         return numbered_row(row)
 
-    def position(self, name: str) -> int:
+    def find(self, name: str) -> int | None:
         """Where the column of this name stands, whatever its letter case, spaces and hyphens."""
         found = find_column(self.columns, name)
-        if found is None:
-            raise InputError(
-                f"{quote(str(name))} does not name one column of {self.name}. "
-                f"Its columns are {listing(self.columns, 30)}."
-            )
+        return self._add_path(str(name)) if found is None else found
+
+    def position(self, name: str) -> int:
+        """As `find`, but a name that is no column's is refused."""
+        if (found := self.find(name)) is None:
+            raise InputError(f"{self.name} has no column {quote(str(name))}. {self._offer(name)}")
         return found
 
     def frames(self, positions: Sequence[int] | None = None) -> Iterator["pd.DataFrame"]:
         """One pass over all columns, or these, in frames with pandas's types."""
-        positions = range(len(self.columns)) if positions is None else positions
-        return self._frames(list(positions), 4 * chunk_rows([len(positions)]))
+        positions = list(range(len(self.columns)) if positions is None else positions)
+        if self._paths.keys() & positions:
+            import pandas as pd
+
+            whole = pd.concat([self._series(at) for at in positions], axis=1)
+            return FrameTable(whole, self.name).frames()
+        return self._frames(positions, 4 * chunk_rows([len(positions)]))
+
+    def model_frames(self, positions: Sequence[int]) -> Iterator["pd.DataFrame"]:
+        """These columns as a model gets them. Only a workbook's differ from its `frames`."""
+        return self.frames(positions)
 
     def column(self, name: str) -> "pd.Series[Any]":
         """One whole column, with pandas's type."""
-        return self._column(self.position(name))
+        return self._series(self.position(name))
 
     def labels(self, name: str) -> Array:
         """One whole column as labels, for `labels.encode`. In a text file, `NA` is a label too."""
-        return self._labels(self.position(name))
+        return self._labels(self._plain(name))
+
+    def numbers(self, name: str) -> Array:
+        """One whole column as floats, with NaN where a cell is blank.
+
+        Truth values, percentages and Inspect's grades are numbers too. Any other text is refused.
+        """
+        column = self._series(position := self._plain(name))
+        if column.dtype.kind in "biuf":
+            return column.to_numpy(np.float64, na_value=np.nan)
+        codes, distinct = column.factorize()
+        texts = [label_text(cell) for cell in distinct]
+        # Without a C or an I, the letters P and N are more likely to mean positive and negative.
+        words = {"": math.nan} | _TRUTHS | (_GRADES if {"C", "I"} & set(texts) else {})
+        values = [words[text] if text in words else cell_number(text) for text in texts]
+        if None in values:
+            stray = values.index(None)
+            raise InputError(
+                f"{self.name}, {self.place(int((codes == stray).argmax()))}, column "
+                f"{quote(self.columns[position])}: {quote(texts[stray])} is not a number."
+            )
+        return np.array([*values, math.nan])[codes]
 
     def written(self, name: str) -> "pd.Series[Any]":
-        """One whole column. In a text file it is the text of each cell, or NaN if empty."""
+        """One whole column. In a text file it is the text of each cell, or NaN if that is empty."""
         return self.column(name)
+
+    def take(self, rows: Array) -> "Table":
+        """The rows at these positions. Messages still name each by its place in the whole."""
+        return _SomeRows(self, rows)
+
+    def label_column(
+        self, label: str | None, skip: Collection[str] = (), inputs: Collection[str] | None = None
+    ) -> str:
+        """The name of the column of labels, which is never guessed.
+
+        It is `label`, or the one column with a name such as label, or the one column that is not
+        among the `inputs` that a model names. The columns `skip` have other uses.
+        """
+        if label is not None:
+            if (found := self.find(label)) is None:
+                raise InputError(
+                    f"{argument('label', label)} names no column of {self.name}. "
+                    + self._offer(label)
+                )
+            return self.columns[found]
+        candidates = self._candidates(skip, inputs)
+        coordinates = find_column(self.columns, "x") is not None
+        names = LABEL_NAMES if coordinates else (*LABEL_NAMES, "y")
+        named = [title for title in candidates if fold(title) in names]
+        if len(named) == 1 or (inputs and len(candidates) == 1):
+            return (named or candidates)[0]
+        choices = named or candidates or self.columns
+        raise InputError(
+            f"Which column of {self.name} holds the true labels? Name it with "
+            f"{argument('label')}. It could be {listing(choices, 30)}."
+            + "".join(f" {note.message}" for note in self.notes)
+        )
 
     def has_names(self, positions: Sequence[int]) -> bool:
         """Whether these columns have real names, as opposed to pandas's 0, 1, 2 and so on."""
@@ -189,26 +155,84 @@ class Table(ABC):
 
     def holds_text(self, position: int) -> bool:
         """Whether a column is of another type than numbers."""
-        return self._column(position).dtype.kind not in "biuf"
+        return self._series(position).dtype.kind not in "biuf"
 
     def holds_lists(self, position: int) -> bool:
-        """Whether a column of a file holds an array in each cell."""
-        return False
+        """Whether a column has a list or a dictionary in any cell."""
+        column = self._series(position)
+        return column.dtype == object and any(
+            issubclass(kind, _NESTED) for kind in set(map(type, column.to_numpy()))
+        )
 
     def row_numbers(self, label: str | None) -> list[int]:
         """The positions of the columns that only number the rows."""
-        return [0] if len(self.columns) > 1 and self._is_index(0, label) else []
+        return [0] if len(self.stored) > 1 and self._is_index(0, label) else []
 
     def review(self, features: Sequence[int], label: int | None) -> tuple[Note, ...]:
         """Refuse, or remark on, what this choice of columns leaves in doubt."""
         return ()
 
+    def _candidates(self, skip: Collection[str], inputs: Collection[str] | None) -> list[str]:
+        """The columns that have no other known use than to hold the labels."""
+        used = {*map(self.position, skip), *self.row_numbers(None)}
+        used |= {at for name in inputs or () if (at := find_column(self.columns, name)) is not None}
+        return [self.columns[at] for at in self.stored if at not in used]
+
     def _is_index(self, position: int, label: str | None) -> bool:
-        title = self.columns[position]
-        return may_be_index(title, label) and is_index(title, self._labels(position))
+        """Whether a column is nameless, or is named like an index and has no fraction or repeat."""
+        title = fold(self.columns[position])
+        if label is not None and fold(str(label)) == title:
+            return False
+        if title not in _INDEX_NAMES:
+            return bool(_NAMELESS.fullmatch(title))
+        if (cells := self._labels(position)).dtype.kind in "iu":
+            return bool(np.diff(np.sort(cells)).all())
+        texts = {str(cell).strip() for cell in cells}
+        return len(texts) == len(cells) and not any(map(_FRACTION.fullmatch, texts))
+
+    def _add_path(self, path: str) -> int | None:
+        import pandas as pd
+
+        for at in self.stored:
+            head = self.columns[at] + "."
+            if path.casefold().startswith(head.casefold()) and self.holds_lists(at):
+                column = self._column(at)
+                cells = [_follow(cell, path[len(head) :]) for cell in column]
+                if any(cell is not None for cell in cells):
+                    self._paths[len(self.columns)] = pd.Series(cells, column.index, name=path)
+                    self.columns += (tidy(path),)
+                    return len(self.columns) - 1
+        return None
+
+    def _offer(self, name: object) -> str:
+        """The columns that the user may have meant."""
+        root = find_column(self.columns, str(name).partition(".")[0])
+        if root is not None and self.holds_lists(root):
+            return f"Name a value inside {quote(self.columns[root])}: {self._inside(root)}."
+        return f"Its columns are {listing(self.columns, 30)}." + (
+            " If it has more, separate them by commas or tabs, not by spaces."
+            if len(self.columns) == 1
+            else ""
+        )
+
+    def _inside(self, position: int) -> str:
+        cells = (cell for cell in self._series(position) if isinstance(cell, _NESTED) and len(cell))
+        return listing(_paths_in(next(cells, ()), self.columns[position])) or "it is empty"
+
+    def _plain(self, name: str) -> int:
+        """The position of a column that must hold one value in each cell."""
+        if self.holds_lists(position := self.position(name)):
+            raise InputError(
+                f"The column {quote(self.columns[position])} of {self.name} holds lists or "
+                f"dictionaries. Name one value inside them: {self._inside(position)}."
+            )
+        return position
+
+    def _series(self, position: int) -> "pd.Series[Any]":
+        return self._paths[position] if position in self._paths else self._column(position)
 
     def _labels(self, position: int) -> Array:
-        column = self._column(position)
+        column = self._series(position)
         return column.to_numpy(object, na_value=np.nan) if column.hasnans else column.to_numpy()
 
     @abstractmethod
@@ -220,6 +244,8 @@ class Table(ABC):
 
 class FrameTable(Table):
     """A pandas frame in memory."""
+
+    in_file = False
 
     def __init__(self, frame: "pd.DataFrame", name: str) -> None:
         super().__init__(name, len(frame), list(frame.columns))
@@ -234,3 +260,172 @@ class FrameTable(Table):
     def _frames(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
         for start in range(0, self.n, step):
             yield self._frame.iloc[start : start + step].take(positions, axis=1)
+
+
+class _SomeRows(Table):
+    def __init__(self, whole: Table, rows: Array) -> None:
+        super().__init__(whole.name, len(rows), whole.columns[: len(whole.stored)], whole.notes)
+        self._whole, self._rows = whole, rows
+        self.in_file, self.typeless = whole.in_file, whole.typeless
+
+    def place(self, row: int) -> str:
+        return self._whole.place(int(self._rows[row]))
+
+    def model_frames(self, positions: Sequence[int]) -> Iterator["pd.DataFrame"]:
+        return self._cut(self._whole.model_frames(positions))
+
+    def written(self, name: str) -> "pd.Series[Any]":
+        return self._whole.written(name).iloc[self._rows].reset_index(drop=True)
+
+    def has_names(self, positions: Sequence[int]) -> bool:
+        return self._whole.has_names(positions)
+
+    def row_numbers(self, label: str | None) -> list[int]:
+        return self._whole.row_numbers(label)
+
+    def _labels(self, position: int) -> Array:
+        if position in self._paths:
+            return super()._labels(position)
+        return np.asarray(self._whole._labels(position)[self._rows])
+
+    def _column(self, position: int) -> "pd.Series[Any]":
+        return self._whole._column(position).iloc[self._rows].reset_index(drop=True)
+
+    def _frames(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
+        return self._cut(self._whole.frames(positions))
+
+    def _cut(self, frames: Iterator["pd.DataFrame"]) -> Iterator["pd.DataFrame"]:
+        frame = join(list(frames)).iloc[self._rows].reset_index(drop=True)
+        return FrameTable(frame, self.name).frames()
+
+
+def check_names(name: str, names: Sequence[str]) -> None:
+    """Refuse a table in which two columns have one name."""
+    if repeated := [title for title, times in Counter(names).items() if title and times > 1]:
+        raise InputError(f"{name} has several columns named {listing(repeated)}. Rename them.")
+
+
+def find_column(names: Sequence[str], name: object) -> int | None:
+    """The position of the column of this name, or else of the only one that is spelt alike."""
+    name = tidy(str(name))
+    if name in names:
+        return names.index(name)
+    folded = fold(name)
+    alike = [position for position, title in enumerate(names) if fold(title) == folded]
+    return alike[0] if len(alike) == 1 else None
+
+
+def choose_label(
+    table: Table, candidates: Sequence[int], label: str | None
+) -> tuple[int, tuple[Note, ...]]:
+    """The old form of `Table.label_column`."""
+    skip = [title for at, title in enumerate(table.columns) if at not in candidates]
+    return table.position(table.label_column(label, skip)), ()
+
+
+def _follow(cell: Any, path: str) -> Any:
+    """The value at a dotted path inside a cell, or `None`. A key may have dots of its own."""
+    if isinstance(cell, dict):
+        if path in cell:
+            return cell[path]
+        key = next((key for key in cell if path.startswith(f"{key}.")), None)
+        return None if key is None else _follow(cell[key], path[len(str(key)) + 1 :])
+    step, _, rest = path.partition(".")
+    if isinstance(cell, _NESTED) and step.isdecimal() and int(step) < len(cell):
+        return _follow(cell[int(step)], rest) if rest else cell[int(step)]
+    return None
+
+
+def _paths_in(cell: Any, path: str) -> Iterator[str]:
+    for key, value in cell.items() if isinstance(cell, dict) else enumerate(cell):
+        if isinstance(value, _NESTED):
+            yield from _paths_in(value, f"{path}.{key}")
+        else:
+            yield f"{path}.{key}"
+
+
+def table_sample(
+    table: Table,
+    label: str | None,
+    *,
+    labelled: bool,
+    aside: Sequence[str],
+    drop: Sequence[str],
+    inputs: Collection[str] | None,
+) -> Sample:
+    """The examples in a table. Chunks are frames of every column but the label's and `drop`.
+
+    In a file, a single column of lists gives arrays. Unless `labelled`, no labels are read, and a
+    column that `label` or its own name shows to hold them is left out if it is not among `inputs`.
+    """
+    index = table.row_numbers(label)
+    if labelled and len(table.stored) - len(index) < 2:
+        raise InputError(
+            f"{table.name} has only one column of data: its columns are {listing(table.columns)}. "
+            "It needs labels and features. In a text file, separate them by commas or tabs."
+        )
+    if labelled:
+        label = table.label_column(label, [*aside, *drop], inputs)
+        unseen = {table.position(label)}
+    else:
+        names = LABEL_NAMES if label is None else [fold(str(label))]
+        candidates = table._candidates([*aside, *drop], inputs)
+        unseen = {table.position(title) for title in candidates if fold(title) in names}
+    unseen |= set(map(table.position, drop))
+    kept = [at for at in table.stored if at not in unseen]
+    index = [at for at in index if at in kept]
+    apart = [at for at in dict.fromkeys(map(table.position, aside)) if at in kept]
+    data = [at for at in kept if at not in index]
+    features = [at for at in data if at not in apart] or data
+    titles = table.columns
+    if not features:
+        raise InputError(f"{table.name} holds no features: its columns are {listing(titles)}.")
+    label = label if labelled else None
+    notes = table.notes + table.review(features, None if label is None else table.position(label))
+    if index:
+        message = (
+            f"The column {listing(titles[at] for at in index)} of {table.name} only numbers the "
+            "rows, so a model gets it only if it names it."
+        )
+        notes += (Note("index-column", message),)
+    y = None if label is None else flat_labels(table.labels(label), table.name, table.place)
+    lists = table.in_file and len(features) == 1 and not apart and table.holds_lists(features[0])
+
+    def read() -> Iterator[Chunk]:
+        if lists:
+            return with_labels((_stacked(x, table.name) for x in table.frames(features)), y)
+        return with_labels(table.model_frames(kept), y)
+
+    return Sample(
+        table.name,
+        table.n,
+        next(read())[0].shape[1:] if lists else (len(features),),
+        read,
+        y,
+        tuple(titles[at] for at in features) if table.has_names(features) and not lists else None,
+        notes=notes,
+        place=table.place,
+        label=label,
+        row_numbers=() if lists else tuple(titles[at] for at in index),
+        aside=tuple(titles[at] for at in apart if at not in features),
+        written=table.written if table.typeless else None,
+    )
+
+
+def _stacked(frame: Any, name: str) -> Array:
+    """A frame's one column of lists, or of lists of lists, as one array."""
+    import pyarrow as pa
+
+    name = f"{name}, column {quote(str(frame.columns[0]))}"
+    with blame(f"{name} must hold numbers or lists of numbers"):
+        column, shape = pa.array(frame.iloc[:, 0]), [len(frame)]
+    while hasattr(column, "value_lengths"):
+        lengths = column.value_lengths().unique().to_pylist()
+        if len(lengths) != 1 or not lengths[0]:
+            raise InputError(f"{name}: the lists differ in length, or one is empty or missing.")
+        shape.append(lengths[0])
+        column = column.flatten()
+    values = np.asarray(column.to_numpy(zero_copy_only=False))
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold numbers or lists of numbers, not {column.type}.")
+    return values.reshape(shape)

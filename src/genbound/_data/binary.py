@@ -18,6 +18,7 @@ from genbound._base.errors import InputError, blame
 from genbound._base.files import in_use
 from genbound._base.notes import Note
 from genbound._base.text import listing
+from genbound._data.arrays import choose_arrays
 from genbound._data.labels import Array, flat_labels
 from genbound._data.rows import check_expansion, check_size, chunk_rows
 from genbound._data.source import Sample, check_counts, numbered_row, with_labels
@@ -78,23 +79,16 @@ def _sample(name: str, x: _Stored, y: _Stored | None, notes: tuple[Note, ...] = 
     )
 
 
-def read_npz(path: Path, *, labelled: bool = True) -> Sample:
+def read_npz(path: Path, sheet: str | None, labelled: bool, main: bool) -> Sample:
     """The arrays `x` and, if `labelled`, `y` of an .npz file. Nothing is unpickled."""
-    wanted = "arrays named x and y" if labelled else "an array named x"
     with blame(f"{path} is truncated, or is not an .npz file"), zipfile.ZipFile(path) as archive:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-        keys = [key if key in members else key.upper() for key in "xy"]
-        if not labelled:
-            members.pop(keys.pop(), None)
-        if not set(keys) <= set(members):
-            raise InputError(
-                f"{path} needs {wanted}; it has {listing(members) or 'none'}. "
-                "Save it with numpy.savez(file, x=…, y=…)."
-            )
-        x, *y = (_npy(path, key, members.pop(key)) for key in keys)
+        x_key, y_key = choose_arrays(str(path), list(members), sheet, labelled, main)
+        x = _npy(path, x_key, members.pop(x_key))
+        y = None if y_key is None else _npy(path, y_key, members.pop(y_key))
     message = f"The arrays {listing(members)} of {path} were not read."
-    notes = (Note("unused-arrays", message),) if members else ()
-    return _sample(str(path), x, y[0] if y else None, notes)
+    unused = members and labelled and sheet is None
+    return _sample(str(path), x, y, (Note("unused-arrays", message),) if unused else ())
 
 
 def _npy(path: Path, key: str, member: zipfile.ZipInfo) -> _Stored:
@@ -116,7 +110,7 @@ def _npy(path: Path, key: str, member: zipfile.ZipInfo) -> _Stored:
     if dtype.hasobject:
         raise InputError(
             f"{name} holds Python objects, and loading those could run code. Save it as numbers "
-            f"or strings, as with numpy.asarray({key}, dtype={'float' if key in 'xX' else 'str'})."
+            f"or strings, as with {key}.astype(float) or {key}.astype(str)."
         )
     stored.check(member.file_size)
     return stored
@@ -129,7 +123,7 @@ def is_idx(path: Path) -> bool:
     return len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_TYPES
 
 
-def read_idx(path: Path, *, labelled: bool = True) -> Sample:
+def read_idx(path: Path, labelled: bool) -> Sample:
     """An IDX images file, with the labels file that stands beside it."""
     x = _idx(path)
     if len(x.shape) == 1:

@@ -52,15 +52,13 @@ class ParquetTable(Table):
         super().__init__(str(path), n, self._schema.names)  # With the partitions' columns.
         self._index = [at for at, title in enumerate(self._schema.names) if title in stored]
 
-    def holds_text(self, position: int) -> bool:
-        kind = self._schema.field(position).type
-        return pa.types.is_dictionary(kind) or "string" in str(kind)
-
     def holds_lists(self, position: int) -> bool:
+        if position not in self.stored:
+            return super().holds_lists(position)
         return bool(pa.types.is_nested(self._schema.field(position).type))
 
     def row_numbers(self, label: str | None) -> list[int]:
-        others = [at for at in range(len(self.columns)) if at not in self._index]
+        others = [at for at in self.stored if at not in self._index]
         first = others[:1] if len(others) > 1 and self._is_index(others[0], label) else []
         return [*self._index, *first]
 

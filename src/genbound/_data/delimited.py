@@ -1,0 +1,587 @@
+"""CSV and TSV files as people save them, and Excel workbooks, which are read in the same way.
+
+Python's `csv` module reads the top of a file, to find its separator, titles and header. Arrow then
+splits the rest into columns of text, and `cells.py` gives each column its type.
+"""
+
+import copy
+import csv
+import datetime
+import gzip
+import io
+import re
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import cached_property
+from itertools import dropwhile, islice
+from pathlib import Path
+from statistics import multimode
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from genbound._base.errors import InputError, argument, blame
+from genbound._base.notes import Note, doubt
+from genbound._base.text import fold, listing, quote, tidy
+from genbound._data import cells as typed
+from genbound._data import rows as limits
+from genbound._data.cells import Cells, is_text
+from genbound._data.labels import Array, is_number
+from genbound._data.tables import LABEL_NAMES, FrameTable, Table
+
+Record = tuple[int, list[str]]  # The number of its first line, and its cells.
+
+_HEAD_RECORDS = 100
+_HEAD_CELLS = 20_000
+_LINE_END = re.compile(rb"\r\n?|\n")
+_SUMMARY = r"^\W*((grand |sub-?)?totals?|sum(me)?|gesamt|mean|average|avg|overall|all)\W*$"
+_SHEET_ERRORS = ["#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!"]
+
+
+def read_utf8(path: Path, encoding: str | None) -> bytes:
+    """A text file, plain or gzipped, as UTF-8 without a byte-order mark."""
+    data, opener = bytearray(), gzip.open if path.suffix.lower() == ".gz" else open
+    with blame(f"Cannot read {path}"), opener(path, "rb") as stream:
+        size = path.stat().st_size
+        while piece := stream.read(2**24):
+            data += piece
+            limits.check_expansion(str(path), size, len(data))
+            if max(size, len(data)) > limits.MAX_TABLE_BYTES:
+                raise InputError(
+                    f"{path} holds over {limits.MAX_TABLE_BYTES // limits.GIB} GiB, the limit for "
+                    "text tables. Save it as Parquet or .npz, which are streamed."
+                )
+    try:
+        text = data.decode(encoding or "utf-8").removeprefix("\ufeff")
+        if "\0" not in text[:8]:  # UTF-16 often passes for UTF-8 with these between letters.
+            return text.encode()
+    except LookupError:
+        raise InputError(
+            f"{argument('encoding', encoding)} is not an encoding. Try cp1252, utf-16 or utf-8."
+        ) from None
+    except UnicodeError:
+        pass
+    raise InputError(
+        f"{path} is not {encoding or 'UTF-8'} text. Name its encoding, as in "
+        f"{argument('encoding', 'cp1252')} or {argument('encoding', 'utf-16')}, or save it as "
+        "'CSV UTF-8'."
+    )
+
+
+class DelimitedTable(Table):
+    """A text table in UTF-8. It is held in memory, and each column is typed when first read.
+
+    `label` may settle that a first line with numbers in it is the header.
+    """
+
+    typeless = True
+
+    def __init__(self, name: str, data: bytes, label: str | None, separators: str = "\t;,|"):
+        self.name, self._data = name, data
+        self._separator, head = self._top(separators)
+        rows = [cells for _, cells in head]
+        width = max(multimode(_filled(cells) for cells in rows if len(cells) > 1), default=1)
+        top = 0
+        while top < len(rows) - 1 and _is_title(rows[top], rows[top + 1 :], width):
+            top += 1
+        # A stray quotation mark up here would swallow rows. Only a strict reading refuses it.
+        if any({"\r", "\n"} & set(cell) for cells in rows[: top + 1] for cell in cells):
+            list(islice(self._records(self._separator, strict=True), top + 1))
+        self._header = head[top] if _is_header(rows[top], rows[top + 1 :], label) else None
+        self._head = head[top + bool(self._header) :]
+        if not self._head:
+            raise InputError(f"{name} holds no examples below its header, line {head[top][0]}.")
+        names = self._names()
+        columns = _without_blank_rows(self._by_arrow(len(names)) or self._by_line(len(names)))
+        named = [bool(self._header and title.strip()) for title in names]
+        kept = [at for at, cells in enumerate(columns) if named[at] or not typed.all_blank(cells)]
+        titles = [names[at] if names[at].strip() else f"Unnamed: {at}" for at in kept]
+        if titles and not names[kept[0]].strip() and "Unnamed: 0" not in titles:
+            titles[0] = "Unnamed: 0"
+        super().__init__(name, len(columns[0]), titles, tuple(self._top_notes(head[:top])))
+        self._kept, self._cells = kept, [columns[at] for at in kept]
+        self._nameless = {place for place, at in enumerate(kept) if not names[at].strip()}
+        self._titles = titles if self._header else list(map(int, titles))
+        self._readings: dict[int, typed.Readings] = {}
+        self._check_rows()
+
+    def place(self, row: int) -> str:
+        return f"line {next(islice(self._body(), row, None))[0]}"
+
+    def written(self, name: str) -> "pd.Series[Any]":
+        cells = self._cells[at := self.position(name)]
+        return typed.series(pc.if_else(pc.equal(cells, ""), None, cells)).rename(self._titles[at])
+
+    def has_names(self, positions: Sequence[int]) -> bool:
+        return bool(self._header) and super().has_names(positions)
+
+    def holds_text(self, position: int) -> bool:
+        first = self._cells[position][: len(self._head)].to_pylist()
+        return sum(map(is_text, first)) > sum(map(is_number, first))
+
+    def holds_lists(self, position: int) -> bool:
+        return False
+
+    def row_numbers(self, label: str | None) -> list[int]:
+        count = 0
+        while len(self.columns) - count > 1 and (
+            count in self._nameless
+            or (len(self.columns) - count > 2 and self._is_index(count, label))
+        ):
+            count += 1
+        return list(range(count))
+
+    def review(self, features: Sequence[int], label: int | None) -> tuple[Note, ...]:
+        if self._header and (nameless := self._nameless & {*features, label}):
+            raise InputError(
+                f"{self.name}, line {self._header[0]}, column {self._kept[min(nameless)] + 1} has "
+                "no name in the header. Name the column or remove it."
+            )
+        if label is not None and not self._header:
+            self._check_first_label(label)
+        return tuple(self._remarks(features))
+
+    def _records(self, separator: str, strict: bool, padded: bool = True) -> Iterator[Record]:
+        """Each record that is not blank. If `padded`, spaces at the start of a cell are skipped."""
+        line = 1
+        stream = io.TextIOWrapper(io.BytesIO(self._data), "utf-8", newline="")
+        reader = csv.reader(stream, delimiter=separator, skipinitialspace=padded, strict=strict)
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{self.name}, line {line}: {error}. Is a quotation mark astray?"
+            ) from error
+
+    def _body(self) -> Iterator[Record]:
+        """The records of data. Text keeps its spaces, unless some stand before quotation marks."""
+        padded = b' "' in self._data and any(
+            cell.startswith(" ") and cell.lstrip(" ").startswith('"')
+            for line, cells in self._records(self._separator, strict=False, padded=False)
+            if line >= self._head[0][0]
+            for cell in cells
+        )
+        records = self._records(self._separator, strict=True, padded=padded)
+        return dropwhile(lambda record: record[0] < self._head[0][0], records)
+
+    def _top(self, separators: str) -> tuple[str, list[Record]]:
+        """The separator that splits the first records most evenly, and those records."""
+        heads: dict[str, list[Record]] = {}
+        failures = []
+        for separator in separators:
+            head, size = [], 0
+            try:  # By a wrong separator, a wide row is too long a cell.
+                for record in islice(self._records(separator, strict=False), _HEAD_RECORDS):
+                    head.append(record)
+                    if (size := size + len(record[1])) > _HEAD_CELLS and len(head) >= 10:
+                        break
+                heads[separator] = head
+            except InputError as error:
+                failures.append(error)
+        count = min(map(len, heads.values()), default=0)
+        scores = {separator: _evenness(head[:count]) for separator, head in heads.items()}
+        if failures and not any(score[0] for score in scores.values()):
+            raise failures[0]
+        separator = max(scores, key=scores.__getitem__)
+        if not (head := heads[separator]):
+            raise InputError(f"{self.name} holds no examples.")
+        if not scores[separator][0] and len(head[0][1]) == 1 and not scores[","][1]:
+            separator = ","  # It has one column, of sentences or predictions.
+        return separator, heads[separator]
+
+    def _names(self) -> list[str]:
+        """A name for each cell of a row, which may be blank. Without a header, numbers from 1."""
+        widths = [_width(cells) for _, cells in self._head]
+        if not self._header:
+            return [str(at) for at in range(1, max(multimode(widths)) + 1)]
+        line, header = self._header
+        unpadded = self._records(self._separator, strict=False, padded=False)
+        written = next((cells for at, cells in unpadded if at >= line), header)
+        if [cell.lstrip(" ") for cell in written] == header:
+            header = written  # pandas keeps the spaces before a name, and so a model expects them.
+        names = header[: _width(header)]
+        if tidy(names[0]).startswith("# "):  # numpy.savetxt writes its header as a comment.
+            names[0] = tidy(names[0])[2:]
+        first = [cells[0].strip().strip('"') for _, cells in self._head]
+        if len(header) == len(names) and set(widths) == {len(names) + 1} and _counts_up(first):
+            return ["", *names]  # R's write.table gives row numbers no cell in the header.
+        return names + [""] * (min(max(multimode(widths)), len(header)) - len(names))
+
+    def _top_notes(self, titles: list[Record]) -> Iterator[Note]:
+        if titles:
+            start = (self._header or self._head[0])[0]
+            message = (
+                f"The table in {self.name} starts at line {start}. The text above is left out."
+            )
+            yield Note("title-lines", message)
+        if not self._header:
+            message = f"{self.name} has no header, so its columns are named by position, from 1."
+            yield Note("no-header", message)
+        elif _numbers(self._header[1]):
+            message = f"Line {self._header[0]} of {self.name} is the header, though it has numbers."
+            yield Note("numeric-header", message)
+
+    def _by_arrow(self, width: int) -> list[Cells]:
+        """The columns of a regular file, quickly. For any other file, none."""
+        data, (line, first) = self._data, self._head[0]
+        if len(first) < width:
+            return []
+        start = next(islice(_LINE_END.finditer(data), line - 2, None)).end() if line > 1 else 0
+        keys, quoted = [str(at) for at in range(len(first))], b'"' in data
+        try:
+            columns: list[Cells] = pyarrow.csv.read_csv(
+                pa.py_buffer(data)[start:],
+                pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=2**21),
+                pyarrow.csv.ParseOptions(delimiter=self._separator, newlines_in_values=quoted),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(keys, "string")
+                ),
+            ).columns
+        except pa.ArrowInvalid:
+            return []
+        # Arrow lets a stray quotation mark swallow lines, so it must have made a row of each.
+        if quoted:
+            lines = data.count(b"\n", start) + (not data.endswith(b"\n"))
+            if b"\r" in data:
+                lines += data.count(b"\r", start) - data.count(b"\r\n", start)
+            if lines != len(columns[0]) or data.count(b'"', start) % 2 or b' "' in data:
+                return []
+        return columns[:width] if all(map(typed.all_blank, columns[width:])) else []
+
+    def _by_line(self, width: int) -> list[Cells]:
+        """The columns of a file with ragged or blank lines, or the line that is at fault."""
+        records, pieces = self._body(), []
+        while some := list(islice(records, limits.chunk_rows([width]))):
+            for line, cells in some:
+                if len(cells) < width or any(map(str.strip, cells[width:])):
+                    spaces = " Columns must be separated by commas or tabs, not by spaces."
+                    raise InputError(
+                        f"{self.name}, line {line}: the row has {len(cells)} cells, but the table "
+                        f"has {width} columns. It begins {quote(self._separator.join(cells))}."
+                        + (spaces if width == 1 else " Mend or remove the line.")
+                    )
+            columns = zip(*(cells[:width] for _, cells in some), strict=True)
+            pieces.append([pa.array(column, pa.string()) for column in columns])
+        return [pa.chunked_array([x[at] for x in pieces], pa.string()) for at in range(width)]
+
+    def _row(self, row: int) -> list[str]:
+        return [column[row].as_py() for column in self._cells]
+
+    def _check_rows(self) -> None:
+        """Doubt a row that is no example: the header again, a row of units, or a row of totals."""
+        if self._header and len(self.columns) > 1:
+            row = pc.index(self._cells[-1], self._titles[-1]).as_py()
+            same = row >= 0 and sum(map(str.__eq__, map(tidy, self._row(row)), self.columns))
+            if same >= max(2, len(self.columns) - 1):
+                evidence = f"{self.name}, {self.place(row)} repeats the header."
+                doubt("repeated-header", evidence, "If files were joined, keep only the first.")
+        rows = [self._row(row) for row in range(min(self.n, len(self._head)))]
+        if self._header and len(rows) > 10:
+            numeric = [at for at in self.stored if all(is_number(cells[at]) for cells in rows[1:])]
+            above = [rows[0][at] for at in numeric]
+            if len(above) > 1 and not _numbers(above) and any(map(is_text, above)):
+                evidence = f"{self.name}, {self.place(0)} has text above each column of numbers."
+                doubt("summary-row", evidence, "If it is a second line of the header, remove it.")
+        for row in sorted({0, *range(max(0, self.n - 5), self.n)}):
+            if self._is_summary(row):
+                evidence = f"{self.name}, {self.place(row)} looks like a row of totals or averages."
+                doubt("summary-row", evidence, "Remove it, or it would count as an example.")
+
+    def _is_summary(self, row: int) -> bool:
+        """Whether a row is headed by a word such as Total, or has gaps and a column's sum."""
+        cells, others = self._row(row), self._row(self.n // 2)
+        gaps = any(not x.strip() and y.strip() for x, y in zip(cells, others, strict=True))
+        at = next(at for at, cell in enumerate(cells) if cell.strip())
+        word = re.match(_SUMMARY, cells[at], re.IGNORECASE)
+        if word and is_number(others[at]):
+            return True
+        if self.n < 5 or not (word or gaps):
+            return False
+        # The word may also be a label or a whole review, but then the row has no gap and no sum.
+        if word and gaps and pc.sum(pc.equal(self._cells[at], cells[at])).as_py() == 1:
+            return True
+        for at in (at for at, cell in enumerate(cells) if is_number(cell)):
+            for column in self._read(at).values():
+                values = column.to_numpy(float)
+                rest = np.nan_to_num(np.delete(values, row))
+                summary = [rest.sum(), rest.mean()] if word else [rest.sum()]
+                telling = rest.min() >= 0 and np.count_nonzero(rest) > 3 and np.ptp(rest) > 0
+                if telling and np.isclose(values[row], summary, 1e-6, 0).any():
+                    return True
+        return False
+
+    def _check_first_label(self, position: int) -> None:
+        """In a file that seems to have no header, refuse a first row that may be one after all."""
+        column = self._cells[position]
+        first, others = column[0].as_py(), column[1:].unique().to_pylist()
+        if is_text(first) and first not in others and self.n > 2 * len(others) + 3:
+            raise InputError(
+                f"{self._cell(0, position)}: {quote(first)} could be a label that occurs once, or "
+                f"the column's name. If the line is a header, give that name as {argument('label')}"
+                "; if not, add a header."
+            )
+
+    def _remarks(self, features: Sequence[int]) -> Iterator[Note]:
+        first = self._column(features[0]).to_numpy()
+        counts = self.n >= 10 and first.dtype.kind in "iuf" and first[0] in (0, 1)
+        if counts and (np.diff(first) == 1).all():
+            title = self.columns[features[0]]
+            yield Note(
+                "row-numbers",
+                f"The column {quote(title)} of {self.name} counts the rows, but is a feature. To "
+                f"leave it out, pass {argument('drop', title)}.",
+            )
+        text = [at for at in features if not self._read(at)]
+        for at in text:
+            if not self.holds_text(at) and (stray := typed.first_text(self._cells[at])) >= 0:
+                yield Note(
+                    "numbers-as-text",
+                    f"{self._cell(stray, at)} is not a number, so the whole column is text.",
+                )
+        # A model that takes text may have learnt these cells as text, which they are to pandas.
+        if text and (styled := [self.columns[at] for at in features if self._is_styled(at)]):
+            yield Note(
+                "number-format",
+                f"In {self.name}, the columns {listing(styled)} were read as numbers, though they "
+                "have decimal commas or thousands separators.",
+            )
+
+    def _is_styled(self, position: int) -> bool:
+        numbers = any(column.dtype.kind in "iuf" for column in self._read(position).values())
+        return numbers and not typed.are_floats(self._cells[position])
+
+    def _frames(self, positions: list[int], step: int) -> Iterator[pd.DataFrame]:
+        columns = [
+            column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
+            for column in (self._typed(at, positions) for at in positions)
+        ]
+        titles = pd.Index([self._titles[at] for at in positions])
+        for start in range(0, self.n, step):
+            rows = pd.RangeIndex(start, min(start + step, self.n))
+            cut = {at: column[start : start + step] for at, column in enumerate(columns)}
+            yield pd.DataFrame(cut, index=rows).set_axis(titles, axis=1)
+
+    def _column(self, position: int) -> "pd.Series[Any]":
+        return self._typed(position, self.stored).rename(self._titles[position])
+
+    def _labels(self, position: int) -> Array:
+        if (whole := typed.integers(self._cells[position])) is not None:
+            return np.asarray(whole)
+        coded = self._cells[position].dictionary_encode()
+        texts = coded.chunks[-1].dictionary.to_pylist()
+        texts = ["" if text in _SHEET_ERRORS else text for text in texts]
+        if any("," in text and is_number(text) for text in texts):
+            others = [at for at in self.stored[1:] if at != position]
+            plain = all(typed.are_floats(self._cells[at]) for at in others if self._read(at))
+            if "." not in self._marks(others) and (self._separator == ";" or not plain):
+                texts = [text.replace(",", ".") if is_number(text) else text for text in texts]
+        return np.array(texts, object).take(np.concatenate([x.indices for x in coded.chunks]))
+
+    def _typed(self, position: int, among: Sequence[int]) -> "pd.Series[Any]":
+        """A column. If either decimal mark fits it, the columns `among` show which is meant."""
+        found, cells = self._read(position), self._cells[position]
+        european = self._separator == ";"
+        if len(found) == 2 and not found["."].equals(found[","]):
+            if len(marks := self._marks(self._without_index(among))) == 1:
+                return found[marks.pop()]
+            # Beside semicolons, 1.234 may well be a thousand and more.
+            if (european or not typed.are_floats(cells)) and position not in self._index:
+                raise self._either_mark(position)
+        if "." in found:
+            return found["."]
+        if found and (european or "." not in self._marks(self._without_index(among))):
+            return found[","]
+        cells = typed.with_gaps(cells)
+        row = None if self._separator == "," else typed.other_mark(cells)
+        if row is not None and position not in self._index:
+            raise InputError(
+                f"{self._cell(row, position)}: {quote(cells[row].as_py())} has another decimal "
+                "mark than the cells before it. Use one only."
+            )
+        return typed.series(cells)
+
+    @cached_property
+    def _index(self) -> list[int]:
+        return self.row_numbers(None)
+
+    def _without_index(self, among: Sequence[int]) -> list[int]:
+        return [at for at in among if at not in self._index]
+
+    def _read(self, position: int) -> typed.Readings:
+        if position not in self._readings:
+            self._readings[position] = typed.readings(self._cells[position])
+        return self._readings[position]
+
+    def _marks(self, among: Sequence[int]) -> set[str]:
+        """The decimal marks that some column cannot do without."""
+        return {mark for at in among for mark in self._read(at) if len(self._read(at)) == 1}
+
+    def _either_mark(self, position: int) -> InputError:
+        point, comma = (column.to_numpy(float) for column in self._read(position).values())
+        row = int(((point != comma) & ~np.isnan(point)).argmax())
+        low, high = sorted((point[row], comma[row]), key=abs)
+        return InputError(
+            f"{self._cell(row, position)}: the number could be {low:g} or {high:.0f}, and no other "
+            "cell shows which mark is the decimal one. Save the table with commas between cells, "
+            "decimal points and no thousands separators."
+        )
+
+    def _cell(self, row: int, position: int) -> str:
+        title = quote(self.columns[position]) if self._header else self.columns[position]
+        return f"{self.name}, {self.place(row)}, column {title}"
+
+
+def _evenness(head: Sequence[Record]) -> tuple[bool, int, int]:
+    """Whether the records below any titles are all split, how many alike, and their numbers."""
+    split = [cells for _, cells in head if len(cells) > 1]
+    throughout = all(len(cells) > 1 for _, cells in head[len(head) // 2 :])
+    alike = max(Counter(map(len, split)).values(), default=0)
+    return throughout, alike, sum(map(_numbers, split))
+
+
+def _width(cells: Sequence[str]) -> int:
+    return max(at for at, cell in enumerate(cells, 1) if cell.strip())
+
+
+def _numbers(cells: Sequence[str]) -> int:
+    return sum(map(is_number, cells))
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _counts_up(cells: list[str]) -> bool:
+    return cells in ([str(start + step) for step in range(len(cells))] for start in (0, 1))
+
+
+def _is_title(cells: list[str], below: list[list[str]], width: int) -> bool:
+    """Whether a record above the table is prose: it begins with text and is not a full row."""
+    filled = [cell for cell in cells if cell.strip()]
+    if is_number(filled[0]) or _numbers(filled) > 1:
+        return False
+    if len(filled) < width and any(_filled(row) >= width and not _numbers(row) for row in below):
+        return True  # The header is yet to come.
+    if not cells[0].strip() and len(filled) > 1:
+        return False  # It is a header that gives its index columns no names.
+    if len(filled) == width - 1 and len(cells) > 1:
+        # It is a header or a row that lacks one cell, unless it is one word at the left.
+        return width == 2 and bool(cells[0].strip())
+    return len(filled) < width
+
+
+def _is_header(cells: list[str], below: list[list[str]], label: str | None) -> bool:
+    """Whether a table's first record names its columns, which some do by numbers."""
+    if not _numbers(cells):
+        return True
+    columns = [[row[at] for row in below if at < len(row)] for at in range(len(cells))]
+    pairs = list(zip(cells, columns, strict=True))
+    words = [fold(cell) for cell, column in pairs if is_text(cell) and cell not in column]
+    if {*LABEL_NAMES, "y", fold(str(label))} & set(words):
+        return True
+    if 2 * len(words) > len(cells):
+        # It is a row if its words all stand above text, and its numbers all recur below.
+        return not all(x in column if is_number(x) else not _numbers(column) for x, column in pairs)
+    run = [tidy(cell) for cell in cells if is_number(cell)]
+    return _counts_up(run) and len(run) >= 3 and len(run) + len(words) == _filled(cells)
+
+
+def _without_blank_rows(columns: list[Cells]) -> list[Cells]:
+    blank = pa.scalar(True)
+    for column in columns:
+        blank = pc.and_(blank, typed.blank(column))
+        if not pc.any(blank).as_py():
+            return columns
+    return [column.filter(pc.invert(blank)) for column in columns]
+
+
+class Workbook(DelimitedTable):
+    """The one sheet that holds a table, or `sheet`. Formulas give their saved values."""
+
+    def __init__(self, path: Path, label: str | None, sheet: str | None, main: bool) -> None:
+        import openpyxl
+
+        with blame(f"{path} is truncated, or is not an .xlsx workbook"), path.open("rb") as file:
+            unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+            limits.check_expansion(str(path), path.stat().st_size, unpacked)
+            with (
+                warnings.catch_warnings(action="ignore", category=UserWarning),  # About styles.
+                closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
+            ):
+                rows = list(_sheet_rows(_choose_sheet(path, book.worksheets, sheet, main)))
+        width = max(map(len, rows), default=0)
+        if width * len(rows) > limits.MAX_VALUES:
+            raise InputError(
+                f"{path} spans {width * len(rows):,} cells; the limit is {limits.MAX_VALUES:,}. "
+                "Remove stray cells, or save the table as CSV."
+            )
+        text = io.StringIO()
+        csv.writer(text).writerows([*map(_spelt, row), *[""] * (width - len(row))] for row in rows)
+        super().__init__(str(path), text.getvalue().encode(), label, ",")
+        body = rows[self._head[0][0] - 1 :]
+        dates = {at for row in body for at, x in enumerate(row) if type(x) is datetime.datetime}
+        self._dates = [self._titles[place] for place, at in enumerate(self._kept) if at in dates]
+
+    def model_frames(self, positions: Sequence[int]) -> Iterator[pd.DataFrame]:
+        """As `pandas.read_excel` gives them: dates are dates, and errors are missing values.
+
+        `frames` keeps both as text, since stored records hold a hash of that.
+        """
+        clean, errors = copy.copy(self), pa.array(_SHEET_ERRORS)
+        clean._cells = [pc.if_else(pc.is_in(cells, errors), "", cells) for cells in self._cells]
+        clean._readings = {}
+        frame = pd.concat(clean.frames(positions))
+        for title in frame.columns.intersection(self._dates):
+            dates = pd.to_datetime(frame[title], format="ISO8601", errors="coerce")
+            if dates.count() == frame[title].count():
+                frame[title] = dates
+        return FrameTable(frame, self.name).frames()
+
+    def review(self, features: Sequence[int], label: int | None) -> tuple[Note, ...]:
+        return tuple(x for x in super().review(features, label) if x.code != "numbers-as-text")
+
+
+def _choose_sheet(path: Path, sheets: list[Any], wanted: str | None, main: bool) -> Any:
+    if named := [sheet for sheet in sheets if sheet.title.casefold() == str(wanted).casefold()]:
+        return named[0]
+    filled = [sheet for sheet in sheets if any(_sheet_rows(sheet))]
+    tables = [sheet for sheet in filled if not _is_prose(sheet)] or filled or sheets[:1]
+    hidden = [sheet.title for sheet in tables if sheet.sheet_state != "visible"]
+    if len(tables) > 1 or hidden or (wanted is not None and main):
+        raise InputError(
+            f"{path} has the sheets {listing(sheet.title for sheet in filled)}"
+            + (f" (hidden: {listing(hidden)})" if hidden else "")
+            + f". Choose one of them with {argument('sheet')}."
+        )
+    return tables[0]
+
+
+def _is_prose(sheet: Any) -> bool:
+    """Whether a sheet, such as a cover, is short and lacks even two rows of two cells."""
+    rows = list(islice(filter(None, _sheet_rows(sheet)), 20))
+    return len(rows) < 20 and sum(len(row) - row.count(None) > 1 for row in rows) < 2
+
+
+def _sheet_rows(sheet: Any) -> Iterator[list[Any]]:
+    sheet.reset_dimensions()  # Some programs state a sheet's size wrongly, and rows would be lost.
+    for values in sheet.iter_rows(values_only=True):
+        row = list(values)
+        while row and row[-1] in (None, ""):
+            row.pop()
+        yield row
+
+
+def _spelt(value: object) -> str:
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return "" if value is None else str(value)

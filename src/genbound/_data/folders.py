@@ -1,0 +1,282 @@
+"""Folders of images or of Parquet parts, and pictures in memory.
+
+A file that is left out could change a bound, so only hidden files and well-known side files are
+passed over.
+"""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from genbound._base.errors import InputError, argument, blame
+from genbound._base.notes import Note, doubt
+from genbound._base.progress import track
+from genbound._base.text import listing, quote, tidy
+from genbound._data.labels import Array
+from genbound._data.rows import check_size, chunk_rows
+from genbound._data.source import Sample, with_labels
+
+_SIDE_FILE = re.compile(
+    r"(?i)thumbs\.db|desktop\.ini|icon\r|(readme|licen[cs]e|notice)(\.rst)?|metadata\.parquet"
+    r"|_(success|(common_)?metadata|(started|committed)_.*)|.*\.(txt|md|csv|jsonl?|xml|ya?ml|xmp)"
+)
+_SPLIT = re.compile(
+    r"(?i)(?:.*[ _=-])?(train|test|val|dev|eval|holdout)(?:ing|id|idation)?(?:[ _.-].*|\d*)"
+)
+_MAX_DEPTH = 32
+
+_IMAGE = re.compile(
+    r"(?i).*\.(a?png|jpe?g|jpe|jfif|pjpe?g|bmp|dib|gif|tiff?|webp|p[bgnp]m|avif|jp2)|[^.]*"
+)
+_FORMATS = ("PNG", "JPEG", "BMP", "DIB", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+_GREY, _DEEP = {"1", "L", "LA"}, {"I", "I;16", "I;16B", "I;16L", "F"}
+_ORIENTATION = 0x0112  # The number of the EXIF tag that says how to turn a photograph.
+
+
+def _files(
+    folder: Path, parts: str = "", above: frozenset[Path] = frozenset(), depth: int = 0
+) -> Iterator[str]:
+    """The relative path of each file below `folder` that may hold data, in a fixed order."""
+    real = folder.resolve()
+    if real in above or depth > _MAX_DEPTH:
+        raise InputError(f"{folder} links back to itself, or lies over {_MAX_DEPTH} folders deep.")
+    with blame(f"Cannot read {folder}"), os.scandir(folder) as found:
+        entries = sorted(found, key=lambda entry: (tidy(entry.name), entry.name))
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name == "__MACOSX":
+            continue
+        if entry.is_dir():
+            yield from _files(Path(entry), f"{parts}{entry.name}/", above | {real}, depth + 1)
+        elif not _SIDE_FILE.fullmatch(entry.name):
+            yield parts + entry.name
+
+
+def parquet_parts(path: Path) -> list[Path]:
+    """A Parquet file, or the parts in a folder in the order that pandas reads them. Else none."""
+    if path.is_file():
+        return [path] if _is_parquet(path) else []
+    if (path / "_delta_log").exists():
+        raise InputError(
+            f"{path} is a Delta table, whose files may hold deleted rows. Export it as Parquet."
+        )
+    first = next(_files(path), None)
+    if first is None or not (_is_parquet(path / first) or any(path.glob("[!._]*.parquet"))):
+        return []
+    # pandas passes over the names that begin with an underscore, such as Spark's _temporary.
+    files = sorted(file for file in _files(path) if "/_" not in f"/{file}")
+    if not any(_is_parquet(path / file) for file in files):
+        return []
+    splits = {
+        x[1].lower(): file for file in files for x in map(_SPLIT.fullmatch, file.split("/")) if x
+    }
+    if "train" in splits and len(splits) > 1:
+        raise InputError(
+            f"{path} holds several splits of the data: {listing(splits.values())}. Give the file "
+            "or folder of one of them."
+        )
+    tables = [x for x in path.rglob("[!._]*") if x.suffix.lower() in (".csv", ".jsonl")]
+    if tables:
+        raise InputError(f"{path} holds Parquet files and also {tables[0]}. Move one kind away.")
+    return [path / file for file in files]
+
+
+def _is_parquet(path: Path) -> bool:
+    if path.suffix.lower() in (".parquet", ".pq") or not path.is_file():
+        return path.suffix.lower() in (".parquet", ".pq")
+    with blame(f"Cannot read {path}"), path.open("rb") as file:
+        return file.read(5) == b"PAR1\x15"
+
+
+def read_images(folder: Path, rotate: str | None, labelled: bool) -> Sample:
+    """Images as (C, H, W), in the order of their paths. Nothing is resized.
+
+    Chunks are arrays if the images have one size, and otherwise lists of arrays. Unless
+    `labelled`, images may stand anywhere below `folder`.
+    """
+    files: list[str] = []
+    stray: list[str] = []
+    for file in _files(folder):
+        wanted = ("/" in file or not labelled) and _IMAGE.fullmatch(file.rpartition("/")[2])
+        (files if wanted else stray).append(file)
+    if not files:
+        example = folder / "cat" / "1.png"
+        lacks = f"class folders of images, as in {example}" if labelled else "images"
+        holds = f" It holds {listing(stray, 5)}." if stray else ""
+        raise InputError(f"{folder} has no {lacks}, and no Parquet files.{holds}")
+    _check_no_splits(folder, files)
+    if stray:
+        doubt(
+            "stray-files",
+            f"{len(stray):,} of the files in {folder} would be left out, as they are in no class "
+            "folder or in no image format that genbound reads.",
+            f"They are {listing(stray, 5)}. Convert them or move them.",
+        )
+    sizes, mode, notes = _survey(folder, files, rotate)
+    width, height = next(iter(sizes))
+    shape = (3 if mode == "RGB" else 1, height, width)
+    labels = np.array([file.partition("/")[0] for file in files]) if labelled else None
+
+    def decode(file: str) -> Array:
+        with _opened(folder / file) as image:
+            largest = _largest_value(image)
+            picture = _upright(image, rotate, str(folder / file))
+            pixels = np.asarray(picture, np.float32) if mode == "F" else picture.convert(mode)
+            pixels = np.asarray(pixels)
+        if largest is not None:  # Pillow stretches a PGM or PPM file's values to 8 or 16 bits.
+            stretch = (255 if largest < 256 else 65535) / largest
+            pixels = np.rint(pixels / stretch).astype(pixels.dtype)
+        return pixels.transpose(2, 0, 1) if mode == "RGB" else pixels[None]
+
+    def pieces() -> Iterator[Array | list[Array]]:
+        step = min(64, chunk_rows((shape[0], max(w * h for w, h in sizes))))
+        for start in range(0, len(files), step):
+            pictures = [decode(file) for file in files[start : start + step]]
+            yield np.stack(pictures) if len(sizes) == 1 else pictures
+
+    both = " but ".join(f"{quote(at)} is {w} × {h}" for (w, h), at in [*sizes.items()][:2])
+    uneven = (
+        f"The images in {folder} differ in size: {both}. Resize them as in training, or pass a "
+        "Dataset that does."
+    )
+    return Sample(
+        str(folder),
+        len(files),
+        shape,
+        lambda: with_labels(pieces(), labels),
+        labels,
+        layout="nchw",
+        notes=tuple(notes),
+        place=lambda row: quote(files[row]),
+        uneven=uneven if len(sizes) > 1 else None,
+    )
+
+
+def upright(x: Any, rotate: str | None, name: str) -> Any:
+    """Pillow's pictures, alone or in a list, turned as `rotate` says and in plain colours.
+
+    NumPy would read a palette's indices or CMYK's inks as if they were pixels.
+    """
+    if isinstance(x, list | tuple) and x and hasattr(x[0], "getexif"):
+        return [upright(picture, rotate, name) for picture in x]
+    return _upright(x, rotate, name) if hasattr(x, "getexif") else x
+
+
+def _upright(picture: Any, rotate: str | None, name: str) -> Any:
+    from PIL import ImageOps
+
+    if _orientation(picture, rotate, name) != 1:
+        picture = ImageOps.exif_transpose(picture)
+    if picture.mode in ("P", "PA"):
+        return picture.convert("RGBA").convert("RGB")
+    if picture.mode in ("1", "CMYK", "YCbCr", "HSV", "LAB"):
+        return picture.convert("L" if picture.mode == "1" else "RGB")
+    return picture
+
+
+def _orientation(picture: Any, rotate: str | None, name: str) -> int:
+    """The EXIF orientation to obey, from 1 (none) to 8."""
+    from PIL import Image
+
+    # The base class reads the header alone, where a PNG's own method would decode the picture.
+    tag = 1 if rotate == "none" else Image.Image.getexif(picture).get(_ORIENTATION)
+    if tag not in range(2, 9):
+        return 1
+    if rotate is None:
+        raise InputError(
+            f"A picture has a rotation tag, in {name}. Some programs turn such a picture and some "
+            f"do not. Pass {argument('rotate', 'exif')} if the model sees it upright, as with "
+            f"OpenCV, or {argument('rotate', 'none')} if as stored, as with Pillow and torchvision."
+        )
+    return int(tag)
+
+
+def _check_no_splits(folder: Path, files: list[str]) -> None:
+    """Refuse a folder whose folders are train and test. A class may still be named train."""
+    nested: dict[str, bool] = {}
+    for top, *rest in (file.split("/") for file in files if "/" in file):
+        nested[top] = nested.get(top, True) and len(rest) > 1
+    splits = {top: match[1].lower() for top in nested if (match := _SPLIT.fullmatch(top))}
+    deep = {splits[top] for top in splits if nested[top]}
+    only_splits = len(splits) == len(nested) and (deep or len(set(splits.values())) > 1)
+    if only_splits or len(deep) > 1:
+        raise InputError(
+            f"{folder} holds splits of the data, {listing(splits)}, where its classes should be. "
+            f"Give one of them, such as {folder / next(iter(splits))}."
+        )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from PIL import Image
+
+    if not path.is_file():
+        raise InputError(f"{path} is a broken link, or not an ordinary file.")
+    with blame(f"Cannot read the image {path}"):
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(path, formats=_FORMATS)
+        with image:
+            check_size(str(path), 1, (len(image.getbands()), *image.size))
+            yield image
+
+
+def _largest_value(image: Any) -> int | None:
+    """The value of white in a PGM or PPM file, if Pillow would rescale by it."""
+    for decoder, _, _, settings in image.tile:
+        if decoder.startswith("ppm") and isinstance(settings[-1], int):
+            return settings[-1]
+    return None
+
+
+def _check_as_stored(path: Path, image: Any) -> None:
+    """Refuse an image whose stored values Pillow would not give."""
+    if image.format == "TIFF" and image.getexif().get(_ORIENTATION, 1) != 1:
+        raise InputError(
+            f"{path} is a TIFF with an orientation tag, which some libraries obey and others do "
+            "not. Save it as the model should see it, without the tag."
+        )
+    deep = (_largest_value(image) or 0) > 255 or re.search(";16[BLN]", str(image.tile))
+    if deep and image.mode not in _DEEP:
+        raise InputError(
+            f"{path} has 16 bits in each of several channels, and only 8 could be read. Save the "
+            "images with 8 bits, or their values in an .npz file."
+        )
+
+
+def _survey(
+    folder: Path, files: list[str], rotate: str | None
+) -> tuple[dict[tuple[int, int], str], str, list[Note]]:
+    """From the headers: an image of each size, the mode to read all in, and what that loses."""
+    sizes: dict[tuple[int, int], str] = {}
+    modes: dict[str, list[str]] = {}
+    transparent = animated = 0
+    for file in track(files, "Checking images", len(files)):
+        with _opened(folder / file) as image:
+            _check_as_stored(folder / file, image)
+            sideways = _orientation(image, rotate, str(folder / file)) > 4
+            sizes.setdefault(image.size[::-1] if sideways else image.size, file)
+            mode = "L" if image.mode in _GREY else "F" if image.mode in _DEEP else "RGB"
+            modes.setdefault(mode, []).append(file)
+            transparent += image.has_transparency_data
+            animated += getattr(image, "is_animated", False)
+    if "F" in modes and len(modes) > 1:
+        raise InputError(
+            f"The images in {folder} differ in depth: {quote(modes['F'][0])} has over 8 bits a "
+            "pixel, and others do not. Save them all alike."
+        )
+    losses = [
+        ("grey-images", len(modes["L"]) if len(modes) > 1 else 0, "are grey, and were read as RGB"),
+        ("transparency", transparent, "have transparency, which was left out"),
+        ("first-frame", animated, "have several frames, of which the first was read"),
+    ]
+    notes = [
+        Note(code, f"{count:,} of the images in {folder} {what}.")
+        for code, count, what in losses
+        if count
+    ]
+    return sizes, "RGB" if "RGB" in modes else next(iter(modes)), notes
