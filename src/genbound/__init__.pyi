@@ -3,6 +3,7 @@ from ._analyze.analyze import analyze as analyze
 from ._analyze.operator_norms import operator_norms as operator_norms
 from ._analyze.profile import profile as profile
 from ._analyze.result import Norms as Norms
+from ._analyze.result import Report as Report
 from ._analyze.tracker import Tracker as Tracker
 from ._base.errors import InputError as InputError
 from ._base.version import __version__ as __version__
@@ -11,15 +12,19 @@ from ._certify.certify import certify as certify
 from ._holdout.holdout import holdout as holdout
 from ._holdout.metrics import Loss as Loss
 from ._holdout.plan import Plan as Plan
+from ._holdout.plan import plan as plan
 from ._holdout.result import Holdout as Holdout
 from ._network.normalize import Normalize as Normalize
 from ._results.verification import Verification as Verification
 from ._study.measures import measures as measures
 from ._study.result import Measures as Measures
+from ._study.result import Study as Study
 from ._study.study import study as study
 from ._train.bound_loss import BoundLoss as BoundLoss
 from ._train.regularizers import SpectralPenalty as SpectralPenalty
+from ._train.regularizers import SpectralProjection as SpectralProjection
 from ._train.result import Training as Training
 from ._train.train import train as train
 from ._verify import load as load
+from ._verify import verify as verify
 from .theory._guarantee import Guarantee as Guarantee
