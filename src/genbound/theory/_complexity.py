@@ -1,6 +1,9 @@
-"""The complexity terms of the norm bounds, from one recursion over a graph.
+"""The complexity terms of the norm bounds, computed by one recursion over a network's graph.
 
-They work in logarithms, for numpy and torch alike, so that training can use them.
+They work in logarithms, and over an array namespace `xp`, so that training can differentiate them
+with torch. Arguments named in the plural are 1-D arrays of natural logarithms, with an entry for
+each of `graph.layers`. To differentiate, keep them finite by clamping a zero norm. Nothing here is
+rounded or priced: the theorems do that.
 """
 
 import math
@@ -14,6 +17,8 @@ from scipy.special import gammaln, ndtri
 
 from genbound._base.errors import InputError, check_count
 from genbound.theory._profile import Graph, LayerShape, NotApplicable, Step
+
+_ABSENT = -1e30  # This stands for ln 0. It is finite, so that no gradient becomes NaN.
 
 
 def dense_graph(widths: Sequence[int], *, bias: bool = True) -> Graph:
@@ -69,15 +74,6 @@ def log_chain_gain(graph: Graph) -> float:
         elif step.kind == "fixed":
             log_gain += math.log(max(step.lipschitz, 1.0 if to_come > 0 else 2.0**-64))
     return log_gain
-
-
-# The one recursion over a graph, in logarithms, for numpy and torch alike.
-#
-# `xp` is the array namespace. Arguments named in the plural are 1-D arrays of natural logarithms,
-# with an entry for each of `graph.layers`. To differentiate, keep them finite: clamp a zero norm.
-
-
-_ABSENT = -1e30  # ln 0, but finite, so that no gradient becomes NaN.
 
 
 def walk(
@@ -164,11 +160,6 @@ def plus(log_x: Any, constant: float, xp: Any) -> Any:
 def _stretches(graph: Graph, log_norms: Any, xp: Any) -> tuple[list[Any], Any]:
     start = xp.zeros_like(log_norms[0]) if len(log_norms) else 0.0
     return walk(graph, start, lambda i, value: value + log_norms[i], xp)
-
-
-# The complexity terms of the norm bounds, over an array namespace, so that training can use them.
-#
-# The conventions are those of `_walk`. Nothing here is rounded or priced: the theorems do that.
 
 
 def log_covering_terms(

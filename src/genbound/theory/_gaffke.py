@@ -7,12 +7,11 @@ inverting a moment generating function, so the result involves no random numbers
 import math
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from genbound._base.errors import InputError, check_delta
 from genbound.theory._binomial import binomial_upper
-
-Floats = NDArray[np.float64]
+from genbound.theory._margins import Floats
 
 _MOST_VALUES = 2**12  # With more distinct losses than this, they are rounded to a grid.
 _MOST_NODES = 2**11

@@ -1,4 +1,8 @@
-"""Margins, the losses read from them, and the price of a number chosen after seeing the data."""
+"""Margins, the losses read from them, and the price of a number chosen after seeing the data.
+
+Such a number is rounded to 2^(j/256), and the theorem is applied at each integer j with the share
+1 / (1.5 (|j| + 1) (|j| + 2)) of δ. The shares sum to one.
+"""
 
 import math
 
@@ -7,16 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from genbound._base.errors import InputError, check_nonnegative, check_positive
 
-# Paying for a number that is chosen after seeing the data.
-#
-# The number is rounded to 2^(j/256), and the theorem is applied at each integer j with the share
-# 1 / (1.5 (|j| + 1) (|j| + 2)) of δ. The shares sum to one.
-
+Floats = NDArray[np.float64]
 
 _STEPS = 256
 _LOG_STEP = math.log(2) / _STEPS
 _ZERO = -64 * _STEPS  # An upper bound of zero becomes 2⁻⁶⁴.
 _PRICE_SLACK = 1e-7  # Of a step: far more than the rounding in a sum of logarithms.
+_SLACK = 1e-11  # More than the rounding of a logarithm, and less than the slack of the price grid.
+_RADIUS_LEVELS = (0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 0.999, 0.9999, 1.0)
 
 
 def round_up(x: float) -> float:
@@ -81,12 +83,6 @@ def _index_up(x: float) -> int:
         raise InputError(f"A priced number must be at most 2^1023, not {x!r}.")
     j = round(math.log2(x) * _STEPS)
     return j if _point(j) >= x else j + 1
-
-
-Floats = NDArray[np.float64]
-
-_RADIUS_LEVELS = (0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 0.999, 0.9999, 1.0)
-_SLACK = 1e-11  # More than the rounding of a logarithm, less than the slack of the price grid.
 
 
 def margin_loss(margins: ArrayLike, gamma: float = 0.0) -> float:

@@ -14,9 +14,10 @@ from numpy.typing import ArrayLike
 
 from genbound._base.errors import check_count, check_delta
 from genbound.theory._binomial import binomial_upper
-from genbound.theory._gaffke import Floats, check_losses, gaffke_upper
+from genbound.theory._gaffke import check_losses, gaffke_upper
 from genbound.theory._guarantee import Side, outward
 from genbound.theory._kl import kl_inverse
+from genbound.theory._margins import Floats
 
 _STAKE_RATIO = 1.6
 _CELLS = 2**10

@@ -1,7 +1,7 @@
 """The numbers of `pac-bayes-sharpness`. Proof: docs/theory/pac-bayes-sharpness.md.
 
 Running the noisy network takes torch, and is left to the caller. The conventions are those of
-`_walk`, and `epsilons` is always a numpy array with the layers along its last axis.
+`_complexity`, and `epsilons` is always a numpy array with the layers along its last axis.
 """
 
 import math
@@ -32,7 +32,7 @@ _ROOT_TAU = math.sqrt(math.tau)
 _TINY = 1e-30
 
 
-class Ending(NamedTuple):
+class LastLayers(NamedTuple):
     """The last layers, whose noise is measured against each example's own activations."""
 
     layers: int = 0
@@ -45,8 +45,8 @@ class Ending(NamedTuple):
     """Of the activation."""
 
 
-def dense_ending(rows: Any, activation: Step | None, xp: Any) -> Ending:
-    """The ending of a network whose last layer has these rows, one for each class."""
+def dense_last_layers(rows: Any, activation: Step | None, xp: Any) -> LastLayers:
+    """The `LastLayers` of a network whose last layer has these rows, one for each class."""
     classes, width = rows.shape
     if classes**2 * width <= _MOST_DIFFERENCES:
         differences = (rows[:, None] - rows[None]).reshape(-1, width)
@@ -56,13 +56,13 @@ def dense_ending(rows: Any, activation: Step | None, xp: Any) -> Ending:
         spreads = 2 * xp.linalg.norm(rows, axis=-1).max()[None]
         rises = falls = sum(xp.clip(a, 0, None).sum(-1).max()[None] for a in (rows, -rows))
     if activation is None:
-        return Ending(1, spreads)
+        return LastLayers(1, spreads)
     if activation.slope is None:
         drifts = (rises + falls) * (2 * activation.lipschitz / _ROOT_TAU)
     else:
         bend = 1 - activation.slope
         drifts = (falls if bend > 0 else rises) * (abs(bend) / _ROOT_TAU)
-    return Ending(2, spreads, drifts, activation.lipschitz)
+    return LastLayers(2, spreads, drifts, activation.lipschitz)
 
 
 def deviations(epsilons: Floats) -> Floats:
@@ -75,7 +75,7 @@ class NoiseChoice(NamedTuple):
     """A choice of noise with its priced loss. Each field may have leading axes, for many choices.
 
     An example is a loss if its norm is above B, or if its noisy margin is at most θ₀ plus each
-    further θ times the norm of the noisy input to that layer of the ending.
+    further θ times the norm of the noisy input to that one of the `LastLayers`.
     """
 
     log_sigmas: Floats
@@ -89,20 +89,25 @@ class NoiseChoice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class NoiseCosts:
     """How much of the margin each layer's noise takes, and what that noise costs in KL."""
 
     graph: Graph
-    ending: Ending
+    last: LastLayers
     log_norms: Any
     log_biases: Any
     log_distances: Any
     xp: Any = np
 
     @property
+    def ending(self) -> LastLayers:
+        """The same as `last`."""
+        return self.last
+
+    @property
     def early(self) -> int:
-        """The number of layers before the ending, whose noise is bounded over a ball."""
-        return len(self.graph.layers) - self.ending.layers
+        """The number of layers before the last ones, whose noise is bounded over a ball."""
+        return len(self.graph.layers) - self.last.layers
 
     @property
     def parameters(self) -> Floats:
@@ -112,7 +117,7 @@ class Tolerance:
     def log_costs(self, log_radius: Any, log_sizes: Any, epsilons: Floats) -> Any:
         """The cᵢ for which the threshold is Σ cᵢσᵢ, to first order in the noise.
 
-        `log_sizes` are typical norms of the inputs to the ending's layers.
+        `log_sizes` are typical norms of the inputs to the last layers.
         """
         xp, costs = self.xp, []
         if self.early:
@@ -123,7 +128,7 @@ class Tolerance:
             for i, layer in enumerate(self.graph.layers[: self.early]):
                 gain = log_noise_gain(layer, inputs[..., i], log_ts[..., i][()], xp)
                 costs.append(gain + reach[i])
-        rates = self._log_ending_rates(epsilons)
+        rates = self._log_last_rates(epsilons)
         costs += [size + rate for size, rate in zip(log_sizes, rates, strict=True)]
         return xp.stack(costs, -1)
 
@@ -155,7 +160,7 @@ class Tolerance:
 
     def priced(self, log_sigmas: Floats, epsilons: Floats, log_radius: Floats) -> NoiseChoice:
         """The theorem's numbers for this noise, at εᵢ < ½ and a B on the price grid."""
-        rates = self._log_ending_rates(epsilons)
+        rates = self._log_last_rates(epsilons)
         thetas = [log_sigmas[..., self.early + i] + rate for i, rate in enumerate(rates)]
         if self.early:
             thetas.insert(0, self._log_early_shift(log_sigmas, epsilons, log_radius))
@@ -177,24 +182,24 @@ class Tolerance:
         divisor = np.prod(1 - epsilons, -1)
         return NoiseChoice(log_sigmas, log_radius, log_thetas, divisor, kl.sum(-1) / 2, price)
 
-    def _log_ending_rates(self, epsilons: Floats) -> list[Any]:
-        """θ/σ for each layer of the ending."""
-        ending, xp = self.ending, self.xp
-        if not ending.layers:
+    def _log_last_rates(self, epsilons: Floats) -> list[Any]:
+        """θ/σ for each of the last layers."""
+        last, xp = self.last, self.xp
+        if not last.layers:
             return []
         rates = [np.log(-ndtri(epsilons[..., -1]) * margin_lipschitz(self.graph))]
-        if ending.layers == 2:
-            t: Any = ending.lipschitz * deviations(epsilons[..., -2])
+        if last.layers == 2:
+            t: Any = last.lipschitz * deviations(epsilons[..., -2])
             t = t[..., None] if t.ndim else float(t)
-            rates.insert(0, xp.log(xp.amax(ending.drifts + ending.spreads * t, -1) + _TINY))
+            rates.insert(0, xp.log(xp.amax(last.drifts + last.spreads * t, -1) + _TINY))
         return rates
 
     def _log_margin_norms(self) -> Any:
         """The layers' norms, but a dense last layer counts only by how far it moves a margin."""
-        if not self.ending.layers:
+        if not self.last.layers:
             return self.log_norms
-        last = self.xp.log(self.ending.spreads.max() / margin_lipschitz(self.graph) + _TINY)
-        return self.xp.concatenate([self.log_norms[:-1], last[None]])
+        final = self.xp.log(self.last.spreads.max() / margin_lipschitz(self.graph) + _TINY)
+        return self.xp.concatenate([self.log_norms[:-1], final[None]])
 
     def _log_early_shift(self, log_sigmas: Floats, epsilons: Floats, log_radius: Floats) -> Floats:
         """ln λΔ: how far the early layers' noise moves the margin of one input in the ball."""
@@ -231,3 +236,6 @@ def sharpness_value(
         loss, float(posterior.kl + posterior.price), n, ledger.spend("the rest")
     )
     return true_loss / float(posterior.divisor)
+
+
+Ending, Tolerance, dense_ending = LastLayers, NoiseCosts, dense_last_layers

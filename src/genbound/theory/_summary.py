@@ -15,6 +15,7 @@ from genbound.theory._margins import Floats, Losses, check_margins, log_of, log_
 from genbound.theory._profile import Bound, Curve, NotApplicable, Profile
 
 LN10 = math.log(10)
+LOG_TINY = -64 * math.log(2)  # This stands for an upper bound of zero.
 CURVE_POINTS = 31
 FIXED_STEPS = Note(
     "fixed-steps",
@@ -130,9 +131,6 @@ def _constants(profile: Profile) -> list[tuple[str, tuple[float, ...]]]:
         (step.name, astuple(next(norms)) if step.layer else (step.lipschitz, step.offset))
         for step in profile.graph.steps
     ]
-
-
-LOG_TINY = -64 * math.log(2)  # Stands for an upper bound of zero.
 
 
 class Explanation(NamedTuple):
