@@ -10,10 +10,11 @@ from sklearn import datasets
 import genbound
 from benchmarks.evidence import HONEST, in_some_order, labelled, refusals
 from genbound._base.notes import ask, asking, assumed, doubt, recomputing
-from genbound._data.checks import check_rows, check_spellings, check_unlabelled
+from genbound._data.checks import check_rows, check_unlabelled
 from genbound._data.groups import open_groups
-from genbound._data.readers.base import FrameTable
+from genbound._data.labels import check_spellings
 from genbound._data.sample import open_sample
+from genbound._data.tables import FrameTable
 
 
 def codes(check, *arguments, **options):

@@ -11,9 +11,11 @@ import numpy as np
 
 from genbound._base.files import output_folder
 from genbound._base.options import DataOptions
-from genbound._data.digests import NOTHING, of_file, of_model, of_rows
-from genbound._data.rows import is_table
+from genbound._data.digests import NOTHING, as_float32, of_file, of_model, of_rows
+from genbound._data.rows import is_table, join
 from genbound._data.sample import open_sample, table_of
+from genbound._data.source import Sample
+from genbound._data.tables import Table
 from genbound._results.result import RECORD_FILE, Fingerprint, Record, Result, json_text, own_files
 
 Recordable = TypeVar("Recordable", bound=Result)
@@ -81,8 +83,8 @@ def fingerprint(keyword: str, arguments: Mapping[str, Any]) -> Fingerprint:
     """What identifies one of a call's inputs."""
     value = arguments[keyword]
     if input_name(keyword) in DATA:
-        if (table := table_of(value, cast(DataOptions, arguments))) is not None:
-            return of_rows(table.frames())
+        if (table := _table(keyword, arguments)) is not None:
+            return of_rows(table.frames(table.stored))
         return of_rows((x, y) for _, x, y in _sample(keyword, arguments).chunks())
     if keyword == "arch" and isinstance(value, str):
         return of_file(value.rpartition(":")[0])
@@ -90,6 +92,15 @@ def fingerprint(keyword: str, arguments: Mapping[str, Any]) -> Fingerprint:
     return (
         of_rows([_cells(value)]) if rows and keyword in (*_ANSWERS, *_COLUMNS) else of_model(value)
     )
+
+
+def as_recorded(keyword: str, arguments: Mapping[str, Any], was: Fingerprint) -> Any:
+    """The data in the form that has this hash, or `None`. A text file forgets what was float32."""
+    if fingerprint(keyword, arguments) == was:
+        return arguments[keyword]
+    table = _table(keyword, arguments)
+    frames = () if table is None else as_float32(join(list(table.frames(table.stored))))
+    return next((frame for frame in frames if of_rows([frame]) == was), None)
 
 
 def _cells(value: Any) -> Any:
@@ -101,9 +112,13 @@ def _cells(value: Any) -> Any:
     return value if is_table(value) else np.atleast_1d(np.asarray(value))
 
 
-def _sample(keyword: str, arguments: Mapping[str, Any]) -> Any:
-    options = cast(DataOptions, arguments)
-    return open_sample(arguments[keyword], options, labelled=keyword != "unlabelled")
+def _table(keyword: str, arguments: Mapping[str, Any]) -> Table | None:
+    return table_of(arguments[keyword], cast(DataOptions, arguments), main=False)
+
+
+def _sample(keyword: str, arguments: Mapping[str, Any]) -> Sample:
+    options = cast(DataOptions, {"rotate": "none", **arguments})
+    return open_sample(arguments[keyword], options, labelled=keyword != "unlabelled", main=False)
 
 
 def _plain(value: Any) -> Any:
