@@ -5,10 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from sklearn.datasets import load_iris
 
 import genbound
 from genbound._analyze import sharpness
 from genbound._data.sample import open_sample
+from genbound._models.evaluation import evaluate
+from genbound._models.predictor import open_predictor
+from genbound._network.readers.read import read_network
+from tests.models.attack import attack, radii_of
 
 DENSE = [
     "mnist_2x10.onnx",
@@ -30,6 +36,7 @@ CIFAR = [
     "cifar_winml_cnn.onnx",
     "cifar_resnet20.th",
 ]
+ATTACKED_ROWS, ATTACK_STEPS = 6, 5
 SHARPNESS = "pac-bayes-sharpness"
 GRAPH_BOUNDS = {"pac-bayes-margin", "covering"}
 
@@ -98,11 +105,51 @@ def test_cifar_models(shared, index, file):
     assert len(report.layers) == 20 or "resnet" not in file
 
 
+@pytest.mark.parametrize("file", [*DENSE, *CONVOLUTIONAL, *CIFAR, "iris_winml_mlp.onnx"])
+def test_an_attack_breaks_no_certified_row(shared, index, mnist, file):
+    """The attack follows the graph's gradients, and the model itself judges what it finds."""
+    given, path = index[file]["preprocessing"], shared / "models" / file
+    options = {key: given[key] for key in ("scale", "mean", "std")}
+    options["classes"] = list(range(3 if "iris" in file else 10))
+    if not file.endswith(".onnx"):
+        resnet = f"{Path(__file__).with_name('resnet20.py')}:ResNet20"
+        options["arch"] = resnet if "resnet" in file else "mlp"
+    if "iris" in file:
+        x, y = load_iris(return_X_y=True)
+    elif "cifar" in file:
+        stored = np.load(shared / "data/cifar10_test_2000.npz")
+        x, y = stored["x"], stored["y"]
+    else:
+        x, y = mnist[1]
+    count = 2 if "resnet" in file else ATTACKED_ROWS
+    x, y = np.float32(x[:: len(x) // count][:count]), np.int64(y[:: len(y) // count][:count])
+    if given.get("reverse_features"):
+        x = x.reshape(len(x), -1)[:, ::-1].copy()
+    radii = radii_of(path, (x, y), **options)
+    assert radii.max() > 0
+
+    sample = open_sample((x, y), options)
+    network = read_network(open_predictor(path, [sample], options), [sample])
+    mean, std = (torch.tensor(given[key]).view(-1, *[1] * (x.ndim - 2)) for key in ("mean", "std"))
+    network = network.to(None, torch.float32)
+    kept = radii > 0
+    attacked, labels = attack(
+        lambda x: network((x * given["scale"] - mean) / std),
+        torch.tensor(x[kept]),
+        torch.tensor(y[kept]),
+        radii[kept],
+        steps=ATTACK_STEPS,
+    )
+    sample = open_sample((attacked, labels), options)
+    assert not evaluate(open_predictor(path, [sample], options), sample).wrong.any()
+
+
 def test_iris(shared):
     report = genbound.analyze(
         shared / "models/iris_winml_mlp.onnx",
         shared / "data/iris.csv",
         classes="setosa,versicolor,virginica",
+        label="species",
     )
     assert (report.train.n, report.train.errors) == (150, 3)
 

@@ -16,6 +16,7 @@ from genbound._network.network import Node, ancestry, evaluate
 from genbound._network.ops import (
     NEGATE,
     RELU,
+    SOFTMAX,
     Activation,
     Concat,
     Mapped,
@@ -370,8 +371,7 @@ class Builder:
     def softmax(self, x: Node, axis: int, *, log: bool) -> Node:
         """Softmax or its logarithm. Over all of several outputs, it keeps their order."""
         function = partial(torch.log_softmax if log else torch.softmax, dim=axis)
-        what = "an inner softmax, as in attention,"
-        return self.apply(Opaque(function, what, ranks=1 < x.size == x.shape[axis]), x)
+        return self.apply(Opaque(function, SOFTMAX, ranks=1 < x.size == x.shape[axis]), x)
 
     def normalize(self, x: Node, order: float, axis: int) -> Node:
         """Division by a norm along an axis. Over all of several outputs, it keeps their order."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,52 +12,160 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from genbound._data.shaping import Preprocessing
 from genbound._network.affine import Affine, Dense, Diagonal
 from genbound._network.builder import Extreme
-from genbound._network.network import Network, Node
-from genbound._network.norms.dense import chain_flops, log_chain_bound
-from genbound._network.ops import SLACK, Activation, Concat, Reshape
+from genbound._network.network import Network, Node, ancestry, evaluate
+from genbound._network.norms.dense import ChainEnd, chain_end, chain_flops, log_chain_bound
+from genbound._network.ops import SLACK, Activation, Concat, Mixing, Reshape
 from genbound._results.result import Layer
 from genbound.theory._complexity import log_lipschitz
 from genbound.theory._profile import Graph
 
 _CHAIN_FLOPS, _TIGHT_CHAIN_FLOPS = 5e10, 1e12
 _STRETCHES = (1.0, 1.3, 1.6)
+_MOST_HEAD_WEIGHTS = 2**24
+_AS_STORED = Preprocessing()
 _SEARCH_FLOPS = 2e9
 _MOST_PAIRS, _MOST_ROUNDS = 8, 24
 
 
 class Lipschitz(NamedTuple):
-    """Bounds on the Lipschitz constant of the logits. Each is `None` where it is no float."""
+    """Bounds on the Lipschitz constant from the stored input to the logits.
+
+    Each is `None` where it is no float, or where the preprocessing has no known constant.
+    """
 
     upper: float | None = None
     log10_upper: float | None = None
     lower: float | None = None
+    after_preprocessing: float | None = None
+    """Where the preprocessing has no known constant, the upper bound for what follows it."""
 
 
-def lipschitz_bounds(network: Network, records: Sequence[Layer], *, tight: bool) -> Lipschitz:
-    """A proven upper and a witnessed lower bound, for a float64 network with these layer norms."""
-    log = _log_upper(network, records, _TIGHT_CHAIN_FLOPS if tight else _CHAIN_FLOPS)
+def lipschitz_bounds(
+    network: Network,
+    records: Sequence[Layer],
+    preprocessing: Preprocessing | None = _AS_STORED,
+    *,
+    tight: bool,
+) -> Lipschitz:
+    """A proven upper and a witnessed lower bound, for a float64 network with these layer norms.
+
+    `preprocessing` comes before the network's own stages. `None` stands for a step with no known
+    constant, such as a backbone.
+    """
+    flops = _TIGHT_CHAIN_FLOPS if tight else _CHAIN_FLOPS
+    norms = [record.norm_upper for record in records]
+    log = _log_upper(network, _with_chains(network, norms, _dense_chains(network), flops))
+    scalings = [stage.scaling for stage in network.stages]
+    if preprocessing is None or None in scalings:
+        return Lipschitz(after_preprocessing=_exp_up(log))
     if log == -math.inf:
         return Lipschitz(0.0, None, 0.0)
-    log += 2.0**-36 * (1 + abs(log))
-    upper = max(math.exp(log), math.ulp(0)) if log < 709 else None
-    return Lipschitz(upper, log / math.log(10), _witnessed_slope(network))
+    declared = abs(preprocessing.scale) / torch.tensor(preprocessing.std, dtype=torch.float64)
+    gains = [declared, *(scaling.weight.abs() for scaling in scalings if scaling)]
+    least, most = (math.prod(float(end(x)) for x in gains) for end in (torch.min, torch.max))
+    log += math.log(most)
+    return Lipschitz(_exp_up(log), _log_up(log) / math.log(10), _witnessed_slope(network) * least)
 
 
-def _log_upper(network: Network, records: Sequence[Layer], flops: float) -> float:
-    """The sum over paths of the product of constants, less what is saved on chains and maxima."""
-    with np.errstate(divide="ignore"):
-        log_norms = np.log([record.norm_upper for record in records])
-    layers = network.layers
-    for chain in _dense_chains(network):
-        weights, places = [x.weight for x in chain], [layers.index(x) for x in chain]
-        cost = chain_flops(weights)
-        if cost <= flops and np.isfinite(log_norms[places]).all():
-            stretches = _STRETCHES if 50 * cost <= flops else _STRETCHES[:1]
-            log = min(log_chain_bound(weights, stretch) for stretch in stretches)
-            log_norms[places[-1]] = min(log_norms[places[-1]], log - log_norms[places[:-1]].sum())
+def pair_constants(network: Network) -> Tensor:
+    """Lipschitz bounds on the difference of each two logits, from the graph's first node.
+
+    They form a square matrix, whose further last row and column are for a logit that is always
+    zero. That column therefore holds each logit's own constant.
+    """
+    network = _with_merged_head(network)
+    head = network.nodes[-1].op
+    chains = list(_dense_chains(network))
+    if not isinstance(head, Dense) or head.shape().positions > 1:
+        norms = [layer.norm().upper for layer in network.layers]
+        log = _log_upper(network, _with_chains(network, norms, chains, _CHAIN_FLOPS))
+        return _row_distances(ChainEnd(0.0, torch.eye(network.nodes[-1].size), 0.0), log)
+
+    last = next((chain for chain in chains if chain[-1] is head), [head])
+    norms = [1.0 if layer is head else layer.norm().upper for layer in network.layers]
+    log_norms = _with_chains(network, norms, [x for x in chains if x is not last], _CHAIN_FLOPS)
+    constants = _row_distances(ChainEnd(0.0, head.weight, 0.0), _log_upper(network, log_norms))
+    # The recursion stands for all the layers of the last chain, so their norms drop out.
+    log_norms[[network.layers.index(layer) for layer in last]] = 0
+    weights = [layer.weight for layer in last]
+    for stretch in _stretches(weights, _CHAIN_FLOPS) if len(last) > 1 else ():
+        if end := chain_end(weights, stretch):
+            constants = constants.minimum(_row_distances(end, _log_upper(network, log_norms)))
+    return constants
+
+
+def _row_distances(end: ChainEnd, log_factor: float) -> Tensor:
+    rows = functional.pad(end.matrix.double(), (0, 0, 0, 1))
+    # Subtracting the rows keeps a small distance accurate, which a matrix product would not.
+    distances = torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist")
+    factor = _exp_up(end.log_scale + log_factor)
+    if factor is None:
+        return torch.full_like(distances, math.inf)
+    return (distances + 2 * end.error) * (factor * SLACK)
+
+
+def _with_merged_head(network: Network) -> Network:
+    """The network with the linear steps at its end multiplied out into one dense layer.
+
+    Biases are left out, since they change no Lipschitz constant.
+    """
+    logits = start = network.nodes[-1]
+    while isinstance(start.op, Affine | Mixing | Reshape):
+        if start.inputs[0].size * logits.size > _MOST_HEAD_WEIGHTS:
+            break
+        start = start.inputs[0]
+    if start is logits:
+        return network
+    with torch.inference_mode(False), torch.enable_grad():
+        like = network.layers[0].weight
+        zeros = like.new_zeros(logits.size, *start.shape).requires_grad_()
+        # Row i of the batch gives the gradient of logit i, which is row i of the matrix.
+        outputs = evaluate(ancestry(logits, start), zeros).reshape(logits.size, -1)
+        matrix = torch.autograd.grad(outputs.trace(), zeros)[0].reshape(logits.size, -1)
+    flat = Node("flatten", Reshape((1, start.size)), (start,), (1, start.size))
+    head = Dense(name="head", weight=matrix, bias=None, input_shape=flat.shape)
+    return replace(network, nodes=ancestry(Node("head", head, (flat,), (1, logits.size))))
+
+
+def _log_up(log: float) -> float:
+    """A logarithm, raised past the rounding of the sums that it came from."""
+    return log + 2.0**-36 * (1 + abs(log))
+
+
+def _exp_up(log: float) -> float | None:
+    if log == -math.inf:
+        return 0.0
+    return max(math.exp(_log_up(log)), math.ulp(0)) if log < 709 else None
+
+
+def _log_upper(network: Network, log_norms: NDArray[np.float64]) -> float:
+    """The sum over paths of the product of constants, less what is saved on maxima."""
     return float(log_lipschitz(_with_sharper_maxima(network, log_norms), log_norms))
+
+
+def _with_chains(
+    network: Network, norms: Sequence[float], chains: Iterable[list[Affine]], flops: float
+) -> NDArray[np.float64]:
+    """The layers' log norms, with what is saved on each chain taken off its last layer."""
+    with np.errstate(divide="ignore"):
+        log_norms: NDArray[np.float64] = np.log(norms)
+    layers = network.layers
+    for chain in chains:
+        weights, places = [x.weight for x in chain], [layers.index(x) for x in chain]
+        if np.isfinite(log_norms[places]).all():
+            logs = (log_chain_bound(weights, stretch) for stretch in _stretches(weights, flops))
+            rest = min(logs, default=math.inf) - log_norms[places[:-1]].sum()
+            log_norms[places[-1]] = min(log_norms[places[-1]], rest)
+    return log_norms
+
+
+def _stretches(weights: Sequence[Tensor], flops: float) -> Sequence[float]:
+    """The stretches of the recursion that are worth their cost on this chain."""
+    cost = chain_flops(weights)
+    return _STRETCHES if 50 * cost <= flops else _STRETCHES[:1] if cost <= flops else ()
 
 
 def _dense_chains(network: Network) -> Iterator[list[Affine]]:

@@ -1,18 +1,21 @@
 """A graph's margins on a sample, for as long as it decides as the model itself does."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from genbound._base.progress import track
 from genbound._data.examples import Examples
+from genbound._data.labels import Array
 from genbound._models.evaluation import TIE, Answers
-from genbound._models.kinds.module import full_precision
+from genbound._models.torch.devices import evaluating
 from genbound._network.affine import Affine, Conv
 from genbound._network.network import Network
 from genbound._network.ops import SLACK, NoRuleError
@@ -38,6 +41,12 @@ def margins(logits: Tensor, y: Tensor) -> Tensor:
     return logits.gather(1, label)[:, 0] - logits.scatter(1, label, -math.inf).amax(1)
 
 
+def class_logits(logits: Tensor) -> Tensor:
+    """One column for each class: a single output f becomes (0, f)."""
+    logits = logits.reshape(len(logits), -1)
+    return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
 def batch_rows(largest: int, device: torch.device) -> int:
     """Rows in a batch, so that a tensor of `largest` numbers for each stays near the cache."""
     return max(4, min(2**11, 2**19 // largest)) * (1 if device.type == "cpu" else 32)
@@ -51,29 +60,96 @@ def graph_margins(
     `answers` are the model's own, and `epsilon` is the rounding error of its arithmetic. A row
     within the allowance for rounding may be decided either way, and counts as an error.
     """
-    n, start = examples.n, 0
-    result = RowMargins(np.empty(n), np.empty(n))
-    # Reading a batch has a cost of its own, which outweighs the cache a little longer.
-    rows = batch_rows(-(-max(node.size for node in network.nodes) // 4), device)
-    with torch.no_grad(), full_precision():
-        probe = torch.from_numpy(next(examples.batches(_PROBE_ROWS)).x)
-        run = _runner(network, probe, epsilon, device)
-        for batch in track(examples.batches(rows), "Margins", -(-n // rows)):
-            span = slice(start, start + len(batch.y))
-            y = torch.from_numpy(batch.y).to(device)
-            guesses = torch.from_numpy(answers.guesses[span]).to(device, torch.int64)
-            logits, allowance, norms = run(torch.from_numpy(batch.x), y)
-            if not (agree := _decides_alike(logits, allowance, guesses)).all():
+    result = RowMargins(np.empty(examples.n), np.empty(examples.n))
+    with evaluating():
+        for rows, found in GraphPass(network, examples, epsilon, device).checked(answers):
+            margin = margins(found.logits, found.y) - found.allowance
+            margin = margin.cpu().numpy()
+            result.margins[rows] = np.where(answers.wrong[rows], np.minimum(margin, 0), margin)
+            result.input_norms[rows] = found.input_norms.cpu()
+    return result
+
+
+class Logits(NamedTuple):
+    """A batch's logits and labels, with what bears on the rounding of each row's margin."""
+
+    logits: Tensor
+    y: Tensor
+    input_norms: Tensor
+    sizes: Tensor
+    """The scale that a row's rounding errors are in proportion to."""
+    allowance: Tensor
+
+
+class GraphPass:
+    """Runs a graph on a sample in float32, and allows for the rounding.
+
+    The allowance is 64 times the largest rounding error seen on the first rows, in proportion to
+    a row's logits and norm where those are larger. Rows run again in float64 if that allowance is
+    not small, or if the model is in float64 and the sign of their margin is in doubt. With
+    `precise`, all the rows of a float64 model do. Use it inside `evaluating()`.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        examples: Examples,
+        epsilon: float,
+        device: torch.device,
+        *,
+        precise: bool = False,
+    ) -> None:
+        self._examples, self._device, self._precise = examples, device, precise
+        self._exact, self._double = network.to(device), epsilon < 2.0**-30
+        self._fast = network.with_layers(
+            [_quick(layer.to(device, torch.float32)) for layer in network.layers]
+        )
+        entered, norms, logits = self._forward(next(examples.batches(_PROBE_ROWS)).x)
+        exact = self._exact.logits(entered.double())
+        self.usual_size, self.usual_norm = exact.abs().max(), norms.max().clamp_min(1e-300)
+        seen = ((logits - exact).abs().max() / self.usual_size).nan_to_num(1 if logits.any() else 0)
+        self.share = _SAFETY * float(seen.clamp_min(2.0**-23))
+        """The allowance for float32's rounding, as a share of a row's size."""
+        capped = min(self.share, _MOST_ALLOWANCE) * (2.0**-29 if self._double else 1)
+        self._models_share = max(capped, 4 * epsilon)
+
+    def checked(self, answers: Answers) -> Iterator[tuple[slice, Logits]]:
+        """Each batch's rows and logits. `NoRuleError` where the model's own answer differs."""
+        examples, start = self._examples, 0
+        # Reading a batch has a cost of its own, which outweighs the cache a little longer.
+        size = batch_rows(-(-max(node.size for node in self._exact.nodes) // 4), self._device)
+        for batch in track(examples.batches(size), "Margins", -(-examples.n // size)):
+            rows = slice(start, start + len(batch.y))
+            found = self._run(batch.x, torch.from_numpy(batch.y).to(self._device))
+            guesses = torch.from_numpy(answers.guesses[rows]).to(self._device, torch.int64)
+            if not (agree := _decides_alike(found.logits, found.allowance, guesses)).all():
                 place = examples.sample.place(start + int(agree.byte().argmin()))
                 raise NoRuleError(
                     f"the graph read from the model decides differently from the model itself on "
                     f"{examples.sample.name}, {place}"
                 )
-            margin = margins(logits, y) - allowance
-            margin = torch.where(guesses == y, margin, margin.clamp_max(0))
-            result.margins[span], result.input_norms[span] = margin.cpu(), norms.cpu()
-            start = span.stop
-    return result
+            yield rows, found
+            start = rows.stop
+
+    def _forward(self, rows: Array) -> tuple[Tensor, Tensor, Tensor]:
+        x = torch.from_numpy(rows).to(self._device, None if self._double else torch.float32)
+        entered = self._exact.enter(x.double() if self._exact.stages else x)
+        norms = torch.linalg.vector_norm(entered.flatten(1), dim=1, dtype=torch.float64) * SLACK
+        return entered, norms, self._fast.logits(entered.float()).double()
+
+    def _run(self, x: Array, y: Tensor) -> Logits:
+        entered, norms, logits = self._forward(x)
+        least = self.usual_size * (norms / self.usual_norm).clamp_min(1)
+        sizes = torch.maximum(logits.abs().amax(1), least)
+        allowance = max(self.share, self._models_share) * sizes
+        again = ~sizes.isfinite() | (self.share > _MOST_ALLOWANCE)
+        if self._double:
+            again |= (margins(logits, y).abs() <= allowance) | self._precise
+        if again.any():
+            logits[again] = self._exact.logits(entered[again].double())
+            sizes = torch.maximum(logits.abs().amax(1), least)
+            allowance[again] = self._models_share * sizes[again]
+        return Logits(logits, y, norms, sizes, allowance)
 
 
 def _decides_alike(logits: Tensor, allowance: Tensor, guesses: Tensor) -> Tensor:
@@ -82,47 +158,6 @@ def _decides_alike(logits: Tensor, allowance: Tensor, guesses: Tensor) -> Tensor
         top = logits.argmax(1) if logits.shape[1] > 1 else (logits[:, 0] > 0).long()
         alike |= tied & (margins(logits, top) <= allowance)
     return alike
-
-
-def _runner(
-    network: Network, probe: Tensor, epsilon: float, device: torch.device
-) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
-    """From rows and labels to logits, the allowance for their rounding, and the rows' norms.
-
-    The graph runs in float32. The allowance is 64 times the largest rounding error seen on the
-    rows `probe`, in proportion to a row's logits and norm where those are larger. Rows run again
-    in float64 if that is not small, or if the model is in float64 and their sign is in doubt.
-    """
-    exact, double = network.to(device), epsilon < 2.0**-30
-    fast = network.with_layers([_quick(x.to(device, torch.float32)) for x in network.layers])
-
-    def forward(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x = x.to(device, None if double else torch.float32)
-        entered = exact.enter(x.double() if network.stages else x)
-        norms = torch.linalg.vector_norm(entered.flatten(1), dim=1, dtype=torch.float64) * SLACK
-        return entered, norms, fast.logits(entered.float()).double()
-
-    entered, norms, logits = forward(probe)
-    precise = exact.logits(entered.double())
-    usual_size, usual_norm = precise.abs().max(), norms.max().clamp_min(1e-300)
-    seen = ((logits - precise).abs().max() / usual_size).nan_to_num(1 if logits.any() else 0)
-    share = _SAFETY * float(seen.clamp_min(2.0**-23))
-    models_share = max(min(share, _MOST_ALLOWANCE) * (2.0**-29 if double else 1), 4 * epsilon)
-
-    def run(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        entered, norms, logits = forward(x)
-        least = usual_size * (norms / usual_norm).clamp_min(1)
-        size = torch.maximum(logits.abs().amax(1), least)
-        allowance = max(share, models_share) * size
-        again = ~size.isfinite() | (share > _MOST_ALLOWANCE)
-        if double:
-            again |= margins(logits, y).abs() <= allowance
-        if again.any():
-            logits[again] = exact.logits(entered[again].double())
-            allowance[again] = (models_share * torch.maximum(logits.abs().amax(1), least))[again]
-        return logits, allowance, norms
-
-    return run
 
 
 def _quick(layer: Affine) -> Affine:

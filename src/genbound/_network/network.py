@@ -69,6 +69,14 @@ class Stage:
 
     function: Callable[[Tensor], Tensor]
     note: Note
+    nodes: Sequence[Node] = ()
+    """The same function as a graph, if it was read as one."""
+
+    @property
+    def scaling(self) -> Diagonal | None:
+        """The scale and shift that it applies, if it does nothing else."""
+        ops = [node.op for node in fold(self.nodes)[1:]] if self.nodes else []
+        return ops[0] if len(ops) == 1 and isinstance(ops[0], Diagonal) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +114,16 @@ class Network:
         ops = dict(zip(places, layers, strict=True))
         nodes = rewrite(self.nodes, lambda old, new: replace(new, op=ops.get(old, old.op)))
         return replace(self, nodes=nodes)
+
+    def after(self, scaling: Diagonal) -> "Network":
+        """The graph with a scale and shift of its input put in front, in place of any stages."""
+        first = self.nodes[0]
+        start = replace(first, shape=scaling.input_shape)
+        scaled = _reshaped(Node(scaling.name, scaling, (start,), start.shape), first.shape)
+        new = {first: scaled}
+        for node in self.nodes[1:]:
+            new[node] = replace(node, inputs=tuple(new[x] for x in node.inputs))
+        return replace(self, nodes=fold(ancestry(new[self.nodes[-1]])), stages=())
 
     def to(self, device: torch.device | str | None, dtype: torch.dtype | None = None) -> "Network":
         """The network on another device or in another precision."""
@@ -258,7 +276,7 @@ def assemble(output: Node, input_shape: Shape, stages: tuple[Stage, ...] = ()) -
         raise NoRuleError("the model has no layer with weights")
     squashed = any(not isinstance(node.op, Reshape) for node in ending[1:])
     return Network(
-        input_shape, nodes, stages, Stage(_runner(ending), _DROPPED) if squashed else None
+        input_shape, nodes, stages, Stage(_runner(ending), _DROPPED, ending) if squashed else None
     )
 
 

@@ -139,6 +139,9 @@ class Opaque(Mapped):
     ranks: bool = False
 
 
+SOFTMAX = "an inner softmax, as in attention,"
+"""What an `Opaque` softmax is called, in the one place where it has no rule."""
+
 _SEAMLESS_THRESHOLD = 15
 """From here on, the jump of torch's softplus is below float32's rounding."""
 

@@ -18,7 +18,7 @@ from genbound._train.loop import class_logits
 from genbound.theory import NotApplicable, _complexity
 from genbound.theory._complexity import has_bias
 from genbound.theory._kl import kl_inverse
-from genbound.theory._sharpness import SHARPNESS, Ending, Tolerance, dense_ending
+from genbound.theory._sharpness import SHARPNESS, LastLayers, NoiseCosts, dense_last_layers
 
 _NOISY_EPSILON = 0.1  # The chance that the loss misses an error.
 _THRESHOLD = 0.1  # The margin to reach, over a typical input's norm.
@@ -72,18 +72,18 @@ class SharpnessLoss:
 
     def _noise(
         self, network: Network, entered: Tensor, threshold: float
-    ) -> tuple[Ending, Tensor, Tensor]:
+    ) -> tuple[LastLayers, Tensor, Tensor]:
         """The ending, each ln σᵢ that fills its layer's share of the threshold, and their KL."""
         live = self._live
         layers, last = live.layers(network), last_rows(network, live.graph)
-        ending = Ending() if last is None else dense_ending(*last, torch)
+        ending = LastLayers() if last is None else dense_last_layers(*last, torch)
         distances = logs([move.parameter_norm() for move in live.moves(layers)])
         norms = biases = radius = None
         if len(layers) > ending.layers:
             norms = logs(live.norm_estimates(layers, passes=2))
             biases = logs([layer.bias_norm() for layer in layers])
             radius = logs(entered.flatten(1).norm(dim=1).max())
-        tolerance = Tolerance(live.graph, ending, norms, biases, distances, torch)
+        tolerance = NoiseCosts(live.graph, ending, norms, biases, distances, torch)
         sizes = noisy_logits(network, entered, [None] * len(layers))[1]
         typical = [logs(sizes[i].mean()) for i in range(-ending.layers, 0)]
         costs = tolerance.log_costs(radius, typical, _NOISY_EPSILON * self._shares)

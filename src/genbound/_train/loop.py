@@ -26,6 +26,7 @@ from genbound._base.files import PathLike, write_file
 from genbound._base.progress import track
 from genbound._models.torch.devices import open_device, seeded
 from genbound._models.torch.zoo import LOGIT_SCALE, LONGEST_SIDE
+from genbound._network.margins import class_logits as class_logits
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 OPTIMIZERS = ("adam", "adamw", "sgd")
@@ -155,12 +156,6 @@ def fit(
 def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
     """The mean cross-entropy. One output f stands for the logits (0, f)."""
     return nn.functional.cross_entropy(class_logits(logits), y)
-
-
-def class_logits(logits: Tensor) -> Tensor:
-    """One column for each class: a single output f becomes (0, f)."""
-    logits = logits.reshape(len(logits), -1)
-    return nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
 
 
 def _optimizer(

@@ -224,16 +224,38 @@ def chain_flops(weights: Sequence[Tensor]) -> float:
     )
 
 
-@torch.no_grad()
+class ChainEnd(NamedTuple):
+    """What a chain does to two inputs at distance 1.
+
+    Their outputs differ by `exp(log_scale) · (matrix @ u + e)`, for some vectors with ‖u‖ ≤ 1 and
+    ‖e‖ ≤ `error`.
+    """
+
+    log_scale: float
+    matrix: Tensor
+    error: float
+
+
 def log_chain_bound(weights: Sequence[Tensor], stretch: float = 1.0) -> float:
     """ln of a Lipschitz bound of these layers, with activations of slopes in [0, 1] between them.
 
-    It is the recursion of ECLipsE-Fast (Xu and Sivaranjani 2024), with rounding allowed for and
-    each multiplier times `stretch`, which is below 2. It is infinite where the recursion fails.
+    It is infinite where the recursion of `chain_end` fails.
 
     >>> first, second = torch.diag(torch.tensor([2.0, 0.1])), torch.diag(torch.tensor([0.1, 2.0]))
     >>> round(math.exp(log_chain_bound([first, second])), 2)  # The product of the norms is 4.
     2.83
+    """
+    if (end := chain_end(weights, stretch)) is None:
+        return math.inf
+    log_norm = math.log(dense_norm(end.matrix).upper + end.error)
+    return end.log_scale + log_norm + 2.0**-48 * (1 + abs(log_norm))
+
+
+@torch.no_grad()
+def chain_end(weights: Sequence[Tensor], stretch: float) -> ChainEnd | None:
+    """The recursion of ECLipsE-Fast (Xu and Sivaranjani 2024), with rounding allowed for.
+
+    Each multiplier is taken times `stretch`, which is below 2. A factorisation may fail.
     """
     # Two inputs at distance 1 give activations whose difference z has ‖factorᵀ z‖ ≤ g and
     # ‖z‖ ≤ reach·g, where ln g is the sum of `logs`.
@@ -244,15 +266,14 @@ def log_chain_bound(weights: Sequence[Tensor], stretch: float = 1.0) -> float:
         if factor is not None:
             solved = torch.linalg.solve_triangular(factor, matrix.T, upper=False).T
             if not bool(solved.isfinite().all()):
-                return math.inf
+                return None
             matrix, more = normalized(solved, largest_entry(solved))
             error = slack(len(factor)) * _frobenius(matrix) * _frobenius(factor) * reach
             exponent += more
         logs.append(exponent * _LN2)
         if not (mass := _frobenius(matrix)):
-            return math.inf
+            return None
         if index == len(weights) - 1:
-            logs.append(math.log(dense_norm(matrix).upper + error))
             break
         size, terms = matrix.shape
         products = gram(matrix[None])
@@ -260,12 +281,12 @@ def log_chain_bound(weights: Sequence[Tensor], stretch: float = 1.0) -> float:
         level = 2 * float(top) / stretch
         factors, exists = factor_below(products, level)
         if not exists.all():
-            return math.inf
+            return None
         spill = slack(terms) * mass**2 + 2 * error * (2 * mass + error)
         half = proven_level(level, size, size, spill) / 2
         factor, reach = factors[0], 2 * (mass + error) / half
         logs.append(math.log(half))
-    return math.fsum(logs) + 2.0**-48 * sum(1 + abs(log) for log in logs)
+    return ChainEnd(math.fsum(logs) + 2.0**-48 * sum(1 + abs(log) for log in logs), matrix, error)
 
 
 def _frobenius(matrix: Tensor) -> float:

@@ -17,7 +17,7 @@ from genbound._data.rows import take
 from genbound._models.kinds import onnx_model as onnx_file
 from genbound._models.kinds.onnx_model import Feeds, OnnxModel, attributes, reads
 from genbound._network.builder import Builder, Selection
-from genbound._network.network import Network, Node, Stage, assemble, no_rule
+from genbound._network.network import Network, Node, Stage, ancestry, assemble, no_rule
 from genbound._network.onnx_writer import PREPROCESSED
 from genbound._network.ops import NoRuleError, Opaque, Reshape, Shape
 from genbound._network.readers.model import Capture, ReadModel, without_data
@@ -172,6 +172,11 @@ def _capture(source: OnnxModel, shape: Shape, feeds: Feeds) -> Network:
         done = [source.session(PREPROCESSED).run(None, piece)[0] for piece in pieces]
         return torch.from_numpy(np.concatenate(done)[: len(x)]).to(x)
 
-    marked = source.preprocesses and any(PREPROCESSED in x.output for x in proto.graph.node)
-    output = capture(proto, PREPROCESSED if marked else given.name, scores, rows, observe)
-    return assemble(output, shape, (Stage(prepare, _DECLARED),) if marked else ())
+    if not (source.preprocesses and any(PREPROCESSED in x.output for x in proto.graph.node)):
+        return assemble(capture(proto, given.name, scores, rows, observe), shape)
+    front, _ = _needed(proto.graph, given.name, PREPROCESSED)
+    stage = Stage(prepare, _DECLARED)
+    if all(node.op_type in ("Mul", "Sub", "Div") for node in front):
+        scaled = capture(proto, given.name, PREPROCESSED, rows, observe)
+        stage = Stage(prepare, _DECLARED, ancestry(scaled))
+    return assemble(capture(proto, PREPROCESSED, scores, rows, observe), shape, (stage,))
