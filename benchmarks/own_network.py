@@ -23,13 +23,12 @@ from torch.utils.data import DataLoader
 import genbound
 from benchmarks import resnet
 from benchmarks.idx import images
+from genbound._analyze.data import open_data
 from genbound._analyze.disagreement import count_disagreement
-from genbound._analyze.head_search import Head, head_terms
+from genbound._analyze.head_search import Head, HeadSearch
 from genbound._analyze.subject import open_subject
 from genbound._data.sample import open_sample
-from genbound._data.shaping import Preprocessing
 from genbound._models.evaluation import evaluate
-from genbound._models.model import ModelOptions
 from genbound._models.torch.features import build_features
 from tests.analysis import known_error
 
@@ -65,10 +64,9 @@ def against_certificate(given, name, **flags):
     folder = given.out / "mnist_certificate"
     if not (folder / "certificate.json").exists():
         genbound.certify(train=train, out=folder, **method)
-    options = ModelOptions(preprocessing=Preprocessing.parse(**flags))
-    subject = open_subject(model, train, options=options)
-    labelled, unlabelled = open_sample(test), open_sample(test, labelled=False)
-    counted, seconds = timed(count_disagreement, subject, unlabelled, folder, 0)
+    subject = open_subject(model, open_data(flags, train, None, test), flags)
+    labelled = open_sample(test)
+    counted, seconds = timed(count_disagreement, subject, folder, 0)
     tested, by_model = timed(evaluate, subject.predictor, labelled)
     _, by_surrogate = timed(genbound.load(folder).predict, test[0] if given.tiny else test)
     terms = counted.bound(0.05).terms
@@ -145,7 +143,8 @@ def scaling(given):
         y = rng.integers(classes, size=n)
         centres = rng.normal(size=(classes, width)) * 3 / width**0.5
         x = (centres[y] + rng.normal(size=(n, width))).astype(np.float32)
-        _, seconds = timed(head_terms, x, y, Head.of(centres, 0), rng.permutation(n), 0.05)
+        given = x, y, Head.of(centres, 0), rng.permutation(n)
+        _, seconds = timed(lambda given=given: HeadSearch(*given).best(0.05))
         print(f"{n:,} rows, {classes} classes: {seconds:.1f} s", flush=True)
 
 

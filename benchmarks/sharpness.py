@@ -7,27 +7,33 @@ FOLDER holds MNIST's IDX files, and each MODEL takes images with values from 0 t
 """
 
 import argparse
+from contextlib import suppress
 from time import process_time
 
 from torch import nn
 
 from benchmarks.idx import images
-from genbound._analyze.analyze import report_on
-from genbound._analyze.sharpness import sharpness_of
+from genbound._analyze.data import open_data
+from genbound._analyze.sharpness import sharpness_theorem
 from genbound._analyze.subject import open_subject
+from genbound.theory import NotApplicable
+from genbound.theory._verdict import BOUNDS
 
 
 def measure(model, data):
-    open_subject(model, tuple(part[:100] for part in data))  # Imports are not to be timed.
+    # Imports are not to be timed.
+    open_subject(model, open_data({}, tuple(part[:100] for part in data)), {})
     start = process_time()
-    subject = open_subject(model, data)
-    report = report_on(subject, 0.05, quick=True)
+    subject, others = open_subject(model, open_data({}, data), {}), []
+    for theorem in BOUNDS.values():
+        with suppress(NotApplicable):
+            others.append(theorem(subject.profile, 0.05).value)
     between = process_time()
-    bound = sharpness_of(subject, 0.05, 0)(0.05)
+    bound = sharpness_theorem(subject, 0.05, 0).at(0.05)
     added = (process_time() - between) / (between - start)
     print(
-        f"{report.model}: {bound.value:.4f} after {bound.terms['passes']:.0f} passes, for "
-        f"{added:.1%} more time. The other norm bounds give {report.verdict.value:.4f}.",
+        f"{subject.predictor.name}: {bound.value:.4f} after {bound.terms['passes']:.0f} passes, "
+        f"for {added:.1%} more time. The other norm bounds give {min(others):.4f}.",
         flush=True,
     )
 

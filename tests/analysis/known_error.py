@@ -11,10 +11,14 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from genbound._analyze.data import open_data
 from genbound._analyze.disagreement import count_disagreement
 from genbound._analyze.head import head_theorem
 from genbound._analyze.subject import open_subject
-from genbound._data.sample import open_sample
+
+
+def subject_of(model, train, unlabelled=None, init=None):
+    return open_subject(model, open_data({}, train, None, unlabelled, checked=False), {}, init=init)
 
 
 def gaussians(rng, n=900):
@@ -61,12 +65,11 @@ def near_ties(rng, n=6000):
 
 
 def head(model, train, unlabelled, delta):
-    return head_theorem(open_subject(model, train), delta, 0)(delta).value
+    return head_theorem(subject_of(model, train), delta, 0).at(delta).value
 
 
 def disagreement(model, train, unlabelled, delta):
-    subject, rows = open_subject(model, train), open_sample(unlabelled, labelled=False)
-    return count_disagreement(subject, rows, None, 0).bound(delta).value
+    return count_disagreement(subject_of(model, train, unlabelled), None, 0).bound(delta).value
 
 
 def slack(bound, task, runs, delta):

@@ -5,15 +5,17 @@ import json
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
+from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import genbound
 from genbound import InputError, theory
-from genbound._analyze.subject import open_subject
+from tests.analysis.known_error import subject_of
 from tests.models.examples import EXAMPLES, Net
 
 
@@ -92,7 +94,7 @@ def test_margins_are_lower_bounds_with_the_exact_sign(offset):
     model[0].bias.data -= offset * model[0].weight.data.sum(1)
     x, y = torch.randn(5000, 20, dtype=torch.float64) + offset, torch.arange(5000) % 2
     exact = (model(x).diff(dim=1)[:, 0] * (2 * y - 1)).detach().numpy()
-    profile = open_subject(model, (x, y)).profile
+    profile = subject_of(model, (x, y)).profile
     assert np.array_equal(profile.margins > 0, exact > 0)
     assert (exact - 1e-3 < profile.margins).all() and (profile.margins <= exact + 1e-12).all()
     assert (profile.input_norms >= x.norm(dim=1).numpy()).all()
@@ -128,7 +130,7 @@ def test_distances_are_from_the_initialisation_and_nothing_learned_enters_it():
     model, init = make(), make()
     for network in (model, init):
         network[0].running_var.fill_(0.25 - network[0].eps)
-    first, last = open_subject(model, task(50), init=init).profile.norms
+    first, last = subject_of(model, task(50), init=init).profile.norms
     for norms, index, gain in ((first, 1, 2), (last, 3, 1)):
         weight, bias = (
             gain * model[index].weight - init[index].weight,
@@ -141,28 +143,92 @@ def test_distances_are_from_the_initialisation_and_nothing_learned_enters_it():
 
 def test_an_initialisation_that_has_seen_the_data():
     model, data = halfplane(), task(1000)
-    for gain in (1, 1.01):
-        near = copy.deepcopy(model)
-        near[0].weight.data *= gain
-        with pytest.raises(InputError, match="init= is the trained model"):
-            genbound.analyze(model, data, init=near)
-    near[0].weight.data *= 0.5
-    assert "suspicious-init" in codes(genbound.analyze(model, data, init=near))
-    near[0].weight.data = torch.tensor([[0.0, 1], [0, -1]])
-    assert "own 2." in genbound.analyze(model, data, init=near).warnings[0].message
-    near[2].weight.data *= 0.5
-    assert "suspicious-init" not in codes(genbound.analyze(model, data, init=near))
+    near = copy.deepcopy(model)
+    with pytest.raises(InputError, match="init= is the trained model itself"):
+        genbound.analyze(model, data, init=near, assume="suspicious-init")
+    near[0].weight.data *= 1.01
+    with pytest.raises(InputError, match=r"within 5 %.*suspicious-init"):
+        genbound.profile(model, data, init=near)
+    near[0].weight.data *= 0.5  # It is as accurate as the model, which is no evidence.
+    report = genbound.analyze(model, data, init=near)
+    assert not report.warnings and "unseen-init" in {note.code for note in report.assumptions}
     with pytest.raises(InputError, match="init= has 1 layers"):
         genbound.analyze(model, data, init=nn.Linear(2, 2, False))
 
 
+def test_an_initialisation_that_fits_the_training_rows_better_than_it_could_fit_new_ones():
+    rng = np.random.default_rng(0)
+
+    def checkpoints(width):
+        x, y = rng.normal(size=(600, width)).astype("f4"), rng.integers(2, size=600)
+        init, model = nn.Linear(width, 1, False), nn.Linear(width, 1, False)
+        init.weight.data[0] = torch.tensor(np.linalg.lstsq(x[:300], 2.0 * y[:300] - 1)[0])
+        model.weight.data = 2 * init.weight.data
+        return {"model": model, "train": (x[:300], y[:300]), "init": init}, (x[300:], y[300:])
+
+    with pytest.raises(InputError, match="right on 300 of 300"):
+        genbound.analyze(**checkpoints(400)[0])
+    arguments, holdout = checkpoints(100)
+    with pytest.raises(InputError, match="chance does not explain"):
+        genbound.analyze(**arguments, holdout=holdout)
+    lucky, easy = halfplane(), task(300, flip=0)
+    lucky[0].weight.data *= 0.5
+    assert not genbound.analyze(halfplane(), easy, init=lucky).assumed
+
+
+def test_copied_rows_are_refused_before_the_model_runs_and_an_override_is_shown():
+    (x, y), calls = task(300), []
+
+    def model(rows):
+        calls.append(len(rows))
+        return (rows[:, 0] > 0) * 1
+
+    for arguments in ({"train": (x.repeat(10, 0), y.repeat(10))}, {"holdout": (x[:99], y[:99])}):
+        with pytest.raises(InputError, match="copied-"):
+            genbound.analyze(model, **{"train": (x, y)} | arguments)
+    assert max(calls) < 10
+    options = {"assume": "copied-from-train", "require": 0.5}
+    report = genbound.analyze(model, (x, y), (x[:99], y[:99]), **options)
+    assert report.passed and "copied-from-train" in str(report).splitlines()[1]
+    assert not genbound.analyze(model, (x, y), (x[:99], y[:99]), strict=True, **options).passed
+
+
+def patients(count, seed):
+    """A tenth of the patients have one row, which is wrong. The others have many right ones."""
+    x, y = task(count, flip=0, seed=seed)
+    sizes = np.where(np.arange(count) % 10, 8, 1)
+    table = pd.DataFrame(x, columns=["a", "b"]).assign(label=y ^ (sizes == 1))
+    return table.assign(patient=seed * count + np.arange(count)).iloc[
+        np.arange(count).repeat(sizes)
+    ]
+
+
+def test_with_groups_every_bound_is_above_the_average_error_over_groups():
+    train, held, new = (patients(1500, seed) for seed in range(3))
+    model = LogisticRegression().fit(train[["a", "b"]], train["label"])
+    report = genbound.analyze(model, train, held, unlabelled=new, group="patient", label="label")
+    assert {"holdout", "disagreement", "head", "vc"} <= set(report.bounds)
+    assert all(bound.value > 0.1 for bound in report.bounds.values())
+    assert (report.train.n, report.verdict.n, report.verdict.estimate) == (1500, 1500, 0.1)
+    assert report.verdict.value < 0.12 and report.bounds["disagreement"].value < 0.2
+    with pytest.raises(InputError, match="group"):
+        genbound.analyze(model, train, label="label")
+    pairs = [(x[["a", "b"]], x["label"]) for x in (train, held)]
+    ids = {"train": train["patient"], "holdout": held["patient"]}
+    assert genbound.analyze(model, *pairs, group=ids).verdict == report.verdict
+    with pytest.raises(InputError, match="groups of every sample"):
+        genbound.analyze(model, *pairs, group=ids["train"])
+
+
+def test_the_lipschitz_constant_is_for_the_input_as_it_is_stored():
+    model = nn.Linear(2, 2)
+    exact = torch.linalg.matrix_norm(model.weight, 2).item() / 0.25
+    assert exact <= genbound.analyze(model, task(50), std=0.25).lipschitz_upper < 1.001 * exact
+
+
 def test_warnings():
-    model, (x, y) = halfplane(), task(300)
-    assert not codes(genbound.analyze(model, (x, y), task(300, seed=1)))
-    report = genbound.analyze(model, (x.repeat(10, 0), y.repeat(10)), (x[:7], y[:7]))
-    messages = {note.code: note.message for note in report.warnings}
-    assert messages["repeated-rows"].startswith("2,700 of") and report.train.n == 3000
-    assert messages["shared-rows"].startswith("7 of")
+    model = halfplane()
+    assert not codes(genbound.analyze(model, task(300), task(300, seed=1)))
     assert {"near-chance", "above-baseline"} <= codes(genbound.analyze(model, task(300, 0.5)))
     pixels = np.random.default_rng(0).integers(256, size=(20, 8, 8)), np.arange(20) % 2
     for scale in (None, 1 / 255):
@@ -179,7 +245,7 @@ def test_a_random_model_is_said_to_be_so():
 
 def test_vc_of_a_module_equals_that_of_its_widths():
     model = nn.Sequential(nn.Linear(2, 5), nn.ReLU(), nn.Linear(5, 2))
-    graph = open_subject(model, task(10)).graph
+    graph = genbound.profile(model, task(10)).graph
     assert theory.log_growth(graph, 1000) == theory.log_growth(theory.dense_graph([2, 5, 2]), 1000)
 
 

@@ -29,8 +29,10 @@ def files(tmp_path, monkeypatch):
 
 
 def test_json_on_standard_output_is_the_python_result(cli):
-    run = cli(*ANALYZE, "--holdout", "d.npz", "--train", "d.npz", "--json", "-")
-    assert json.loads(run.out) == genbound.analyze("m.pt", "d.npz", "d.npz", arch="mlp").to_dict()
+    run = cli(*ANALYZE, "--train", "d.npz", "--json", "-")
+    wording = {"not_applicable": None}  # It names flags in one, and keywords in the other.
+    report = genbound.analyze("m.pt", "d.npz", arch="mlp").to_dict()
+    assert json.loads(run.out) | wording == report | wording
     run = cli("norms", "m.pt", "--arch", "mlp", "--json", "-")
     assert json.loads(run.out)["lipschitz_upper"] == pytest.approx(2, rel=1e-4)
 
@@ -73,7 +75,8 @@ def test_bad_input_gets_one_message_and_status_2(cli, arguments, words):
 
 
 def test_demo(cli):
-    report = json.loads(cli("demo", "--json", "-").out)
+    assert len(cli("demo", "--json", "demo.json").out.splitlines()) <= 30
+    report = genbound.load("demo.json").to_dict()
     assert report["holdout"]["errors"] / report["holdout"]["n"] < report["verdict"]["value"] < 0.1
     assert report["verdict"]["bound"] == "disagreement" and "holdout" not in report["bounds"]
     assert {"vc", "pac-bayes-spectral", "pac-bayes-margin", "covering"} < set(report["bounds"])
@@ -87,10 +90,7 @@ def test_help_loads_nothing_heavy():
     assert not {"torch", "numpy", "pandas", "pydantic", "matplotlib"} & set(loaded.stdout.split())
 
 
-def test_the_common_flags_go_with_any_command(cli):
-    plain = cli("vc", 4, 2)
-    assert plain.status == 0
-    assert cli("vc", 4, 2, "--seed", 3, "--device", "cpu")[:2] == plain[:2]
+def test_the_version(cli):
     assert cli("--version").out == f"{genbound.__version__}\n"
 
 

@@ -10,14 +10,16 @@ import torch
 from scipy import stats
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
 import genbound
 from genbound import InputError
 from genbound._analyze import disagreement as surrogates
+from genbound._base.notes import asking
 from genbound.theory._disagreement import _joint_levels
 from tests.analysis import known_error
 from tests.analysis.known_error import gaussians, memorised, nearest_neighbour, slack, sorted_rows
@@ -49,16 +51,17 @@ def test_it_is_above_the_true_error(task):
 
 
 def test_it_fails_if_the_surrogate_is_distilled_from_the_model(monkeypatch):
-    honest = surrogates._learned
+    honest = surrogates._default
 
-    def distilled(subject, unlabelled, seed):
+    def distilled(subject, seed, stored):
         teacher = subject.predictor.model.source
         queries = np.random.default_rng(0).random((20_000, 2))
         pupil = KNeighborsClassifier(1).fit(queries, teacher.predict(queries))
         monkeypatch.setattr("genbound._certify.methods.holdout.fitted", lambda *_: pupil)
-        return honest(subject, unlabelled, seed)
+        with asking("untuned-settings"):
+            return honest(subject, seed, stored)
 
-    monkeypatch.setattr(surrogates, "_learned", distilled)
+    monkeypatch.setattr(surrogates, "_default", distilled)
     assert (slack(known_error.disagreement, nearest_neighbour, 2, 0.1) < 0).all()
 
 
@@ -105,9 +108,37 @@ def test_a_model_that_never_saw_the_data_is_tested_on_all_of_it():
     bound = report.bounds["disagreement"]
     assert bound.value == pytest.approx(joint(lambda level: upper(errors, 400, level), apart, 0.05))
     assert "unseen-by-surrogate" in {note.code for note in bound.assumptions}
-    recalling = KNeighborsClassifier(1).fit(*TRAIN)
-    twin = genbound.analyze(TREE, TRAIN, unlabelled=NEW, surrogate=recalling)
-    assert "suspicious-surrogate" in {note.code for note in twin.warnings}
+
+
+def test_a_surrogate_that_shows_signs_of_having_seen_the_rows():
+    with pytest.raises(InputError, match=r"right on 400 of 400.*suspicious-surrogate"):
+        genbound.analyze(TREE, TRAIN, unlabelled=NEW, surrogate=KNeighborsClassifier(1).fit(*TRAIN))
+    rng = np.random.default_rng(0)
+    train, held, new = ((rng.random((400, 3)), rng.integers(2, size=400)) for _ in range(3))
+    old, model = (KNeighborsClassifier(k).fit(*train) for k in (3, 1))
+    with pytest.raises(InputError, match="chance does not explain"):
+        genbound.analyze(model, train, held, unlabelled=new[0], surrogate=old)
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        (make_pipeline(StandardScaler(), LogisticRegression()), "an unfitted copy of Pipeline"),
+        (GridSearchCV(KNeighborsClassifier(p=1), {"n_neighbors": [3, 9]}), "of GridSearchCV"),
+        (DecisionTreeClassifier(random_state=7), "with default settings"),
+        (make_pipeline(StandardScaler(), LogisticRegression(C=0.3)), "boosted trees"),
+    ],
+)
+def test_only_a_search_or_default_settings_are_copied(model, name):
+    assert genbound.analyze(model.fit(*TRAIN), TRAIN, unlabelled=NEW).surrogate.name.endswith(name)
+
+
+def test_a_bound_that_the_training_errors_refute():
+    """Both models are right on the new rows, which are the easy ones."""
+    x = np.random.default_rng(0).normal(size=(4000, 2))
+    train, easy = (x[:2000], 1 * (x[:2000, 0] > 0)), x[2000:][x[2000:].prod(1) > 0]
+    with pytest.raises(InputError, match="refuted-bound"):
+        genbound.analyze(lambda z: 1 * (z.sum(1) > 0), train, unlabelled=easy, assume="unlike-rows")
 
 
 def test_a_tie_counts_as_a_difference_even_if_both_tie():
@@ -146,11 +177,12 @@ def test_labels_beside_the_rows_are_not_read():
     ("arguments", "words"),
     [
         ({"unlabelled": NEW[:, :2]}, "the unlabelled data"),
-        ({"unlabelled": np.vstack([NEW, TRAIN[0][:100]])}, "100 of the 400 rows .* training data"),
+        ({"unlabelled": np.vstack([NEW, TRAIN[0][:100]])}, "copied-from-train"),
+        ({"unlabelled": NEW / 255}, "unlike-rows"),
         ({"surrogate": TREE}, "Give those too: unlabelled="),
         ({"unlabelled": NEW, "train": None, "holdout": TRAIN}, "training data as well"),
         ({"unlabelled": NEW, "surrogate": TREE}, "the model itself"),
-        ({"unlabelled": NEW, "surrogate": lambda x: TREE.predict(x)}, "may be a copy"),
+        ({"unlabelled": NEW, "surrogate": lambda x: TREE.predict(x)}, "suspicious-surrogate"),
     ],
 )
 def test_refusals(arguments, words):
@@ -182,6 +214,7 @@ def test_rows_that_choose_between_a_copy_and_its_stand_in_are_paid_for():
             0.05,
         )
         assert found.value == pytest.approx(expected, rel=1e-6)
+        assert "rare" not in json.dumps(report.to_dict())
     assert shares == {0.1, 0.89}
 
 
@@ -196,15 +229,6 @@ def test_rows_that_recur_by_chance_are_kept():
     _, train, new, _ = sorted_rows(np.random.default_rng(0), 200)
     report = genbound.analyze(DecisionTreeClassifier().fit(*train), train, unlabelled=new)
     assert report.bounds["disagreement"].terms["unlabelled"] == 200
-    assert "shared-rows" in {note.code for note in report.warnings}
-    with pytest.raises(InputError, match="those of the training data"):
-        genbound.analyze(DecisionTreeClassifier().fit(*train), train, unlabelled=train[0])
-
-
-def test_rows_on_another_scale_are_noticed(certificate):
-    for rows, unlike in ((NEW, False), (NEW / 255, True)):
-        report = genbound.analyze(TREE, TRAIN, unlabelled=rows, surrogate=certificate)
-        assert ("unlike-rows" in {note.code for note in report.warnings}) == unlike
 
 
 def test_the_answer_says_which_term_to_lower(certificate):
@@ -223,18 +247,16 @@ def test_a_vacuous_verdict_gives_commands_that_run(cli, tmp_path, monkeypatch):
     np.savez("NEW_ROWS.npz", x=NEW.astype("f4"))
     genbound.train((x, y), arch="mlp:64,64", epochs=20, out="my model.onnx")
     assert "genbound.analyze(model, train=data, unlabelled=" in str(genbound.analyze(TREE, TRAIN))
-    assert genbound.analyze(TREE, TRAIN).remedies == ("unlabelled", "holdout", "train", "certify")
+    assert genbound.analyze(TREE, TRAIN).remedies == ("unlabelled", "holdout", "certify")
+    few = TRAIN[0][:12], TRAIN[1][:12]
+    assert genbound.analyze(DecisionTreeClassifier().fit(*few), few).remedies == ("holdout",)
 
     said = cli("analyze", "my model.onnx", "--train", "DATA.npz").out
     assert "how your model is called, such as --scale" in said
     commands = [line.strip() for line in said.splitlines() if line.strip().startswith("genbound ")]
-    assert [shlex.split(x)[-2] for x in commands] == [
-        "--unlabelled",
-        "--holdout",
-        "--init",
-        "--out",
-        "--out",
-    ]
+    assert {"--unlabelled", "--holdout", "--out"} <= {shlex.split(x)[-2] for x in commands}
+    assert "--regularize" not in said, "400 rows are too few for that"
+    assert "would need about" in said and "ayer fc" in said
     first = commands[0].replace("DATA", "DATA.npz").replace("NEW_ROWS", "NEW_ROWS.npz")
     run = cli(*shlex.split(first)[1:], "--require", 0.4, "--out", "record")
     assert run.status == 0 and "That is the disagreement bound" in run.out

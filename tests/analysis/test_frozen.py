@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import genbound
 from genbound import InputError
-from genbound._analyze.subject import open_subject
+from tests.analysis.known_error import subject_of
 
 
 def task(n=600, seed=0):
@@ -70,9 +70,34 @@ def test_a_head_on_a_frozen_backbone_is_the_same_head_on_its_features():
             uncapped = alone.bounds[name].log10_uncapped
             assert report.bounds[name].log10_uncapped == pytest.approx(uncapped, abs=1e-4)
         assert {"frozen-part", "unseen-init"} <= {note.code for note in report.assumptions}
+        assert not report.warnings and report.lipschitz_upper is None
+        assert report.lipschitz_after_preprocessing == pytest.approx(alone.lipschitz_upper)
     assert all(torch.equal(before[name], x) for name, x in model.state_dict().items())
     assert not any(part._forward_hooks or part._forward_pre_hooks for part in model.modules())
     assert "head" not in genbound.analyze(model, (x, y)).bounds
+
+
+def test_the_tracker_gives_the_bounds_of_analyze_and_pays_for_each_count():
+    (model, init), data = tuned(), task()
+    tracker = genbound.Tracker(model, data, init=init)
+    first, second = tracker(), tracker()
+    bounds = genbound.analyze(model, data, init=init).bounds
+    noisy = bounds.pop("pac-bayes-sharpness").value
+    assert noisy < first["bound/pac-bayes-sharpness"] < second["bound/pac-bayes-sharpness"] < 0.5
+    for name, bound in bounds.items():
+        assert second[f"bound/{name}"] == bound.value
+        assert second[f"log10_uncapped/{name}"] == bound.log10_uncapped
+
+
+def test_a_tracker_gives_no_bound_for_a_second_choice_of_trained_layers():
+    x, y = task()
+    model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))
+    tracker = genbound.Tracker(model, (x, y), init=copy.deepcopy(model))
+    tune(model, model[2], model[:2](x), y)
+    assert tracker()["bound/head"] < 1
+    tune(model, model, x, y)
+    with pytest.warns(UserWarning, match="new Tracker"):
+        assert {value for key, value in tracker().items() if key.startswith("bound/")} == {1}
 
 
 def test_a_hidden_layer_after_the_frozen_part_gets_the_other_bounds():
@@ -126,12 +151,13 @@ def test_what_cannot_show_that_a_part_was_frozen():
     model.backbone.norm.register_forward_hook(lambda part, x, y: y + model.backbone.shift)
     assert "head" not in genbound.analyze(model, task(), init=init.state_dict()).bounds
     init.backbone = model.backbone
-    assert "shares" in genbound.analyze(model, task(), init=init).not_applicable["head"]
+    with pytest.raises(InputError, match="shares the memory"):
+        genbound.analyze(model, task(), init=init)
     same = genbound.analyze(model, task(), init=copy.deepcopy(model))
     assert "own tensors" in same.not_applicable["head"]
     model, init = tuned()
     init.head.load_state_dict({key: 1.001 * x for key, x in model.head.state_dict().items()})
-    with pytest.raises(InputError, match="is the trained model"):
+    with pytest.raises(InputError, match="suspicious-init"):
         genbound.analyze(model, task(), init=init)
 
 
@@ -144,10 +170,10 @@ def test_weights_that_the_initialisation_shares_are_not_frozen_and_no_reference(
     model.requires_grad_(False)
     plain = genbound.analyze(model, (x, y))
     for init in (state, nn.Sequential(*model[:2], nn.Linear(16, 3))):
-        report = genbound.analyze(model, (x, y), init=init)
-        assert "shares 0.weight" in report.not_applicable["head"]
+        report = genbound.analyze(model, (x, y), init=init, assume="shared-init")
+        assert "memory of 0.weight" in report.not_applicable["head"]
         assert report.verdict == plain.verdict
-        assert "shared-init" in {note.code for note in report.warnings}
+        assert [note.code for note in report.assumed] == ["shared-init"]
 
 
 class Recalling(nn.Module):
@@ -222,7 +248,7 @@ def test_a_standardiser_before_the_head_is_never_frozen():
     raw = model[0](x).detach()
     model[1].running_mean, model[1].running_var = raw.mean(0), raw.var(0)
     init = tune(model, model[2], model[1](raw), y)
-    subject = open_subject(model, (x, y), init=init, frozen_as_data=True)
+    subject = subject_of(model, (x, y), init=init)
     assert np.allclose(subject.examples.arrays()[0], raw, atol=1e-5)
     assert torch.equal(subject.reference[0].weight, init[2].weight.double())
 

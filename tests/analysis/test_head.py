@@ -18,15 +18,20 @@ from torch import nn
 
 import genbound
 from genbound._analyze import head as bound
-from genbound._analyze import head_search as prior
 from genbound._analyze import head_search as search
 from genbound._analyze.head import read_pipeline
 from genbound._analyze.head_search import Head
-from genbound._analyze.subject import open_subject
 from genbound._models.kinds.estimator import Estimator
 from genbound.theory import NotApplicable, _head
 from tests.analysis import known_error
-from tests.analysis.known_error import gaussians, memorised, near_ties, slack, sorted_rows
+from tests.analysis.known_error import (
+    gaussians,
+    memorised,
+    near_ties,
+    slack,
+    sorted_rows,
+    subject_of,
+)
 
 LOGISTIC = linear_model.LogisticRegression(max_iter=1000)
 
@@ -82,12 +87,14 @@ def test_the_terms_are_those_of_the_stated_prior_and_posterior(monkeypatch):
     x[:, 3] *= 0.01
     x += 1.5 * np.random.default_rng(1).normal(size=x.shape) * [1, 1, 1, 0, 1]
     model, seen = clone(LOGISTIC).fit(x, y), {}
-    learn, final = prior.learn_prior, search._terms
-    monkeypatch.setattr(prior, "learn_prior", lambda *a: seen.setdefault("prior", learn(*a)))
+    learn, final = search.learn_prior, search._terms
+    monkeypatch.setattr(search, "learn_prior", lambda *a: seen.setdefault("prior", learn(*a)))
     monkeypatch.setattr(search, "_terms", lambda *a: seen.update(last=a) or final(*a))
     monkeypatch.setattr(search, "_plain_noises", lambda *a: [])
     monkeypatch.setattr(search, "_SHAPES", [(0.5, 0.1)])
-    terms = search.head_terms(x, y, Head.of(model.coef_, model.intercept_), np.arange(3000), 0.05)
+    terms = search.HeadSearch(x, y, Head.of(model.coef_, model.intercept_), np.arange(3000)).best(
+        0.05
+    )[0]
 
     learned, choice = seen["prior"], seen["last"][1]
     axes = learned.basis.rows(np.vstack([np.eye(5), np.zeros(5)]))
@@ -222,7 +229,7 @@ def test_a_model_that_decides_otherwise_gets_no_number_and_keeps_its_share(monke
     report = genbound.analyze(model, (x, y))
     assert "row 200" in report.not_applicable["head"]
     with pytest.raises(bound.Withdrawn):
-        bound.head_theorem(open_subject(model, (x, y)), 0.05, 0)
+        bound.head_theorem(subject_of(model, (x, y)), 0.05, 0)
 
 
 @pytest.mark.filterwarnings("error")
@@ -231,5 +238,5 @@ def test_a_model_that_decides_otherwise_gets_no_number_and_keeps_its_share(monke
 @pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
 def test_ties_on_every_row_give_one(n, bias, kind):
     head, y = Head.of(np.ones((3, 2)), bias), np.arange(n) % 3
-    terms = search.head_terms(kind(np.zeros((n, 2))), y, head, np.arange(n), 0.05)
+    terms = search.HeadSearch(kind(np.zeros((n, 2))), y, head, np.arange(n)).best(0.05)[0]
     assert _head.head_bound(terms, 0.05, classes=3).value == 1

@@ -65,7 +65,9 @@ def runs(task, count=4):
     found = []
     for seed in range(count):
         x, y, rows, model = task(np.random.default_rng(seed))
-        report = genbound.analyze(model, (x[rows], y[rows]), delta=DELTA)
+        report = genbound.analyze(
+            model, (x[rows], y[rows]), delta=DELTA, assume="copied-rows,refuted-bound"
+        )
         truth = float((margins(model(x), y) <= 0).double().mean())
         found.append((report.bounds["pac-bayes-sharpness"].value, truth))
     return np.array(found).T

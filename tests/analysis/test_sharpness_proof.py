@@ -8,11 +8,11 @@ from torch.distributions import Normal, kl_divergence
 
 import genbound
 from genbound._analyze import sharpness
-from genbound._analyze.subject import open_subject
 from genbound._network.margins import margins
 from genbound._network.noise import noisy_logits
 from genbound.theory import _sharpness, round_up
 from genbound.theory._sharpness import Tolerance
+from tests.analysis.known_error import subject_of
 
 DRAWS = 20_000
 
@@ -27,7 +27,7 @@ def linear(weight, bias=None):
 
 
 def read(model, x):
-    subject = open_subject(model.eval(), (x.repeat(8, *[1] * (x.ndim - 1)), [0, 1] * 4))
+    subject = subject_of(model.eval(), (x.repeat(8, *[1] * (x.ndim - 1)), [0, 1] * 4))
     return subject.network, sharpness.tolerance_of(subject.network, subject.profile)
 
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from genbound._analyze.result import ClassBound, Margins, Norms, Report
+from genbound._analyze.result import Margins, Norms, Report
 from genbound._base.notes import Note
 from genbound._certify.certificate import Certificate, CertificateRecipe, Part
 from genbound._results.result import Counts, Layer
 from genbound._study.result import Estimate, Measures, Run, Score, Study
-from genbound.theory._guarantee import Spent
-from genbound.theory._profile import Bound, Curve, Verdict
+from genbound.theory._guarantee import Guarantee, Spent
+from genbound.theory._profile import Bound, Curve
 
 AWKWARD = (
     "<script>alert(1)</script>",
@@ -48,18 +48,24 @@ def margin_bound(log10, depth):
     )
 
 
+def verdict(bound, value):
+    return Guarantee(metric="error", bound=bound, value=value, estimate=0.02, n=1000, delta=0.05)
+
+
 def report(names=("fc1", "fc2", "fc3"), labels="0123456789", log10=3.0433, **changes):
     whole = Report(
         genbound_version="0.1.0",
         model="net.onnx",
         delta=0.05,
         classes=10,
-        verdict=Verdict("holdout", 0.024464, 0.05),
+        verdict=verdict("holdout", 0.024464),
         baseline_error=0.8865,
         train=Counts(60000, 539),
         holdout=Counts(10000, 219),
         per_class=tuple(
-            ClassBound(label, 1000, 3 * i, 0.0053 + 0.0041 * i, 0.005)
+            replace(
+                verdict(None, 0.0053 + 0.0041 * i), label=label, errors=3 * i, estimate=0.003 * i
+            )
             for i, label in enumerate(labels)
         ),
         layers=layers(names),

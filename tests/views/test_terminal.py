@@ -12,7 +12,7 @@ from genbound._base.notes import Note
 from genbound._base.text import printable
 from genbound._cli.output import emit
 from genbound._study.result import Estimate
-from genbound.theory._profile import Bound, Verdict
+from genbound.theory._profile import Bound
 from tests.views import records
 
 
@@ -49,13 +49,20 @@ def test_a_tiny_delta_is_not_certainty():
 @pytest.mark.parametrize("value", [0.9, 1.0])
 def test_a_vacuous_verdict_says_what_to_do(value):
     bounds = {"vc": Bound(value, 0.05, True, 0.5, 7.0)}
-    text = words(records.report(verdict=Verdict("vc", value, 0.05), bounds=bounds, holdout=None))
+    text = words(
+        records.report(
+            verdict=records.verdict("vc", value),
+            bounds=bounds,
+            holdout=None,
+            remedies=("holdout", "certify"),
+        )
+    )
     assert text.startswith("Nothing here beats guessing")
     assert "holdout=new_data" in text and "genbound.certify(" in text
 
 
 def test_a_vacuous_verdict_does_not_deny_a_better_bound():
-    text = words(records.report(verdict=Verdict("vc", 0.95, 0.05)))
+    text = words(records.report(verdict=records.verdict("vc", 0.95)))
     assert text.startswith("The verdict, an error of at most 95 %, does not beat guessing.")
 
 
@@ -71,7 +78,7 @@ def test_a_bound_above_the_commonest_class_is_pointed_out():
 
 
 def test_a_verdict_above_the_least_bound_is_explained():
-    assert "costs confidence" in words(records.report(verdict=Verdict("vc", 0.03, 0.05)))
+    assert "costs confidence" in words(records.report(verdict=records.verdict("vc", 0.03)))
 
 
 def test_a_deep_network_with_many_classes_fits_on_the_screen():

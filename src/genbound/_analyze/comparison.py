@@ -16,6 +16,7 @@ from genbound._analyze.figures import (
     spectrum_plot,
 )
 from genbound._analyze.result import Norms, Report
+from genbound._base.notes import Note
 from genbound._certify.certificate import Certificate
 from genbound._certify.page import PlottedBound, guarantee, guarantees_plot
 from genbound._results import numbers
@@ -47,9 +48,12 @@ def comparison_page(records: Mapping[str, Result]) -> Page:
         headline=f"{len(records)} results, side by side.",
         tone="neutral",
         summary=[f"{name}: {page.headline}" for name, page in pages.items()],
+        assumed=[
+            Note(x.code, f"{name}: {x.message}") for name in pages for x in pages[name].assumed
+        ],
         warnings=_by_result({name: page.warnings for name, page in pages.items()}),
-        screen=[Section(table=table, remarks=[_ALONE])] if guarantees else [],
         sections=[
+            Section(table=table, remarks=[_ALONE], shown="terminal") if guarantees else Section(),
             Section(
                 title="What can be proved" if guarantees else "The results",
                 plots=[
@@ -68,7 +72,10 @@ def comparison_page(records: Mapping[str, Result]) -> Page:
             Section(title="Layers", plots=[*norms_plot(networks), *spectrum_plot(networks)]),
             *(_own_section(name, records[name], page) for name, page in pages.items()),
         ],
-        assumptions=_by_result({name: page.assumptions for name, page in pages.items()}),
+        assumptions=[
+            Note("", line)
+            for line in _by_result({n: p.assumption_lines(every=True) for n, p in pages.items()})
+        ],
         sources=list(dict.fromkeys(cited)),
     )
 
@@ -112,10 +119,11 @@ def _side_by_side(records: Mapping[str, Result], pages: Mapping[str, Page]) -> T
 
 def _own_section(name: str, record: Result, page: Page) -> Section:
     """A result's main table, and those of its figures that are laid over no others."""
-    first = page.sections[0]
+    shown = page.part("everywhere", "page") or [Section()]
+    first = next((section for section in shown if section.table), shown[0])
     overlaid = isinstance(record, Report | Certificate | Norms)
     plots = [] if overlaid else [replace(p, name=f"{name}-{p.name}") for p in first.plots]
-    return replace(first, title=name, intro=" ".join(page.summary), plots=plots)
+    return replace(first, title=name, intro=" ".join(page.summary), plots=plots, shown="page")
 
 
 def _by_result(lines: Mapping[str, Iterable[str]]) -> list[str]:

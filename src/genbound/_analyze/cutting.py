@@ -24,7 +24,6 @@ from genbound._analyze.frozen import (
     vouched_tensors,
 )
 from genbound._base.errors import InputError, argument
-from genbound._base.notes import Note
 from genbound._base.text import listing
 from genbound._data.arrays import read_pair
 from genbound._data.examples import Examples, bind
@@ -33,9 +32,9 @@ from genbound._data.sample import Sample
 from genbound._models.evaluation import Answers, arguments
 from genbound._models.kinds.module import TorchModule
 from genbound._models.kinds.onnx_model import Feeds, OnnxModel, reads
-from genbound._models.model import ModelOptions, Path, UserModel, select
+from genbound._models.model import Path, UserModel, select
 from genbound._models.predictor import Predictor
-from genbound._network.layers import UNSEEN, Reference, check_unseen, reference_layers
+from genbound._network.layers import reference_layers
 from genbound._network.network import Network
 from genbound._network.onnx_writer import PREPROCESSED
 from genbound._network.ops import NoRuleError, Shape
@@ -58,6 +57,25 @@ class Cut:
     """The front's weights, which are those of the initialisation."""
     changed: Sequence[str]
     """The tail's stored tensors that are not."""
+
+    def examples(self, predictor: Predictor, sample: Sample, answers: Answers) -> Examples:
+        """One pass of the front over a sample that the model has answered."""
+        width, features = math.prod(self.shape), None
+        with predictor.model.running():
+            for rows, given in arguments(predictor, sample, "Frozen part"):
+                found = self.front(given).reshape(-1, width)
+                if len(found) < rows.stop - rows.start:
+                    raise NoRuleError("the trained part does not take one row for each example")
+                if features is None:
+                    features = np.empty((sample.n, width), np.result_type(found, np.float32))
+                features[rows] = found[: rows.stop - rows.start]
+        outputs = len(answers.classes)
+        return bind(
+            read_pair(features, answers.truth, sample.name),
+            input_shape=(width,),
+            outputs=outputs,
+            model_classes=range(outputs),
+        )
 
 
 def no_cut(changed: Sequence[str], detail: str = "") -> NoRuleError:
@@ -300,63 +318,6 @@ def _tail(model: OnnxModel, first: str, features: Array) -> OnnxModel | None:
 
 MOST_VALUES = 2**29
 """Features are held in memory."""
-_INIT_ROWS = 256
-
-_AS_DATA = Note(
-    "frozen-part",
-    "The part before the first trained layer was fixed, and chosen to be frozen, without the "
-    "training data. It counts as data: layers, norms and the Lipschitz bound are of the rest.",
-)
-
-
-@dataclass(frozen=True, eq=False)
-class Frozen:
-    """A cut, with its tail's graph and that of the tail's initialisation."""
-
-    cut: Cut
-    network: Network
-    initial: Network | None
-    reference: Reference
-
-    @property
-    def assumptions(self) -> tuple[Note, ...]:
-        """What the bounds on the tail rest on."""
-        return (_AS_DATA, UNSEEN) if self.cut.weights or self.initial else (_AS_DATA,)
-
-    def examples(self, predictor: Predictor, sample: Sample, answers: Answers) -> Examples:
-        """One pass of the front over a sample that the model has answered."""
-        width, features = math.prod(self.cut.shape), None
-        with predictor.model.running():
-            for rows, given in arguments(predictor, sample, "Frozen part"):
-                found = self.cut.front(given).reshape(-1, width)
-                if len(found) < rows.stop - rows.start:
-                    raise NoRuleError("the trained part does not take one row for each example")
-                if features is None:
-                    features = np.empty((sample.n, width), np.result_type(found, np.float32))
-                features[rows] = found[: rows.stop - rows.start]
-        outputs = len(answers.classes)
-        return bind(
-            read_pair(features, answers.truth, sample.name),
-            input_shape=(width,),
-            outputs=outputs,
-            model_classes=range(outputs),
-        )
-
-    def doubts(self, examples: Examples) -> tuple[Note, ...]:
-        """Refuse an initialisation that is the trained model, and say what else would be fatal."""
-        notes: tuple[Note, ...] = ()
-        if self.initial is not None and any(self.reference):
-            batch = next(examples.batches(_INIT_ROWS))
-            x, y = torch.from_numpy(batch.x), torch.from_numpy(batch.y)
-            with torch.no_grad():
-                notes = check_unseen(self.network, self.initial, self.reference, x, y)
-        if not self.cut.weights:
-            return notes
-        message = (
-            f"{argument('init')} has the trained model's own {listing(self.cut.weights, 2)}, so "
-            "that part counts as data. If it has seen the training data, the bounds are false."
-        )
-        return (*notes, Note("suspicious-init", message))
 
 
 def find_cut(
@@ -373,8 +334,13 @@ def find_cut(
     return None
 
 
-def read_tail(cut: Cut, predictor: Predictor, samples: list[Sample]) -> Frozen:
-    """The tail's graph. `NoRuleError` if it has none, or the features would not fit in memory."""
+def read_tail(
+    cut: Cut, predictor: Predictor, samples: list[Sample]
+) -> tuple[Network, Network | None]:
+    """The tail's graph, and that of its initialisation if the two have the same layers.
+
+    `NoRuleError` if the tail has no graph, or the features would not fit in memory.
+    """
     if (values := sum(sample.n for sample in samples) * math.prod(cut.shape)) > MOST_VALUES:
         detail = f"the features would be {values:,} numbers, past the limit of {MOST_VALUES:,}"
         raise no_cut(cut.changed, detail)
@@ -383,7 +349,7 @@ def read_tail(cut: Cut, predictor: Predictor, samples: list[Sample]) -> Frozen:
 
     def graph(tail: UserModel) -> Network:
         with torch.no_grad():
-            return checked_network(read_model(tail, [cut.shape], ModelOptions()), probe)
+            return checked_network(read_model(tail, [cut.shape], {}), probe)
 
     try:
         network = graph(cut.tail)
@@ -392,7 +358,8 @@ def read_tail(cut: Cut, predictor: Predictor, samples: list[Sample]) -> Frozen:
     if cut.initial is not None:
         try:
             initial = graph(cut.initial)
-            return Frozen(cut, network, initial, reference_layers(network, initial))
+            reference_layers(network, initial)
+            return network, initial
         except (InputError, NoRuleError):  # A backbone that came with another head.
             pass
-    return Frozen(cut, network, None, (None,) * len(network.layers))
+    return network, None

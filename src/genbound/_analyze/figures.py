@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from genbound._analyze.result import Report
 from genbound._results import figures as drawing
 from genbound._results import numbers
 from genbound._results.figures import GREY, GUESSING, INK, Style
@@ -14,6 +13,8 @@ from genbound.theory._profile import Bound, Curve
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+    from genbound._analyze.result import Report
 
 
 _NORMS, _MARGIN = "product of layer norms", "1 / margin"
@@ -51,10 +52,10 @@ def terms(bound: Bound) -> dict[str, float]:
     return {name: x for name, x in bound.terms.items() if x is not None and name not in hidden}
 
 
-Analyses = Mapping[str, Report]
+Analyses = Mapping[str, "Report"]
 
 
-def ranked(record: Report) -> dict[str, Bound]:
+def ranked(record: "Report") -> dict[str, Bound]:
     """The bounds, best first, and then the user's own."""
 
     def rank(item: tuple[str, Bound]) -> tuple[bool, float, float]:
@@ -132,12 +133,12 @@ def _dumbbell(axes: "Axes", bound: Bound, row: float, shade: str) -> None:
 
 def factors_plot(analyses: Analyses) -> list[Plot]:
     """The factors whose product is each bound's complexity term."""
-    factors: dict[str, dict[str, None]] = {}
+    named: dict[str, dict[str, None]] = {}
     for record in analyses.values():
         for name, bound in record.bounds.items():
             if bound.log10_factors:
-                factors.setdefault(name, {}).update(dict.fromkeys(factors(bound)))
-    rows = [(name, factor) for name in factors for factor in (None, *factors[name])]
+                named.setdefault(name, {}).update(dict.fromkeys(factors(bound)))
+    rows = [(name, factor) for name in named for factor in (None, *named[name])]
     several = len(analyses) > 1
 
     def draw(axes: "Axes") -> None:
@@ -180,7 +181,7 @@ def gamma_plot(analyses: Analyses) -> list[Plot]:
     return _curves(analyses, _over_median_margin, "γ over the median margin", *names)
 
 
-def _over_median_margin(record: Report, name: str) -> Curve | None:
+def _over_median_margin(record: "Report", name: str) -> Curve | None:
     curve = record.bounds[name].by_gamma
     if curve is None or record.margins is None:
         return None
@@ -200,13 +201,13 @@ def samples_plot(analyses: Analyses) -> list[Plot]:
     return _curves(analyses, _by_training_samples, "examples n", *names)
 
 
-def _by_training_samples(record: Report, name: str) -> Curve | None:
+def _by_training_samples(record: "Report", name: str) -> Curve | None:
     return None if name == "holdout" else record.bounds[name].by_samples
 
 
 def _curves(
     analyses: Analyses,
-    pick: Callable[[Report, str], Curve | None],
+    pick: Callable[["Report", str], Curve | None],
     x_label: str,
     plot_name: str,
     title: str,
@@ -245,11 +246,11 @@ def _curves(
     return [Plot(plot_name, title, caption, draw, height)] if curves else []
 
 
-def _guessing(record: Report) -> float:
+def _guessing(record: "Report") -> float:
     return math.log10(1 - 1 / max(record.classes, 2))
 
 
-def measured_error(record: Report) -> float | None:
+def measured_error(record: "Report") -> float | None:
     """The error on held-out data where there is any, and otherwise on the training data."""
     counts = record.holdout or record.train
     return counts.errors / counts.n if counts and counts.n else None
@@ -276,7 +277,7 @@ def norms_plot(networks: Networks) -> list[Plot]:
     return _by_layer("norms", "Operator norms", caption, "operator norm", series, layers)
 
 
-def shares_plot(record: Report) -> list[Plot]:
+def shares_plot(record: "Report") -> list[Plot]:
     """Each layer's share of each bound's complexity term."""
     series = [
         (name, drawing.bound_colour(name), [100 * share for share in bound.layer_shares])
@@ -363,7 +364,7 @@ Distribution = tuple[Sequence[float], float, Style]
 """Quantiles, the logarithm of what to divide them by, and how to draw them."""
 
 
-def margins_plot(analyses: Mapping[str, Report]) -> list[Plot]:
+def margins_plot(analyses: Mapping[str, "Report"]) -> list[Plot]:
     """The margins of each analysis: normalised, unless one of them has no normaliser."""
     found = [(i, r.margins) for i, r in enumerate(analyses.values()) if r.margins is not None]
     normalised = all(margins.log10_normalizer is not None for _, margins in found)

@@ -1,4 +1,9 @@
-"""Finding the part of a module that training left as it was, by following its calls to torch."""
+"""Finding the part of a module that training left as it was, by following its calls to torch.
+
+Every tensor is marked by whether the input and whether a trained tensor reached it. The calls that
+a trained tensor reached are recorded: they are the module's tail. What they take from the rest of
+the module is its features.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,13 +20,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from genbound._base.errors import argument
 from genbound._network.ops import NoRuleError
-
-# Following a module's calls to torch, to see where its trained tensors enter.
-#
-# Every tensor is marked by whether the input and whether a trained tensor reached it. The calls
-# that a trained tensor reached are recorded: they are the module's tail. What they take from the
-# rest of the module is its features.
-
 
 _DESCRIBING = {
     *("__get__", "__len__", "size", "dim", "numel", "stride", "element_size", "get_device"),
@@ -297,10 +295,7 @@ def shared_weights(module: Any, init: Any) -> str:
     shared = [name for name, x in (weights | statistics).items() if _place(x) in places]
     if not shared or weights.keys() <= set(shared):
         return ""
-    return (
-        f"{argument('init')} shares {shared[0]} with the model, and so cannot show what training "
-        "changed. Give a copy.deepcopy that was made before training"
-    )
+    return f"{argument('init')} shares the memory of {shared[0]} with the trained model"
 
 
 def _place(value: Any) -> int:

@@ -19,12 +19,12 @@ from genbound._analyze.cutting import MOST_VALUES
 from genbound._analyze.head_search import (
     WIDEST_ROTATED,
     Head,
+    HeadSearch,
     Matrix,
-    head_terms,
     row_squares,
     sorted_leads,
 )
-from genbound._analyze.subject import Subject
+from genbound._analyze.subject import Applied, Subject, Withdrawn
 from genbound._base.errors import argument
 from genbound._certify.fitted import fitted_part
 from genbound._certify.proving import _RANDOM_SPLIT
@@ -32,14 +32,12 @@ from genbound._certify.split import RULES, shuffle
 from genbound._data.rows import is_sparse
 from genbound._models.evaluation import TIE, Answers, arguments
 from genbound._models.kinds.estimator import Estimator
-from genbound._models.kinds.module import TorchModule
 from genbound._network.affine import Affine
 from genbound._network.layers import Reference
 from genbound._network.margins import batch_rows
 from genbound._network.network import Network, Node, ancestry, evaluate
 from genbound.theory._head import head_bound
 from genbound.theory._profile import Bound, NotApplicable
-from genbound.theory._verdict import AtDelta, Withdrawn
 
 
 def read_network(
@@ -273,9 +271,16 @@ class _Linear(NamedTuple):
     start: Head | None = None
 
 
-def head_theorem(subject: Subject, delta: float, seed: int) -> AtDelta:
-    """Search for the prior that suits δ, and return the bound at any δ. Else `NotApplicable`."""
-    train, answers = subject.train, subject.trained_on
+def head_theorem(
+    subject: Subject,
+    delta: float,
+    seed: int,
+    choice: Sequence[float] | None = None,
+    *,
+    may_give_up: bool = True,
+) -> Applied:
+    """The bound at any δ, with the prior that suits this δ or that `choice` names."""
+    train, answers = subject.data.train, subject.trained_on
     if train is None or answers is None:
         raise NotApplicable(f"it needs the training data ({argument('train')})")
     assert answers.truth is not None
@@ -285,23 +290,18 @@ def head_theorem(subject: Subject, delta: float, seed: int) -> AtDelta:
     features = _joined(linear.pieces, train.n)
     lost = _lost_to_rounding(subject, answers, features, linear.head)
     order = shuffle(answers.hashes, labels, answers.classes, seed, RULES)
-    terms = head_terms(features, labels, linear.head, order, delta, start=linear.start, lost=lost)
+    search = HeadSearch(features, labels, linear.head, order, start=linear.start, lost=lost)
+    terms, choice = search.at(choice) if choice else search.best(delta, may_give_up=may_give_up)
 
     def at(delta: float) -> Bound:
         bound = head_bound(terms, delta, classes=len(answers.classes))
         return replace(bound, assumptions=(*bound.assumptions, _RANDOM_SPLIT))
 
-    return at
-
-
-def takes_init(subject: Subject) -> bool:
-    """Whether the model is of a kind that can be compared with its initialisation."""
-    model = subject.predictor.model
-    return isinstance(model, TorchModule) or hasattr(model, "proto")
+    return Applied(at, choice)
 
 
 def _as_linear(subject: Subject) -> _Linear:
-    predictor, train, model = subject.predictor, subject.train, subject.predictor.model
+    predictor, train, model = subject.predictor, subject.data.train, subject.predictor.model
     assert train is not None
     if isinstance(model, Estimator) and not hasattr(model.steps[-1][1], "coefs_"):
         features, head = read_pipeline(model.steps, predictor.feed(train).example())
@@ -324,8 +324,8 @@ def _not_frozen(subject: Subject, obstacle: str) -> NotApplicable:
     needs = "it needs all but the last layer to be frozen"
     if subject.uncut:
         return NotApplicable(f"{needs}, but {subject.uncut}")
-    if subject.init is None and takes_init(subject) and not subject.withdrawn:
-        return NotApplicable(f"{needs}, and the initialisation to show that")
+    if subject.init is None and subject.takes_init and not subject.withdrawn:
+        return NotApplicable(f"{needs}, and {argument('init')} to show that they are")
     return NotApplicable(obstacle if subject.network is None else f"{needs}, but {obstacle}")
 
 
@@ -357,9 +357,9 @@ def _lost_to_rounding(
 
     Raises `Withdrawn` at a row that the two decide differently by more than rounding.
     """
-    assert subject.train is not None and answers.truth is not None
+    assert subject.data.train is not None and answers.truth is not None
     scores, guesses = head.scores(features), answers.guesses
-    epsilon = subject.predictor.model.epsilon(subject.train.first)
+    epsilon = subject.predictor.model.epsilon(subject.data.train.first)
     size = np.sqrt(row_squares(features)) * np.linalg.norm(head.weight, axis=1).max()
     size += 0 if head.bias is None else np.abs(head.bias).max()
     allowed = max(min(2**14 * epsilon, _MOST_ROUNDING), 8 * epsilon, 2.0**-30) * size
@@ -368,7 +368,7 @@ def _lost_to_rounding(
     if not alike.all():
         raise Withdrawn(
             "its last layer decides differently from the model itself on "
-            f"{subject.train.name}, {subject.train.place(int(alike.argmin()))}"
+            f"{subject.data.train.name}, {subject.data.train.place(int(alike.argmin()))}"
         )
     margins = sorted_leads(scores, answers.truth)[:, 0]
     doubtful = answers.wrong | (margins <= 4 * epsilon * np.abs(scores).max(1))

@@ -1,7 +1,12 @@
-"""The search for the prior, the noise and the margin that make the `head` bound least."""
+"""The search for the prior, the noise and the margin that make the `head` bound least.
+
+A prior is centred on one of a list of logistic regressions on the prior's own rows. The user's head
+says only which of them is worth computing. The search is approximate. The terms are then computed
+afresh from what it chose, and each list that it chose from is paid for in full.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import product
@@ -13,6 +18,7 @@ from scipy import sparse
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import ndtr, softmax
 
+from genbound._base.errors import InputError
 from genbound._data.rows import is_sparse
 from genbound.theory._head import HeadTerms, head_risk, noisy_margin_losses
 from genbound.theory._margins import Floats
@@ -125,12 +131,6 @@ def chunks(features: Matrix, beside: Matrix | None = None) -> list[Matrix]:
     return [rows] if step >= n else [rows[start : start + step] for start in range(0, n, step)]
 
 
-# The heads that a prior may be centred on: logistic regressions on the prior's own rows.
-#
-# Each is a function of those rows and of its place in a list. The user's head says only which place
-# is worth computing.
-
-
 _PER_DECADE, _DECADES = 4, 9
 PRICE = math.log(2 * (_PER_DECADE * _DECADES + 1))
 """Of choosing plain or standardised features, and a strength of the penalty."""
@@ -146,12 +146,19 @@ class Prior:
     basis: Basis
     moments: Floats
     weights: Floats
+    listed: tuple[int, int]
+    """Whether its features are standardised, and the place of its penalty."""
 
 
 def learn_prior(
-    features: Matrix, labels: NDArray[np.int64], start: Head | None, target: Head, pull: Floats
+    features: Matrix,
+    labels: NDArray[np.int64],
+    start: Head | None,
+    target: Head,
+    pull: Floats,
+    listed: tuple[int, int] | None = None,
 ) -> Prior:
-    """The listed prior that seems closest to `target`.
+    """The prior that is `listed`, or else the one that seems closest to `target`.
 
     `start` is an initialisation, which the penalty then draws towards. `pull` is minus the gradient
     of the target's mean log loss. If the target was fitted under an L2 penalty, it is parallel to
@@ -163,6 +170,7 @@ def learn_prior(
     spread = learn_basis(features, biased=biased, standardised=True, rotated=False).scale
     assert spread is not None
     standardised = _cosine(pull / spread, moved * spread) > max(_cosine(pull, moved), _BALANCED)
+    standardised = standardised if listed is None else bool(listed[0])
     basis = learn_basis(features, biased=biased, standardised=standardised, rotated=True)
     assert basis.scale is not None
     rows, goal = basis.rows(features, np.float32), basis.weights(target)
@@ -171,12 +179,14 @@ def learn_prior(
     moments = column_squares(rows) / len(labels)
 
     pull, moved = pull / basis.scale, moved * basis.scale
-    if _cosine(pull, moved) > _BALANCED:
+    if listed is not None:
+        place = listed[1]
+    elif _cosine(pull, moved) > _BALANCED:
         decades = -math.log10((pull * moved).sum() / (moved * moved).sum())
         place = int(np.clip(round(decades * _PER_DECADE), 0, _PER_DECADE * _DECADES))
     else:
         place = _nearest_place(regression, goal, moments**0.25)
-    return Prior(basis, moments, regression.fine(place))
+    return Prior(basis, moments, regression.fine(place), (int(standardised), place))
 
 
 class _Regression:
@@ -251,13 +261,9 @@ def _cosine(first: Floats, second: Floats) -> float:
     return float((first * second).sum()) / lengths if lengths else 0.0
 
 
-# The search for the prior, the noise and the margin that make the `head` bound least.
-#
-# It is approximate. The terms are then computed afresh from what it chose, and each list that it
-# chose from is paid for in full.
-
-
 Indices = NDArray[np.int64]
+Chosen = tuple[float, ...]
+"""A place in each list that the search chooses from, and then μ."""
 
 _SHAPES = ((0.0, 1.0), (0.25, 0.1), (0.5, 0.01), (0.5, 0.1), (0.5, 1.0), (1.0, 10.0))
 """(p, λ): the noise's precision is (second moment + λ · its mean)^p along each axis."""
@@ -265,19 +271,22 @@ _BIAS_PRECISIONS = tuple(8.0**j for j in range(-4, 2))
 """Without a learned prior, the precision of the bias's noise, where each weight's is 1."""
 _STRETCHES = tuple(2 ** (j / 2) for j in range(-2, 21))
 """The root mean square scores that the prior's centre may have, besides 0."""
+_ETAS = (0.0, *_STRETCHES)
 _RULES: tuple[tuple[float | None, float], ...] = (
     *product([None], (0.5, 1.0, 1.5, 2.0, 2.5, 3.0)),
     *product((0.0, 0.5, 1.0), (0.0, 0.5)),
 )
 """(τ, θ): a row is hard if the prior's centre leads by at most τ, and θ is the loss's margin."""
 _FIRST_RULES = ((None, 1.5), (0.5, 0.5))
-_PLAIN_SHARE, _MOST_TAUGHT, _FEW_TAUGHT = 0.495, (Fraction(2, 3), 0.495), (Fraction(1, 6), 0.01)
-"""The shares of the three splits. A split that teaches also has the part of the rows that do."""
+_SPLITS = ((Fraction(0), 0.495), (Fraction(2, 3), 0.495), (Fraction(1, 6), 0.01))
+"""The part of the rows that teach the prior, and that split's share of δ."""
 _LOOSE = 0.3
 """Above this bound the head is far from its prior, and more rows may be better spent on testing."""
 _WIDTHS = np.array([1.0, *(1 + 2 ** (j / 4) for j in range(-20, 30))])
 _WIDTH_PRICES = -np.log([0.99, *[0.01 / (len(_WIDTHS) - 1)] * (len(_WIDTHS) - 1)])
 """The prior is a mixture over these multiples of the posterior's variance."""
+_COSTLY = 2**21
+"""With more leads than this, the exact losses take many seconds."""
 _RIVALS, _SKETCH_ROWS = 4, 4000
 _ROUNDING = 1e-9
 
@@ -298,6 +307,8 @@ class _Noise:
     dimension: int
     """Of the heads whose rows sum to zero."""
     price: float
+    listed: tuple[int, ...] = ()
+    """Its places in the lists of splits, of bases, of penalties and of shapes."""
 
     def sketch(self) -> "_Noise":
         """Rows evenly spread from the worst to the best, with their nearest rivals."""
@@ -322,51 +333,82 @@ class _Choice:
     theta: float
 
 
-def head_terms(
-    features: Matrix,
-    labels: Indices,
-    head: Head,
-    order: Indices,
-    delta: float,
-    *,
-    start: Head | None = None,
-    lost: NDArray[np.bool_] | None = None,
-) -> HeadTerms:
-    """The terms of the least bound that was found for `head` at δ. They hold at any δ.
+class HeadSearch:
+    """The terms of the bound for one head, which hold at any δ, and the choice that gave them.
 
     Args:
         features: Fixed without the sample.
         labels: As indices of the head's rows.
         head: It may have seen every row.
         order: A uniformly random order of the rows. The first ones may teach the prior.
-        delta: The chance of failure that the search aims at.
         start: The head's initialisation, drawn without the sample.
         lost: Rows that count as errors whatever their scores.
     """
-    scores = head.scores(features)
-    leads = sorted_leads(scores, labels) - _ROUNDING * np.abs(scores).max(1, keepdims=True)
-    if lost is not None:
-        leads[lost] = -np.inf
-    residuals = softmax(scores, axis=1)
-    residuals[np.arange(len(labels)), labels] -= 1
-    pieces = zip(chunks(features), chunks(features, residuals), strict=True)
-    pull = -np.asarray(sum(residual.T @ rows for rows, residual in pieces)) / len(labels)
 
-    def taught_by(part: Fraction, share: float) -> list[_Noise]:
-        taught, unseen = _split(order, part)
-        if not len(taught):
+    def __init__(
+        self,
+        features: Matrix,
+        labels: Indices,
+        head: Head,
+        order: Indices,
+        *,
+        start: Head | None = None,
+        lost: NDArray[np.bool_] | None = None,
+    ) -> None:
+        self.features, self.labels, self.order = features, labels, order
+        self.head, self.start = head, start
+        scores = head.scores(features)
+        self.leads = sorted_leads(scores, labels) - _ROUNDING * np.abs(scores).max(1, keepdims=True)
+        if lost is not None:
+            self.leads[lost] = -np.inf
+        residuals = softmax(scores, axis=1)
+        residuals[np.arange(len(labels)), labels] -= 1
+        pieces = zip(chunks(features), chunks(features, residuals), strict=True)
+        self.pull = -np.asarray(sum(residual.T @ rows for rows, residual in pieces)) / len(labels)
+
+    def best(self, delta: float, *, may_give_up: bool = True) -> tuple[HeadTerms, Chosen]:
+        """The least bound that is found at δ."""
+        noise, choice, estimate = _best_choice([*self._noises(0), *self._noises(1)], delta)
+        if may_give_up and self.leads.size > _COSTLY and estimate >= 1:
+            # The estimate sees only a few rival classes, so the exact loss is higher still.
+            return replace(_terms(noise.sketch(), choice, _rough_losses), loss=1.0), ()
+        found = [_exactly(noise, choice)]
+        if head_risk(found[0][0], delta) > _LOOSE and (others := self._noises(2)):
+            found.append(_exactly(*_best_choice(others, delta)[:2]))
+        return min(found, key=lambda pair: head_risk(pair[0], delta))
+
+    def at(self, chosen: Sequence[float]) -> tuple[HeadTerms, Chosen]:
+        """The bound for a stored choice, which must come from the lists that are paid for."""
+        sizes = len(_SPLITS), 2, _PER_DECADE * _DECADES + 1, math.inf, len(_ETAS), len(_RULES)
+        if len(chosen) == len(sizes) + 1 and chosen[-1] > 0:
+            split, basis, penalty, shape, eta, rule = places = [int(x) for x in chosen[:-1]]
+            if all(0 <= place < size for place, size in zip(places, sizes, strict=True)):
+                for noise in self._noises(split, (basis, penalty))[shape : shape + 1]:
+                    return _exactly(noise, _Choice(chosen[-1], _ETAS[eta], *_RULES[rule]))
+        raise InputError("The record's choice for head is none that can be made.")
+
+    def _noises(self, split: int, listed: tuple[int, int] | None = None) -> list[_Noise]:
+        part, share = _SPLITS[split]
+        taught, unseen = _split(self.order, part)
+        if not part:
+            noises, listed = _plain_noises(self.features, self.head, self.leads), (0, 0)
+        elif not len(taught):
             return []
-        learned = learn_prior(features[taught], labels[taught], start, head, pull)
-        rows = features[unseen], labels[unseen]
-        return list(_learned_noises(*rows, head, leads[unseen], learned, share))
-
-    best = _best_terms([*_plain_noises(features, head, leads), *taught_by(*_MOST_TAUGHT)], delta)
-    if head_risk(best, delta) > _LOOSE and (others := taught_by(*_FEW_TAUGHT)):
-        return min(best, _best_terms(others, delta), key=lambda terms: head_risk(terms, delta))
-    return best
+        else:
+            features, labels = self.features[taught], self.labels[taught]
+            prior = learn_prior(features, labels, self.start, self.head, self.pull, listed)
+            rows, listed = (self.features[unseen], self.labels[unseen]), prior.listed
+            noises = _learned_noises(*rows, self.head, self.leads[unseen], prior, share)
+        return [replace(x, listed=(split, *listed, shape)) for shape, x in enumerate(noises)]
 
 
-def _best_terms(noises: list[_Noise], delta: float) -> HeadTerms:
+def _exactly(noise: _Noise, choice: _Choice) -> tuple[HeadTerms, Chosen]:
+    places = *noise.listed, _ETAS.index(choice.eta), _RULES.index((choice.tau, choice.theta))
+    return _terms(noise, choice, noisy_margin_losses), (*map(float, places), choice.mu)
+
+
+def _best_choice(noises: list[_Noise], delta: float) -> tuple[_Noise, _Choice, float]:
+    """The noise and the choice with the least estimate, and that estimate."""
     sketches = {noise: noise.sketch() for noise in noises}
 
     def estimate(found: tuple[_Noise, _Choice]) -> float:
@@ -377,7 +419,8 @@ def _best_terms(noises: list[_Noise], delta: float) -> HeadTerms:
         firsts = [(noise, _first_choice(sketches[noise], rule, delta)) for noise in noises]
         noise, first = min(firsts, key=estimate)
         finalists.append((noise, _refined(sketches[noise], first, delta)))
-    return _terms(*min(finalists, key=estimate), noisy_margin_losses)
+    best = min(finalists, key=estimate)
+    return *best, estimate(best)
 
 
 def _split(order: Indices, part: Fraction) -> tuple[Indices, Indices]:
@@ -413,7 +456,7 @@ def _plain_noises(features: Matrix, head: Head, leads: Floats) -> Iterator[_Nois
             deviations=np.sqrt(squares + biased / precision),
             products=np.diag([own, 0.0]),
             dimension=weights[1:].size,
-            price=math.log(len(precisions) * len(_RULES) / _PLAIN_SHARE),
+            price=math.log(len(precisions) * len(_RULES) / _SPLITS[0][1]),
         )
 
 
@@ -479,12 +522,12 @@ def _refined(noise: _Noise, first: _Choice, delta: float) -> _Choice:
 
 
 def _estimate(sketch: _Noise, choice: _Choice, delta: float) -> float:
-    """Nearly the bound, with the noise on each lead taken as independent."""
+    return head_risk(_terms(sketch, choice, _rough_losses), delta)
 
-    def losses(leads: Floats, theta: float) -> Floats:
-        return np.asarray(1 - ndtr((leads - theta) / math.sqrt(2)).prod(1))
 
-    return head_risk(_terms(sketch, choice, losses), delta)
+def _rough_losses(leads: Floats, theta: float) -> Floats:
+    """Nearly the noisy losses, with the noise on each lead taken as independent."""
+    return np.asarray(1 - ndtr((leads - theta) / math.sqrt(2)).prod(1))
 
 
 def _terms(noise: _Noise, choice: _Choice, losses: Callable[[Floats, float], Floats]) -> HeadTerms:

@@ -2,29 +2,30 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from genbound._analyze.interim import Lipschitz, lipschitz_bounds
 from genbound._analyze.result import Norms
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
+from genbound._base.options import ModelOptions, entry_point
 from genbound._base.text import printable
 from genbound._base.version import __version__
-from genbound._data.rows import count, join, take
+from genbound._data.shaping import Preprocessing
 from genbound._data.source import Sample
 from genbound._models.evaluation import arguments
 from genbound._models.kinds.module import Arguments, TorchModule
-from genbound._models.model import ModelOptions, UserModel, check_shape, parse_shape, select
+from genbound._models.model import UserModel, check_shape, parse_shape, select
 from genbound._models.opening import open_model
 from genbound._models.predictor import Predictor
 from genbound._models.torch.devices import open_device
 from genbound._network.census import ExampleError
 from genbound._network.layers import census_records, layer_records
-from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
 from genbound._network.margins import margins
 from genbound._network.ops import NoRuleError, Shape
 from genbound._network.readers.model import ReadModel, checked_network
@@ -64,29 +65,15 @@ def own_margins(predictor: Predictor, sample: Sample, truth: NDArray[Any]) -> ND
         return torch.cat(list(batches)).cpu().numpy()
 
 
-def some_rows(sample: Sample, chosen: NDArray[np.bool_]) -> Sample:
-    """The chosen rows of a labelled sample, in memory."""
-    inputs, labels = [], []
-    for start, x, y in sample.chunks():
-        assert y is not None
-        keep = np.flatnonzero(chosen[start : start + count(x)])
-        inputs.append(take(x, keep))
-        labels.append(y[keep])
-    chunk = join(inputs), np.concatenate(labels)
-    return replace(sample, n=int(chosen.sum()), read=lambda: iter([chunk]))
-
-
+@entry_point(without=("output", "threshold", "positive"))
 def operator_norms(
     model: Any,
     input_shape: str | Sequence[int] | None = None,
     *,
-    arch: str | None = None,
-    features: str | None = None,
-    no_bias: bool = False,
-    trust: bool = False,
     tight: bool = False,
     seed: int = 0,
     device: str | torch.device = "cpu",
+    **options: Unpack[ModelOptions],  # type: ignore[misc]
 ) -> Norms:
     """A proven upper and a witnessed lower bound on each layer's norm, at its real input size.
 
@@ -97,19 +84,15 @@ def operator_norms(
     Args:
         model: An `nn.Module`, a scikit-learn classifier or a path.
         input_shape: The shape of one example, for a model that does not record it.
-        arch: The architecture of bare weights: `linear`, `mlp`, `cnn` or `file.py:factory`.
-        features: Fixed features that stand before the layers of `arch`.
-        no_bias: Whether the layers of `arch` have no biases.
-        trust: Load a file that can run code.
         tight: Spend longer on convolutions over small maps.
         seed: Seeds the random inputs on which the graph is checked against the model.
         device: `cpu` or `cuda`.
+        **options: How to open the model: `arch`, `features`, `no_bias`, `weights` and `trust`.
 
     Raises:
         InputError: The model cannot be read, or has neither a Lipschitz bound nor such layers.
     """
     place, shapes = open_device(device), parse_shape(input_shape)
-    options = ModelOptions(arch, features, no_bias, trust)
     source = open_model(model, options, shapes)
     try:
         found = read_model(source, shapes, options)
@@ -128,7 +111,8 @@ def operator_norms(
         layers = layer_records(network, tight=tight, spectra=False)
     outside = [stage.note for stage in (*network.stages, network.ending) if stage]
     notes = (*source.assumptions, *found.warnings, *outside)
-    bounds = lipschitz_bounds(network, layers, tight=tight)
+    steps = Preprocessing() if source.backbone is None else None
+    bounds = lipschitz_bounds(network, layers, steps, tight=tight)
     return _norms(source, found.input_shape, layers, bounds, notes)
 
 
@@ -175,5 +159,6 @@ def _norms(
         lipschitz_upper=bounds.upper,
         log10_lipschitz_upper=bounds.log10_upper,
         lipschitz_lower=bounds.lower,
+        lipschitz_after_preprocessing=bounds.after_preprocessing,
         warnings=tuple(Note(note.code, printable(note.message)) for note in notes),
     )

@@ -3,48 +3,39 @@
 Users' theorems are shown beside the others, and never reach the verdict.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
+from genbound._analyze.data import open_data
 from genbound._analyze.subject import Subject, open_subject
+from genbound._analyze.theorems import HOLDOUT, Theorems, built_in_names
 from genbound._base.errors import InputError, argument, summary
 from genbound._base.notes import Note
-from genbound._data.shaping import Preprocessing
-from genbound._models.model import ModelOptions
+from genbound._base.options import Options, entry_point
 from genbound._models.torch.devices import seeded
 from genbound._network.affine import Affine
 from genbound._results.result import faults
 from genbound.theory._profile import Bound, LayerWeights, NotApplicable, Profile
 from genbound.theory._summary import guessing
-from genbound.theory._verdict import NAMES
 
 
+@entry_point()
 def profile(
     model: Any,
     train: Any,
     *,
     init: Any = None,
-    arch: str | None = None,
-    features: str | None = None,
-    no_bias: bool = False,
-    trust: bool = False,
-    input_shape: str | Sequence[int] | None = None,
-    label: str | None = None,
-    classes: str | Sequence[Any] | None = None,
-    layout: str | None = None,
-    scale: float | None = None,
-    mean: str | float | Sequence[float] | None = None,
-    std: str | float | Sequence[float] | None = None,
-    encoding: str | None = None,
-    threshold: float | None = None,
+    group: Any = None,
     tight: bool = False,
     device: str | torch.device = "cpu",
+    **options: Unpack[Options],
 ) -> Profile:
     """A network's graph, proven norms, weights and training margins, as `analyze` reads them.
 
@@ -64,43 +55,19 @@ def profile(
     """
     if train is None:
         raise InputError(f"A profile needs the training data: {argument('train')}.")
-    options = ModelOptions(
-        arch=arch,
-        features=features,
-        no_bias=no_bias,
-        trust=trust,
-        input_shape=input_shape,
-        classes=classes,
-        threshold=threshold,
-        preprocessing=Preprocessing.parse(scale, mean, std),
-    )
     with seeded(0):
-        subject = open_subject(
-            model,
-            train,
-            init=init,
-            options=options,
-            label=label,
-            layout=layout,
-            encoding=encoding,
-            device=device,
-            tight=tight,
-            frozen_as_data=True,
-        )
+        data = open_data(options, train, group=group)
+        subject = open_subject(model, data, options, init=init, device=device, tight=tight)
+    subject.start.check()
     if subject.rows is None:
         raise NotApplicable(f"{subject.predictor.name} has no profile: {subject.obstacle}.")
     return users_profile(subject)
 
 
-def why_no_profile(subject: Subject) -> str:
-    """The reason, for a subject without margins."""
-    return subject.obstacle or f"it needs the training data ({argument('train')})"
-
-
 def users_profile(subject: Subject) -> Profile:
     """The subject's profile with the weights, in arrays of its own that refuse to be written to."""
-    assert subject.network is not None
     found = subject.profile
+    assert subject.network is not None
     return replace(
         found,
         margins=_frozen(found.margins),
@@ -128,8 +95,6 @@ def _frozen(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return copy
 
 
-Theorems = Mapping[str, Callable[[Profile, float], Bound]]
-
 _UNCHECKED = Note("unchecked-theorem", "Your own theorem is true. genbound has not checked it.")
 
 
@@ -153,7 +118,7 @@ def check_theorems(theorems: Theorems | None) -> Theorems:
     for name, theorem in theorems.items():
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise InputError(f"A theorem's name must be a line of text, not {name!r}.")
-        if name.strip().casefold() in NAMES:
+        if name.strip().casefold() in (*built_in_names(), HOLDOUT):
             raise InputError(f"{name!r} is a bound of genbound's. Give your theorem another name.")
         if not callable(theorem):
             raise InputError(
@@ -165,20 +130,18 @@ def check_theorems(theorems: Theorems | None) -> Theorems:
 
 def own_bounds(theorems: Theorems, subject: Subject, delta: float) -> OwnBounds:
     """Apply each theorem. One that fails is named, and does not stop the others."""
-    if not theorems or subject.rows is None:
-        return OwnBounds({}, dict.fromkeys(theorems, why_no_profile(subject)), ())
-    profile = users_profile(subject)
+    profile = cache(lambda: users_profile(subject))
     bounds, reasons, warnings = {}, {}, []
     for name, theorem in theorems.items():
         try:
-            result = theorem(profile, delta)
+            result = theorem(profile(), delta)
         except NotApplicable as error:
             reasons[name] = summary(error)
             continue
         except Exception as error:
             outcome: Bound | str = f"it raised {type(error).__name__}: {summary(error)}"
         else:
-            outcome = _marked(result, profile.graph.classes)
+            outcome = _marked(result, profile().graph.classes)
         if isinstance(outcome, Bound):
             bounds[name] = outcome
         else:

@@ -1,24 +1,15 @@
 """What `analyze` and `norms` store."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
+from genbound._analyze.page import analysis_page, norms_page
+from genbound._base.files import PathLike
 from genbound._base.notes import Note
 from genbound._results.page import Page
 from genbound._results.result import Counts, Layer, Record, Result
 from genbound.theory._guarantee import Guarantee, Spent
-from genbound.theory._profile import Bound, Verdict
-
-
-@dataclass(frozen=True)
-class ClassBound:
-    """The held-out bound on the error among the examples of one class."""
-
-    label: str
-    n: int
-    errors: int
-    value: float
-    delta: float
+from genbound.theory._profile import Bound
 
 
 @dataclass(frozen=True)
@@ -46,77 +37,106 @@ class Margins:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Norms(Result):
+class NetworkResult(Result):
+    """What is known of a model's layers."""
+
+    genbound_version: str
+    model: str
+    layers: tuple[Layer, ...]
+    other_parameters: tuple[str, ...] = ()
+    """For a module without a graph, the names of the parameters that are in none of `layers`."""
+    lipschitz_upper: float | None
+    """For the input as it is stored, before any scaling."""
+    log10_lipschitz_upper: float | None
+    lipschitz_lower: float | None = None
+    """The slope between two actual inputs."""
+    lipschitz_after_preprocessing: float | None = None
+    """Where a normalisation or a frozen part has no constant, the bound on what follows it."""
+    warnings: tuple[Note, ...]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Norms(NetworkResult):
     """The operator norms of a network's layers, and its Lipschitz bound."""
 
     kind: ClassVar[str] = "norms"
     format: ClassVar[int] = 1
 
-    genbound_version: str
-    model: str
     input_shape: tuple[int, ...]
-    layers: tuple[Layer, ...]
-    other_parameters: tuple[str, ...] = ()
-    """For a module without a graph, the names of the parameters that are in none of `layers`."""
-    lipschitz_upper: float | None
-    log10_lipschitz_upper: float | None
-    lipschitz_lower: float | None = None
-    """The slope between two actual inputs."""
-    warnings: tuple[Note, ...]
 
     def _page(self) -> Page:
-        from genbound._analyze.page import norms_page
-
         return norms_page(self)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Report(Result):
+class Report(NetworkResult):
     """Every bound that applies to one model and its data."""
 
     kind: ClassVar[str] = "analysis"
     format: ClassVar[int] = 1
 
-    genbound_version: str
-    model: str
     label: str | None = None
     """The column that held the labels, if they had a name."""
+    group: str | None = None
+    """What the rows were grouped by. Each bound is then on the average error over groups."""
     delta: float
     classes: int
-    verdict: Verdict | None
-    """`None` where no bound applies."""
+    verdict: Guarantee | None
+    """The claim of the first sentence. `None` where no bound applies."""
     guarantees: tuple[Guarantee, ...] = ()
-    """The verdict, in the shape that every result's claims have."""
+    """The verdict, in the place where every result has its claims."""
     deltas: tuple[Spent, ...] = ()
     """How the verdict spends `delta`."""
+    require: float | None = None
+    passed: bool | None = None
+    """Whether the verdict is at most `require` and, with `strict`, has no warning or override."""
     baseline_error: float
     """The error of always guessing the commonest class, on the verdict's sample."""
     train: Counts | None
+    """With `group`, of one row from each group."""
     holdout: Counts | None
-    per_class: tuple[ClassBound, ...]
-    layers: tuple[Layer, ...]
-    other_parameters: tuple[str, ...] = ()
-    """For a module without a graph, the names of the parameters that are in none of `layers`."""
-    lipschitz_upper: float | None
-    log10_lipschitz_upper: float | None
-    lipschitz_lower: float | None = None
-    """The slope between two actual inputs."""
+    per_class: tuple[Guarantee, ...]
+    """The held-out bound on each class's error. They hold together, at a δ of their own."""
     margins: Margins | None
     bounds: dict[str, Bound]
     not_applicable: dict[str, str]
+    choices: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    """What each theorem's search chose, so that `verify` does not depend on the search."""
     surrogate: SurrogateRecord | None = None
     remedies: tuple[str, ...] = ()
     """What could help if the verdict is of no use: `unlabelled`, `holdout`, `init`, `train` or
     `certify`."""
     assumptions: tuple[Note, ...]
     """Those that all bounds share. Each bound lists its own besides."""
-    warnings: tuple[Note, ...]
     assumed: tuple[Note, ...] = ()
     """The refusals that the user overrode with `assume`."""
     record: Record | None = None
     """With `out`, what `verify` needs to make this report again."""
 
-    def _page(self) -> Page:
-        from genbound._analyze.page import analysis_page
+    def __post_init__(self) -> None:
+        claims = (*self.per_class, *self.guarantees, *filter(None, [self.verdict]))
+        if not all(0 <= claim.value <= 1 for claim in claims):
+            raise ValueError("a bound on the error is not from 0 to 1")
 
+    @classmethod
+    def _from_dict(cls, document: dict[str, Any], source: PathLike) -> Self:
+        """Release 0.1.0 stored the verdict and each class's bound in shapes of their own."""
+        verdict, per_class = document.get("verdict"), document.get("per_class")
+        if isinstance(verdict, dict) and "metric" not in verdict:
+            verdict = _measured(document.get("holdout") or document.get("train")) | verdict
+            document = document | {"verdict": verdict, "guarantees": [verdict]}
+        if isinstance(per_class, list) and all(isinstance(x, dict) for x in per_class):
+            claims = [_measured(x) | {"subset": f"class={x.get('label')}"} | x for x in per_class]
+            document = document | {"per_class": claims}
+        return super()._from_dict(document, source)
+
+    def _page(self) -> Page:
         return analysis_page(self)
+
+
+def _measured(counts: Any) -> dict[str, Any]:
+    """The fields of a guarantee that stored counts give. Damaged counts give none."""
+    match counts:
+        case {"n": int(n), "errors": int(errors)} if 0 <= errors <= n:
+            return {"metric": "error", "n": n, "estimate": errors / n if n else None}
+    return {}

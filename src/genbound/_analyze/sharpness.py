@@ -2,9 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from scipy.optimize import minimize
 from scipy.special import rel_entr
 from torch import Tensor
 
-from genbound._analyze.subject import Subject
+from genbound._analyze.subject import Applied, Subject
+from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._network.margins import batch_rows, margins
@@ -41,7 +41,6 @@ from genbound.theory._summary import (
     guessing,
     make_bound,
 )
-from genbound.theory._verdict import AtDelta
 
 _ONE_DRAW = Note(
     "one-draw",
@@ -66,13 +65,15 @@ class _Measured:
     """`None` where an estimate showed that counting could not beat guessing."""
     losses: int = 0
     passes: int = 0
+    choice: tuple[float, ...] = ()
+    """The passes, and the arguments that `posterior` was made from."""
 
-    def bound(self, delta: float) -> Bound:
-        """The bound at δ. It is 1 if the count was skipped."""
+    def bound(self, delta: float, parts: int) -> Bound:
+        """The bound at δ, if `parts` counts share the δ for counting. It is 1 with no count."""
         value, chosen = 1.0, self.posterior
         terms: dict[str, float | None] = {"passes": self.passes}
         if chosen is not None:
-            value = sharpness_value(chosen, self.losses, self.passes, self.n, delta)
+            value = sharpness_value(chosen, self.losses, self.passes, self.n, delta, parts=parts)
             terms |= {
                 "empirical_loss": self.losses / (self.passes * self.n),
                 "log10_kl": float(log_of(chosen.kl)) / LN10,
@@ -92,14 +93,18 @@ class _Measured:
         )
 
 
-def sharpness_of(subject: Subject, delta: float, seed: int) -> AtDelta:
-    """The bound at any δ, from one count with noise that suits this one."""
-    measured = cache(lambda: _measure(subject, delta, seed))
-    return lambda share: measured().bound(share)
+def sharpness_theorem(
+    subject: Subject, delta: float, seed: int, choice: Sequence[float] | None = None, parts: int = 1
+) -> Applied:
+    """The bound at any δ, from one count with noise that suits this δ or that `choice` names."""
+    measured = _measure(subject, delta, seed, choice)
+    return Applied(lambda share: measured.bound(share, parts), measured.choice)
 
 
 @torch.no_grad()
-def _measure(subject: Subject, delta: float, seed: int) -> _Measured:
+def _measure(
+    subject: Subject, delta: float, seed: int, choice: Sequence[float] | None
+) -> _Measured:
     """Choose the noise, and count its losses unless the bound could not beat guessing."""
     profile = subject.profile
     check_profile(profile, delta, None)
@@ -109,14 +114,34 @@ def _measure(subject: Subject, delta: float, seed: int) -> _Measured:
         return _Measured(n, classes, math.inf)
     search = _Search(subject, delta)
     start, estimate, log_needed = search.estimate()
-    if estimate < guessing(classes):
-        posterior, estimate = search.refine(start)
-    if not estimate < guessing(classes):
-        return _Measured(n, classes, log_needed)
-    work = n * sum(layer.parameters * layer.positions for layer in profile.graph.layers)
-    passes = min(max(_PASS_WORK // work, 1), _MOST_PASSES)
+    if choice is None:
+        if estimate < guessing(classes):
+            choice, estimate = search.refine(start)
+        if choice is None or not estimate < guessing(classes):
+            return _Measured(n, classes, log_needed)
+        work = n * sum(layer.parameters * layer.positions for layer in profile.graph.layers)
+        choice = (min(max(_PASS_WORK // work, 1), _MOST_PASSES), *choice)
+    elif not _is_valid(choice, search.tolerance):
+        raise InputError("The record's choice for pac-bayes-sharpness is none that can be made.")
+    passes, posterior = int(choice[0]), _posterior(search.tolerance, choice[1:])
     losses = search.count(posterior, passes, seed)
-    return _Measured(n, classes, log_needed, posterior, losses, passes)
+    return _Measured(n, classes, log_needed, posterior, losses, passes, tuple(map(float, choice)))
+
+
+def _posterior(tolerance: Tolerance, choice: Sequence[float]) -> NoiseChoice:
+    """The noise for a threshold, an ε, ln B and the sizes of the ending's inputs."""
+    numbers = np.array(choice)
+    return tolerance.posterior(numbers[0], numbers[1], numbers[2], numbers[3:])
+
+
+def _is_valid(choice: Sequence[float], tolerance: Tolerance) -> bool:
+    """Whether the theorem covers a stored choice. Every choice that it covers is paid for."""
+    if len(choice) != 4 + tolerance.ending.layers or max(map(abs, choice[3:])) > 700:
+        return False
+    passes, threshold, epsilon, log_radius = choice[:4]
+    on_grid = abs(float(log_round_up(np.array(log_radius - 1e-9))) - log_radius) < 1e-12
+    usable = threshold > 0 and 0 < epsilon < 0.5 and (on_grid or not tolerance.early)
+    return usable and passes in range(1, _MOST_PASSES + 1)
 
 
 def tolerance_of(network: Network, profile: Profile) -> Tolerance:
@@ -195,18 +220,19 @@ class _Search:
         log_needed = float((np.log(budgets * self.n) - log_of(room)).min())
         return choices[:, np.argmin(values)], float(values.min()), log_needed
 
-    def refine(self, start: Floats) -> tuple[NoiseChoice, float]:
+    def refine(self, start: Floats) -> tuple[tuple[float, ...], float]:
         """Improve a choice by running the noisy network on evenly spaced rows."""
         x, y = self._spaced_rows(min(_SEARCH_ROWS, max(256, _SEARCH_NUMBERS // self.widest)))
         self.log_sizes = self._log_sizes(x)
         quick, x = self.network.to(None, torch.float32), x.float()
 
-        def posterior(point: Floats) -> NoiseChoice:
+        def choice(point: Floats) -> tuple[float, ...]:
             threshold, epsilon = np.exp(point[0]), np.exp(np.clip(point[1], -12, -0.8))
-            return self.tolerance.posterior(threshold, epsilon, start[2], self.log_sizes)
+            return threshold, epsilon, start[2], *self.log_sizes
 
         def value(point: Floats) -> float:
-            chosen, noise = posterior(point), torch.Generator(self.device).manual_seed(0)
+            chosen = _posterior(self.tolerance, choice(point))
+            noise = torch.Generator(self.device).manual_seed(0)
             q = float(noisy_losses(quick, x, y, chosen, noise, rough=True).double().mean())
             budget = float(nats(chosen, self.n, self.delta)) / self.n
             return kl_inverse(q, budget) / float(chosen.divisor)
@@ -214,7 +240,7 @@ class _Search:
         simplex = np.log(start[:2]) + np.array([[0, 0], [-0.5, 0], [0, 0.8]])
         options: Any = {"initial_simplex": simplex, "maxfev": 30, "xatol": math.inf, "fatol": 3e-4}
         found = minimize(value, simplex[0], method="Nelder-Mead", options=options)
-        return posterior(found.x), float(found.fun)
+        return choice(found.x), float(found.fun)
 
     def count(self, posterior: NoiseChoice, passes: int, seed: int) -> int:
         """The losses in `passes` over all rows, in float64.

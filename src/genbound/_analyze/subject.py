@@ -1,48 +1,72 @@
 """A model together with its data: the model's own answers and, where it has one, its graph."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from genbound._analyze.cutting import Frozen, find_cut, read_tail
+from genbound._analyze.cutting import Cut, find_cut, read_tail
+from genbound._analyze.data import Data
 from genbound._analyze.frozen import shared_weights
+from genbound._analyze.initialisation import UNSEEN, Start, compare_with_start
+from genbound._analyze.interim import Lipschitz, lipschitz_bounds
 from genbound._base.errors import InputError, argument
-from genbound._base.notes import Note
+from genbound._base.notes import Note, doubt, settle
+from genbound._base.options import Options
+from genbound._certify import names
 from genbound._data.checks import unscaled_bytes
 from genbound._data.examples import Examples
-from genbound._data.sample import Sample, open_sample
+from genbound._data.labels import Array
+from genbound._data.sample import Sample
 from genbound._models.evaluation import Answers, evaluate
 from genbound._models.kinds.module import TorchModule
-from genbound._models.model import ModelOptions, UserModel
+from genbound._models.model import UserModel
 from genbound._models.opening import open_model
 from genbound._models.predictor import Predictor, open_predictor
 from genbound._models.torch.devices import open_device
 from genbound._network.affine import Affine
 from genbound._network.layers import (
-    UNSEEN,
     Reference,
     census_records,
-    check_unseen,
     head_difference,
     layer_norms,
     layer_records,
     reference_layers,
 )
-from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
 from genbound._network.margins import RowMargins, graph_margins
 from genbound._network.network import Network
 from genbound._network.ops import SLACK, NoRuleError, Reshape
 from genbound._network.readers.model import checked_network
 from genbound._network.readers.read import model_of, read_model
-from genbound._results.result import Layer
-from genbound.theory._profile import Graph, Profile
+from genbound._results.result import Counts, Layer
+from genbound.theory._profile import Bound, NotApplicable, Profile
 
 _PROBE_ROWS = 16
-_INIT_ROWS = 256
+_NEEDS_NUMBERS = "it needs rows of finite numbers, with no text and no missing value"
+_FROZEN = Note(
+    "frozen-part",
+    "The layers whose weights did not change are treated as a fixed feature extractor. They never "
+    "saw the training data, and it did not decide which layers to freeze.",
+)
+
+
+class Applied(NamedTuple):
+    """One theorem, applied to one subject."""
+
+    at: Callable[[float], Bound]
+    """Its bound at any δ."""
+    choice: tuple[float, ...] = ()
+    """What its search chose. Given this, the theorem needs no search."""
+
+
+class Withdrawn(NotApplicable):
+    """A bound was given up after a look at the data, so it keeps its share of δ."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +74,16 @@ class Subject:
     """What `analyze` and `measures` work on. The norms are computed once, when first used."""
 
     predictor: Predictor
-    train: Sample | None
-    holdout: Sample | None
+    options: Options
+    data: Data
     device: torch.device
     tight: bool
     trained_on: Answers | None
-    """The model's own answers on `train`. Every count of errors comes from these or `held`."""
+    """The model's answers on `data.train`. Every count of errors comes from these or `held`."""
     held: Answers | None
     init: UserModel | None
+    start: Start
+    """What the comparison with `init` showed."""
     assumptions: tuple[Note, ...]
     warnings: tuple[Note, ...]
     network: Network | None = None
@@ -73,17 +99,43 @@ class Subject:
     withdrawn: bool = False
     """Whether there was a network until it had been compared with the model on every row."""
 
+    @property
+    def settings(self) -> int:
+        """How many settings a search on the training data chose the model from."""
+        return self.predictor.model.candidates
+
+    @property
+    def takes_init(self) -> bool:
+        """Whether the model is of a kind that can be compared with its initialisation."""
+        model = self.predictor.model
+        return isinstance(model, TorchModule) or hasattr(model, "proto")
+
+    @property
+    def may_be_frozen(self) -> bool:
+        """Whether the model shows frozen weights, or has no bound unless some are frozen."""
+        model = self.predictor.model
+        weights = model.source.parameters() if isinstance(model, TorchModule) else ()
+        return self.network is None or any(not x.requires_grad for x in weights)
+
+    @property
+    def is_certified(self) -> bool:
+        """Whether the model is a file in a certificate's folder."""
+        source = self.predictor.model.source
+        return isinstance(source, Path) and source.with_name(names.CERTIFICATE).exists()
+
+    @cached_property
+    def held_losses(self) -> Array:
+        """Whether each held-out row is wrong or, with groups, each group's share of wrong rows."""
+        assert self.held is not None
+        if (groups := self.data.holdout_groups) is None:
+            return self.held.wrong
+        return np.bincount(groups.codes, self.held.wrong) / np.bincount(groups.codes)
+
     @cached_property
     def examples(self) -> Examples:
         """The training data as the network takes it."""
-        assert self.train is not None
-        return self.features or self.predictor.examples(self.train)
-
-    @cached_property
-    def graph(self) -> Graph:
-        """The network's graph."""
-        assert self.network is not None
-        return self.network.graph()
+        assert self.data.train is not None
+        return self.features or self.predictor.examples(self.data.train)
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
@@ -97,12 +149,13 @@ class Subject:
         """For a module without a graph, the parameters that are in none of its layers."""
         return self._census[1] if self.network is None else ()
 
-    @cached_property
-    def lipschitz(self) -> Lipschitz:
-        """Bounds on the network's Lipschitz constant."""
+    def lipschitz(self, *, as_stored: bool) -> Lipschitz:
+        """Bounds on the Lipschitz constant, of the whole model or only of its graph."""
         if self.network is None:
             return Lipschitz()
-        return lipschitz_bounds(self.network.to(self.device), self.layers, tight=self.tight)
+        whole = as_stored and self.features is None and self.predictor.model.backbone is None
+        steps = self.predictor.preprocessing if whole else None
+        return lipschitz_bounds(self.network.to(self.device), self.layers, steps, tight=self.tight)
 
     @cached_property
     def _census(self) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
@@ -114,16 +167,24 @@ class Subject:
 
     @cached_property
     def profile(self) -> Profile:
-        """All that the theorems need. It takes a network and training data."""
-        assert self.network is not None and self.rows is not None
+        """All that the theorems on norms need. `NotApplicable` without a graph or its margins."""
+        if self.network is None or self.rows is None:
+            raise NotApplicable(
+                self.obstacle or f"it needs the training data ({argument('train')})"
+            )
         head = head_difference(self.network)
         return Profile(
-            self.graph,
+            self.network.graph(),
             layer_norms(self.network, self.layers, self.reference),
             self.rows.margins,
             self.rows.input_norms,
             None if head is None else float(head) * SLACK,
         )
+
+
+def counts_of(answers: Answers) -> Counts:
+    """The rows of a labelled sample, and the errors among them."""
+    return Counts(answers.n, int(answers.errors.sum()))
 
 
 @dataclass(frozen=True)
@@ -132,125 +193,135 @@ class _Reading:
 
     network: Network | None
     obstacle: str = ""
-    reference: Reference = ()
-    assumptions: tuple[Note, ...] = ()
-    warnings: tuple[Note, ...] = ()
-    frozen: Frozen | None = None
+    initial: Network | None = None
+    """The graph of `init`, if it has the same layers."""
+    cut: Cut | None = None
+    """The frozen part, if the graph is only what follows it."""
     uncut: str = ""
 
 
 def open_subject(
     model: Any,
-    train: Any = None,
-    holdout: Any = None,
+    data: Data,
+    options: Options,
     *,
     init: Any = None,
-    options: ModelOptions | None = None,
-    label: str | None = None,
-    layout: str | None = None,
-    encoding: str | None = None,
     device: str | torch.device = "cpu",
     tight: bool = False,
-    frozen_as_data: bool = False,
+    whole: bool = False,
 ) -> Subject:
-    """Run a model on its samples, having first raised all that is wrong with them."""
-    if train is None and holdout is None:
-        raise InputError(
-            f"Give the model's data: {argument('train')}, {argument('holdout')} or both."
-        )
-    options, place = options or ModelOptions(), open_device(device)
-    train, holdout = (
-        None
-        if data is None
-        else open_sample(data, label=label, layout=layout, name=name, encoding=encoding)
-        for name, data in (("the training data", train), ("the held-out data", holdout))
-    )
-    samples = [sample for sample in (train, holdout) if sample is not None]
+    """Run a model on its samples, having first raised all that is wrong with them.
+
+    A frozen front counts as data, unless the `whole` model is asked for.
+    """
+    place, train = open_device(device), data.train
+    samples = [sample for sample in (train, data.holdout) if sample is not None]
     predictor = open_predictor(model, samples, options)
-    start = None if init is None else _open_init(init, predictor)
-    if frozen_as_data and train is not None:
-        from_state = not isinstance(init, torch.nn.Module) and options.arch is None
-        if shared := shared_weights(predictor.model.source, init):
-            start = None
-        reading = _read_trained_part(predictor, samples, start, from_state)
-        if shared:
-            unused = Note("shared-init", f"{shared}. This one was not used.")
-            reading = replace(reading, uncut=shared, warnings=(*reading.warnings, unused))
+    if shared := shared_weights(predictor.model.source, init):
+        remedy = f"Give a copy.deepcopy from before training, or leave {argument('init')} out."
+        doubt("shared-init", f"{shared}, so it cannot be used.", remedy)
+    start = None if init is None or shared else _open_init(init, predictor, options)
+    settle()
+    if whole or train is None:
+        reading = _read_graph(predictor, samples, start, options)
     else:
-        reading = _read_graph(predictor, samples, start)
+        from_state = not isinstance(init, torch.nn.Module) and options.get("arch") is None
+        reading = _read_trained_part(predictor, samples, start, options, from_state)
 
     answers = {sample: evaluate(predictor, sample) for sample in samples}
+    settle()
     rows, features, withdrawn = None, {}, False
     try:
-        if frozen := reading.frozen:
-            features = {x: frozen.examples(predictor, x, said) for x, said in answers.items()}
+        if cut := reading.cut:
+            features = {x: cut.examples(predictor, x, said) for x, said in answers.items()}
         rows = _margins(reading.network, predictor, answers, train, place, features)
-        if frozen:
-            doubts = frozen.doubts(features[samples[0]])
-            reading = replace(reading, warnings=reading.warnings + doubts)
     except NoRuleError as error:
         reading, features, withdrawn = _Reading(None, str(error)), {}, True
-    scales_itself = predictor.model.preprocesses or (reading.network and reading.network.stages)
-    assumed = [note for found in answers.values() for note in found.assumptions]
-    warned = [note for found in answers.values() for note in found.warnings]
-    if not scales_itself and predictor.first_feed.shaping is not None:
-        warned += unscaled_bytes(samples[0], options.preprocessing)
+
+    network, initial, compared = reading.network, reading.initial, Start()
+    reference: Reference = () if network is None else (None,) * len(network.layers)
+    if network is not None and initial is not None:
+        reference = reference_layers(network, initial)
+    if network is not None and initial is not None and train is not None:
+        # Rows in groups are not independent, so they give no test of significance.
+        tested = samples[:1] if data.group else samples
+        examples = [features.get(sample) or predictor.examples(sample) for sample in tested]
+        compared = compare_with_start(network, initial, reference, *examples)
+    assumptions, warnings = _notes(predictor, reading, answers)
     return Subject(
         predictor=predictor,
-        train=train,
-        holdout=holdout,
+        options=options,
+        data=data,
         device=place,
         tight=tight,
         trained_on=answers.get(train),
-        held=answers.get(holdout),
+        held=answers.get(data.holdout),
         init=start,
-        assumptions=tuple(dict.fromkeys((*predictor.assumptions, *assumed, *reading.assumptions))),
-        warnings=tuple(dict.fromkeys((*predictor.warnings, *reading.warnings, *warned))),
-        network=reading.network,
+        assumptions=assumptions,
+        warnings=tuple(dict.fromkeys((*warnings, *data.notes))),
+        network=network,
         obstacle=reading.obstacle,
-        reference=reading.reference,
+        reference=reference,
         rows=rows,
         features=features.get(samples[0]),
-        uncut=reading.uncut,
+        uncut=shared or reading.uncut,
         withdrawn=withdrawn,
+        start=compared,
     )
 
 
-def _open_init(init: Any, predictor: Predictor) -> UserModel:
+def _notes(
+    predictor: Predictor, reading: _Reading, answers: dict[Sample, Answers]
+) -> tuple[tuple[Note, ...], list[Note]]:
+    """The assumptions and the warnings that came of reading the model and running it."""
+    network, cut = reading.network, reading.cut
+    stages = [stage.note for stage in network.stages] if network else []
+    assumptions = [*predictor.assumptions, *(x for y in answers.values() for x in y.assumptions)]
+    warnings = [*predictor.warnings, *(x for y in answers.values() for x in y.warnings)]
+    if cut is not None:
+        assumptions.append(_FROZEN)
+    if reading.initial is not None or (cut is not None and cut.weights):
+        assumptions.append(UNSEEN)
+    if network is not None and network.ending:
+        warnings.append(network.ending.note)
+    if not (predictor.model.preprocesses or stages) and predictor.first_feed.shaping is not None:
+        warnings += unscaled_bytes(next(iter(answers)), predictor.preprocessing)
+    return tuple(dict.fromkeys((*assumptions, *stages))), warnings
+
+
+def _open_init(init: Any, predictor: Predictor, options: Options) -> UserModel:
     model, shaping = predictor.model.source, predictor.first_feed.shaping
     like = model if isinstance(model, torch.nn.Module) else None
-    shapes = [] if shaping is None else [shaping.input_shape]
-    return open_model(init, replace(predictor.options, like=like), shapes)
+    return open_model(init, options, [] if shaping is None else [shaping.input_shape], like=like)
 
 
 def _read_trained_part(
-    predictor: Predictor, samples: list[Sample], init: UserModel | None, from_state: bool
+    predictor: Predictor,
+    samples: list[Sample],
+    init: UserModel | None,
+    options: Options,
+    from_state: bool,
 ) -> _Reading:
     """The graph of what follows a frozen part, or else of the whole model.
 
     A front without weights is set apart only where the whole model has no graph.
     """
-    whole = cache(lambda: _read_graph(predictor, samples, init))
+    whole = cache(lambda: _read_graph(predictor, samples, init, options))
     if init is None and whole().network is not None:
         return whole()
     try:
         cut = find_cut(predictor, samples[0], init, from_state=from_state)
         if cut is None or (not cut.weights and whole().network is not None):
             return whole()
-        frozen = read_tail(cut, predictor, samples)
-        network = _at_threshold(frozen.network, predictor.threshold)
+        network, initial = read_tail(cut, predictor, samples)
+        return _Reading(_at_threshold(network, predictor.threshold), initial=initial, cut=cut)
     except NoRuleError as error:
         return replace(whole(), uncut="" if init is None else str(error))
-    return _Reading(
-        network,
-        reference=frozen.reference,
-        assumptions=(*frozen.assumptions, *(stage.note for stage in network.stages)),
-        warnings=(network.ending.note,) if network.ending else (),
-        frozen=frozen,
-    )
 
 
-def _read_graph(predictor: Predictor, samples: list[Sample], init: UserModel | None) -> _Reading:
+def _read_graph(
+    predictor: Predictor, samples: list[Sample], init: UserModel | None, options: Options
+) -> _Reading:
     try:
         model = model_of(predictor)
         count = _PROBE_ROWS // len(samples)
@@ -259,13 +330,21 @@ def _read_graph(predictor: Predictor, samples: list[Sample], init: UserModel | N
             network = _at_threshold(checked_network(model, probe), predictor.threshold)
     except NoRuleError as error:
         return _Reading(None, str(error))
-    reading = _Reading(
-        network,
-        reference=(None,) * len(network.layers),
-        assumptions=tuple(stage.note for stage in network.stages),
-        warnings=(network.ending.note,) if network.ending else (),
-    )
-    return reading if init is None else _with_init(reading, init, predictor, samples[0])
+    if init is None:
+        return _Reading(network)
+    start = read_model(init, [network.input_shape], options)
+    if math.prod(start.input_shape) != math.prod(network.input_shape):
+        raise InputError(
+            f"{argument('init')} takes examples of shape {start.input_shape}, the model "
+            f"{network.input_shape}."
+        )
+    try:
+        with torch.no_grad():
+            initial = checked_network(start, probe.reshape(len(probe), *start.input_shape))
+    except NoRuleError as error:
+        raise InputError(f"Cannot read the layers of {argument('init')}: {error}.") from error
+    reference_layers(network, initial)  # Refuses other layers before the long work.
+    return _Reading(network, initial=initial)
 
 
 def _at_threshold(network: Network, threshold: float | None) -> Network:
@@ -281,34 +360,6 @@ def _at_threshold(network: Network, threshold: float | None) -> Network:
     shift = math.log(threshold / (1 - threshold)) if network.ending else threshold
     bias = last.op.weight.new_zeros(1) if last.op.bias is None else last.op.bias
     return network.with_layers([*network.layers[:-1], replace(last.op, bias=bias - shift)])
-
-
-def _with_init(
-    reading: _Reading, init: UserModel, predictor: Predictor, sample: Sample
-) -> _Reading:
-    network = reading.network
-    assert network is not None
-    start = read_model(init, [network.input_shape], predictor.options)
-    if math.prod(start.input_shape) != math.prod(network.input_shape):
-        raise InputError(
-            f"{argument('init')} takes examples of shape {start.input_shape}, the model "
-            f"{network.input_shape}."
-        )
-    try:
-        x, y = _first_rows(predictor, sample, _INIT_ROWS)
-        with torch.no_grad():
-            initial = checked_network(start, x.reshape(len(x), *start.input_shape)[:_PROBE_ROWS])
-    except NoRuleError as error:
-        raise InputError(f"Cannot read the layers of {argument('init')}: {error}.") from error
-    reference = reference_layers(network, initial)
-    with torch.no_grad():
-        doubts = check_unseen(network, initial, reference, x, y)
-    return replace(
-        reading,
-        reference=reference,
-        assumptions=(*reading.assumptions, UNSEEN),
-        warnings=reading.warnings + doubts,
-    )
 
 
 def _margins(
@@ -333,7 +384,7 @@ def _margins(
             examples = features.get(sample) or predictor.examples(sample)
             found[sample] = graph_margins(network, examples, said, epsilon, device)
         except InputError as error:
-            raise NoRuleError(_needs_numbers(error)) from error
+            raise NoRuleError(_NEEDS_NUMBERS) from error
     return found[train]
 
 
@@ -341,9 +392,5 @@ def _first_rows(predictor: Predictor, sample: Sample, count: int) -> tuple[Tenso
     try:
         batch = next(predictor.examples(sample).batches(count))
     except InputError as error:
-        raise NoRuleError(_needs_numbers(error)) from error
+        raise NoRuleError(_NEEDS_NUMBERS) from error
     return torch.from_numpy(batch.x), torch.from_numpy(batch.y)
-
-
-def _needs_numbers(error: InputError) -> str:
-    return f"a graph needs finite numbers ({str(error).partition('. ')[0].rstrip('.')})"

@@ -90,14 +90,14 @@ def vc_page(record: Capacity) -> Page:
             "The examples needed are for a network with no training error, at "
             f"{numbers.confidence(record.delta)} confidence."
         ],
+        shown="everywhere",
     )
     return Page(
         title=f"VC dimension of {widths}",
         headline=f"The VC dimension is at most {record.vc_dimension_upper:,}.",
         tone="neutral",
         summary=summary,
-        screen=[Section(table=capacity.table, remarks=capacity.remarks)],
         sections=[capacity],
-        assumptions=[note.message for note in record.bound.assumptions] if record.bound else [],
+        assumptions=record.bound.assumptions if record.bound else (),
         sources=sources(["vc"]),
     )

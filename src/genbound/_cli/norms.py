@@ -1,33 +1,20 @@
 """`genbound norms`."""
 
-from genbound._cli import options
-from genbound._cli.output import emit
+from typing import Unpack
+
+from genbound._base.options import ModelOptions, entry_point
+from genbound._cli import options as shared
 
 
+@entry_point(without=("output", "threshold", "positive"))
 def command(
-    model: options.Model,
-    input_shape: options.InputShape = None,
-    arch: options.Arch = None,
-    features: options.Features = None,
-    no_bias: options.NoBias = False,
-    trust: options.Trust = False,
-    tight: options.Tight = False,
-    seed: options.Seed = 0,
-    device: options.Device = "cpu",
-    json: options.Json = None,
-) -> None:
-    """Prove each layer's operator norm and the network's Lipschitz bound."""
+    model: shared.Model,
+    tight: shared.Tight = False,
+    seed: shared.Seed = 0,
+    device: shared.Device = "cpu",
+    **options: Unpack[ModelOptions],
+) -> object:
+    """Prove how much each layer, and the whole network, can stretch a change in its input."""
     from genbound._analyze.operator_norms import operator_norms
 
-    norms = operator_norms(
-        model,
-        input_shape,
-        arch=arch,
-        features=features,
-        no_bias=no_bias,
-        trust=trust,
-        tight=tight,
-        seed=seed,
-        device=device,
-    )
-    emit(norms, json=json)
+    return operator_norms(model, tight=tight, seed=seed, device=device, **options)

@@ -6,9 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from genbound._base.files import check_outputs, existing
+from genbound._base.files import existing, in_use
 from genbound._cli import options
-from genbound._cli.output import emit
 
 
 def command(
@@ -22,34 +21,25 @@ def command(
     ] = None,
     delta: options.Delta = 0.05,
     trust: options.Trust = False,
+    assume: Annotated[
+        list[str] | None,
+        Option(help="Go on despite the refusal with this code. The result says that you did."),
+    ] = None,
     seed: Annotated[int, Option(help="The seed of runs for which the file names none.")] = 0,
     device: options.Device = "cpu",
-    json: options.Json = None,
-    html: options.Html = None,
-    latex: options.Latex = None,
-) -> None:
-    """Train and measure many networks, and rank the measures by how well they predict the gap."""
-    from genbound._study.store import Store
+) -> object:
+    """Train and measure many networks, and find which measures predict overfitting."""
+    flags = dict(locals())
+    from genbound._study.store import RESULT_FILES, Store
     from genbound._study.study import study
     from genbound._study.tasks import named_files
 
-    inputs = [*named_files(existing(file)), *Store(out.expanduser()).files()]
-    tables = out / "results.parquet", out / "results.csv"
-    check_outputs(*tables, json, html, latex, inputs=inputs)
-    check_outputs(out / "study.json", html, latex)  # As JSON it would only be written twice.
-
+    folder = out.expanduser()
+    results = [folder / name for name in RESULT_FILES]
+    for path in (*named_files(existing(file)), *Store(folder).files(), *results):
+        in_use(path)  # So that no page or table is written over it.
     try:
-        result = study(
-            file,
-            out=out,
-            workers=workers,
-            scheduler=scheduler,
-            delta=delta,
-            trust=trust,
-            seed=seed,
-            device=device,
-        )
+        return study(**flags)
     except KeyboardInterrupt:
         print("genbound: stopped. Finished runs are stored: run this again.", file=sys.stderr)
         raise
-    emit(result, json=json, html=html, latex=latex)

@@ -1,21 +1,27 @@
 """Figures of a study."""
 
+from __future__ import annotations
+
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from genbound._analyze.figures import Distribution, distributions_plot
 from genbound._results import figures as drawing
 from genbound._results import numbers
 from genbound._results.figures import GREY, INK, Style
 from genbound._results.page import Plot
-from genbound._study.result import Run, Setting, Study
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+    from genbound._study.result import Run, Setting, Study
 
 
 UNCAPPED = "log10_uncapped."
@@ -39,7 +45,7 @@ def ranking_plot(record: Study) -> list[Plot]:
     taus = [(score.measure, score.kendall_tau) for score in record.scores if score.kendall_tau]
     baseline = record.baseline.kendall_tau if record.baseline else None
 
-    def draw(axes: "Axes") -> None:
+    def draw(axes: Axes) -> None:
         for row, (_, tau) in enumerate(taus):
             shade = drawing.colour(0 if tau.value >= 0 else 1)
             if tau.low is not None and tau.high is not None:
@@ -74,7 +80,7 @@ def best_plot(record: Study) -> list[Plot]:
         if value is not None and run.gap is not None:
             points.append((value, 100 * run.gap, style_of(run)["color"]))
 
-    def draw(axes: "Axes") -> None:
+    def draw(axes: Axes) -> None:
         values, gaps, shades = zip(*points, strict=True)
         spread = not uncapped and 0 < 100 * min(values) < max(values)
         places = [math.log10(value) for value in values] if spread else values
@@ -126,9 +132,17 @@ def _colouring(record: Study) -> tuple[list[tuple[str, Style]], Callable[[Run], 
     return entries, lambda run: styles.get(run.settings.get(axis), {"color": GREY})
 
 
-_SPREAD = "Lines are medians over the other settings; bands run from least to greatest."
+_SPREAD = (
+    "Dots are means over the seeds and the other settings. Bars reach one standard deviation each "
+    "way, and the band runs from the least value to the greatest."
+)
 _ROW_HEIGHT = 0.8
-Quantity = Callable[[Run], float | None]
+Quantity = Callable[["Run"], float | None]
+
+
+def deviation(values: Sequence[float]) -> float | None:
+    """The sample standard deviation. One value has none."""
+    return statistics.stdev(values) if len(values) > 1 else None
 
 
 class _Curve(NamedTuple):
@@ -138,10 +152,15 @@ class _Curve(NamedTuple):
     least: list[float]
     middle: list[float]
     most: list[float]
+    deviations: list[float]
 
-    def draw(self, axes: "Axes", style: Style, gain: float = 1, shift: float = 0) -> None:
-        least, middle, most = ([gain * y + shift for y in ys] for ys in self[1:])
+    def draw(self, axes: Axes, style: Style, gain: float = 1, shift: float = 0) -> None:
+        least, middle, most, deviations = map(np.array, self[1:])
+        # A bar stays inside the band, since it could otherwise pass zero on a logarithmic axis.
+        low, high = np.maximum(middle - deviations, least), np.minimum(middle + deviations, most)
+        least, low, middle, high, most = gain * np.stack([least, low, middle, high, most]) + shift
         axes.fill_between(self.places, least, most, color=style["color"], alpha=0.12, lw=0)
+        axes.vlines(self.places, low, high, color=style["color"], linewidth=1.2)
         axes.plot(self.places, middle, **{"marker": "o", "markersize": 3.5, **style})
 
 
@@ -158,12 +177,10 @@ class _Setting:
             if (value := quantity(run)) is not None:
                 groups[self.places[run.settings.get(self.name)]].append(value)
         places = sorted(groups)
-        least, middle, most = (
-            [of(groups[x]) for x in places] for of in (min, statistics.median, max)
-        )
-        return _Curve(places, least, middle, most)
+        summaries = min, statistics.mean, max, lambda values: deviation(values) or 0.0
+        return _Curve(places, *([of(groups[x]) for x in places] for of in summaries))
 
-    def label(self, axes: "Axes", most: int = MOST_VALUES, room: int = 36) -> None:
+    def label(self, axes: Axes, most: int = MOST_VALUES, room: int = 36) -> None:
         """Name the axis and at most `most` of its values, tilted past `room` letters."""
         values = list(self.places)
         ticks = range(0, len(values), math.ceil(len(values) / most))
@@ -176,6 +193,28 @@ class _Setting:
 def bounds_plots(record: Study) -> list[Plot]:
     """For each setting that varies, the uncapped bounds and the test error against it."""
     return [_bounds_plot(setting) for setting in _settings(record)]
+
+
+def errors_plots(record: Study) -> list[Plot]:
+    """For each setting that varies, the training and test errors against it."""
+
+    def draw(setting: _Setting, axes: Axes) -> None:
+        entries = drawing.series(("training error", "test error"))
+        for key, (_, style) in zip(("train_error", "test_error"), entries, strict=True):
+            setting.curve(attrgetter(key)).draw(axes, style, gain=100)
+        setting.label(axes)
+        axes.set_ylabel("error, %")
+        drawing.legend(axes, entries)
+
+    return [
+        Plot(
+            f"errors-by-{setting.name}",
+            f"Errors against {drawing.label(setting.name)}",
+            _SPREAD,
+            partial(draw, setting),
+        )
+        for setting in _settings(record)
+    ]
 
 
 def overview_plots(record: Study) -> list[Plot]:
@@ -238,7 +277,7 @@ def _bounds_plot(setting: _Setting) -> Plot:
     styles["test error"] = {"color": INK, "linestyle": ":"}
     entries = [(name, style) for name, style in styles.items() if curves[name].places]
 
-    def draw(axes: "Axes") -> None:
+    def draw(axes: Axes) -> None:
         for name, style in entries:
             curves[name].draw(axes, style)
         axes.axhline(0, color=GREY, linewidth=0.8)
@@ -252,7 +291,7 @@ def _bounds_plot(setting: _Setting) -> Plot:
     return Plot(f"bounds-by-{setting.name}", title, _SPREAD, draw, height)
 
 
-def _draw_measure(setting: _Setting, name: str, quantity: Quantity, axes: "Axes") -> None:
+def _draw_measure(setting: _Setting, name: str, quantity: Quantity, axes: Axes) -> None:
     curve = setting.curve(quantity)
     curve.draw(axes, {"color": drawing.colour(0)})
     if 0 < 100 * min(curve.least) < max(curve.most):
@@ -261,7 +300,7 @@ def _draw_measure(setting: _Setting, name: str, quantity: Quantity, axes: "Axes"
     axes.set_ylabel(drawing.label(name, 40))
 
 
-def _draw_overview(setting: _Setting, quantities: Mapping[str, Quantity], axes: "Axes") -> None:
+def _draw_overview(setting: _Setting, quantities: Mapping[str, Quantity], axes: Axes) -> None:
     for row, quantity in enumerate(quantities.values()):
         curve = setting.curve(quantity)
         low, high = min(curve.least), max(curve.most)

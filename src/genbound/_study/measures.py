@@ -5,26 +5,27 @@ import math
 import runpy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, SupportsFloat
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, SupportsFloat, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from genbound._analyze.subject import Subject, open_subject
-from genbound._base.errors import InputError, argument, blame, check_choice
+from genbound._analyze.data import open_data
+from genbound._analyze.subject import Subject, counts_of, open_subject
+from genbound._base.errors import InputError, argument, blame, check_choice, out_of_memory, summary
 from genbound._base.files import existing
-from genbound._base.notes import Note
+from genbound._base.notes import Note, assumed
+from genbound._base.options import Options, entry_point
 from genbound._base.progress import track
 from genbound._base.text import printable
 from genbound._base.version import __version__
-from genbound._data.shaping import Preprocessing
 from genbound._models.evaluation import near_chance
 from genbound._models.kinds.module import TorchModule
-from genbound._models.model import ModelOptions
 from genbound._models.torch.devices import seeded
 from genbound._network.affine import Conv
-from genbound._results.result import Counts
 from genbound._study.probes import GraphProbe, ModuleProbe
 from genbound._study.quantities import (
     FLOOR,
@@ -187,7 +188,8 @@ _ARGUMENTS: dict[str, Callable[[MeasuredModel], Any]] = {
     "initial_weights": _initial_weights,
     "spectral_norms": lambda p: torch.tensor(p.spectral).to(p.w),
     "margins": lambda p: torch.tensor(p.margins).to(p.w),
-    "model": lambda p: p.logits,
+    "parameters": lambda p: _copy(p.w).requires_grad_(),
+    "model": lambda p: partial(p.logits, p.w),
     "x": lambda p: p.data()[0],
     "y": lambda p: p.data()[1],
 }
@@ -209,11 +211,12 @@ def own_measure(source: Own) -> tuple[str, Measure]:
 
     def compute(p: MeasuredModel) -> float:
         arguments = {key: _ARGUMENTS[key](p) for key in wanted}
-        with blame(f"The measure {name} failed"), seeded(p.options.seed, p.w.device):
-            with torch.enable_grad():
-                value = function(**arguments)
-            if value is not None:
-                return float(value.detach() if isinstance(value, Tensor) else value)
+        if arguments.keys() >= {"model", "parameters"}:
+            arguments["model"] = partial(p.logits, arguments["parameters"])
+        with seeded(p.options.seed, p.w.device), torch.enable_grad():
+            value = function(**arguments)
+        if value is not None:
+            return float(value.detach() if isinstance(value, Tensor) else value)
         raise UndefinedError("its function returned None")
 
     return name, Measure((inspect.getdoc(function) or "your own").splitlines()[0], compute)
@@ -230,6 +233,7 @@ def load_function(source: str) -> tuple[Any, str]:
     return names[check_choice(f"function in {file}:", name, functions)], name
 
 
+@entry_point()
 def measures(
     model: Any,
     train: Any,
@@ -240,21 +244,9 @@ def measures(
     radius: float = FlatnessSettings.radius,
     examples: int = FlatnessSettings.examples,
     draws: int = FlatnessSettings.draws,
-    arch: str | None = None,
-    features: str | None = None,
-    no_bias: bool = False,
-    trust: bool = False,
-    input_shape: str | Sequence[int] | None = None,
-    label: str | None = None,
-    classes: str | Sequence[Any] | None = None,
-    threshold: float | None = None,
-    layout: str | None = None,
-    encoding: str | None = None,
-    scale: float | None = None,
-    mean: str | float | Sequence[float] | None = None,
-    std: str | float | Sequence[float] | None = None,
     seed: int = 0,
     device: str | torch.device = "cpu",
+    **options: Unpack[Options],
 ) -> Measures:
     """Compute a network's complexity measures. They compare networks, and none is a bound.
 
@@ -268,7 +260,8 @@ def measures(
         only: The built-in measures to compute, if not all.
         extra: Measures of your own: functions, or `file.py:function`. Each is given what its
             arguments name, out of `weights`, `biases`, `initial_weights`, `spectral_norms`,
-            `margins`, `model`, `x` and `y`, and returns a number.
+            `margins`, `parameters`, `model`, `x` and `y`, and returns a number. One that fails
+            has no value, and the others still come.
         radius: The Euclidean distance from the parameters within which `sharpness` searches.
         examples: The most training examples on which flatness and sharpness are measured.
         draws: Draws of noise for each level that the flatness searches try.
@@ -277,36 +270,22 @@ def measures(
     Raises:
         InputError: The model, the data or an argument is at fault.
     """
-    options = FlatnessSettings(radius=radius, examples=examples, draws=draws, seed=seed)
+    settings = FlatnessSettings(radius=radius, examples=examples, draws=draws, seed=seed)
     chosen = choose(only, extra)
     if train is None:
         raise InputError(f"Measures need the model's training data: give {argument('train')}.")
     with seeded(seed), torch.inference_mode(False):
-        subject = open_subject(
-            model,
-            train,
-            init=init,
-            options=ModelOptions(
-                arch=arch,
-                features=features,
-                no_bias=no_bias,
-                trust=trust,
-                input_shape=input_shape,
-                classes=classes,
-                threshold=threshold,
-                preprocessing=Preprocessing.parse(scale, mean, std),
-            ),
-            label=label,
-            layout=layout,
-            encoding=encoding,
-            device=device,
-        )
+        # A measure makes no claim about new rows, so the rows need not be independent.
+        data = open_data(options, train, checked=False)
+        subject = open_subject(model, data, options, init=init, device=device, whole=True)
+        subject.start.check()
         if not is_measurable(subject):
             raise InputError(
                 f"Measures need the layers of {subject.predictor.name}: {subject.obstacle}. Any "
                 "torch module will do."
             )
-        return measure(subject, chosen, options, twins=only is not None)
+        found = measure(subject, chosen, settings, twins=only is not None)
+    return replace(found, assumed=assumed())
 
 
 def choose(only: str | Sequence[str] | None, extra: Own | Sequence[Own]) -> dict[str, Measure]:
@@ -339,9 +318,9 @@ def measure(
 
     Without `twins`, those of reshaped kernels are left out where there is no convolution.
     """
-    assert subject.train is not None and subject.trained_on is not None
+    assert subject.data.train is not None and subject.trained_on is not None
     values: dict[str, float | None] = {}
-    reasons = {}
+    reasons, failures = {}, []
     with _probing(subject, options) as probe:
         if not twins and not any(isinstance(layer, Conv) for layer in probe.layers):
             chosen = {name: measure for name, measure in chosen.items() if name not in RESHAPED}
@@ -350,13 +329,19 @@ def measure(
                 values[name] = _value(chosen[name], probe)
             except (UndefinedError, NotApplicable) as error:
                 values[name], reasons[name] = None, printable(str(error))
-    warnings = (*subject.warnings, *near_chance(subject.trained_on))
+            except Exception as error:
+                if out_of_memory(error):
+                    raise
+                reason = printable(f"it raised {type(error).__name__}: {summary(error)}")
+                values[name], reasons[name] = None, reason
+                failures.append(Note("measure-failed", f"The measure {name} failed: {reason}."))
+    warnings = (*subject.warnings, *near_chance(subject.trained_on), *failures)
     return Measures(
         genbound_version=__version__,
         model=printable(subject.predictor.name),
-        label=subject.train.label and printable(subject.train.label),
+        label=subject.data.train.label and printable(subject.data.train.label),
         seed=options.seed,
-        train=Counts(subject.train.n, int(subject.trained_on.errors.sum())),
+        train=counts_of(subject.trained_on),
         measures=values,
         formulas={name: printable(chosen[name].formula) for name in chosen},
         not_applicable=reasons,

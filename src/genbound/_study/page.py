@@ -1,8 +1,12 @@
 """The pages of a study and of one network's measures."""
 
+from __future__ import annotations
+
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from genbound._base.text import sentence
 from genbound._results import numbers
@@ -10,22 +14,30 @@ from genbound._results.page import Page, Section, Table, Tile, sources
 from genbound._study.figures import (
     best_plot,
     bounds_plots,
+    deviation,
+    errors_plots,
     measure_name,
     measure_plots,
     overview_plots,
     ranking_plot,
     study_margins_plot,
+    value_of,
 )
-from genbound._study.result import Estimate, Measures, Run, Score, Study
 
-_SCORES_ON_SCREEN, _RUNS_ON_PAGE, _FAILURES = 15, 200, 5
+if TYPE_CHECKING:
+    from genbound._study.result import Estimate, Measures, Run, Score, Study
+
+_SCORES_ON_SCREEN, _SETTINGS_ON_SCREEN, _RUNS_ON_PAGE, _FAILURES = 10, 12, 200, 5
+_MEASURES_BESIDE_SETTINGS = 2
 _STATISTICS = (
-    "Kendall's tau compares all pairs of networks; the granulated tau only pairs that differ in "
-    "one setting. Mutual information is conditional and normalised. For these, higher is better. "
-    "The sign error is in the worst environment, and lower is better."
+    "A network's gap is its test error minus its training error. Kendall's tau is 1 if a measure "
+    "puts every pair of networks in the same order as their gaps, and 0 if it does no better than "
+    "chance. The granulated tau compares only networks that differ in one setting. Information is "
+    "how much the measure tells of that order once some settings are known, from 0 to 1. The sign "
+    "error is the share of pairs in the wrong order, for the change of setting where that is worst."
 )
 _OVERVIEW = (
-    "Each row is one quantity on a scale of its own: the line is its median over the other "
+    "Each row is one quantity on a scale of its own: the line is its mean over the other "
     "settings, and the band runs from least to greatest. The numbers are the line's two ends. In "
     'Python, figure("MEASURE-by-SETTING") draws any row at full size.'
 )
@@ -45,7 +57,6 @@ def study_page(record: Study) -> Page:
         table=_scores(scores, record.baseline),
         remarks=[_STATISTICS, *_unranked(unranked)] if scores else [],
     )
-    runs = _runs(record, done)
     return Page(
         title=f"Study {record.name}",
         headline=_headline(best, len(done)),
@@ -59,27 +70,27 @@ def study_page(record: Study) -> Page:
         ],
         tiles=_tiles(done, failed, best),
         warnings=[note.message for note in record.warnings],
-        screen=[
+        assumed=record.assumed,
+        sections=[
             Section(
                 table=_scores(scores[:_SCORES_ON_SCREEN], record.baseline),
                 remarks=numbers.left_out(
                     len(record.scores) - min(len(scores), _SCORES_ON_SCREEN), "measure"
                 ),
+                shown="terminal",
             ),
-            Section(title="Failed", items=_failures(record.runs)),
-        ],
-        sections=[
-            *([ranking] if scores else [runs, replace(ranking, title="Margins")]),
+            replace(_means(record, done, _SETTINGS_ON_SCREEN), shown="terminal"),
+            ranking if scores else replace(ranking, title="Margins"),
+            replace(_means(record, done, _RUNS_ON_PAGE), plots=errors_plots(record)),
             Section(title="What each setting does to the bounds", plots=bounds_plots(record)),
-            Section(title="Failed runs", items=_failures(record.runs)),
-        ],
-        appendix=[
+            Section(title="Failed runs", items=_failures(record.runs), shown="everywhere"),
             Section(
                 title="Every measure against every setting",
                 intro=_OVERVIEW,
                 plots=overview_plots(record),
+                shown="appendix",
             ),
-            *([runs] if scores else []),
+            _runs(record, done),
         ],
         on_request=measure_plots(record),
         sources=[
@@ -170,6 +181,34 @@ def _failures(runs: Sequence[Run]) -> list[str]:
     return lines + numbers.left_out(len(reasons) - _FAILURES, "reason")
 
 
+def _means(record: Study, done: Sequence[Run], room: int) -> Section:
+    """For each combination of settings, the mean and the deviation over its runs."""
+    groups: dict[str, list[Run]] = {}
+    for run in done:
+        name = ", ".join(f"{axis} {run.settings.get(axis)}" for axis in record.axes)
+        groups.setdefault(name or "all runs", []).append(run)
+    best = [score.measure for score in record.scores[:_MEASURES_BESIDE_SETTINGS]]
+    rows = []
+    for name, runs in list(groups.items())[:room]:
+        errors = zip(*((run.train_error, run.test_error, run.gap) for run in runs), strict=True)
+        measured = (_spread([value_of(run, key) for run in runs]) for key in best)
+        rows.append((name, f"{len(runs):,}", *(_spread(x, 100) for x in errors), *measured))
+    header = ("Setting", "Runs", "Training error, %", "Test error, %", "Gap, %", *best)
+    return Section(
+        title="Each setting: mean ± standard deviation over its runs",
+        table=Table(header, "l" + "r" * (len(header) - 1), rows),
+        remarks=numbers.left_out(len(groups) - room, "setting"),
+    )
+
+
+def _spread(values: Sequence[float | None], gain: float = 1) -> str:
+    known = [gain * value for value in values if value is not None]
+    if not known:
+        return numbers.MISSING
+    mean, spread = numbers.nearest(statistics.mean(known), 3), deviation(known)
+    return mean if spread is None else f"{mean} ± {numbers.nearest(spread, 2)}"
+
+
 def _runs(record: Study, done: Sequence[Run]) -> Section:
     def name(run: Run) -> str:
         shown = [key for key in dict.fromkeys((*record.axes, "seed")) if key in run.settings]
@@ -183,6 +222,7 @@ def _runs(record: Study, done: Sequence[Run]) -> Section:
         title="The networks",
         table=Table(("Run", "Training", "Test", "Gap"), "lrrr", rows),
         remarks=numbers.left_out(len(done) - _RUNS_ON_PAGE, "run"),
+        shown="appendix",
     )
 
 
@@ -194,7 +234,7 @@ def measures_page(record: Measures) -> Page:
     for name in (name for name in record.measures if name not in defined):
         reason = record.not_applicable.get(name, "it has no finite value")
         reasons.setdefault(reason, []).append(name)
-    undefined = [f"Not defined: {', '.join(n)}: {sentence(why)}" for why, n in reasons.items()]
+    undefined = [f"No value for {', '.join(n)}: {sentence(why)}" for why, n in reasons.items()]
     errors = numbers.counted(record.train.errors, "training error")
     label = f" The label is the column {record.label}." if record.label else ""
     table = Table(("Measure", "Value", "Formula"), "lrl", rows)
@@ -205,6 +245,6 @@ def measures_page(record: Measures) -> Page:
         tone="neutral",
         summary=[f"For {record.model}: {errors} in {record.train.n:,}, seed {record.seed}.{label}"],
         warnings=[note.message for note in record.warnings],
-        screen=[Section(table=table, remarks=undefined)],
-        sections=[Section(title="Measures", table=table, remarks=undefined)],
+        assumed=record.assumed,
+        sections=[Section(title="Measures", table=table, remarks=undefined, shown="everywhere")],
     )

@@ -1,4 +1,4 @@
-"""Those quantities for a model that has a graph, and for a module that has none."""
+"""What measures are made of, for a model that has a graph and for a module that has none."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from genbound._analyze import operator_norms as graphless
+from genbound._analyze.data import some_rows
 from genbound._analyze.subject import Subject
 from genbound._base.errors import InputError, argument, summary
 from genbound._data.rows import join
@@ -85,8 +86,8 @@ class GraphProbe(MeasuredModel):
 
         return Landscape(self.w, margins_at, len(y), self.options)
 
-    def logits(self, x: Tensor) -> Tensor:
-        return self._network(x)
+    def logits(self, w: Tensor, x: Tensor) -> Tensor:
+        return self._parameters.network_at(w)(x)
 
     def data(self) -> tuple[Tensor, Tensor]:
         x, y = map(torch.from_numpy, self._subject.examples.arrays())
@@ -97,10 +98,10 @@ class ModuleProbe(MeasuredModel):
     """`w` holds every parameter as it is stored. Use it while the model is `running`."""
 
     def __init__(self, subject: Subject, options: FlatnessSettings) -> None:
-        assert subject.train and subject.trained_on and subject.trained_on.truth is not None
+        assert subject.data.train and subject.trained_on and subject.trained_on.truth is not None
         self._predictor = subject.predictor
         self._no_graph = UndefinedError(f"it needs the whole graph ({subject.obstacle})")
-        self._train, self._truth = subject.train, subject.trained_on.truth
+        self._train, self._truth = subject.data.train, subject.trained_on.truth
         self._caller = _Caller(subject.predictor.model)
         census = take_census(self._caller.module, subject.predictor.first_feed.example())
         if not census.sites:
@@ -112,7 +113,7 @@ class ModuleProbe(MeasuredModel):
             _check_alike(init, self._caller.module)
             with init.running():
                 reference[:], self._start = _weights(init.source, census, subject.device)
-        super().__init__(layers, reference, w, subject.train.n, options)
+        super().__init__(layers, reference, w, subject.data.train.n, options)
 
     @property
     def profile(self) -> NoReturn:
@@ -139,7 +140,7 @@ class ModuleProbe(MeasuredModel):
     @cached_property
     def landscape(self) -> Landscape:
         self._need_scores()
-        rows, truth = graphless.some_rows(self._train, self.chosen), self._truth[self.chosen]
+        rows, truth = some_rows(self._train, self.chosen), self._truth[self.chosen]
 
         def margins_at(vector: Tensor) -> Iterator[Tensor]:
             call = partial(self._call_at, vector)
@@ -147,10 +148,10 @@ class ModuleProbe(MeasuredModel):
 
         return Landscape(self.w, margins_at, rows.n, self.options)
 
-    def logits(self, x: Any) -> Tensor:
+    def logits(self, w: Tensor, x: Any) -> Tensor:
         args, kwargs = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
         with torch.enable_grad():
-            output = self._call_at(self.w, Arguments(args, kwargs))
+            output = self._call_at(w, Arguments(args, kwargs))
         scores: Tensor = select(output, self._predictor.first_feed.output)
         return scores
 

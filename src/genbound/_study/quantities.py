@@ -272,8 +272,8 @@ class MeasuredModel(ABC):
         """The error around the weights, on the `chosen` rows."""
 
     @abstractmethod
-    def logits(self, x: Any) -> Tensor:
-        """The model as a differentiable function of a batch."""
+    def logits(self, w: Tensor, x: Any) -> Tensor:
+        """The model as a differentiable function of its parameters and a batch."""
 
     @abstractmethod
     def data(self) -> tuple[Any, Tensor]:

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 from genbound._base.notes import Note
 from genbound._results.page import Page
 from genbound._results.result import Counts, Result
+from genbound._study.page import measures_page, study_page
 
 Setting = bool | int | float | str | None
 
@@ -84,10 +85,10 @@ class Study(Result):
     warnings: tuple[Note, ...]
     baseline: Score | None = None
     """The score of 1/n, which knows nothing of a network. `None` unless the sample size varies."""
+    assumed: tuple[Note, ...] = ()
+    """The refusals that the user overrode with `assume`."""
 
     def _page(self) -> Page:
-        from genbound._study.page import study_page
-
         return study_page(self)
 
 
@@ -115,6 +116,4 @@ class Measures(Result):
     """The refusals that the user overrode with `assume`."""
 
     def _page(self) -> Page:
-        from genbound._study.page import measures_page
-
         return measures_page(self)

@@ -13,19 +13,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from genbound._analyze.data import open_data
 from genbound._analyze.subject import Subject, open_subject
 from genbound._base.errors import InputError
 from genbound._base.files import existing, file_sha256, in_use
 from genbound._base.notes import Note
+from genbound._base.options import Options
 from genbound._base.text import printable
-from genbound._data.checks import unscaled_bytes
+from genbound._data.checks import check_rows, unscaled_bytes
 from genbound._data.classes import shared_classes
 from genbound._data.examples import Examples, bind
 from genbound._data.sample import open_sample
 from genbound._data.shaping import Preprocessing
 from genbound._data.source import Sample, numbered_row
 from genbound._models.kinds.module import TorchModule
-from genbound._models.model import ModelOptions
 from genbound._models.opening import SUFFIXES
 from genbound._models.torch import zoo
 from genbound._models.torch.backbones import check_own_preprocessing, open_backbone
@@ -112,12 +113,9 @@ def open_dataset(
     A `backbone` reads the rows here, once. With `as_features`, its features are the data.
     """
     description = data.model_dump(include={"classes", "scale", "mean", "std"})
-    samples = [
-        open_sample(
-            locate(folder, path), label=data.label, layout=data.layout, encoding=data.encoding
-        )
-        for path in (data.train, data.test)
-    ]
+    reading: Any = data.model_dump(exclude={"train", "test"})
+    samples = [open_sample(locate(folder, path), reading) for path in (data.train, data.test)]
+    checked = *check_rows(samples[0]), *check_rows(samples[1], train=samples[0])
     if backbone is None:
         train, test = Dataset(samples[0], samples[1], description).bind()
         contents = [train.digest(), test.digest()]
@@ -147,6 +145,7 @@ def open_dataset(
     notes = (
         *train.notes,
         *test.notes,
+        *checked,
         *(unscaled_bytes(train.sample, train.preprocessing) if data.scale is None else ()),
     )
     return Dataset(_in_memory(samples[0]), _in_memory(samples[1]), description), identity, notes
@@ -200,8 +199,9 @@ class GridPoint:
             raise DivergedError(
                 "Training diverged: the weights grew a millionfold. Lower the learning rate."
             )
-        options = ModelOptions(classes=range(data.classes))
-        subject = open_subject(model, train, test, options=options, device=device)
+        options: Options = {"classes": range(data.classes)}
+        samples = open_data(options, train, test, checked=False)
+        subject = open_subject(model, samples, options, device=device, whole=True)
         if subject.network is not None:
             # This initialisation is known to be honest, however little training has moved from it.
             start = captured(read_module(init, [subject.network.input_shape], "the initialisation"))
@@ -285,18 +285,16 @@ class Checkpoint:
     seed: int
     path: Path
     init: Path | None
-    options: ModelOptions
+    options: Options
 
     def open(self, data: Dataset, device: str) -> Opened:
         """Read the network. As in `analyze`, the bounds take a frozen part of it for data."""
-        given = data.description
-        steps = Preprocessing.parse(given["scale"], given["mean"], given["std"])
-        options = replace(self.options, classes=given["classes"], preprocessing=steps)
-        read = partial(
-            open_subject, self.path, data.train, init=self.init, options=options, device=device
-        )
-        bounded = read(data.test, frozen_as_data=True)
-        return Opened(bounded, bounded if bounded.features is None else read(), epochs=None)
+        options: Any = self.options | data.description
+        samples = open_data(options, data.train, data.test, checked=False)
+        read = partial(open_subject, self.path, samples, options, init=self.init, device=device)
+        bounded = read()
+        bounded.start.check()
+        return Opened(bounded, bounded if bounded.features is None else read(whole=True), None)
 
 
 def list_checkpoints(
@@ -309,8 +307,10 @@ def list_checkpoints(
     if code is not None:
         zoo.parse(code.located)
     features = locate_backbone(base, section.features) or section.features
-    options = ModelOptions(code and code.located, features, section.no_bias, trust)
-    reading = code and code.content, section.features, section.no_bias, seed
+    answers = section.model_dump(include={"weights", "output", "threshold"}, exclude_none=True)
+    options: Any = {"arch": code and code.located, "features": features, "trust": trust}
+    options |= {"no_bias": section.no_bias, **answers}
+    reading = code and code.content, section.features, section.no_bias, seed, *answers.items()
 
     files = sorted(p for p in folder.rglob("*") if p.is_file() and not p.name.startswith("."))
     inputs = {locate(base, name).resolve() for name in (data.train, data.test, section.init or "")}

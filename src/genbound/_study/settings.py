@@ -137,6 +137,9 @@ class Data(FileSection):
     classes: Any = None
     layout: str | None = None
     encoding: str | None = None
+    sheet: str | None = None
+    rotate: str | None = None
+    drop: list[str] = []
     scale: Any = None
     mean: Any = None
     std: Any = None
@@ -177,6 +180,9 @@ class Checkpoints(FileSection):
     arch: str | None = None
     features: str | None = None
     no_bias: bool = False
+    weights: str | None = None
+    output: str | None = None
+    threshold: float | None = None
 
 
 class MeasuresSection(FileSection):

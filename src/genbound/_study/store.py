@@ -115,7 +115,7 @@ def _is_study(file: Path) -> bool:
     return isinstance(document, dict) and document.get("kind") == Study.kind
 
 
-_FILES: dict[str, Callable[[Path], bool]] = {
+RESULT_FILES: dict[str, Callable[[Path], bool]] = {
     "results.parquet": _is_parquet_table,
     "results.csv": _is_csv_table,
     "study.json": _is_study,
@@ -124,13 +124,13 @@ _FILES: dict[str, Callable[[Path], bool]] = {
 
 def check_free(folder: OutputFolder) -> None:
     """Refuse a folder in which a result would replace an input or a file of the user's."""
-    folder.check_free(_FILES, _earlier_result(folder.path))
+    folder.check_free(RESULT_FILES, _earlier_result(folder.path))
 
 
 def write_result(folder: OutputFolder, study: Study) -> None:
     """Replace the tables and `study.json`, all three or none."""
     contents = (*tables(study.runs), json_text(study.to_dict()))
-    folder.replace(dict(zip(_FILES, contents, strict=True)), _earlier_result(folder.path))
+    folder.replace(dict(zip(RESULT_FILES, contents, strict=True)), _earlier_result(folder.path))
 
 
 def _earlier_result(folder: Path) -> list[str]:
@@ -138,8 +138,8 @@ def _earlier_result(folder: Path) -> list[str]:
 
     def is_ours(name: str) -> bool:
         try:
-            return (folder / name).is_file() and _FILES[name](folder / name)
+            return (folder / name).is_file() and RESULT_FILES[name](folder / name)
         except (OSError, ValueError):
             return False
 
-    return list(filter(is_ours, _FILES))
+    return list(filter(is_ours, RESULT_FILES))

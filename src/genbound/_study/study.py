@@ -4,9 +4,10 @@ import pickle
 import signal
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,10 +16,11 @@ import joblib
 from joblib.externals.loky import ProcessPoolExecutor
 from tqdm import tqdm
 
-from genbound._analyze.profile import Theorems
+from genbound._analyze.theorems import Theorems
 from genbound._base.errors import InputError, argument, check_count, check_delta
 from genbound._base.files import PathLike, existing, output_folder
-from genbound._base.notes import Note
+from genbound._base.notes import Note, assumed
+from genbound._base.options import entry_point
 from genbound._base.progress import track
 from genbound._models.torch.devices import open_device
 from genbound._study.result import Run, Study
@@ -106,6 +108,7 @@ _MOST_WORKERS = 4096
 _CRASHED = "Its worker process died each time that it was tried. It may have run out of memory."
 
 
+@entry_point()
 def study(
     file: PathLike,
     *,
@@ -115,6 +118,7 @@ def study(
     theorems: Theorems | None = None,
     delta: float = 0.05,
     trust: bool = False,
+    assume: str | Sequence[str] | None = None,
     seed: int = 0,
     device: str = "cpu",
 ) -> Study:
@@ -129,6 +133,7 @@ def study(
         theorems: Your own bounds by name, as for `analyze`. Each is applied to every run.
         delta: The chance that a bound may fail, for each bound of each run by itself.
         trust: Load checkpoints that can run code.
+        assume: Codes of refusals to override, for the data and for every run.
         seed: The seed of runs for which the file names none.
         device: `cpu` or `cuda`, on the workers.
 
@@ -146,7 +151,9 @@ def study(
             "own workers."
         )
     elif find_spec("distributed") is None:
-        raise InputError(f"{argument('scheduler')} needs Dask: pip install 'genbound[cluster]'.")
+        raise InputError(
+            f"{argument('scheduler')} needs Dask. In genbound's clone: pip install '.[cluster]'"
+        )
     path = existing(file)
     plan = make_plan(
         path,
@@ -155,11 +162,13 @@ def study(
         seed=seed,
         device=str(device),
         theorems=theorems,
+        assume=tuple(dict.fromkeys(note.code for note in assumed())),
     )
+    overridden = assumed()
     with output_folder(out, named_files(path)) as folder:
         check_free(folder)
         runs, notes = _complete(plan, folder.path, workers, scheduler)
-        result = summarize(path.stem, plan, runs, notes)
+        result = replace(summarize(path.stem, plan, runs, notes), assumed=overridden)
         write_result(folder, result)
     return result
 

@@ -15,10 +15,11 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from genbound._analyze.analyze import report_on
-from genbound._analyze.profile import Theorems, check_theorems
+from genbound._analyze.profile import check_theorems
 from genbound._analyze.result import Margins
+from genbound._analyze.theorems import Request, Theorems
 from genbound._base.errors import InputError, blame, summary
-from genbound._base.notes import Note
+from genbound._base.notes import Note, asking
 from genbound._base.text import listing, one_line
 from genbound._base.version import __version__
 from genbound._models.opening import SUFFIXES
@@ -105,6 +106,7 @@ _ONE_AT_A_TIME = threading.Lock()  # Tracing and thread counts are global to a p
 _QUANTILE_STEP = 4
 # Random labels rightly put the test error at chance, and the driver has looked at the data's scale.
 _BESIDE_THE_POINT = ("above-baseline", "near-chance", "unscaled-bytes")
+_OF_MEASURES = ("near-chance", "measure-failed")
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,7 @@ class Bench:
     options: FlatnessSettings
     delta: float
     device: str
+    assume: tuple[str, ...] = ()
     version: str = __version__
 
     def __call__(self, task: PendingRun) -> Outcome:
@@ -145,8 +148,9 @@ class Bench:
         with _ONE_AT_A_TIME, threadpool_limits(1):
             torch.set_num_threads(1)
             try:
-                with seeded(task.source.seed):
-                    return Outcome(self._run(task), final=True)
+                with asking(self.assume), seeded(task.source.seed):
+                    run = self._run(task)
+                return Outcome(run, final=True)
             except DivergedError as error:
                 return Outcome(task.failed(str(error)), final=True)
             except InputError as error:
@@ -157,11 +161,10 @@ class Bench:
     def _run(self, task: PendingRun) -> Run:
         if self.version != __version__:
             raise InputError(f"A worker has genbound {__version__}, the driver {self.version}.")
-        (bounded, subject, epochs), seed = (
-            task.source.open(self.data, self.device),
-            task.source.seed,
-        )
-        report = report_on(bounded, self.delta, theorems=self.theorems.load(), seed=seed)
+        bounded, subject, epochs = task.source.open(self.data, self.device)
+        seed = task.source.seed
+        request = Request(delta=self.delta, theorems=self.theorems.load(), seed=seed)
+        report = report_on(bounded, request)
         assert report.train is not None and report.holdout is not None
         train_error, test_error = (c.errors / c.n for c in (report.train, report.holdout))
         warnings = [note for note in report.warnings if note.code not in _BESIDE_THE_POINT]
@@ -172,7 +175,7 @@ class Bench:
             options = replace(self.options, seed=seed)
             measured = measure(subject, choose(self.only, self.extra), options)
             values = measured.measures
-            warnings += [note for note in measured.warnings if note.code == "near-chance"]
+            warnings += [note for note in measured.warnings if note.code in _OF_MEASURES]
         bounds = {name: bound for name, bound in report.bounds.items() if name != "holdout"}
         return Run(
             id=task.id,
@@ -216,6 +219,7 @@ def make_plan(
     seed: int,
     device: str,
     theorems: Theorems | None = None,
+    assume: tuple[str, ...] = (),
 ) -> StudyPlan:
     """Read a study file and its data."""
     file = read_sections(path, StudyFile)
@@ -242,7 +246,7 @@ def make_plan(
 
     searches = wanted.model_dump(include={"radius", "examples", "draws"})
     extras = sorted(found.content for found in code)
-    identity = digest(content, names, extras, searches, delta, *own.contents)
+    identity = digest(content, names, extras, searches, delta, *own.contents, *sorted(assume))
     if unchecked:
         message = f"Your own bounds, which genbound has not checked: {listing(unchecked)}."
         notes += (Note("unchecked-theorem", message),)
@@ -257,6 +261,7 @@ def make_plan(
         options=FlatnessSettings(**searches),
         delta=delta,
         device=device,
+        assume=assume,
     )
     return StudyPlan(bench, identity, {task.id: task for task in tasks}, wanted.over_n, notes)
 

@@ -177,12 +177,3 @@ class Bound:
         uncapped = math.log10(value) if 0 < value < math.inf else None
         shown: dict[str, float | None] = {name: float(term) for name, term in terms.items()}
         return cls(min(value, 1.0), float(delta), vacuous, uncapped, None, shown)
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The bound that the first sentence and `--require` read. It holds at `delta`."""
-
-    bound: str
-    value: float
-    delta: float
