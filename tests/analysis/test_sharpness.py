@@ -10,7 +10,7 @@ from torch import nn
 import genbound
 from genbound._analyze import sharpness
 from genbound._network.margins import margins
-from genbound.theory._sharpness import Tolerance
+from genbound.theory._sharpness import NoiseCosts
 from tests.analysis.test_sharpness_proof import linear
 from tests.theory.test_soundness import DELTA, fails_too_often
 
@@ -86,13 +86,13 @@ def test_the_bound_holds_and_is_not_far_off(task, slack):
     ("task", "dropped"), [(ties, {"divisor": 1}), (memorised, {"kl": 0, "price": 0})]
 )
 def test_a_dropped_term_is_caught(task, dropped, monkeypatch):
-    priced = Tolerance.priced
+    priced = NoiseCosts.priced
 
     def broken(*arguments):
         found = priced(*arguments)
         return found._replace(**{name: 0 * found.kl + x for name, x in dropped.items()})
 
-    monkeypatch.setattr(Tolerance, "priced", broken)
+    monkeypatch.setattr(NoiseCosts, "priced", broken)
     assert fails_too_often(*runs(task))
 
 

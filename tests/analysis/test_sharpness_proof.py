@@ -11,7 +11,7 @@ from genbound._analyze import sharpness
 from genbound._network.margins import margins
 from genbound._network.noise import noisy_logits
 from genbound.theory import _sharpness, round_up
-from genbound.theory._sharpness import Tolerance
+from genbound.theory._sharpness import NoiseCosts
 from tests.analysis.known_error import subject_of
 
 DRAWS = 20_000
@@ -28,7 +28,7 @@ def linear(weight, bias=None):
 
 def read(model, x):
     subject = subject_of(model.eval(), (x.repeat(8, *[1] * (x.ndim - 1)), [0, 1] * 4))
-    return subject.network, sharpness.tolerance_of(subject.network, subject.profile)
+    return subject.network, sharpness.noise_costs(subject.network, subject.profile)
 
 
 class Negated(nn.Module):
@@ -82,21 +82,21 @@ def chance_of_a_loss(name):
 def test_an_error_is_a_loss_as_often_as_claimed_and_not_with_half_the_threshold(name, monkeypatch):
     chance, claimed = chance_of_a_loss(name)
     assert chance >= claimed > 0.79
-    priced = Tolerance.priced
+    priced = NoiseCosts.priced
 
     def lowered(*arguments):
         found = priced(*arguments)
         return found._replace(log_thetas=found.log_thetas - np.log(3 if "smooth" in name else 2))
 
-    monkeypatch.setattr(Tolerance, "priced", lowered)
+    monkeypatch.setattr(NoiseCosts, "priced", lowered)
     assert chance_of_a_loss(name)[0] < claimed
 
 
 def test_the_rows_of_many_classes_are_covered_by_the_triangle_inequality(monkeypatch):
     rows, relu = np.random.default_rng(0).normal(size=(9, 5)), genbound.theory.dense_graph([1] * 3)
-    exact = _sharpness.dense_ending(rows, relu.steps[2], np)
+    exact = _sharpness.dense_last_layers(rows, relu.steps[2], np)
     monkeypatch.setattr(_sharpness, "_MOST_DIFFERENCES", 0)
-    rough = _sharpness.dense_ending(rows, relu.steps[2], np)
+    rough = _sharpness.dense_last_layers(rows, relu.steps[2], np)
     assert exact.spreads.max() <= rough.spreads.item() < 2 * exact.spreads.max()
     assert exact.drifts.max() <= rough.drifts.item() < 2 * exact.drifts.max()
 

@@ -72,7 +72,8 @@ def open_data(
     groups: dict[str, Membership] = {}
     for role, data in given.items():
         reading: dict[str, Any] = {"name": _NAMES[role], "labelled": role != "unlabelled"}
-        own = options
+        # A `drop` or a `sheet` has to apply to the first sample only.
+        own, reading["main"] = options, not samples
         if role == "unlabelled":
             own, reading["inputs"] = (
                 options | {"label": samples["train"].label},
@@ -80,7 +81,7 @@ def open_data(
             )
         table = None
         if isinstance(by := grouping.get(role), str):
-            table, reading["aside"] = table_of(data, own, name=_NAMES[role]), [by]
+            table, reading["aside"] = table_of(data, own, name=_NAMES[role], main=not samples), [by]
         samples[role] = open_sample(data if table is None else table, own, **reading)
         if by is not None:
             check_order("group", by, data)

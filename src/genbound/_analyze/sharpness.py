@@ -24,10 +24,10 @@ from genbound.theory._kl import kl_inverse, kl_inverse_estimate
 from genbound.theory._margins import Floats, log_of, log_round_up
 from genbound.theory._profile import Bound, Profile
 from genbound.theory._sharpness import (
-    Ending,
+    LastLayers,
     NoiseChoice,
-    Tolerance,
-    dense_ending,
+    NoiseCosts,
+    dense_last_layers,
     nats,
     sharpness_value,
 )
@@ -121,39 +121,39 @@ def _measure(
             return _Measured(n, classes, log_needed)
         work = n * sum(layer.parameters * layer.positions for layer in profile.graph.layers)
         choice = (min(max(_PASS_WORK // work, 1), _MOST_PASSES), *choice)
-    elif not _is_valid(choice, search.tolerance):
+    elif not _is_valid(choice, search.costs):
         raise InputError("The record's choice for pac-bayes-sharpness is none that can be made.")
-    passes, posterior = int(choice[0]), _posterior(search.tolerance, choice[1:])
+    passes, posterior = int(choice[0]), _posterior(search.costs, choice[1:])
     losses = search.count(posterior, passes, seed)
     return _Measured(n, classes, log_needed, posterior, losses, passes, tuple(map(float, choice)))
 
 
-def _posterior(tolerance: Tolerance, choice: Sequence[float]) -> NoiseChoice:
-    """The noise for a threshold, an ε, ln B and the sizes of the ending's inputs."""
+def _posterior(costs: NoiseCosts, choice: Sequence[float]) -> NoiseChoice:
+    """The noise for a threshold, an ε, ln B and the sizes of the last layers' inputs."""
     numbers = np.array(choice)
-    return tolerance.posterior(numbers[0], numbers[1], numbers[2], numbers[3:])
+    return costs.posterior(numbers[0], numbers[1], numbers[2], numbers[3:])
 
 
-def _is_valid(choice: Sequence[float], tolerance: Tolerance) -> bool:
+def _is_valid(choice: Sequence[float], costs: NoiseCosts) -> bool:
     """Whether the theorem covers a stored choice. Every choice that it covers is paid for."""
-    if len(choice) != 4 + tolerance.ending.layers or max(map(abs, choice[3:])) > 700:
+    if len(choice) != 4 + costs.last.layers or max(map(abs, choice[3:])) > 700:
         return False
     passes, threshold, epsilon, log_radius = choice[:4]
     on_grid = abs(float(log_round_up(np.array(log_radius - 1e-9))) - log_radius) < 1e-12
-    usable = threshold > 0 and 0 < epsilon < 0.5 and (on_grid or not tolerance.early)
+    usable = threshold > 0 and 0 < epsilon < 0.5 and (on_grid or not costs.early)
     return usable and passes in range(1, _MOST_PASSES + 1)
 
 
-def tolerance_of(network: Network, profile: Profile) -> Tolerance:
+def noise_costs(network: Network, profile: Profile) -> NoiseCosts:
     """Each layer is measured from zero or from the reference, whichever is nearer."""
     last = last_rows(network, profile.graph)
-    ending = Ending() if last is None else dense_ending(last[0].numpy(), last[1], np)
+    ending = LastLayers() if last is None else dense_last_layers(last[0].numpy(), last[1], np)
     norms = [
         (norm.spectral, norm.bias, min(norm.distance, float(layer.parameter_norm()) * SLACK))
         for layer, norm in zip(network.layers, profile.norms, strict=True)
     ]
     logs = log_of(norms).T
-    return Tolerance(profile.graph, ending, *np.where(logs == -np.inf, LOG_TINY, logs))
+    return NoiseCosts(profile.graph, ending, *np.where(logs == -np.inf, LOG_TINY, logs))
 
 
 def noisy_losses(
@@ -192,7 +192,7 @@ class _Search:
     def __init__(self, subject: Subject, delta: float) -> None:
         network, profile, device = subject.network, subject.profile, subject.device
         assert network is not None
-        self.tolerance = tolerance_of(network, profile)
+        self.costs = noise_costs(network, profile)
         self.network, self.examples, self.device = network.to(device), subject.examples, device
         self.profile, self.delta, self.n = profile, delta, len(profile.margins)
         self.widest = max(node.size for node in network.nodes)
@@ -204,12 +204,12 @@ class _Search:
         places = np.linspace(0, self.n - 1, min(self.n, _ESTIMATE_ROWS)).astype(int)
         leads, norms = self.profile.margins[places], self.profile.input_norms[places]
         radii = np.zeros(1)
-        if self.tolerance.early:
+        if self.costs.early:
             tops = np.quantile(self.profile.input_norms, (0.9, 0.99, 1), method="higher")
             radii = np.unique(log_round_up(log_of(tops * SLACK)))
         typical = np.median(self.profile.margins[self.profile.margins > 0])
         choices = np.stack(np.meshgrid(typical * _THRESHOLDS, _EPSILONS, radii)).reshape(3, -1)
-        posteriors = self.tolerance.posterior(choices[0], choices[1], choices[2], self.log_sizes)
+        posteriors = self.costs.posterior(choices[0], choices[1], choices[2], self.log_sizes)
 
         lost = (leads <= choices[0][:, None]) | (log_of(norms) > posteriors.log_radius[:, None])
         q = np.maximum(lost.mean(1), 1 / self.n)
@@ -231,7 +231,7 @@ class _Search:
             return threshold, epsilon, start[2], *self.log_sizes
 
         def value(point: Floats) -> float:
-            chosen = _posterior(self.tolerance, choice(point))
+            chosen = _posterior(self.costs, choice(point))
             noise = torch.Generator(self.device).manual_seed(0)
             q = float(noisy_losses(quick, x, y, chosen, noise, rough=True).double().mean())
             budget = float(nats(chosen, self.n, self.delta)) / self.n
@@ -275,9 +275,9 @@ class _Search:
         return self.network.enter(x.to(self.device, torch.float64))
 
     def _log_sizes(self, entered: Tensor) -> Floats:
-        """Typical norms of the inputs to the ending's layers."""
+        """Typical norms of the inputs to the last layers."""
         sizes = noisy_logits(self.network, entered, [None] * len(self.network.layers))[1]
-        means = [float(sizes[i].mean()) for i in range(-self.tolerance.ending.layers, 0)]
+        means = [float(sizes[i].mean()) for i in range(-self.costs.last.layers, 0)]
         return np.maximum(log_of(means), LOG_TINY)
 
     def _spaced_rows(self, most: int) -> tuple[Tensor, Tensor]:

@@ -113,7 +113,7 @@ def open_dataset(
     A `backbone` reads the rows here, once. With `as_features`, its features are the data.
     """
     description = data.model_dump(include={"classes", "scale", "mean", "std"})
-    reading: Any = data.model_dump(exclude={"train", "test"})
+    reading: Any = data.model_dump(exclude={"train", "test"}, exclude_defaults=True)
     samples = [open_sample(locate(folder, path), reading) for path in (data.train, data.test)]
     checked = *check_rows(samples[0]), *check_rows(samples[1], train=samples[0])
     if backbone is None:
