@@ -32,12 +32,13 @@ def test_five_architectures(name):
         parameter.data += 0.3 * torch.randn_like(parameter)
     x = torch.randint(11, (24, *shape)) if len(shape) == 1 else torch.randn(24, *shape)
     top = scores_of(model, x).topk(2)
+    classes = range(scores_of(model, x).shape[1])
     y, margins = top.indices[:, 0], (-top.values.diff()[:, 0]).numpy()
     norms, w = true_norms(model, shape), parameters_to_vector(model.parameters()).detach()
 
     with unchanged(model):
-        result = genbound.measures(model, (x, y), init=init, draws=1, radius=50)
-        tracked = genbound.Tracker(model, (x, y), init=init)()
+        result = genbound.measures(model, (x, y), init=init, draws=1, radius=50, classes=classes)
+        tracked = genbound.Tracker(model, (x, y), init=init, classes=classes)()
     found = result.measures
     assert result.train.errors == 0 and found["params"] == len(w)
     start = parameters_to_vector(init.parameters()).detach()

@@ -269,12 +269,25 @@ def test_own_measures(dense):
     assert found.formulas["travel"] == "Σ‖W−W⁰‖², again."
 
 
+def test_a_measure_differentiates_by_the_parameters_and_one_that_fails_loses_only_itself(dense):
+    model, _, (x, y), _ = dense
+
+    def gradient_norm(model, parameters, x, y):
+        return torch.autograd.grad(nn.functional.cross_entropy(model(x), y), parameters)[0].norm()
+
+    def failing(weights):
+        return weights[9]
+
+    found = genbound.measures(model, (x, y), only=[], extra=[failing, gradient_norm])
+    loss = nn.functional.cross_entropy(model(x), y)
+    exact = torch.cat([part.flatten() for part in torch.autograd.grad(loss, [*model.parameters()])])
+    assert found.measures == {"failing": None, "gradient_norm": pytest.approx(exact.norm(), 1e-3)}
+    assert "IndexError" in found.not_applicable["failing"]
+    assert [note.code for note in found.warnings] == ["measure-failed"]
+
+
 def misspelt(wieghts):
     return 0
-
-
-def failing(weights):
-    return weights[9]
 
 
 def l2(weights):
@@ -286,7 +299,6 @@ def l2(weights):
     [
         ({"only": "path-norm"}, "Did you mean 'path_norm'"),
         ({"extra": misspelt}, "Did you mean 'weights'"),
-        ({"extra": failing, "only": []}, "The measure failing failed: list index"),
         ({"extra": l2}, "already a measure named 'l2'"),
         ({"extra": lambda weights: 0}, "a function with a name"),
         ({"extra": "absent.py:f"}, "no such file"),

@@ -46,6 +46,25 @@ def test_the_smallest_study(write, cli, started, tmp_path):
     assert table["gap"].round(12).is_unique
     tau = stats.kendalltau(table["measure.l2"], table["gap"]).statistic
     assert score.kendall_tau.value == pytest.approx(tau)
+    errors = 100 * table["test_error"][:2]
+    assert f"{errors.mean():.3g} ± {errors.std():.2g}" in run.out
+
+
+def test_a_study_checks_its_rows_and_keeps_a_run_whose_measure_fails(write, started, tmp_path):
+    (tmp_path / "m.py").write_text("def bad(model):\n    return model.absent\n", encoding="utf-8")
+    path = write(QUICK + 'extra = ["m.py:bad"]\n[grid]\narch = "linear"\nepochs = 2\n')
+    train, test = (dict(np.load(tmp_path / f"{name}.npz")) for name in ("train", "test"))
+    np.savez(
+        tmp_path / "test.npz", **{key: np.concatenate([train[key], test[key]]) for key in test}
+    )
+    with pytest.raises(genbound.InputError, match="copied-from-train"):
+        genbound.study(path, out=tmp_path / "out")
+    assert not started
+    result = genbound.study(path, out=tmp_path / "out", assume="copied-from-train")
+    (run,) = result.runs
+    assert run.measures["bad"] is None and run.measures["l2"] > 0 and run.test_error > 0
+    assert [note.code for note in result.assumed] == ["copied-from-train"]
+    assert "measure-failed" in {note.code for note in result.warnings}
 
 
 def test_only_new_runs_are_done_and_changed_data_is_never_mixed(write, started, tmp_path):

@@ -42,7 +42,10 @@ def test_no_diagnosis_changes_when_the_last_layer_is_scaled(classes, log2_scale)
         assert diagnosis.factors(new) == pytest.approx(diagnosis.factors(old), abs=0.008)
         assert new.layer_shares == pytest.approx(old.layer_shares, abs=0.005)
     blamed = [
-        [(row[0], row[-1].partition(" (")[0]) for row in report._page().sections[0].table.rows]
+        [
+            (row[0], row[-1].partition(" (")[0])
+            for row in report._page().part("terminal")[0].table.rows
+        ]
         for report in (before, after)
     ]
     assert blamed[0] == blamed[1] and "norms over margin" in diagnosis.factors(
@@ -61,7 +64,7 @@ def test_each_bound_has_its_source_and_only_terms_that_mean_something():
         "covering": Bound(1.0, 0.05, True, 3.0, 9.0, terms),
         "frobenius": Bound(0.3, 0.05, False, 0.0, 3.0, terms),
     }
-    rows = records.report(bounds=bounds)._page().appendix[0].table.rows
+    rows = records.report(bounds=bounds)._page().part("appendix")[0].table.rows
     assert [(name, shown) for name, _, shown in rows] == [
         ("frobenius", "gamma = 9, price = 50, uncapped_gamma = 2"),
         ("covering", "uncapped_gamma = 2"),
@@ -70,5 +73,5 @@ def test_each_bound_has_its_source_and_only_terms_that_mean_something():
 
 
 def test_the_held_out_bound_names_no_examples_needed():
-    rows = records.report()._page().sections[0].table.rows
+    rows = records.report()._page().part("terminal")[0].table.rows
     assert (rows[0][0], rows[0][3]) == ("holdout", "-")
