@@ -14,6 +14,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,7 @@ SCRAPS = [
     *(b"", b"\xff", b"NA", b"inf", b"1e999", b"1,234", b"1.234", b"True", b"9" * 400, b"id"),
     *(b"label", b"Unnamed: 0", b",,,\n", b' "', b"[1, 2]", b"[]", b"{}", b"null", b'"\\ud800"'),
 ]
-FORMATS = (".csv",) * 4 + (".tsv", ".csv.gz", ".jsonl", ".jsonl", ".parquet", ".xlsx")
+FORMATS = (".csv",) * 4 + (".tsv", ".csv.gz", ".jsonl", ".json", ".parquet", ".xlsx")
 
 
 def random_frame(rng: random.Random) -> pd.DataFrame:
@@ -55,8 +56,8 @@ def write(frame: pd.DataFrame, path: Path, rng: random.Random) -> pd.DataFrame |
     if path.suffix == ".xlsx":
         frame.to_excel(path, index=False)
         return None
-    if path.suffix == ".jsonl":
-        frame.to_json(path, orient="records", lines=True)
+    if path.suffix in (".json", ".jsonl"):
+        frame.to_json(path, orient="records", lines=path.suffix == ".jsonl")
         return None
     separator = "\t" if path.suffix == ".tsv" else rng.choice(",;")
     frame.to_csv(path, sep=separator, index=False, lineterminator=rng.choice(["\n", "\r\n"]))
@@ -79,9 +80,12 @@ def damage(path: Path, rng: random.Random) -> None:
 def read_every_way(path: Path, rng: random.Random) -> None:
     """Read the file as each kind of caller would."""
     table = table_of(path)
+    assert table is not None
     name = rng.choice(table.columns)
     assert len(table.column(name)) == len(table.labels(name)) == table.n
     table.place(table.n - 1)
+    with suppress(InputError):
+        assert len(table.take(np.arange(table.n)[::-1]).numbers(name)) == table.n
     labelled, aside = rng.random() < 0.8, rng.choice([[], [], [name]])
     sample = open_sample(table, labelled=labelled, aside=aside)
     assert sum(len(rows) for _, rows, _ in sample.chunks()) == table.n
@@ -95,7 +99,9 @@ def one_round(seed: int, folder: Path) -> str:
     rng = random.Random(seed)
     frame, path = random_frame(rng), folder / f"table{rng.choice(FORMATS)}"
     expected = write(frame, path, rng)
-    found = pd.concat(table_of(path).frames())
+    table = table_of(path)
+    assert table is not None
+    found = pd.concat(table.frames())
     assert found.shape == frame.shape
     if expected is not None:
         pd.testing.assert_frame_equal(found, expected, check_exact=True)

@@ -1,4 +1,4 @@
-"""The time to read a file of predictions, as a multiple of `pandas.read_csv`'s.
+"""The time to read a file of predictions, as a multiple of the time that pandas takes.
 
 python -m benchmarks.tables [--tiny]
 """
@@ -8,6 +8,7 @@ import csv
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from genbound._data.sample import table_of
 def read(path: Path) -> None:
     """Read the labels, and the predictions or the scores."""
     table = table_of(path)
+    assert table is not None
     table.labels("y")
     table.column("score") if "score" in table.columns else table.labels("p")
 
@@ -55,6 +57,10 @@ def main() -> None:
                 f"{kind}: pandas {peer:.3f} s; opened in {opening / peer:.2f} times that, and with "
                 f"both columns read in {whole / peer:.2f}"
             )
+        path = path.with_suffix(".jsonl")
+        pd.DataFrame({"id": range(n), "y": y, "p": p}).to_json(path, orient="records", lines=True)
+        peer, whole = seconds(partial(pd.read_json, lines=True), path), seconds(read, path)
+        print(f"JSON Lines: pandas {peer:.3f} s; read in {whole / peer:.2f} times that")
 
 
 if __name__ == "__main__":

@@ -117,6 +117,7 @@ REFUSED = {
     "totals": (CLEAN + "Total,1235809,6.375,\n", "line 6 looks like a row of totals"),
     "totals with no word": (CLEAN + ",1235809,,NA\n", "line 6 looks like a row of totals"),
     "totals in the labels": ("kind,a\n" + "u,1\nv,2\n" * 3 + "Total,9\n", "line 8 looks like"),
+    "sums alone": ("a,kind\n" + "1,1\n0,0\n" * 9 + "9,9\n", "line 20 looks like"),
     "units": (lines(HEADER, "cm,g,°,name", *ROWS * 3), "line 2 has text above each column"),
     "two spellings": (CLEAN.replace("3,NA", "3,Na"), "'NA', 'Na'.*assume='similar-labels'"),
     "truth beside numbers": ("a,kind\n1,0\n2,1\n3,TRUE\n", "'1', 'True'"),

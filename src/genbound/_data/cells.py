@@ -1,6 +1,11 @@
-"""Columns of text as typed columns. Arrow parses the numbers, each to the nearest float."""
+"""A table whose cells are all text, and the types that its columns get.
+
+Arrow parses the numbers, each to the nearest float.
+"""
 
 import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,7 +13,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from genbound._data.labels import GROUP_MARKS, NUMBER_FORMS, is_number
+from genbound._base.errors import InputError, argument
+from genbound._base.notes import Note, doubt
+from genbound._base.text import listing, quote, tidy
+from genbound._data.labels import GROUP_MARKS, NUMBER_FORMS, Array, is_number, number_values
+from genbound._data.tables import Table
 
 Cells = Any  # A column of Arrow strings.
 Readings = dict[str, "pd.Series[Any]"]  # A column of numbers, by each decimal mark that fits it.
@@ -22,6 +31,201 @@ _MISSING = pa.array([
 _TRUTH = pa.array(["false", "true"])
 _FRACTION = re.compile(r"-?(0\.\d+|\d+\.(\d\d?|\d{4,}))")  # Its point cannot group thousands.
 _FIRST = 50  # Cells that are tried before a whole column is.
+_HEAD = 100
+_SUMMARY = re.compile(
+    r"(?i)\W*((grand |sub-?)?total\w*|sum(me|a)?|gesamt|mean|average|avg|overall|all)\b"
+)
+SHEET_ERRORS = ["#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!"]
+
+
+class TextTable(Table):
+    """Columns of text. Each is typed when it is first read, as pandas would type it.
+
+    Numbers may also have decimal commas and grouped thousands. Where a column's cells fit either
+    decimal mark, as 1,234 does, the other columns show which is meant.
+    """
+
+    typeless = True
+
+    def __init__(
+        self,
+        name: str,
+        cells: list[Cells],
+        titles: Sequence[str | int],
+        separator: str,
+        notes: tuple[Note, ...],
+    ) -> None:
+        super().__init__(name, len(cells[0]) if cells else 0, titles, notes)
+        self._cells, self._titles, self._separator = cells, titles, separator
+        self._readings: dict[int, Readings] = {}
+        self._check_rows()
+
+    def written(self, name: str) -> "pd.Series[Any]":
+        cells = self._cells[at := self.position(name)]
+        return series(pc.if_else(pc.equal(cells, ""), None, cells)).rename(self._titles[at])
+
+    def holds_text(self, position: int) -> bool:
+        first = self._cells[position][:_HEAD].to_pylist()
+        return sum(map(is_text, first)) > sum(map(is_number, first))
+
+    def holds_lists(self, position: int) -> bool:
+        return False
+
+    def review(self, features: Sequence[int], label: int | None) -> tuple[Note, ...]:
+        notes = []
+        first, title = self._column(features[0]).to_numpy(), self.columns[features[0]]
+        counts = self.n >= 10 and first.dtype.kind in "iuf" and first[0] in (0, 1)
+        if counts and (np.diff(first) == 1).all():
+            message = (
+                f"The column {quote(title)} of {self.name} counts the rows, but is a feature. To "
+                f"leave it out, pass {argument('drop', title)}."
+            )
+            notes.append(Note("row-numbers", message))
+        text = [at for at in features if not self._read(at)]
+        for at in text:
+            if not self.holds_text(at) and (row := self._first_misfit(at, ".,")) >= 0:
+                message = f"{self._cell(row, at)} is not a number, so the whole column is text."
+                notes.append(Note("numbers-as-text", message))
+        # A model that takes text may have learnt these cells as text, which they are to pandas.
+        if text and (styled := [self.columns[at] for at in features if self._is_styled(at)]):
+            message = (
+                f"In {self.name}, the columns {listing(styled)} were read as numbers, though they "
+                "have decimal commas or thousands separators."
+            )
+            notes.append(Note("number-format", message))
+        return tuple(notes)
+
+    def _check_rows(self) -> None:
+        """Doubt a row that is no example: the header again, a row of units, or a row of totals."""
+        head = [cells[:_HEAD].to_pylist() for cells in self._cells]
+        if len(head) > 1 and isinstance(last := self._titles[-1], str):
+            row = pc.index(self._cells[-1], last).as_py()
+            same = row >= 0 and sum(map(str.__eq__, map(tidy, self._row(row)), self.columns))
+            if same >= max(2, len(head) - 1):
+                evidence = f"{self.name}, {self.place(row)} repeats the header."
+                doubt("repeated-header", evidence, "If files were joined, keep only the first.")
+        above = [first for first, *rest in head if len(rest) > 9 and all(map(is_number, rest))]
+        if len(above) > 1 and not any(map(is_number, above)) and any(map(is_text, above)):
+            evidence = f"{self.name}, {self.place(0)} has text above each column of numbers."
+            doubt("summary-row", evidence, "If it is a second line of the header, remove it.")
+        for row in sorted({0, *range(max(0, self.n - 5), self.n)}):
+            if self._is_summary(row):
+                evidence = f"{self.name}, {self.place(row)} looks like a row of totals or averages."
+                doubt("summary-row", evidence, "Remove such rows, or they count as examples.")
+
+    def _is_summary(self, row: int) -> bool:
+        """Whether a row is headed by a word such as Total, or most of its numbers are sums."""
+        cells, usual = self._row(row), self._row(self.n // 2)
+        at = next(at for at, cell in enumerate(cells) if cell.strip())
+        # The word may also be a category or begin a sentence, so it is not enough by itself.
+        word = len(cells[at]) < 25 and _SUMMARY.match(cells[at])
+        word = word and pc.sum(pc.equal(self._cells[at], cells[at])).as_py() == 1
+        gaps = any(not x.strip() and y.strip() for x, y in zip(cells, usual, strict=True))
+        if word and (is_number(usual[at]) or (gaps and len(cells[at].split()) < 3)):
+            return True
+        numbers = {at: max(x) for at, cell in enumerate(cells) if (x := number_values(cell))}
+        large = [at for at, x in numbers.items() if x > max([1, *number_values(usual[at])])]
+        if not (word or (row == self.n - 1 and 2 * len(large) >= len(numbers))):
+            return False
+        sums = 0
+        for at in numbers if word else large:
+            for column in list(self._read(at).values())[:1]:
+                values = column.to_numpy(float)
+                rest = np.nan_to_num(np.delete(values, row))
+                if (
+                    np.count_nonzero(rest) > 3
+                    and np.isfinite(rest.max())
+                    and 0 <= rest.min() < rest.max()
+                ):
+                    wanted = [rest.sum(), rest.mean()] if word else [rest.sum()]
+                    sums += bool(np.isclose(values[row], wanted, 1e-6, 0).any())
+        return 2 * sums >= max(1, len(numbers))
+
+    def _row(self, row: int) -> list[str]:
+        return [column[row].as_py() for column in self._cells]
+
+    def _cell(self, row: int, position: int) -> str:
+        return f"{self.name}, {self.place(row)}, column {quote(self.columns[position])}"
+
+    def _frames(self, positions: list[int], step: int) -> Iterator[pd.DataFrame]:
+        columns = [
+            column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
+            for column in map(self._typed, positions)
+        ]
+        titles = pd.Index([self._titles[at] for at in positions])
+        for start in range(0, self.n, step):
+            rows = pd.RangeIndex(start, min(start + step, self.n))
+            cut = {at: column[start : start + step] for at, column in enumerate(columns)}
+            yield pd.DataFrame(cut, index=rows).set_axis(titles, axis=1)
+
+    def _column(self, position: int) -> "pd.Series[Any]":
+        return self._typed(position).rename(self._titles[position])
+
+    def _labels(self, position: int) -> Array:
+        if (whole := integers(self._cells[position])) is not None:
+            return np.asarray(whole)
+        coded = self._cells[position].dictionary_encode()
+        texts = ["" if x in SHEET_ERRORS else x for x in coded.chunks[-1].dictionary.to_pylist()]
+        # A label such as 1,0 is a number only in a table that writes its other numbers so.
+        if any("," in text and is_number(text) for text in texts):
+            others = [at for at in self.stored if at != position]
+            european = self._separator == ";" or any(map(self._is_styled, others))
+            if european and ["."] not in (list(self._read(at)) for at in others):
+                texts = [text.replace(",", ".") if is_number(text) else text for text in texts]
+        return np.array(texts, object).take(np.concatenate([x.indices for x in coded.chunks]))
+
+    def _typed(self, position: int) -> "pd.Series[Any]":
+        found, cells = self._read(position), self._cells[position]
+        european = self._separator == ";"
+        if len(found) == 2 and not found["."].equals(found[","]):
+            if len(self._marks) == 1:
+                return found[min(self._marks)]
+            # Beside semicolons, 1.234 may well be a thousand and more.
+            if (european or not are_floats(cells)) and position not in self._index:
+                point, comma = (column.to_numpy(float) for column in found.values())
+                row = int(((point != comma) & ~np.isnan(point)).argmax())
+                low, high = sorted((point[row], comma[row]), key=abs)
+                raise InputError(
+                    f"{self._cell(row, position)}: the number could be {low:g} or {high:.0f}, and "
+                    "no other cell shows which mark is the decimal one. Save the table with commas "
+                    "between cells, decimal points and no thousands separators."
+                )
+        if "." in found:
+            return found["."]
+        if found and (european or "." not in self._marks):
+            return found[","]
+        mixed = not found and self._separator != "," and not self.holds_text(position)
+        if mixed and position not in self._index and self._first_misfit(position, ".,") < 0:
+            row = max(self._first_misfit(position, mark) for mark in ".,")
+            raise InputError(
+                f"{self._cell(row, position)}: {quote(cells[row].as_py())} has another decimal "
+                "mark than the cells before it. Use only one."
+            )
+        return series(with_gaps(cells))
+
+    def _first_misfit(self, position: int, marks: str) -> int:
+        """The first row that is neither missing nor a number by one of the marks, or −1."""
+        cells = with_gaps(self._cells[position])
+        return int(pc.index(pc.or_(_fits(cells, marks[0]), _fits(cells, marks[-1])), False).as_py())
+
+    def _is_styled(self, position: int) -> bool:
+        numbers = any(column.dtype.kind in "iuf" for column in self._read(position).values())
+        return numbers and not are_floats(self._cells[position])
+
+    def _read(self, position: int) -> Readings:
+        if position not in self._readings:
+            self._readings[position] = readings(self._cells[position])
+        return self._readings[position]
+
+    @cached_property
+    def _index(self) -> list[int]:
+        return self.row_numbers(None)
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        """The decimal marks that some column of data cannot do without."""
+        found = (self._read(at) for at in self.stored if at not in self._index)
+        return {mark for marks in found if len(marks) == 1 for mark in marks}
 
 
 def is_text(cell: str) -> bool:
@@ -71,19 +275,6 @@ def are_floats(cells: Cells) -> bool:
     return _cast(pc.utf8_trim_whitespace(with_gaps(cells)), pa.float64()) is not None
 
 
-def other_mark(cells: Cells) -> int | None:
-    """If all cells are numbers, but by no one decimal mark, the row at which the mark changes."""
-    if not _all(_fits_either, cells):
-        return None
-    rows = [int(pc.index(_fits(cells, mark), False).as_py()) for mark in ".,"]
-    return max(rows) if min(rows) >= 0 else None
-
-
-def first_text(cells: Cells) -> int:
-    """The first row that is neither a number nor missing, or −1."""
-    return int(pc.index(_fits_either(with_gaps(cells)), False).as_py())
-
-
 def _plain_numbers(cells: Cells) -> "pd.Series[Any] | None":
     """A column of numbers as programs write them, with pandas's type for it, or else `None`."""
     if (whole := integers(cells)) is not None:
@@ -123,10 +314,6 @@ def _numbers(cells: Cells, decimal: str) -> "pd.Series[Any] | None":
 def _fits(cells: Cells, decimal: str) -> Any:
     """Which cells are numbers with this decimal mark."""
     return _matches(NUMBER_FORMS[decimal])(pc.utf8_trim_whitespace(cells))
-
-
-def _fits_either(cells: Cells) -> Any:
-    return pc.or_(_fits(cells, "."), _fits(cells, ","))
 
 
 def _truths(cells: Cells) -> "pd.Series[Any] | None":

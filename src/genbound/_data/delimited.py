@@ -21,43 +21,43 @@ from pathlib import Path
 from statistics import multimode
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from genbound._base.errors import InputError, argument, blame
-from genbound._base.notes import Note, doubt
+from genbound._base.notes import Note
 from genbound._base.text import fold, listing, quote, tidy
-from genbound._data import cells as typed
 from genbound._data import rows as limits
-from genbound._data.cells import Cells, is_text
-from genbound._data.labels import Array, is_number
-from genbound._data.tables import LABEL_NAMES, FrameTable, Table
+from genbound._data.cells import SHEET_ERRORS, Cells, TextTable, all_blank, blank, is_text
+from genbound._data.labels import is_number
+from genbound._data.tables import LABEL_NAMES, FrameTable
 
 Record = tuple[int, list[str]]  # The number of its first line, and its cells.
 
 _HEAD_RECORDS = 100
 _HEAD_CELLS = 20_000
 _LINE_END = re.compile(rb"\r\n?|\n")
-_SUMMARY = r"^\W*((grand |sub-?)?totals?|sum(me)?|gesamt|mean|average|avg|overall|all)\W*$"
-_SHEET_ERRORS = ["#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!"]
 
 
 def read_utf8(path: Path, encoding: str | None) -> bytes:
     """A text file, plain or gzipped, as UTF-8 without a byte-order mark."""
-    data, opener = bytearray(), gzip.open if path.suffix.lower() == ".gz" else open
+    pieces: list[bytes] = []
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
     with blame(f"Cannot read {path}"), opener(path, "rb") as stream:
-        size = path.stat().st_size
-        while piece := stream.read(2**24):
-            data += piece
-            limits.check_expansion(str(path), size, len(data))
-            if max(size, len(data)) > limits.MAX_TABLE_BYTES:
+        stored = path.stat().st_size
+        while piece := stream.read(2**26):
+            pieces.append(piece)
+            limits.check_expansion(str(path), stored, size := sum(map(len, pieces)))
+            if max(stored, size) > limits.MAX_TABLE_BYTES:
                 raise InputError(
                     f"{path} holds over {limits.MAX_TABLE_BYTES // limits.GIB} GiB, the limit for "
                     "text tables. Save it as Parquet or .npz, which are streamed."
                 )
+    data = b"".join(pieces)
+    if encoding is None and data.isascii() and b"\0" not in data[:8]:
+        return data
     try:
         text = data.decode(encoding or "utf-8").removeprefix("\ufeff")
         if "\0" not in text[:8]:  # UTF-16 often passes for UTF-8 with these between letters.
@@ -75,13 +75,11 @@ def read_utf8(path: Path, encoding: str | None) -> bytes:
     )
 
 
-class DelimitedTable(Table):
-    """A text table in UTF-8. It is held in memory, and each column is typed when first read.
+class DelimitedTable(TextTable):
+    """A text table in UTF-8, which is held in memory.
 
     `label` may settle that a first line with numbers in it is the header.
     """
-
-    typeless = True
 
     def __init__(self, name: str, data: bytes, label: str | None, separators: str = "\t;,|"):
         self.name, self._data = name, data
@@ -101,33 +99,25 @@ class DelimitedTable(Table):
         names = self._names()
         columns = _without_blank_rows(self._by_arrow(len(names)) or self._by_line(len(names)))
         named = [bool(self._header and title.strip()) for title in names]
-        kept = [at for at, cells in enumerate(columns) if named[at] or not typed.all_blank(cells)]
+        kept = [at for at, cells in enumerate(columns) if named[at] or not all_blank(cells)]
         titles = [names[at] if names[at].strip() else f"Unnamed: {at}" for at in kept]
         if titles and not names[kept[0]].strip() and "Unnamed: 0" not in titles:
             titles[0] = "Unnamed: 0"
-        super().__init__(name, len(columns[0]), titles, tuple(self._top_notes(head[:top])))
-        self._kept, self._cells = kept, [columns[at] for at in kept]
+        self._kept = kept
         self._nameless = {place for place, at in enumerate(kept) if not names[at].strip()}
-        self._titles = titles if self._header else list(map(int, titles))
-        self._readings: dict[int, typed.Readings] = {}
-        self._check_rows()
+        super().__init__(
+            name,
+            [columns[at] for at in kept],
+            titles if self._header else list(map(int, titles)),
+            self._separator,
+            tuple(self._top_notes(head[:top])),
+        )
 
     def place(self, row: int) -> str:
         return f"line {next(islice(self._body(), row, None))[0]}"
 
-    def written(self, name: str) -> "pd.Series[Any]":
-        cells = self._cells[at := self.position(name)]
-        return typed.series(pc.if_else(pc.equal(cells, ""), None, cells)).rename(self._titles[at])
-
     def has_names(self, positions: Sequence[int]) -> bool:
         return bool(self._header) and super().has_names(positions)
-
-    def holds_text(self, position: int) -> bool:
-        first = self._cells[position][: len(self._head)].to_pylist()
-        return sum(map(is_text, first)) > sum(map(is_number, first))
-
-    def holds_lists(self, position: int) -> bool:
-        return False
 
     def row_numbers(self, label: str | None) -> list[int]:
         count = 0
@@ -146,7 +136,7 @@ class DelimitedTable(Table):
             )
         if label is not None and not self._header:
             self._check_first_label(label)
-        return tuple(self._remarks(features))
+        return super().review(features, label)
 
     def _records(self, separator: str, strict: bool, padded: bool = True) -> Iterator[Record]:
         """Each record that is not blank. If `padded`, spaces at the start of a cell are skipped."""
@@ -256,7 +246,7 @@ class DelimitedTable(Table):
                 lines += data.count(b"\r", start) - data.count(b"\r\n", start)
             if lines != len(columns[0]) or data.count(b'"', start) % 2 or b' "' in data:
                 return []
-        return columns[:width] if all(map(typed.all_blank, columns[width:])) else []
+        return columns[:width] if all(map(all_blank, columns[width:])) else []
 
     def _by_line(self, width: int) -> list[Cells]:
         """The columns of a file with ragged or blank lines, or the line that is at fault."""
@@ -274,52 +264,6 @@ class DelimitedTable(Table):
             pieces.append([pa.array(column, pa.string()) for column in columns])
         return [pa.chunked_array([x[at] for x in pieces], pa.string()) for at in range(width)]
 
-    def _row(self, row: int) -> list[str]:
-        return [column[row].as_py() for column in self._cells]
-
-    def _check_rows(self) -> None:
-        """Doubt a row that is no example: the header again, a row of units, or a row of totals."""
-        if self._header and len(self.columns) > 1:
-            row = pc.index(self._cells[-1], self._titles[-1]).as_py()
-            same = row >= 0 and sum(map(str.__eq__, map(tidy, self._row(row)), self.columns))
-            if same >= max(2, len(self.columns) - 1):
-                evidence = f"{self.name}, {self.place(row)} repeats the header."
-                doubt("repeated-header", evidence, "If files were joined, keep only the first.")
-        rows = [self._row(row) for row in range(min(self.n, len(self._head)))]
-        if self._header and len(rows) > 10:
-            numeric = [at for at in self.stored if all(is_number(cells[at]) for cells in rows[1:])]
-            above = [rows[0][at] for at in numeric]
-            if len(above) > 1 and not _numbers(above) and any(map(is_text, above)):
-                evidence = f"{self.name}, {self.place(0)} has text above each column of numbers."
-                doubt("summary-row", evidence, "If it is a second line of the header, remove it.")
-        for row in sorted({0, *range(max(0, self.n - 5), self.n)}):
-            if self._is_summary(row):
-                evidence = f"{self.name}, {self.place(row)} looks like a row of totals or averages."
-                doubt("summary-row", evidence, "Remove it, or it would count as an example.")
-
-    def _is_summary(self, row: int) -> bool:
-        """Whether a row is headed by a word such as Total, or has gaps and a column's sum."""
-        cells, others = self._row(row), self._row(self.n // 2)
-        gaps = any(not x.strip() and y.strip() for x, y in zip(cells, others, strict=True))
-        at = next(at for at, cell in enumerate(cells) if cell.strip())
-        word = re.match(_SUMMARY, cells[at], re.IGNORECASE)
-        if word and is_number(others[at]):
-            return True
-        if self.n < 5 or not (word or gaps):
-            return False
-        # The word may also be a label or a whole review, but then the row has no gap and no sum.
-        if word and gaps and pc.sum(pc.equal(self._cells[at], cells[at])).as_py() == 1:
-            return True
-        for at in (at for at, cell in enumerate(cells) if is_number(cell)):
-            for column in self._read(at).values():
-                values = column.to_numpy(float)
-                rest = np.nan_to_num(np.delete(values, row))
-                summary = [rest.sum(), rest.mean()] if word else [rest.sum()]
-                telling = rest.min() >= 0 and np.count_nonzero(rest) > 3 and np.ptp(rest) > 0
-                if telling and np.isclose(values[row], summary, 1e-6, 0).any():
-                    return True
-        return False
-
     def _check_first_label(self, position: int) -> None:
         """In a file that seems to have no header, refuse a first row that may be one after all."""
         column = self._cells[position]
@@ -330,115 +274,6 @@ class DelimitedTable(Table):
                 f"the column's name. If the line is a header, give that name as {argument('label')}"
                 "; if not, add a header."
             )
-
-    def _remarks(self, features: Sequence[int]) -> Iterator[Note]:
-        first = self._column(features[0]).to_numpy()
-        counts = self.n >= 10 and first.dtype.kind in "iuf" and first[0] in (0, 1)
-        if counts and (np.diff(first) == 1).all():
-            title = self.columns[features[0]]
-            yield Note(
-                "row-numbers",
-                f"The column {quote(title)} of {self.name} counts the rows, but is a feature. To "
-                f"leave it out, pass {argument('drop', title)}.",
-            )
-        text = [at for at in features if not self._read(at)]
-        for at in text:
-            if not self.holds_text(at) and (stray := typed.first_text(self._cells[at])) >= 0:
-                yield Note(
-                    "numbers-as-text",
-                    f"{self._cell(stray, at)} is not a number, so the whole column is text.",
-                )
-        # A model that takes text may have learnt these cells as text, which they are to pandas.
-        if text and (styled := [self.columns[at] for at in features if self._is_styled(at)]):
-            yield Note(
-                "number-format",
-                f"In {self.name}, the columns {listing(styled)} were read as numbers, though they "
-                "have decimal commas or thousands separators.",
-            )
-
-    def _is_styled(self, position: int) -> bool:
-        numbers = any(column.dtype.kind in "iuf" for column in self._read(position).values())
-        return numbers and not typed.are_floats(self._cells[position])
-
-    def _frames(self, positions: list[int], step: int) -> Iterator[pd.DataFrame]:
-        columns = [
-            column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
-            for column in (self._typed(at, positions) for at in positions)
-        ]
-        titles = pd.Index([self._titles[at] for at in positions])
-        for start in range(0, self.n, step):
-            rows = pd.RangeIndex(start, min(start + step, self.n))
-            cut = {at: column[start : start + step] for at, column in enumerate(columns)}
-            yield pd.DataFrame(cut, index=rows).set_axis(titles, axis=1)
-
-    def _column(self, position: int) -> "pd.Series[Any]":
-        return self._typed(position, self.stored).rename(self._titles[position])
-
-    def _labels(self, position: int) -> Array:
-        if (whole := typed.integers(self._cells[position])) is not None:
-            return np.asarray(whole)
-        coded = self._cells[position].dictionary_encode()
-        texts = coded.chunks[-1].dictionary.to_pylist()
-        texts = ["" if text in _SHEET_ERRORS else text for text in texts]
-        if any("," in text and is_number(text) for text in texts):
-            others = [at for at in self.stored[1:] if at != position]
-            plain = all(typed.are_floats(self._cells[at]) for at in others if self._read(at))
-            if "." not in self._marks(others) and (self._separator == ";" or not plain):
-                texts = [text.replace(",", ".") if is_number(text) else text for text in texts]
-        return np.array(texts, object).take(np.concatenate([x.indices for x in coded.chunks]))
-
-    def _typed(self, position: int, among: Sequence[int]) -> "pd.Series[Any]":
-        """A column. If either decimal mark fits it, the columns `among` show which is meant."""
-        found, cells = self._read(position), self._cells[position]
-        european = self._separator == ";"
-        if len(found) == 2 and not found["."].equals(found[","]):
-            if len(marks := self._marks(self._without_index(among))) == 1:
-                return found[marks.pop()]
-            # Beside semicolons, 1.234 may well be a thousand and more.
-            if (european or not typed.are_floats(cells)) and position not in self._index:
-                raise self._either_mark(position)
-        if "." in found:
-            return found["."]
-        if found and (european or "." not in self._marks(self._without_index(among))):
-            return found[","]
-        cells = typed.with_gaps(cells)
-        row = None if self._separator == "," else typed.other_mark(cells)
-        if row is not None and position not in self._index:
-            raise InputError(
-                f"{self._cell(row, position)}: {quote(cells[row].as_py())} has another decimal "
-                "mark than the cells before it. Use one only."
-            )
-        return typed.series(cells)
-
-    @cached_property
-    def _index(self) -> list[int]:
-        return self.row_numbers(None)
-
-    def _without_index(self, among: Sequence[int]) -> list[int]:
-        return [at for at in among if at not in self._index]
-
-    def _read(self, position: int) -> typed.Readings:
-        if position not in self._readings:
-            self._readings[position] = typed.readings(self._cells[position])
-        return self._readings[position]
-
-    def _marks(self, among: Sequence[int]) -> set[str]:
-        """The decimal marks that some column cannot do without."""
-        return {mark for at in among for mark in self._read(at) if len(self._read(at)) == 1}
-
-    def _either_mark(self, position: int) -> InputError:
-        point, comma = (column.to_numpy(float) for column in self._read(position).values())
-        row = int(((point != comma) & ~np.isnan(point)).argmax())
-        low, high = sorted((point[row], comma[row]), key=abs)
-        return InputError(
-            f"{self._cell(row, position)}: the number could be {low:g} or {high:.0f}, and no other "
-            "cell shows which mark is the decimal one. Save the table with commas between cells, "
-            "decimal points and no thousands separators."
-        )
-
-    def _cell(self, row: int, position: int) -> str:
-        title = quote(self.columns[position]) if self._header else self.columns[position]
-        return f"{self.name}, {self.place(row)}, column {title}"
 
 
 def _evenness(head: Sequence[Record]) -> tuple[bool, int, int]:
@@ -497,12 +332,12 @@ def _is_header(cells: list[str], below: list[list[str]], label: str | None) -> b
 
 
 def _without_blank_rows(columns: list[Cells]) -> list[Cells]:
-    blank = pa.scalar(True)
+    empty = pa.scalar(True)
     for column in columns:
-        blank = pc.and_(blank, typed.blank(column))
-        if not pc.any(blank).as_py():
+        empty = pc.and_(empty, blank(column))
+        if not pc.any(empty).as_py():
             return columns
-    return [column.filter(pc.invert(blank)) for column in columns]
+    return [column.filter(pc.invert(empty)) for column in columns]
 
 
 class Workbook(DelimitedTable):
@@ -537,18 +372,22 @@ class Workbook(DelimitedTable):
 
         `frames` keeps both as text, since stored records hold a hash of that.
         """
-        clean, errors = copy.copy(self), pa.array(_SHEET_ERRORS)
-        clean._cells = [pc.if_else(pc.is_in(cells, errors), "", cells) for cells in self._cells]
-        clean._readings = {}
-        frame = pd.concat(clean.frames(positions))
-        for title in frame.columns.intersection(self._dates):
+        frame = pd.concat(self._without_errors.frames(positions))
+        for title in (title for title in self._dates if title in frame):
             dates = pd.to_datetime(frame[title], format="ISO8601", errors="coerce")
             if dates.count() == frame[title].count():
                 frame[title] = dates
         return FrameTable(frame, self.name).frames()
 
     def review(self, features: Sequence[int], label: int | None) -> tuple[Note, ...]:
-        return tuple(x for x in super().review(features, label) if x.code != "numbers-as-text")
+        return DelimitedTable.review(self._without_errors, features, label)
+
+    @cached_property
+    def _without_errors(self) -> "Workbook":
+        clean, errors = copy.copy(self), pa.array(SHEET_ERRORS)
+        clean._cells = [pc.if_else(pc.is_in(cells, errors), "", cells) for cells in self._cells]
+        clean._readings = {}
+        return clean
 
 
 def _choose_sheet(path: Path, sheets: list[Any], wanted: str | None, main: bool) -> Any:

@@ -125,7 +125,8 @@ def as_float32(frame: Any) -> Iterator[Any]:
     """
     import pyarrow as pa
 
-    short, long = [], []
+    short: list[str] = []
+    long: list[str] = []
     for title, column in frame.items():
         if column.dtype == np.float64:
             with np.errstate(over="ignore"):

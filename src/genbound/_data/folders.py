@@ -185,7 +185,7 @@ def _orientation(picture: Any, rotate: str | None, name: str) -> int:
 
     # The base class reads the header alone, where a PNG's own method would decode the picture.
     tag = 1 if rotate == "none" else Image.Image.getexif(picture).get(_ORIENTATION)
-    if tag not in range(2, 9):
+    if tag is None or tag not in range(2, 9):
         return 1
     if rotate is None:
         raise InputError(

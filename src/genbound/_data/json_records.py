@@ -78,6 +78,8 @@ def _records(name: str, document: Any, sheet: str | None) -> list[Any]:
             "frame.to_json(file, orient='records')."
         )
     logs = [path for key, path in _LOGS.items() if key in document and path in arrays]
+    if "eval" in document and "plan" in document and not logs:
+        raise InputError(f"{name} is an Inspect log that was saved without its samples.")
     if sheet is not None or not (logs or len(arrays) == 1):
         raise InputError(
             f"{name} holds records under {listing(arrays)}. Choose with {argument('sheet')}."

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from genbound._base.errors import InputError, argument, blame, check_choice
 from genbound._base.files import existing
@@ -45,7 +45,8 @@ def open_sample(
     model names are not the labels. One call's options serve all its data, so `drop` and `sheet`
     need only apply to the `main` labelled data.
     """
-    options = (options or {}) | {key: x for key, x in old.items() if x is not None}  # type: ignore[operator]
+    given: Any = {key: x for key, x in old.items() if x is not None}
+    options = cast(DataOptions, {**(options or {}), **given})
     layout, main = check_layout(options.get("layout")), main and labelled
     drop = options.get("drop") or ()
     drop = [drop] if isinstance(drop, str) else list(drop)

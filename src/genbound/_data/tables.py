@@ -111,7 +111,7 @@ class Table(ABC):
                 f"{self.name}, {self.place(int((codes == stray).argmax()))}, column "
                 f"{quote(self.columns[position])}: {quote(texts[stray])} is not a number."
             )
-        return np.array([*values, math.nan])[codes]
+        return np.array([*values, math.nan]).take(codes)
 
     def written(self, name: str) -> "pd.Series[Any]":
         """One whole column. In a text file it is the text of each cell, or NaN if that is empty."""
