@@ -115,18 +115,22 @@ def write_file(path: PathLike, content: str | bytes, shown_as: PathLike | None =
 
 
 def write_pair(first: tuple[PathLike, bytes], second: tuple[PathLike, bytes]) -> None:
-    """Replace two files together. Only a kill between two renames can leave the first one alone."""
-    with _staged(*first) as (partial, target), _staged(*second) as (last_partial, last):
+    """Replace two files together. A kill can leave the second alone, but never a mixed pair."""
+    with (
+        _staged(*first) as (partial, target),
+        _staged(*second) as (last_partial, last),
+        _staged(first[0], b"") as (earlier, _),
+    ):
         existed = target.exists()
-        with _staged(first[0], target.read_bytes() if existed else b"") as (earlier, _):
-            try:
+        try:
+            if existed:
+                target.replace(earlier)
+            last_partial.replace(last)
+        finally:
+            if not last_partial.exists():
                 partial.replace(target)
-                last_partial.replace(last)
-            finally:
-                if last_partial.exists() and existed:
-                    earlier.replace(target)
-                elif last_partial.exists():
-                    target.unlink(missing_ok=True)
+            elif existed and not target.exists():
+                earlier.replace(target)
 
 
 @contextmanager

@@ -70,7 +70,10 @@ class ModelOptions(TypedDict, total=False):
 
     arch: Annotated[
         Any,
-        Flag("An architecture: linear, mlp:600,600, cnn, photonet, orthogonal or file.py:factory."),
+        Flag(
+            "The architecture: linear, mlp, mlp:600,600, cnn, photonet, orthogonal, orthogonal-cnn "
+            "or file.py:factory."
+        ),
     ]
     features: Annotated[
         str | None,

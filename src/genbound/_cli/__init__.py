@@ -89,7 +89,8 @@ def _check_files(flags: dict[str, Any]) -> None:
                 existing(value)
             elif name in _CODE and isinstance(value, str) and ".py:" in value:
                 existing(value.rpartition(":")[0])
-    output.check_views([flags.get(name) for name in _VIEWS], flags.get("out"))
+    views = {name: flags[name] for name in _VIEWS if flags.get(name) not in (None, "-")}
+    output.check_views(views, flags.get("out"))
 
 
 def _show_version(asked: bool) -> None:

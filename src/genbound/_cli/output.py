@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -85,12 +85,19 @@ def missed_limit(value: float | None, require: float | None) -> list[str]:
     return [f"--require {require} was missed: {proved}."]
 
 
-def check_views(views: Sequence[PathLike | None], out: Path | None) -> None:
-    """Before long work, refuse a view that would replace an input, or be in the way of `out`."""
-    check_outputs(*views)
-    for view in views if out is not None else ():
-        place = Path(os.path.realpath(Path(out or "").expanduser()))
-        if view and place.is_relative_to(os.path.realpath(Path(view).expanduser())):
+def check_views(views: Mapping[str, PathLike], out: Path | None) -> None:
+    """Before long work, refuse a view that would replace an input or a file of a stored result."""
+    from genbound._results.result import FOLDER_FILES, companions
+
+    check_outputs(*views.values())
+    folder = Path(os.path.realpath(out.expanduser())) if out else None
+    for flag, view in views.items():
+        target = Path(os.path.realpath(Path(view).expanduser()))
+        if target.name in companions(target.parent):
+            raise InputError(f"Cannot write {view}: the result in that folder needs this file.")
+        # The JSON that is asked for is the folder's own result, so it may stand there.
+        own = target.parent == folder and target.name in FOLDER_FILES and flag != "json"
+        if own or (folder and folder.is_relative_to(target)):
             raise InputError(f"Cannot write {view}: --out needs that name. Choose another.")
 
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from genbound._base.errors import InputError
-from genbound._base.files import check_outputs
-from genbound._cli import options
-from genbound._cli.output import emit, write_views
+
+if TYPE_CHECKING:
+    from genbound._results.page import Page
+    from genbound._results.result import Result
 
 
 def command(
@@ -17,34 +18,17 @@ def command(
         list[Path],
         Argument(metavar="RESULT.json...", help="Saved results, or the folders that hold them."),
     ],
-    json: options.Json = None,
-    html: options.Html = None,
-    latex: options.Latex = None,
-    pdf: Annotated[
-        Path | None,
-        Option(help="Write the figures here, one to a page.", rich_help_panel="Output"),
-    ] = None,
-) -> None:
-    """Redraw saved results, and lay several over each other. It needs no model and no data."""
+) -> "Result | Page":
+    """Show saved results again, or several side by side. It needs no model and no data."""
     from genbound._analyze.comparison import comparison_page
     from genbound._results.result import result_file
-    from genbound._results.terminal import show
     from genbound._verify import read_result
 
     files = [result_file(path) for path in results]
-    check_outputs(json, html, latex, pdf, inputs=files)
-    if json is not None and len(files) > 1:
-        raise InputError("--json writes one result in today's format. Name only one.")
-    records = [read_result(file) for file in files]
-    if len(records) == 1:
-        page = records[0]._page()
-    else:
-        page = comparison_page(dict(zip(_names(files), records, strict=True)))
-    write_views(page, html=html, latex=latex, pdf=pdf)
-    if json is None:
-        show(page)
-    else:
-        emit(records[0], json=json)
+    stored = [read_result(file) for file in files]
+    if len(stored) == 1:
+        return stored[0]
+    return comparison_page(dict(zip(_names(files), stored, strict=True)))
 
 
 def _names(files: Sequence[Path]) -> list[str]:

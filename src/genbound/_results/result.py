@@ -229,17 +229,24 @@ def own_files(folder: Path, name: str) -> tuple[str, ...]:
     Any other file of that name is the user's, and a result of another kind must not be hidden.
     """
     for other in FOLDER_FILES:
-        if other != name and _is_result(folder / other):
+        if other != name and _stored(folder / other):
             raise InputError(f"{folder} holds a {other}. Give each result a folder of its own.")
-    return (name,) if _is_result(folder / name) else ()
+    return (name,) if _stored(folder / name) else ()
 
 
-def _is_result(file: Path) -> bool:
+def companions(folder: Path) -> tuple[str, ...]:
+    """The other files that a certificate or a study in this folder consists of."""
+    tables = ("results.csv", "results.parquet") if _stored(folder / "study.json") else ()
+    return (*_stored(folder / "certificate.json").get("files_sha256", ()), *tables)
+
+
+def _stored(file: Path) -> dict[str, Any]:
+    """The result in a file, or nothing if it holds none."""
     try:
         document = json.loads(file.read_bytes())
     except (OSError, ValueError):
-        return False
-    return isinstance(document, dict) and "genbound_version" in document
+        return {}
+    return document if isinstance(document, dict) and "genbound_version" in document else {}
 
 
 def result_file(path: PathLike) -> Path:
