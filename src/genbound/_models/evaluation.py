@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genbound._base.errors import InputError, argument, out_of_memory, summary
-from genbound._base.notes import Note
+from genbound._base.notes import Note, doubt, settle
 from genbound._base.progress import track
 from genbound._base.text import listing
 from genbound._data.classes import output_indices, positions
@@ -18,7 +18,8 @@ from genbound._data.digests import row_hashes
 from genbound._data.labels import Array, encode, label_text
 from genbound._data.rows import Rows, count, is_numeric, is_table, join, take
 from genbound._data.source import Sample, shifted
-from genbound._models.predictor import Feed, Predictor
+from genbound._models.predictor import BINARY, Feed, Predictor
+from genbound._models.scores import check_logits, check_score
 
 Classes = NDArray[np.int32]
 
@@ -39,18 +40,6 @@ def top_classes(scores: Array) -> Classes:
     return np.where(tied, TIE, top).astype(np.int32)
 
 
-def read_answers(predictor: Predictor, answers: Array) -> tuple[Classes, tuple[Note, ...]]:
-    """The classes that a whole sample's labels or single outputs stand for, and how."""
-    threshold, notes = predictor.threshold, ()
-    if threshold is None:
-        if answers.dtype.kind != "f" or _are_labels(predictor, answers):
-            return _from_labels(predictor, answers)
-        if len(predictor.classes) != 2 or not answers.min() < 0 < answers.max():
-            raise unclear_output(predictor, answers)
-        return _from_scores(answers, 0.0, ties=True), (_SIGNED,)
-    return _from_scores(answers, threshold, ties=predictor.options.threshold is None), notes
-
-
 def looks_like_probabilities(predictor: Predictor, answers: Array) -> bool:
     """Whether these first answers already show that a threshold must be asked for."""
     if predictor.threshold is not None or answers.dtype.kind != "f" or answers.ndim > 1:
@@ -69,27 +58,26 @@ def unclear_output(predictor: Predictor, answers: Array) -> InputError:
             "regressor, not a classifier."
         )
     return InputError(
-        f"{seen}, and nothing proves whether that is a logit or a probability. Say above which "
-        f"value it means the second class, as in {argument('threshold', 0.5)}."
+        f"{seen}, and it does not say whether that is a logit or a probability. Say above which "
+        f"value it means the positive class, as in {argument('threshold', 0.5)}."
     )
 
 
-def _from_scores(scores: Array, threshold: float, ties: bool) -> Classes:
-    classes = (scores > threshold).astype(np.int32)  # In the scores' precision, as users compare.
-    return np.where(scores == threshold, np.int32(TIE), classes) if ties else classes
+def _whole(values: Array) -> bool:
+    return bool((values == values.round()).all())
 
 
 def _are_labels(predictor: Predictor, answers: Array) -> bool:
-    if predictor.model.answers_labels:
+    if answers.dtype.kind != "f":
         return True
-    values = np.unique(answers)
-    if len(predictor.classes) > 2 and (values == values.round()).all():
+    values, known = np.unique(answers), positions(predictor.classes)
+    if _whole(values) and (predictor.model.answers_labels or len(predictor.classes) > 2):
         return True
-    known = positions(predictor.classes)
+    known |= positions(map(label_text, predictor.model.classes or ()))
     return len(values) <= len(known) and all(label_text(value) in known for value in values)
 
 
-def _from_labels(predictor: Predictor, answers: Array) -> tuple[Classes, tuple[Note, ...]]:
+def _from_labels(predictor: Predictor, answers: Array) -> Classes:
     if answers.dtype.kind in "OT":
         seen: dict[str, int] = {}
         spelt = (x if isinstance(x, str) else label_text(x) for x in answers.tolist())
@@ -100,16 +88,21 @@ def _from_labels(predictor: Predictor, answers: Array) -> tuple[Classes, tuple[N
         texts = list(map(label_text, distinct))
     model, classes = predictor.model, predictor.classes
     index = positions(classes if model.classes is None else map(label_text, model.classes))
-    ordered = predictor.options.classes is not None and not index.keys() & set(texts)
+    numbers = positions(map(str, range(len(classes))))
+    ordered = predictor.settings.get("classes") is not None and not index.keys() & set(texts)
     if model.answers_positions or (ordered and model.classes is None):
-        index = positions(map(str, range(len(classes))))
-    guesses = np.array([index.get(text, UNKNOWN) for text in texts], np.int32)[codes]
+        index = numbers
     unknown = [text for text in texts if text not in index]
-    message = (
-        f"The model answers {listing(unknown, 5)}, which is none of the labels {listing(classes)}. "
-        "Each such answer counts as an error."
-    )
-    return guesses, (Note("unknown-answers", message),) if unknown else ()
+    misspelt = {text.casefold() for text in unknown} & {name.casefold() for name in index}
+    if unknown and (misspelt or unknown == texts or numbers.keys() >= set(texts)):
+        doubt(
+            "unknown-answers",
+            f"{model.name} gives answers that may be the labels in another spelling or numbering.",
+            f"It answers {listing(unknown, 5)}, and the labels are {listing(classes)}. Make the "
+            f"two agree. If it counts the classes from 0, list them with {argument('classes')}.",
+        )
+    found: Classes = np.array([index.get(text, UNKNOWN) for text in texts], np.int32)[codes]
+    return found
 
 
 # The one probe for a model whose answer to a row depends on chance, or on the rest of the batch.
@@ -124,10 +117,7 @@ RANDOM = Note(
     "random-model",
     "The model answers differently each time. The bound is for fresh noise on each example.",
 )
-BATCHED = Note(
-    "batch-dependent",
-    "The model's answers depend on the rest of the batch. The bound is for one example at a time.",
-)
+BATCHED = Note("batch-dependent", "The model's answer for a row depends on the rest of its batch.")
 
 
 class Probe:
@@ -154,7 +144,9 @@ class Probe:
     def _differ(self, one: Array, other: Array, batch: Array) -> bool:
         if one.shape != other.shape:
             return True
-        if one.dtype.kind != "f" or other.dtype.kind != "f" or (batch == batch.round()).all():
+        if {one.dtype.kind, other.dtype.kind} - set("biuf"):
+            return list(map(label_text, one.flat)) != list(map(label_text, other.flat))
+        if {one.dtype.kind, other.dtype.kind, batch.dtype.kind} != {"f"} or _whole(batch):
             return bool((one != other).any())
         size = np.abs(batch[np.isfinite(batch)]).max(initial=0)
         return not np.allclose(one, other, rtol=0, atol=self._tolerance * size)
@@ -186,6 +178,37 @@ class Answers:
     """Whether the model's answers depend on chance or on the batch, so each row had its call."""
     measured: Array | None = None
     """What `measure` made of each row's scores."""
+    scores: Array | None = None
+    """A column for each class, or one score for the second class. Kept only if they are needed."""
+    positive: int = 1
+    """The position of the class that a high score stands for, if there are two."""
+    threshold: float | None = None
+    """Above this, `positive_scores` was read as the positive class."""
+    strays: Array | None = None
+    """The model's own answers on the rows where the guess is `UNKNOWN`."""
+
+    @cached_property
+    def probabilities(self) -> bool:
+        """Whether the scores are probabilities."""
+        scores = self.scores
+        if scores is None or scores.min() < 0 or scores.max() > 1:
+            return False
+        return scores.ndim == 1 or bool(np.allclose(scores.sum(axis=1), 1, atol=0.02))
+
+    @cached_property
+    def positive_scores(self) -> Array:
+        """With two classes, each row's score for the positive one. Two logits give its softmax."""
+        scores = self.scores
+        assert scores is not None
+        if len(self.classes) != 2:
+            raise InputError(f"One score needs two classes, and there are {len(self.classes):,}.")
+        if scores.ndim == 1:
+            # A single score of a model that names its classes is for the second of them.
+            return scores if self.positive else 1 - scores if self.probabilities else -scores
+        if scores.min() >= 0 and scores.max() <= 1:
+            return scores[:, self.positive]
+        lead = scores[:, self.positive].astype(np.float64) - scores[:, 1 - self.positive]
+        return np.asarray(np.exp(-np.logaddexp(0, -lead)))
 
     @property
     def n(self) -> int:
@@ -222,22 +245,94 @@ def near_chance(answers: Answers) -> tuple[Note, ...]:
     if error < 0.8 * guessing or balanced < 0.8 * (1 - 1 / present.sum()):
         return ()
     message = (
-        f"The model errs on {error:.0%} of examples, near chance. The preprocessing or the order "
-        f"of {argument('classes')} may be wrong."
+        f"The model errs on {error:.0%} of examples, about as often as guessing would. If you "
+        f"expected better, check the preprocessing and the order of {argument('classes')}."
     )
     return (Note("near-chance", message),)
 
 
-def evaluate(predictor: Predictor, sample: Sample, measure: Measure | None = None) -> Answers:
+def evaluate(
+    predictor: Predictor,
+    sample: Sample,
+    measure: Measure | None = None,
+    *,
+    scores: bool = False,
+    checked: bool = True,
+) -> Answers:
     """Call the model on every row of the sample once, and on a few of them twice.
 
-    `measure` gives a number for each row of a batch of scores, which are not kept themselves.
+    With `scores` the model's scores are kept. `measure` instead gives a number for each row of a
+    batch of scores. Unless `checked`, the threshold is not compared with the scores.
     """
     feed = predictor.feed(sample)
+    settle()
+    by_score = predictor.cut is not None
+    scored = feed.with_scores() if scores or by_score else None
+    said = _pass(predictor, scored if scored and by_score else feed, sample, measure, bool(scored))
+    if scored and scored.scored and not by_score:
+        said = replace(said, scores=_pass(predictor, scored, sample, None, True).scores)
+    if (
+        scored
+        and said.scores is not None
+        and said.scores.shape[1:] not in ((), (len(said.classes),))
+    ):
+        raise InputError(f"{predictor.name} does not give one score for each class.")
+    if predictor.classes and (by_score or feed.first.ndim == 1):
+        said = _decided(predictor, said, checked)
+    return said
+
+
+def _decided(predictor: Predictor, said: Answers, checked: bool) -> Answers:
+    """The answers, with a class in place of each label or single score."""
+    model, given, threshold = predictor.model, said.guesses, predictor.threshold
+    if predictor.cut is not None:
+        threshold = predictor.cut
+    elif threshold is None and _are_labels(predictor, given):
+        guesses = _from_labels(predictor, given)
+        strays = given[guesses == UNKNOWN].astype(object)
+        message = f"On {len(strays):,} rows the model's answer is no label, and counts as an error."
+        notes = (Note("unknown-answers", message),) if len(strays) else ()
+        return replace(said, guesses=guesses, strays=strays, warnings=(*said.warnings, *notes))
+    elif threshold is None:
+        for_second = predictor.positive == 1 or model.classes is not None
+        if len(predictor.classes) != 2 or not for_second or not given.min() < 0 < given.max():
+            raise unclear_output(predictor, given)
+        if model.one_output == "no logit":
+            evidence = f"The objective of {model.name} is not a logistic one."
+            doubt(
+                "one-output", evidence, f"Give its threshold, as in {argument('threshold', 0.5)}."
+            )
+        said, threshold = replace(said, assumptions=(_SIGNED,)), 0.0
+    if predictor.cut is None:
+        said = replace(said, scores=given)
+    # They are compared in their own precision, as the model's user compares them.
+    scores = said.positive_scores if predictor.cut is not None else given
+    high = said.positive if predictor.cut is not None else 1
+    guesses = np.where(scores > threshold, high, 1 - high).astype(np.int32)
+    if predictor.cut is None:
+        guesses[scores == threshold] = TIE
+    if said.truth is not None:
+        if predictor.cut is not None:
+            check_score(model.name, scores, said.truth == high, threshold if checked else None)
+        elif said.classes not in BINARY:
+            check_score(model.name, scores, said.truth == high, None)
+        if predictor.cut is None and threshold == 0 and model.one_output == "unknown":
+            check_logits(model.name, scores, said.truth == high)
+    return replace(said, guesses=guesses, threshold=float(threshold))
+
+
+def _pass(
+    predictor: Predictor, feed: Feed, sample: Sample, measure: Measure | None, keep: bool
+) -> Answers:
+    """A pass in batches or, if the answers turn out to depend on the batch, row by row."""
     with predictor.model.running():
-        result = _one_pass(predictor, feed, sample, None, measure)
+        result = _one_pass(predictor, feed, sample, None, measure, keep)
+        if result is BATCHED:
+            remedy = "A bound would only hold if, in use, you call it on one row at a time."
+            doubt(BATCHED.code, BATCHED.message, remedy)
+            settle()
         if isinstance(result, Note):
-            result = _one_pass(predictor, feed, sample, result, measure)
+            result = _one_pass(predictor, feed, sample, result, measure, keep)
     assert isinstance(result, Answers)
     return result
 
@@ -252,7 +347,12 @@ def arguments(predictor: Predictor, sample: Sample, title: str) -> Iterator[tupl
 
 
 def _one_pass(
-    predictor: Predictor, feed: Feed, sample: Sample, unsteady: Note | None, measure: Measure | None
+    predictor: Predictor,
+    feed: Feed,
+    sample: Sample,
+    unsteady: Note | None,
+    measure: Measure | None,
+    keep: bool,
 ) -> Answers | Note:
     """The answers, or why they must be asked for one row at a time."""
     ask, classes = partial(_ask, feed, sample), predictor.classes
@@ -266,23 +366,34 @@ def _one_pass(
             raise InputError(f"{feed.model.name} gives different numbers of scores for each batch.")
         if not unsteady and (note := probe.check(rows, answers, start)):
             return note
-        if classes and not start and looks_like_probabilities(predictor, answers):
+        if (
+            classes
+            and not start
+            and not feed.scored
+            and looks_like_probabilities(predictor, answers)
+        ):
             raise unclear_output(predictor, answers)
-        said.append(top_classes(answers) if answers.ndim > 1 else answers.copy())
+        said.append(top_classes(answers) if answers.ndim > 1 and not keep else answers.copy())
         hashes[start : start + len(answers)] = row_hashes(rows)
         if measure is not None:
             measured.append(measure(answers))
         if y is not None:
             truth.append(_positions(sample, classes, y, start) if classes else y)
-    guesses = np.concatenate(said)
-    notes: tuple[Note, ...] = ()
-    if classes and feed.first.ndim == 1:
-        guesses, notes = read_answers(predictor, guesses)
-    assumed = tuple(note for note in notes if note.code == "one-output")
-    warnings = tuple(note for note in (unsteady, *notes) if note and note not in assumed)
-    labels = np.concatenate(truth) if truth else None
-    kept = np.concatenate(measured) if measured else None
-    return Answers(classes, guesses, labels, hashes, assumed, warnings, unsteady is not None, kept)
+    # Labels may be numbers in one batch, and have text among them in the next.
+    mixed = len({x.dtype.kind in "biuf" for x in said}) > 1
+    given = np.concatenate(said, dtype=object if mixed else None)
+    return Answers(
+        classes,
+        top_classes(given) if given.ndim > 1 else given,
+        np.concatenate(truth) if truth else None,
+        hashes,
+        assumptions=(),
+        warnings=(RANDOM,) if unsteady is RANDOM else (),
+        one_at_a_time=unsteady is not None,
+        measured=np.concatenate(measured) if measured else None,
+        scores=given if keep else None,
+        positive=predictor.positive,
+    )
 
 
 def _batch_rows(feed: Feed, sample: Sample) -> int:
@@ -313,19 +424,33 @@ def _ask(feed: Feed, sample: Sample, rows: Rows, start: int | None = None) -> Ar
     except Exception as error:
         if isinstance(error, InputError) or out_of_memory(error):
             raise
-        _blame_a_cell(feed, sample, rows, start)
-        where = "" if start is None else f", in the batch from {sample.place(start)}"
+        _name_a_cell(feed, sample, rows, start)
+        where = "" if start is None else _failing_row(feed, sample, rows, start)
         message = f"{feed.model.name} fails on {sample.name}{where}: {summary(error)}."
         raise InputError(message) from error
     if answers.dtype.kind == "f" and np.isnan(answers).any():
         row = int(np.isnan(answers).reshape(len(answers), -1).any(axis=1).argmax())
-        _blame_a_cell(feed, sample, rows, start)
+        _name_a_cell(feed, sample, rows, start)
         where = "" if start is None else f", {sample.place(start + row)}"
         raise InputError(f"The model's output is NaN for {sample.name}{where}.")
     return answers
 
 
-def _blame_a_cell(feed: Feed, sample: Sample, rows: Rows, start: int | None) -> None:
+def _failing_row(feed: Feed, sample: Sample, rows: Rows, start: int) -> str:
+    """Where a row stands that the model fails on, found by halving a batch that it failed on."""
+    while (n := count(rows)) > 1:
+        for part in (slice(0, n // 2), slice(n // 2, n)):
+            try:
+                feed.ask(take(rows, part))
+            except Exception:
+                rows, start = take(rows, part), start + part.start
+                break
+        else:
+            return f", in the batch from {sample.place(start)}"
+    return f", {sample.place(start)}"
+
+
+def _name_a_cell(feed: Feed, sample: Sample, rows: Rows, start: int | None) -> None:
     """Where a model fails on numbers that are missing or infinite, raise and name the first."""
     if feed.shaping is not None and start is not None and is_numeric(rows):
         feed.shaping.finish(rows, sample.name, shifted(sample.place, start))

@@ -60,7 +60,12 @@ class FeatureStore:
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if not self.path.exists():  # Closing it would drop the locks that SQLite holds.
+                self.path.touch(0o600)
+            # Features reveal much of a row, so a store that others could read is closed to them.
+            if self.path.stat().st_mode & 0o077:
+                self.path.chmod(0o600)
             with closing(sqlite3.connect(self.path, _WAIT_SECONDS)) as database, database:
                 database.execute("CREATE TABLE IF NOT EXISTS rows (key BLOB PRIMARY KEY, vector)")
                 yield database

@@ -1,19 +1,21 @@
 """`UserModel`: how a kind of model is called, and how what it returns becomes one array."""
 
+import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from genbound._base.errors import InputError, argument
-from genbound._base.notes import Note
+from genbound._base.errors import InputError, argument, summary, trying
+from genbound._base.notes import Note, doubt
 from genbound._base.options import Options
+from genbound._base.text import listing
 from genbound._data.classes import ClassList
 from genbound._data.labels import Array
-from genbound._data.rows import Rows, count, take
+from genbound._data.rows import Rows, count, each, is_table, take
 from genbound._data.sample import Sample
 from genbound._data.shaping import Preprocessing
 
@@ -68,13 +70,17 @@ class ModelOptions:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
 
 
-def as_dataclass(options: Options | ModelOptions) -> ModelOptions:
-    """The shared options in the form that this package still reads."""
-    if isinstance(options, ModelOptions):
+def as_options(options: Options | ModelOptions) -> Options:
+    """The shared options, from either form."""
+    if not isinstance(options, ModelOptions):
         return options
-    steps = Preprocessing.parse(options.get("scale"), options.get("mean"), options.get("std"))
-    known: dict[str, Any] = {k: v for k, v in options.items() if k in ModelOptions.__annotations__}
-    return ModelOptions(**known, preprocessing=steps)
+    given: Any = vars(options) | vars(options.preprocessing)
+    return given  # type: ignore[no-any-return]
+
+
+def declared_preprocessing(options: Options) -> Preprocessing:
+    """The scale, mean and std among the options."""
+    return Preprocessing.parse(options.get("scale"), options.get("mean"), options.get("std"))
 
 
 Path = tuple[Any, ...]
@@ -89,6 +95,8 @@ def as_answers(output: Any, rows: int) -> Array:
         output = (output.float() if small else output).numpy()
     elif isinstance(output, list) and output and _names_label(output[0]):
         output = [_top_label(item) for item in output]
+    if isinstance(output, list) and any(x is None or isinstance(x, str) for x in output):
+        output = np.array(output, object)  # A 1 beside an "abstain" must not become text.
     answers = np.asarray(output)
     if answers.dtype.kind not in "biufUSOT" or (answers.dtype.kind == "O" and not answers.ndim):
         raise ValueError(f"it returned a {type(output).__name__}, not scores or labels")
@@ -120,10 +128,12 @@ def select(output: Any, path: Path) -> Any:
     return output
 
 
-def choose_output(output: Any, rows: int, classes: int | None) -> tuple[Path, tuple[Note, ...]]:
-    """Which of a model's outputs answers: `logits`, the only one that could, or a stated choice.
+def find_output(
+    output: Any, rows: int, wanted: str | int | None = None, classes: int | None = None
+) -> Path:
+    """Which output holds the answers: the one `wanted`, `logits`, or the only one that could.
 
-    The choice is the first with a score for each of the data's `classes`, or else the first.
+    If the user assumes it, it is the first with a score for each of the data's `classes`.
     """
     usable, errors = {}, []
     for path, part in _leaves(output, (), rows):
@@ -133,24 +143,37 @@ def choose_output(output: Any, rows: int, classes: int | None) -> tuple[Path, tu
             errors.append(error)
     if not usable:
         raise errors[0] if errors else ValueError("it returned no scores or labels")
-    named = [path for path in usable if path[-1:] == ("logits",)]
-    if named or len(usable) == 1:
-        return (named or list(usable))[0], ()
+    fields = getattr(output, "_fields", None)
+    names = {".".join(map(str, path)): path for path in usable}
+    if fields:
+        names |= {".".join(map(str, (fields[path[0]], *path[1:]))): path for path in usable}
+    if wanted is not None:
+        if str(wanted) not in names:
+            has = "one output" if () in usable else f"the outputs {listing(names)}"
+            raise InputError(f"The model has {has}, so {argument('output', wanted)} does not fit.")
+        return names[str(wanted)]
+    logits = [path for name, path in names.items() if name.rpartition(".")[2] == "logits"]
+    if len(logits) == 1 or len(usable) == 1:
+        return (logits or list(usable))[0]
     fitting = [path for path, x in usable.items() if max(2, x.size // rows) == classes]
-    path = (fitting or list(usable))[0]
-    message = (
-        f"The model returns {len(usable)} outputs, and output{''.join(f'[{k!r}]' for k in path)} "
-        "was taken as its answer. If you use another, return it alone or name it 'logits'."
+    path = (logits or fitting or list(usable))[0]
+    first = ".".join(map(str, path))
+    doubt(
+        "several-outputs",
+        f"The model has the outputs {listing(names)}, and {first!r} may not be the one you use.",
+        f"Choose one, as in {argument('output', first)}.",
     )
-    return path, (Note("several-outputs", message),)
+    return path
+
+
+def choose_output(output: Any, rows: int, classes: int | None) -> tuple[Path, tuple[Note, ...]]:
+    """As `find_output`."""
+    return find_output(output, rows, None, classes), ()
 
 
 def _leaves(output: Any, path: Path, rows: int) -> Iterator[tuple[Path, Any]]:
     if isinstance(output, Mapping):
         keys = list(output)
-    elif "logits" in getattr(output, "_fields", ()):
-        yield (*path, output._fields.index("logits")), output.logits
-        return
     elif isinstance(output, tuple) or (isinstance(output, list) and _holds_batches(output, rows)):
         keys = list(range(len(output)))
     else:
@@ -171,6 +194,9 @@ Shape = tuple[int, ...]
 Convert = Callable[[Rows], Any]
 """From rows to a model's argument. It makes a copy, which the model is free to change."""
 
+Categories = dict[int, Any]
+"""For each categorical column, by its position, the values that a model was fitted on."""
+
 SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 
 
@@ -185,6 +211,12 @@ class UserModel:
     """Whether it is known to answer with labels, even where they are floats."""
     answers_positions = False
     """Whether the whole numbers that it answers are positions among its outputs."""
+    one_output: Literal["logit", "no logit", "unknown"] = "unknown"
+    """What its training shows a single output to be."""
+    picks_output = False
+    """Whether it was opened with one of its outputs chosen, and returns only that one."""
+    turns_photographs = False
+    """Whether its library turns a photograph as the rotation tag says."""
     columns: tuple[str, ...] | None = None
     input_shape: Shape | None = None
     """That of one example, if the model records it."""
@@ -205,13 +237,29 @@ class UserModel:
     def __init__(self, source: Any, name: str) -> None:
         self.source, self.name = source, name
 
-    def conversions(self, rows: Rows) -> Sequence[Convert]:
-        """The ways in which it may take such rows, the likeliest first."""
-        raise NotImplementedError
+    def table_forms(self, table: Rows) -> tuple[bool, ...]:
+        """Whether it gets a table as an array of numbers (True) or as it is (False)."""
+        return (False,)
+
+    def categories(self, table: Rows) -> Categories:
+        """Those of the table's columns, as far as it records them."""
+        return {}
+
+    def convert(self, rows: Rows) -> Any:
+        """What its library would call it with for these rows, in a copy."""
+        return copied(rows)
+
+    def conversions(self, rows: Rows) -> Iterable[Convert]:
+        """The ways to make its argument. Only code that records no input type has several."""
+        return [self.convert]
 
     def call(self, argument: Any) -> Any:
         """What its user's call returns."""
         raise NotImplementedError
+
+    def class_scores(self, argument: Any) -> Any:
+        """If it answers with labels: its probabilities, or else its other scores, or `None`."""
+        return None
 
     def scores(self, argument: Any) -> Any:
         """The scores behind its answers, which its graph is checked against."""
@@ -232,6 +280,26 @@ class UserModel:
     def epsilon(self, rows: Rows) -> float:
         """The relative rounding error of its arithmetic on such rows."""
         return SINGLE_EPSILON
+
+
+def library(model: Any) -> set[str]:
+    """The libraries that define a model's class and its bases."""
+    return {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
+
+
+def copied(rows: Rows) -> Rows:
+    """The rows, in a copy that a model may write on."""
+    return each(lambda part: part.copy() if hasattr(part, "copy") else copy.copy(part), rows)
+
+
+def is_text(rows: Rows) -> bool:
+    """Whether the rows are a table whose only column holds text."""
+    return is_table(rows) and rows.shape[1] == 1 and rows.dtypes.iloc[0].kind in "OUT"
+
+
+def sentences(rows: Rows) -> list[Any]:
+    """A lone column as a list."""
+    return list((rows.iloc[:, 0] if is_table(rows) else rows).tolist())
 
 
 def in_pieces_of(size: int, rows: Rows) -> list[Rows]:
@@ -266,6 +334,24 @@ def check_shape(name: str, recorded: Shape, given: str | Sequence[int] | None) -
     for shape in parse_shape(given):
         if math.prod(shape) != math.prod(recorded):
             raise InputError(f"{name} takes examples of shape {recorded}, not {shape}.")
+
+
+def fitting_shape(name: str, shapes: Sequence[Shape], attempt: Callable[[Shape], object]) -> Shape:
+    """The first of `shapes` that fits a model which records no input shape."""
+    if not shapes:
+        raise InputError(
+            f"{name} does not record the shape of its input. Give that of one example, as in "
+            f"{argument('input_shape', '3,32,32')}."
+        )
+    errors: list[Exception] = []
+    for shape in shapes:
+        with trying(errors):
+            attempt(shape)
+            return shape
+    raise InputError(
+        f"{name} does not run on examples of shape {shapes[0]}: {summary(errors[0])}. Check that "
+        f"the data is this model's, or give {argument('input_shape')} or {argument('layout')}."
+    ) from errors[0]
 
 
 def possible_shapes(sample: Sample) -> list[Shape]:

@@ -7,7 +7,6 @@ import sys
 import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,11 @@ from genbound._base.errors import InputError, argument, blame, summary
 from genbound._base.files import PathLike, existing
 from genbound._base.options import Options
 from genbound._base.text import listing
-from genbound._models.kinds.estimator import Booster, Estimator, library
+from genbound._models.kinds.booster import BOOSTERS, Booster
+from genbound._models.kinds.estimator import Estimator
 from genbound._models.kinds.function import Function
 from genbound._models.kinds.keras_model import KerasModel
-from genbound._models.model import ModelOptions, Shape, UserModel, as_dataclass
+from genbound._models.model import ModelOptions, Shape, UserModel, as_options, library
 
 _TASKS = {
     "ForSequenceClassification": ("text-classification", "tokenizer", "AutoTokenizer"),
@@ -130,7 +130,7 @@ _MLP_STATE = [
 ]
 
 
-def load_model(file: PathLike, trust: bool) -> tuple[Any, str]:
+def load_model(file: PathLike, trust: bool, output: str | int | None = None) -> tuple[Any, str]:
     """What the file holds, and the name to call it by."""
     path = existing(file)
     if path.is_dir():
@@ -151,7 +151,7 @@ def load_model(file: PathLike, trust: bool) -> tuple[Any, str]:
     if suffix == ".onnx":
         from genbound._models.kinds.onnx_model import OnnxModel
 
-        return OnnxModel(path), path.name
+        return OnnxModel(path, output), path.name
     if suffix == ".pt2":
         return _read_program(path, trust), path.name
     return _load(path, suffix, trust), path.name
@@ -231,11 +231,20 @@ def open_model(
     `shapes` are those that one example might have, for weights whose architecture depends on it.
     `like` is a module whose architecture bare weights have, if the options name none.
     """
-    options = as_dataclass(options)
-    options = options if like is None else replace(options, like=like)
+    options = as_options(options)
     name = getattr(source, "__name__", type(source).__name__)
     if isinstance(source, str | os.PathLike):
-        source, name = load_model(source, options.trust)
+        source, name = load_model(source, options.get("trust", False), options.get("output"))
+    elif isinstance(source, UserModel):
+        return source
+    if isinstance(source, Mapping | list):
+        from genbound._models.torch.weights import read_weights
+
+        return read_weights(
+            source, name, shapes, options, options.get("like") if like is None else like
+        )
+    if options.get("weights") is not None:
+        raise InputError(f"{name} is no checkpoint, so leave out {argument('weights')}.")
     if isinstance(source, UserModel):
         return source
     libraries, torch = library(source), sys.modules.get("torch")
@@ -249,11 +258,9 @@ def open_model(
         from genbound._models.kinds.pipeline import Pipeline
 
         return Pipeline(source, name)
-    if isinstance(source, Mapping | list):
-        from genbound._models.torch.weights import read_weights
-
-        return read_weights(source, name, shapes, options)
-    if {"xgboost", "lightgbm"} & libraries and not hasattr(source, "fit"):
+    if any(cls.__name__ == "Trainer" for cls in type(source).__mro__):
+        raise InputError(f"{name} is a trainer. Give the model that it has trained.")
+    if BOOSTERS & libraries and not hasattr(source, "fit"):
         return Booster(source, name)
     if isinstance(source, type):
         raise InputError(f"{name} is a class. Give a trained instance of it.")

@@ -1,128 +1,30 @@
-"""Anything with scikit-learn's `predict`, and the boosters of XGBoost and LightGBM."""
+"""Anything with scikit-learn's `predict`."""
 
-import json
-import re
-import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from genbound._base.errors import InputError
-from genbound._base.text import quote
 from genbound._data.rows import Rows, is_numeric, is_table
-from genbound._models.kinds.function import copied, untouched
-from genbound._models.model import SINGLE_EPSILON, Convert, Path, UserModel
+from genbound._models.kinds.booster import (
+    BOOSTERS,
+    booster_categories,
+    real_names,
+    with_category_types,
+)
+from genbound._models.model import (
+    SINGLE_EPSILON,
+    Categories,
+    UserModel,
+    copied,
+    is_text,
+    library,
+    sentences,
+)
 
-_THRESHOLDS = {
-    "binary:logistic": 0.5,
-    "binary:logitraw": 0.0,
-    "binary:hinge": 0.5,
-    "binary": 0.5,
-    "cross_entropy": 0.5,
-}
-
-
-def library(model: Any) -> set[str]:
-    """The libraries that define a model's class and its bases."""
-    return {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
-
-
-class Booster(UserModel):
-    """A booster without scikit-learn's interface. Its objective says what its output is."""
-
-    whole_chunks = True
-
-    def __init__(self, booster: Any, name: str) -> None:
-        super().__init__(booster, name)
-        self.is_xgboost = "xgboost" in library(booster)
-        if self.is_xgboost:
-            learner = json.loads(booster.save_config())["learner"]
-            self.objective = learner["objective"]["name"]
-            self.columns = real_names(booster.feature_names or ())
-            self.input_shape = (booster.num_features(),)
-            self.outputs = int(learner["learner_model_param"]["num_class"])
-        else:
-            self.objective = booster.dump_model(num_iteration=1).get("objective", "").split(" ")[0]
-            self.columns = real_names(booster.feature_name())
-            self.input_shape = (booster.num_feature(),)
-        self.answers_labels = self.answers_positions = self.objective == "multi:softmax"
-
-    def conversions(self, rows: Rows) -> Sequence[Convert]:
-        return (
-            [lambda x: with_own_categories(self.source, x.copy())] if is_table(rows) else [copied]
-        )
-
-    def call(self, argument: Any) -> Any:
-        if not self.is_xgboost:
-            return self.source.predict(argument)
-        matrix = sys.modules["xgboost"].DMatrix(argument, enable_categorical=True)
-        named = is_table(argument) and self.columns is not None
-        return self.source.predict(matrix, validate_features=named)
-
-    def class_count(self, argument: Any) -> int | None:
-        return self.outputs if self.answers_labels else None
-
-    def proven_threshold(self, argument: Any, output: Path) -> float | None:
-        return _THRESHOLDS.get(self.objective)
-
-
-def with_own_categories(model: Any, frame: Any) -> Any:
-    """A table with a booster's categorical columns as categories. A CSV file keeps no such type.
-
-    Each library then matches them by value to those that it was trained with.
-    """
-    libraries = library(model)
-    if "xgboost" in libraries:
-        _xgboost_categories(model.get_booster() if hasattr(model, "get_booster") else model, frame)
-    elif "lightgbm" in libraries:
-        _lightgbm_categories(getattr(model, "booster_", model), frame)
-    return frame
-
-
-def _xgboost_categories(booster: Any, frame: Any) -> None:
-    import pandas as pd
-
-    kinds = booster.feature_types or ()
-    plain = [at for at, dtype in enumerate(frame.dtypes) if dtype != "category"]
-    wanted = [at for at in plain if len(kinds) == frame.shape[1] and kinds[at] == "c"]
-    if not wanted:
-        return
-    recorded = hasattr(booster, "get_categories") and not booster.get_categories().empty()
-    stored = booster.get_categories(export_to_arrow=True).to_arrow() if recorded else None
-    for at in wanted:
-        column = frame.iloc[:, at]
-        if stored:
-            own = pd.Index(stored[at][1].to_pandas())
-            new = column[column.notna() & ~column.isin(own)].unique()
-            known = own.append(pd.Index(new)) if len(new) else own
-            frame.isetitem(at, pd.Categorical.from_codes(known.get_indexer(column), known))
-        elif column.dtype.kind not in "biuf":
-            raise InputError(
-                f"The XGBoost model does not record the categories of {quote(str(column.name))}. "
-                "Pass a frame with the categorical types that it was trained on."
-            )
-
-
-def _lightgbm_categories(booster: Any, frame: Any) -> None:
-    stored = booster.pandas_categorical or []
-    if len(stored) == sum(dtype == "category" for dtype in frame.dtypes):
-        return
-    text = {at for at, dtype in enumerate(frame.dtypes) if dtype.kind not in "biuf"}
-    if len(text) < len(stored):  # Some categories are numbers.
-        keys = ("categorical_column", "categorical_feature")
-        text.update(at for key in keys for at in booster.params.get(key) or ())
-    for at in text:
-        frame.isetitem(at, frame.iloc[:, at].astype("category"))
-
-
-def real_names(names: Sequence[Any]) -> tuple[str, ...] | None:
-    """Column names, unless they are those that LightGBM makes up for an array."""
-    texts = tuple(map(str, names))
-    return None if all(re.fullmatch(r"Column_\d+", text) for text in texts) else texts
-
-
+_THRESHOLDED = ("FixedThresholdClassifier", "TunedThresholdClassifierCV")
 _DECIDING = ("predict", "predict_proba", "decision_function", "transform")
 
 
@@ -170,18 +72,45 @@ class Estimator(UserModel):
                     )
         return ""
 
-    def conversions(self, rows: Rows) -> Sequence[Convert]:
-        if is_table(rows):
-            first = self.steps[0][1]
-            return [lambda x: with_own_categories(first, x.copy()), *untouched(rows)[1:], _array]
-        if not is_numeric(rows):
-            return untouched(rows)
-        return [self._framed, lambda x: self._framed(x.astype(np.float64)), self._single]
+    def categories(self, table: Rows) -> Categories:
+        found: Categories = {}
+        for part, positions in _readers(self.source, list(range(table.shape[1])), table.columns):
+            if BOOSTERS & library(part):
+                own = booster_categories(part, table.iloc[:, positions])
+            else:
+                own = dict(enumerate(getattr(part, "categories_", ())))
+            found |= {positions[at]: values for at, values in own.items() if at < len(positions)}
+        return found
+
+    def convert(self, rows: Rows) -> Any:
+        """The rows in the form that it was fitted on: a frame, an array or sentences."""
+        first = self.steps[0][1]
+        if is_numeric(rows) and self.columns and not BOOSTERS & library(first):
+            import pandas as pd
+
+            return pd.DataFrame(rows, columns=list(self.columns), copy=True)
+        if not is_table(rows):
+            return copied(rows)
+        if not self.columns and not self.input_shape and is_text(rows):
+            return sentences(rows)
+        frame = rows.copy()
+        for part, positions in _readers(self.source, list(range(rows.shape[1])), rows.columns):
+            if BOOSTERS & library(part):
+                frame.isetitem(positions, with_category_types(part, frame.iloc[:, positions]))
+        numbers = all(isinstance(x, np.dtype) and x.kind in "biuf" for x in frame.dtypes)
+        return frame.to_numpy() if numbers and self.input_shape and not self.columns else frame
 
     def call(self, argument: Any) -> Any:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "X (has|does not have valid) feature names")
             return self.source.predict(argument)
+
+    def class_scores(self, argument: Any) -> Any:
+        for method in ("predict_proba", "decision_function"):
+            if hasattr(self.source, method):
+                with warnings.catch_warnings(action="ignore"):
+                    return getattr(self.source, method)(argument)
+        return None
 
     def scores(self, argument: Any) -> Any:
         last = self.steps[-1][1]
@@ -195,19 +124,42 @@ class Estimator(UserModel):
         narrow = any(dtype in (np.float32, np.float16) for dtype in dtypes)
         return SINGLE_EPSILON if narrow else float(np.finfo(np.float64).eps)
 
-    def _framed(self, x: Rows) -> Any:
-        if not self.columns:
-            return copied(x)
-        import pandas as pd
 
-        return with_own_categories(self.steps[0][1], pd.DataFrame(x, columns=list(self.columns)))
-
-    def _single(self, x: Rows) -> Any:
-        return self._framed(x.astype(np.float32))
-
-
-def _array(table: Any) -> Any:
-    return table.to_numpy(copy=True)
+def _readers(estimator: Any, positions: list[int], titles: Any) -> Iterator[tuple[Any, list[int]]]:
+    """Each part that gets a table's own values, with the positions of the columns that it gets."""
+    if getattr(estimator, "_preprocessor", None) is not None:  # Histogram gradient boosting.
+        estimator = estimator._preprocessor
+    if type(estimator).__name__ == "FrozenEstimator":
+        members = [estimator.estimator]
+    elif hasattr(estimator, "named_steps"):
+        steps = (
+            step for _, step in _steps(estimator, "") if type(step).__name__ != "SimpleImputer"
+        )
+        members = [next(steps, None)]
+    elif hasattr(estimator, "transformers_"):
+        names = list(getattr(estimator, "feature_names_in_", ()))
+        place = {titles[at]: at for at in positions}
+        for name, part, _ in estimator.transformers_:
+            chosen = estimator._transformer_to_input_indices.get(name, ())
+            found = [place.get(names[at]) if names else positions[at] for at in chosen]
+            if found and None not in found:
+                yield from _readers(part, [at for at in found if at is not None], titles)
+        return
+    elif hasattr(estimator, "transformer_list"):
+        members = [part for _, part in estimator.transformer_list]
+    elif hasattr(estimator, "calibrated_classifiers_"):
+        members = [part.estimator for part in estimator.calibrated_classifiers_]
+    elif hasattr(estimator, "named_estimators_"):
+        members = list(estimator.named_estimators_.values())
+    elif hasattr(estimator, "best_estimator_"):
+        members = [estimator.best_estimator_]
+    elif type(estimator).__name__ in _THRESHOLDED:
+        members = [getattr(estimator, "estimator_", estimator.estimator)]
+    else:
+        yield estimator, positions
+        return
+    for member in members:
+        yield from _readers(member, positions, titles)
 
 
 def _steps(estimator: Any, name: str) -> Iterator[tuple[str, Any]]:

@@ -1,29 +1,39 @@
 """Any function from a batch to scores or labels."""
 
-import copy
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from genbound._data.rows import Rows, each, is_numeric, is_table, parts
-from genbound._models.model import Convert, Path, UserModel, select
+from genbound._data.rows import Rows, each, is_numeric, parts
+from genbound._models.model import Convert, Path, UserModel, copied, is_text, select, sentences
 
 
 class Function(UserModel):
-    """It gets numbers as a tensor or, failing that, as an array, and other rows as they are."""
+    """Nothing says what a function wants, so it alone is offered the rows in several forms."""
 
-    def conversions(self, rows: Rows) -> Sequence[Convert]:
-        if is_numeric(rows) and rows.dtype.kind != "f":
-            return [_tensors, copied, lambda x: _tensors(_floats(x)), _floats]
-        if any(map(is_numeric, parts(rows))):
-            return [_tensors, copied]
-        return untouched(rows)
+    def table_forms(self, table: Rows) -> tuple[bool, ...]:
+        return (False, True)
+
+    def conversions(self, rows: Rows) -> Iterator[Convert]:
+        yield copied
+        if not any(map(is_numeric, parts(rows))):
+            if is_text(rows) or getattr(rows, "ndim", 0) == 1:
+                yield sentences
+            return
+        # A function that wants tensors has imported torch by now, in the first call at the latest.
+        if uses_torch := "torch" in sys.modules:
+            yield _tensors
+        if is_numeric(rows) and rows.dtype != np.float32:
+            if uses_torch:
+                yield lambda x: _tensors(x.astype(np.float32))
+            yield lambda x: x.astype(np.float32 if x.dtype.kind == "f" else np.float64)
 
     def call(self, argument: Any) -> Any:
-        with _without_gradients():
+        torch = sys.modules.get("torch")
+        with nullcontext() if torch is None else torch.no_grad():
             return self.source(argument)
 
     def proven_threshold(self, argument: Any, output: Path) -> float | None:
@@ -34,28 +44,5 @@ class Function(UserModel):
         return threshold_of(lambda: select(self.call(argument), output))
 
 
-def copied(rows: Rows) -> Rows:
-    """The rows, in a copy that a model may write on."""
-    return each(lambda part: part.copy() if hasattr(part, "copy") else copy.copy(part), rows)
-
-
-def untouched(rows: Rows) -> list[Convert]:
-    """Rows as they are and, failing that, a lone column of text as a list of sentences."""
-    if is_table(rows) and rows.shape[1] == 1 and rows.dtypes.iloc[0].kind not in "biuf":
-        return [copied, lambda table: table.iloc[:, 0].tolist()]
-    return [copied, lambda x: x.tolist()] if getattr(rows, "ndim", 0) == 1 else [copied]
-
-
-def _floats(x: Rows) -> Rows:
-    return x.astype(np.float64 if np.abs(x).max() > 2**24 else np.float32)
-
-
 def _tensors(rows: Rows) -> Any:
-    import torch
-
-    return each(lambda x: torch.from_numpy(x.copy()) if is_numeric(x) else copy.copy(x), rows)
-
-
-def _without_gradients() -> AbstractContextManager[object]:
-    torch = sys.modules.get("torch")
-    return nullcontext() if torch is None else torch.no_grad()
+    return each(lambda x: sys.modules["torch"].from_numpy(x) if is_numeric(x) else x, copied(rows))

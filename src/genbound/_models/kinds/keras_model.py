@@ -1,13 +1,9 @@
 """A Keras model, on any backend."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from genbound._data.rows import Rows, is_table
-from genbound._models.kinds.function import copied
-from genbound._models.model import Convert, Path, UserModel
-
-_THRESHOLDS = {"linear": 0.0, "sigmoid": 0.5}
+from genbound._models.model import Path, UserModel, copied
 
 
 class KerasModel(UserModel):
@@ -18,12 +14,16 @@ class KerasModel(UserModel):
         shape = getattr(model, "input_shape", None)
         if isinstance(shape, tuple) and shape[1:] and all(isinstance(x, int) for x in shape[1:]):
             self.input_shape = shape[1:]
+        elif isinstance(shape, dict) and len(shape) > 1:
+            self.columns = tuple(shape)
 
-    def conversions(self, rows: Rows) -> Sequence[Convert]:
+    def table_forms(self, table: Rows) -> tuple[bool, ...]:
+        return (len(getattr(self.source, "inputs", None) or ()) < 2,)
+
+    def convert(self, rows: Rows) -> Any:
         if is_table(rows):
-            several = len(getattr(self.source, "inputs", ())) > 1
-            return [lambda x: {k: x[[k]].to_numpy() for k in x.columns}] if several else []
-        return [lambda x: list(copied(x))] if isinstance(rows, tuple) else [copied]
+            return {title: rows[[title]].to_numpy() for title in rows.columns}
+        return list(copied(rows)) if isinstance(rows, tuple) else copied(rows)
 
     def call(self, argument: Any) -> Any:
         return self.source.predict_on_batch(argument)
@@ -33,8 +33,9 @@ class KerasModel(UserModel):
         if len(outputs) != 1:
             return None
         last = outputs[0]._keras_history.operation
-        if type(last).__name__ not in ("Dense", "Activation"):
-            return None
-        activation = last.activation.__name__
-        affine = type(last).__name__ == "Dense"
-        return _THRESHOLDS.get(activation) if affine or activation == "sigmoid" else None
+        activation = getattr(last, "activation", None)
+        activation = getattr(activation, "activation", activation)  # It may be a layer.
+        kind, function = type(last).__name__, getattr(activation, "__name__", "")
+        if kind in ("Dense", "Activation") and function == "sigmoid":
+            return 0.5
+        return 0.0 if (kind, function) == ("Dense", "linear") else None

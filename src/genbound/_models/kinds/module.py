@@ -2,18 +2,28 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
+from genbound._base.errors import InputError
 from genbound._data.rows import Rows, count, each, is_numeric, is_table
-from genbound._models.kinds.function import untouched
 from genbound._models.kinds.last_operation import threshold_of
-from genbound._models.model import Convert, Path, UserModel, choose_output, in_pieces_of, select
+from genbound._models.model import (
+    Convert,
+    Path,
+    UserModel,
+    in_pieces_of,
+    is_text,
+    library,
+    select,
+    sentences,
+)
+from genbound._models.torch.devices import full_precision
 
 
 class Arguments(NamedTuple):
@@ -38,28 +48,38 @@ class TorchModule(UserModel):
         if isinstance(names, dict) and len(names) > 1 and set(names) == set(range(len(names))):
             self.classes = tuple(names[position] for position in range(len(names)))
 
+    def table_forms(self, table: Rows) -> tuple[bool, ...]:
+        return (not is_text(table),)
+
     def conversions(self, rows: Rows) -> Sequence[Convert]:
-        floats, kept = (partial(self._tensors, floats=x) for x in (True, False))
-        if isinstance(rows, dict):
-            return [lambda x: Arguments((), self._taken(kept(x))), _alone(kept)]
-        if isinstance(rows, tuple):
-            return [lambda x: Arguments(kept(x), {}), _alone(kept)]
-        if not is_numeric(rows):
-            numbers = is_table(rows) and all(dtype.kind in "biuf" for dtype in rows.dtypes)
-            return [] if numbers or hasattr(rows, "tocsr") else list(map(_alone, untouched(rows)))
-        if rows.dtype.kind == "f":
-            return [_alone(floats)]
-        if rows.dtype.kind == "i" and rows.dtype.itemsize >= 4:  # Token ids, or large numbers.
-            return [_alone(kept), _alone(floats)]
-        return [_alone(floats), _alone(kept), _alone(lambda x: kept(x.astype("int64")))]
+        if not is_numeric(rows) or rows.dtype.kind == "f":
+            return [self.convert]
+        # `forward` does not say whether whole numbers are token ids or amounts. The values are the
+        # same in both types, and torch refuses the wrong one.
+        ids = lambda x: self.convert(x.astype("int64"))  # noqa: E731
+        floats = lambda x: Arguments((self._tensor(x).to(first_tensor(self.source)),), {})  # noqa: E731
+        wide = rows.dtype.kind == "i" and rows.dtype.itemsize >= 4
+        return [ids, floats] if wide else [floats, ids]
+
+    def convert(self, rows: Rows) -> Arguments:
+        given = each(self._tensor, sentences(rows) if is_table(rows) else rows)
+        if isinstance(given, list) and "transformers" in library(self.source):
+            raise InputError(
+                f"{self.name} takes tensors, and has no tokenizer or image processor. Give a "
+                "transformers.pipeline of it, or rows that its tokenizer has encoded."
+            )
+        if isinstance(given, dict | tuple):
+            # Several inputs go to several parameters, if `forward` has a place for them.
+            with suppress(TypeError):
+                return self._spread(given)
+        return Arguments((given,), {})
 
     def call(self, argument: Arguments) -> Any:
         if not self.batch:
             return self.source(*argument.args, **argument.kwargs)
         (x,) = argument.args
         outputs = [self.source(piece) for piece in in_pieces_of(self.batch, x)]
-        path, _ = choose_output(outputs[0], self.batch, None)
-        return torch.cat([select(y, path).reshape(self.batch, -1) for y in outputs])[: count(x)]
+        return tree_map(lambda *parts: _stacked(parts, self.batch)[: count(x)], *outputs)
 
     def running(self) -> AbstractContextManager[object]:
         return self._running()
@@ -76,27 +96,34 @@ class TorchModule(UserModel):
     def epsilon(self, rows: Rows) -> float:
         return torch.finfo(first_tensor(self.source).dtype).eps
 
-    def _tensors(self, rows: Rows, floats: bool) -> Any:
+    def _tensor(self, part: Rows) -> Any:
+        """Floats take the module's precision, and whole numbers keep their type."""
+        if not is_numeric(part):
+            return list(part)
         like = first_tensor(self.source)
+        tensor = torch.from_numpy(part.astype(part.dtype.newbyteorder("=")))
+        return tensor.to(like if tensor.is_floating_point() else like.device)
 
-        def convert(part: Rows) -> Any:
-            if not is_numeric(part):
-                return list(part)
-            tensor = torch.from_numpy(part.astype(part.dtype.newbyteorder("=")))
-            return tensor.to(like if floats or tensor.is_floating_point() else like.device)
+    def _spread(self, inputs: dict[str, Any] | tuple[Any, ...]) -> Arguments:
+        """The inputs as `forward`'s arguments, or `TypeError`. A row's id has no place there."""
+        forward = self.source.forward
+        if isinstance(self.source, torch.jit.ScriptModule):
+            names = [x.name for x in forward.schema.arguments[1:]]  # type: ignore[attr-defined]
+            kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+            signature = inspect.Signature([inspect.Parameter(x, kind, default=0) for x in names])
+        else:
+            signature = inspect.signature(forward)
+        if isinstance(inputs, tuple):
+            return Arguments(signature.bind(*inputs).args, {})
+        if not any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values()):
+            inputs = {key: x for key, x in inputs.items() if key in signature.parameters} or inputs
+        signature.bind(**inputs)
+        return Arguments((), inputs)
 
-        return each(convert, rows)
 
-    def _taken(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """The inputs that `forward` has a place for. A row's id or its raw text has none."""
-        parameters = inspect.signature(self.source.forward).parameters
-        if any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
-            return inputs
-        return {key: x for key, x in inputs.items() if key in parameters}
-
-
-def _alone(convert: Convert) -> Convert:
-    return lambda rows: Arguments((convert(rows),), {})
+def _stacked(parts: Sequence[Tensor], batch: int) -> Tensor:
+    """One output of a program with a fixed batch size, from all of its calls."""
+    return torch.cat([x if x.shape[:1] == (batch,) else x[None] for x in parts])
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -142,19 +169,3 @@ def inference(module: nn.Module) -> Iterator[None]:
         for tensor, before in saved:
             if not torch.equal(tensor, before):
                 tensor.data = before
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """No autocast, and no TF32: by default CUDA's convolutions keep only ten bits."""
-    backends = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends if torch.cuda.is_available() else ():
-            backend.fp32_precision = "ieee"
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            if backend.fp32_precision != precision:
-                backend.fp32_precision = precision

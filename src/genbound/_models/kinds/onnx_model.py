@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,16 @@ import onnxruntime
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from pydantic import TypeAdapter
 
-from genbound._base.errors import InputError, blame
+from genbound._base.errors import InputError, argument, blame
 from genbound._base.files import in_use
+from genbound._base.text import listing
 from genbound._data.labels import Array
-from genbound._data.rows import Rows, count, is_numeric, is_table
+from genbound._data.rows import Rows, count, is_table
 from genbound._data.shaping import find_columns
 from genbound._models.model import (
     MARK,
     BackboneRecord,
-    Convert,
+    Categories,
     Shape,
     UserModel,
     as_answers,
@@ -168,6 +169,8 @@ class Input:
         """The values in the input's type. Only floats may be rounded."""
         x = np.asarray(values)
         if self.dtype.kind == "O":
+            if x.dtype.kind in "biuf" and not np.isnan(x).all():
+                raise ValueError(f"its input {self.name} takes text, and these are numbers")
             x = x.astype(object)
         else:
             with np.errstate(all="ignore"):
@@ -189,12 +192,13 @@ class Feeds:
 class OnnxModel(UserModel):
     """Its answers are its label output if it has one, and otherwise its scores."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, output: str | int | None = None) -> None:
         self.proto = load(path)
         super().__init__(path, path.name)
         graph = self.proto.graph
         self.inputs = _inputs(path, graph)
-        self.score_name, self.label_name = _outputs(path, graph)
+        self.picks_output = True
+        self.score_name, self.label_name = _outputs(path, graph, output)
         self._makers = {name: node for node in graph.node for name in node.output}
         with blame(f"{path} has damaged metadata"):
             marks = {
@@ -228,21 +232,33 @@ class OnnxModel(UserModel):
                 self._sessions[output] = session(self.proto, [output])
         return self._sessions[output]
 
-    def conversions(self, rows: Rows) -> Sequence[Convert]:
+    def table_forms(self, table: Rows) -> tuple[bool, ...]:
+        return (len(self.inputs) == 1 and self.inputs[0].dtype.kind != "O",)
+
+    def categories(self, table: Rows) -> Categories:
+        """An input of strings may have any value that one of the graph's encoders lists."""
+        text = {x.name for x in self.inputs if x.dtype.kind == "O"}
+        if not text:
+            return {}
+        nodes = self.proto.graph.node
+        listed = (x for node in nodes for a in node.attribute for x in a.strings)
+        known = ["nan", *{x.decode(errors="replace") for x in listed}]
         one = len(self.inputs) == 1
-        if one and not is_numeric(rows) and self.inputs[0].dtype.kind != "O":
-            return []
-        if not one and not (is_table(rows) or isinstance(rows, dict | tuple)):
-            names = ", ".join(x.name for x in self.inputs[:8])
+        return {at: known for at, title in enumerate(table.columns) if one or title in text}
+
+    def convert(self, rows: Rows) -> Feeds:
+        if len(self.inputs) > 1 and not (is_table(rows) or isinstance(rows, dict | tuple)):
             raise InputError(
-                f"{self.source} has {len(self.inputs)} inputs ({names}). Give a table or "
-                "dictionaries with those names."
+                f"{self.source} has the inputs {listing(x.name for x in self.inputs)}. Give a "
+                "table or dictionaries with those names."
             )
-        fixed = self.inputs[0].rows
-        return [partial(self.feeds, size) for size in ([fixed] if fixed else [0, 1])]
+        return self.feeds(self.inputs[0].rows, rows)
 
     def call(self, argument: Feeds) -> Array:
         return self.run(self.label_name or self.score_name, argument)
+
+    def class_scores(self, argument: Feeds) -> Array | None:
+        return self.scores(argument) if self.score_name else None
 
     def scores(self, argument: Feeds) -> Array:
         return self.run(self.score_name, argument)
@@ -351,22 +367,26 @@ def _inputs(path: Path, graph: onnx.GraphProto) -> list[Input]:
     return inputs
 
 
-def _outputs(path: Path, graph: onnx.GraphProto) -> tuple[str, str]:
+def _outputs(path: Path, graph: onnx.GraphProto, wanted: str | int | None) -> tuple[str, str]:
     """The names of the scores and of the predicted labels. One of them may be empty."""
     zips = (node for node in graph.node if node.op_type == "ZipMap" and node.input and node.output)
     zipped = {node.output[0]: node.input[0] for node in zips}
     scores = [x.name for x in graph.output if x.type.tensor_type.elem_type in _FLOATS]
     labels = [x.name for x in graph.output if x.name not in scores and _may_be_label(x)]
     named = [name for name in labels if name in ("label", "output_label")]
-    if len(named or labels) > 1:
+    names = [x.name for x in graph.output]
+    if wanted is not None:
+        by_position = {str(at): name for at, name in enumerate(names)}
+        name = str(wanted) if wanted in names else by_position.get(str(wanted), "")
+        if not name:
+            raise InputError(f"{path} has no output {wanted!r}. It has {listing(names)}.")
+        return ("", name) if name in labels else (zipped.get(name, name), "")
+    if len(named or labels) > 1 or (
+        not labels and len(scores or names) > 1 and "logits" not in scores
+    ):
         raise InputError(
-            f"{path} has several outputs that could be its labels ({', '.join(labels[:8])}). "
-            "Export it with one, or name it 'label'."
-        )
-    if len(scores) > 1 and "logits" not in scores and not labels:
-        raise InputError(
-            f"{path} has several outputs ({', '.join(scores[:8])}). Export it with the class "
-            "scores alone, or name them 'logits'."
+            f"{path} has the outputs {listing(names)}. Choose the one that holds its answers, as "
+            f"in {argument('output', names[0])}."
         )
     name = "logits" if "logits" in scores else scores[0] if len(scores) == 1 else ""
     if not name and not labels:

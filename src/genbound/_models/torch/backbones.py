@@ -3,12 +3,14 @@
 import copy
 import hashlib
 import importlib.util
+import json
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from importlib.metadata import version
 from itertools import islice, tee
@@ -38,13 +40,19 @@ from genbound._models.torch.features import FEATURES
 
 HUB = "hf:"
 _PATTERNS = ("*.json", "*.txt", "*.model", "*.safetensors")
+_LOADED = (
+    *("config.json", "*processor_config.json", "adapter_config.json", "adapter_model.safetensors"),
+    *("model.safetensors", "tokenizer*.json", "*.model"),
+    *("special_tokens_map.json", "added_tokens.json", "*vocab*.txt", "*vocab*.json", "merges.txt"),
+)
+"""The files that transformers reads. A copy of a backbone may have more, or lack the others."""
 _SAFELY: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 
 def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
     """The folder of `hf:NAME`, `hf:NAME@REVISION` or a path, and the hub's commit if it has one."""
     if importlib.util.find_spec("transformers") is None:
-        raise InputError("A backbone needs transformers: pip install 'genbound[backbones]'.")
+        raise InputError("A backbone needs the package transformers: pip install transformers.")
     folder, commit = Path(name).expanduser(), None
     if name.startswith(HUB):
         repository, _, asked = name.removeprefix(HUB).partition("@")
@@ -81,12 +89,26 @@ def _download(repository: str, revision: str | None) -> Path:
     return Path(folder)
 
 
-def folder_sha256(folder: Path) -> str:
+def folder_sha256(folder: Path, patterns: Sequence[str] = _LOADED) -> str:
     """One hash of the weights, the configuration and the preprocessing, wherever they lie."""
+    names = {file.name for file in folder.iterdir() if not file.name.startswith(".")}
+    chosen = {name for name in names for pattern in patterns if fnmatchcase(name, pattern)}
+    if patterns is _LOADED:
+        chosen |= _weights_files(folder) & names
     digest = hashlib.sha256()
-    for file in sorted({file for pattern in _PATTERNS for file in folder.glob(pattern)}):
-        digest.update(f"{file_sha256(file)}  {file.name}\n".encode())
+    for name in sorted(chosen):
+        digest.update(f"{file_sha256(folder / name)}  {name}\n".encode())
     return digest.hexdigest()
+
+
+def _weights_files(folder: Path) -> set[str]:
+    """The weights' files, under whatever names the configuration and its index give them."""
+    with blame(f"Cannot read the configuration in {folder}"):
+        config = json.loads((folder / "config.json").read_bytes())
+        index = folder / (config.get("transformers_weights") or "model.safetensors.index.json")
+        if index.suffix != ".json" or not index.is_file():
+            return {index.name}
+        return {index.name, *json.loads(index.read_bytes())["weight_map"].values()}
 
 
 def readable(name: str, folder: Path) -> set[str]:
@@ -442,7 +464,8 @@ def reopen_backbone(
     """The very backbone that `record` names. `elsewhere` says where it is now, if it has moved."""
     name = elsewhere or record.name
     folder, _ = locate(name, None if elsewhere else record.revision)
-    if folder_sha256(folder) != record.sha256:
+    # Certificates of version 0.1.0 hash every file that could have been downloaded.
+    if all(folder_sha256(folder, files) != record.sha256 for files in (_LOADED, _PATTERNS)):
         raise InputError(
             f"The files of {name} are not those of the backbone {record.description}. If that one "
             f"is somewhere else, name it with {argument('features')}."

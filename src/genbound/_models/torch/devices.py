@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -40,12 +41,34 @@ def seeded(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
 
 
 @contextmanager
+def full_precision() -> Iterator[None]:
+    """No autocast, and no shortened float32: by default CUDA's convolutions keep only ten bits."""
+    backends: Any = torch.backends
+    kinds = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    if torch.cuda.is_available():
+        kinds += [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    shortened = [(x, x.fp32_precision) for x in kinds if x.fp32_precision not in ("none", "ieee")]
+    try:
+        for kind, _ in shortened:
+            kind.fp32_precision = "ieee"
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        for kind, precision in shortened:
+            # A setting that was inherited from torch.backends must go on following it.
+            kind.fp32_precision = "none"
+            if kind.fp32_precision != precision:
+                kind.fp32_precision = precision
+
+
+@contextmanager
 def evaluating() -> Iterator[None]:
-    """No gradients, and full float32: by default CUDA convolutions keep only ten bits."""
-    with (
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-        torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
-    ):
-        yield
+    """No gradients, full precision, and only convolutions that give the same result each time."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        with torch.no_grad(), full_precision():
+            yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before

@@ -5,7 +5,7 @@ import pickle
 import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from genbound._base.errors import InputError, argument, blame
-from genbound._base.notes import Note
+from genbound._base.notes import Note, doubt
+from genbound._base.options import Options
 from genbound._models.kinds.module import TorchModule, unwrap
-from genbound._models.model import ModelOptions
+from genbound._models.model import Shape, fitting_shape
 from genbound._models.torch import zoo
 from genbound._network.builder import Builder
 from genbound._network.network import Network, assemble
-from genbound._network.ops import RELU, Shape
-from genbound._network.readers.model import fitting_shape
+from genbound._network.ops import RELU
 
 State = dict[str, Tensor]
 
@@ -32,16 +32,16 @@ _WRAPPERS = re.compile(r"(module|_orig_mod)\.")
 _ADAPTER = re.compile(r"(^|[._])lora_?(A|B|a|b|up|down|embedding_[AB])(\.|$)")
 
 
-def find_state(content: Any, name: str) -> tuple[State, tuple[Note, ...]]:
-    """The state dict in `content`, and a note if it holds other sets of weights too."""
-    path: list[str] = []
-    others: list[str] = []
+def find_state(content: Any, name: str, wanted: str | None = None) -> State:
+    """The state dict in `content`. `wanted` is its key, with dots between nested keys."""
+    if wanted is not None:
+        content = _named(content, name, wanted)
+    path = [wanted] if wanted else []
     while True:
         if isinstance(content, list | tuple) and len(content) == 1:
             content = content[0]
-        elif isinstance(content, Mapping) and (key := _container(content, name)) is not None:
-            others += [repr(other) for other in _sets_of_weights(content) if other != key]
-            path.append(repr(key))
+        elif isinstance(content, Mapping) and (key := _container(content, name, path)) is not None:
+            path.append(str(key))
             content = content[key]
         else:
             break
@@ -52,12 +52,24 @@ def find_state(content: Any, name: str) -> tuple[State, tuple[Note, ...]]:
             f"{name} holds no state dict: {some(strays)} are not tensors. Save "
             "model.state_dict() alone, or under 'state_dict'."
         )
-    message = (
-        f"The weights under {' → '.join(path)} in {name} were taken, not those under "
-        f"{some(others)}. To judge those, save them alone."
-    )
-    notes = (Note("checkpoint-choice", message),) if others else ()
-    return {str(key): x for key, x in content.items()}, notes
+    return {str(key): x for key, x in content.items()}
+
+
+def _named(content: Any, name: str, wanted: str) -> Any:
+    """The part of a checkpoint under a key, or the tensors whose keys have that prefix."""
+    if isinstance(content, Mapping):
+        for key, part in content.items():
+            if str(key) == wanted:
+                return part
+            if wanted.startswith(f"{key}."):
+                return _named(part, name, wanted.removeprefix(f"{key}."))
+        start = f"{wanted}."
+        if inner := {
+            k.removeprefix(start): x for k, x in content.items() if str(k).startswith(start)
+        }:
+            return inner
+    keys = list(map(repr, content)) if isinstance(content, Mapping) else ["no keys"]
+    raise InputError(f"{name} holds no weights under {wanted!r}. It has {some(keys)}.")
 
 
 def unwrapped(state: State) -> State:
@@ -114,17 +126,19 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
 
 
-def _container(content: Mapping[Any, Any], name: str) -> Any:
-    """The usual key of a state dict, or else the only key that has one."""
-    for key in _CONTAINERS:
-        if isinstance(content.get(key), Mapping | list | tuple):
-            return key
-    found = _sets_of_weights(content)
+def _container(content: Mapping[Any, Any], name: str, path: list[str]) -> Any:
+    """The key under which the state dict stands, if it stands under one."""
+    usual = [key for key in _CONTAINERS if isinstance(content.get(key), Mapping | list | tuple)]
+    found = list(dict.fromkeys([*usual[:1], *_sets_of_weights(content)]))
     if len(found) > 1:
-        raise InputError(
-            f"{name} holds several sets of weights: {some(list(map(repr, found)))}. Save the one "
-            "to be judged alone, or under 'state_dict'."
-        )
+        keys = [".".join([*path, str(key)]) for key in found]
+        seen = f"{name} holds several sets of weights: {some(list(map(repr, keys)))}."
+        remedy = f"Choose one, as in {argument('weights', keys[1])}."
+        if not usual:
+            raise InputError(f"{seen} {remedy}")
+        doubt("checkpoint-choice", f"{seen} Yours may not be the first.", remedy)
+    if usual:
+        return usual[0]
     # Beside loose weights, a nested set is only a part of the model.
     return found[0] if found and not _has_matrix(content) else None
 
@@ -203,31 +217,28 @@ def load_weights(path: Path, trust: bool) -> Any:
 
 
 def read_weights(
-    content: Any, name: str, shapes: Sequence[Shape], options: ModelOptions
+    content: Any, name: str, shapes: Sequence[Shape], options: Options, like: Any
 ) -> TorchModule:
     """A state dict, or a checkpoint that holds one. Every tensor must find its place."""
-    state, notes = find_state(content, name)
-    if options.arch is not None:
-        model = _in_architecture(state, name, shapes, options.arch, options)
-    elif options.like is not None:
-        with blame(f"Cannot copy the model to put {name} in it"):
-            twin = copy.deepcopy(unwrap(options.like))
-        load_strictly(twin, state, name, "the model")
-        model = TorchModule(twin, name)
-    else:
+    state = find_state(content, name, options.get("weights"))
+    if (arch := options.get("arch")) is not None:
+        return _in_architecture(state, name, shapes, arch, options)
+    if like is None:
         refuse_adapter(state, name)
         raise InputError(
             f"{name} holds weights but no architecture. Pass {argument('arch', 'mlp')}, linear, "
             "cnn or file.py:factory."
         )
-    model.warnings += notes
-    return model
+    with blame(f"Cannot copy the model to put {name} in it"):
+        twin = copy.deepcopy(unwrap(like))
+    load_strictly(twin, state, name, "the model")
+    return TorchModule(twin, name)
 
 
 def _in_architecture(
-    state: State, name: str, shapes: Sequence[Shape], arch: str, options: ModelOptions
+    state: State, name: str, shapes: Sequence[Shape], arch: str, options: Options
 ) -> TorchModule:
-    features, bias = options.features, not options.no_bias
+    features, bias = options.get("features"), not options.get("no_bias")
     parsed = zoo.parse(arch)
     if parsed.family in ("linear", "mlp") and features is None:
         return _dense_model(state, name, parsed, bias)
@@ -267,7 +278,7 @@ def _chain(state: State, name: str) -> list[str]:
             f"{name} is not a plain dense network: it also holds {some(others)}. Pass its "
             f"architecture as {argument('arch', 'file.py:factory')}."
         )
-    numbered = len({re.sub(r"[\d.]+", "", key) for key in stored}) == 1
+    numbered = len(set(map(_stem, stored))) == 1
     # A file sorted by key has lost its order, and only numbers or shapes can bring it back.
     orders = [stored] if stored != sorted(stored) and not numbered else []
     orders.append(sorted(stored, key=_natural))
@@ -280,11 +291,28 @@ def _chain(state: State, name: str) -> list[str]:
     for order in orders:
         joins = all(len(state[a]) == state[b].shape[1] for a, b in pairwise(order))
         if joins and len(set(order)) == len(stored):
+            _check_order(order, state, name)
             return order
     raise InputError(
         f"The layers of {name} ({some(stored)}) form no chain in an order that their names or "
         f"shapes give. Pass its architecture as {argument('arch', 'file.py:factory')}."
     )
+
+
+def _check_order(order: list[str], state: State, name: str) -> None:
+    """Layers of one shape could change places, unless their names number them."""
+    for a, b in combinations(order, 2):
+        if state[a].shape == state[b].shape and _stem(a) != _stem(b):
+            doubt(
+                "layer-order",
+                f"Nothing in {name} shows that {a} comes before {b}.",
+                f"Pass its architecture as {argument('arch', 'file.py:factory')}.",
+            )
+            return
+
+
+def _stem(key: str) -> str:
+    return re.sub(r"[\d.]+", "", key)
 
 
 def _dense_model(state: State, name: str, arch: zoo.Arch, bias: bool) -> TorchModule:
