@@ -105,13 +105,16 @@ def test_of_two_sets_of_weights_the_choice_is_told_or_refused(saved, factory):
     model, other = build(), build(seed=4)
     assert errors_of(model) != errors_of(other)
     both = {"model_ema": {"shadow": other.state_dict()}, "model": model.state_dict()}
-    report = judged(saved(both), arch="mlp")
-    assert report.holdout.errors == errors_of(model)
-    (note,) = [note for note in report.warnings if note.code == "checkpoint-choice"]
-    assert (
-        "under 'model' in model_best.pth.tar were taken, not those under 'model_ema'"
-        in note.message
-    )
+    with pytest.raises(InputError, match=r"'model', 'model_ema'.*weights='model_ema'"):
+        judged(saved(both), arch="mlp")
+    flat = prefixed("net.", model) | prefixed("ema.", other)
+    for content, key, wanted in [
+        (both, "model", model),
+        (both, "model_ema", other),
+        (flat, "ema", other),
+    ]:
+        result = genbound.holdout((X, Y), model=saved(content), arch="mlp", weights=key)
+        assert result.errors == errors_of(wanted)
     with pytest.raises(InputError, match="several sets of weights: 'student', 'teacher'"):
         judged(saved({"student": model.state_dict(), "teacher": other.state_dict()}), arch="mlp")
     with pytest.raises(InputError, match="also holds"):

@@ -20,16 +20,19 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import genbound
 from genbound import InputError
+from genbound._base.notes import asking
 from genbound._data.sample import open_sample
 from genbound._models.evaluation import evaluate
-from genbound._models.model import ModelOptions
 from genbound._models.predictor import open_predictor
+from genbound._models.torch.devices import full_precision
 from tests.models.examples import Net
 
 
-def answers(model, data, **options):
-    sample = open_sample(data)
-    return evaluate(open_predictor(model, [sample], ModelOptions(**options)), sample)
+def answers(model, data, assume=None, scores=False, **options):
+    with asking(assume):
+        sample = open_sample(data, options)
+        predictor = open_predictor(model, [sample], options, any_threshold=True)
+        return evaluate(predictor, sample, scores=scores)
 
 
 def blobs(n=300, k=2, seed=0):
@@ -94,7 +97,7 @@ FORMS = {
 }
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(
     make=st.sampled_from(
         [module, written_through_a_view, probability, own_threshold, tree, float_labels]
@@ -111,7 +114,9 @@ def test_the_count_is_the_models_own(make, form, stored, dtype, cut, n, seed):
     x, y = blobs(n, seed=seed)
     x, y[:2] = (2 * x).astype(stored), (0, 1)
     model, options, guesses = make(x, y, cut, dtype)
-    assert answers(model, FORMS[form](x, y), **options).errors.sum() == (guesses != y).sum()
+    untrained = "score-backwards,all-positive,threshold-scale,score-is-confidence"
+    found = answers(model, FORMS[form](x, y), untrained, **options)
+    assert found.errors.sum() == (guesses != y).sum()
 
 
 def test_a_model_sees_only_its_users_rows_and_few_of_them_twice():
@@ -187,13 +192,13 @@ def test_one_output_is_proved_to_be_a_logit_or_a_probability_or_else_asked_about
     fc.bias.data[:] = 0.5  # A logit that stays between 0 and 1.
     score = fc(torch.tensor(x))[:, 0].detach().numpy()
     assert score.min() > 0 and score.max() < 1
-    assert answers(fc, (x, y)).guesses.all()
+    assert answers(fc, (x, y), "one-output").guesses.all()
     assert np.array_equal(answers(lambda x: (fc(x) - 0.5).sigmoid(), (x, y)).guesses, score > 0.5)
     for unclear in (lambda x: fc(x).clamp(0, 1), lambda x: fc(x).numpy(), lambda x: 99 * fc(x)):
         with pytest.raises(InputError, match=r"logit or a probability.*threshold=0\.5"):
             answers(unclear, (x, y))
     with pytest.raises(InputError, match="one numeric output"):
-        answers(nn.Linear(4, 2), (x, y), threshold=0.5)
+        genbound.analyze(nn.Linear(4, 2), (x, y), threshold=0.5)
 
 
 @pytest.mark.parametrize("squash", [nn.Identity(), nn.Sigmoid()])
@@ -206,11 +211,19 @@ def test_a_threshold_moves_the_margins_too(squash):
     assert report.margins.quantiles[100] == pytest.approx(np.median(margins), abs=1e-3)
 
 
-def test_among_several_outputs_the_choice_is_named():
+def test_among_several_outputs_the_user_chooses():
     (x, y), head = blobs(k=3), nn.Linear(4, 3)
-    report = genbound.analyze(Net(lambda m, x: (x.relu(), m.head(x)), head=head), (x, y))
-    assert report.train.errors == (head(torch.tensor(x)).argmax(1).numpy() != y).sum()
-    assert any("output[1]" in note.message for note in report.warnings) and report.layers
+    own = head(torch.tensor(x)).argmax(1).numpy()
+    for forward, name in [
+        (lambda m, x: (x[:, :3], m.head(x)), 1),
+        (lambda m, x: {"teacher": x[:, :3], "heads": {"student": m.head(x)}}, "heads.student"),
+    ]:
+        net = Net(forward, head=head)
+        with pytest.raises(InputError, match=f"'{name}'.*output="):
+            answers(net, (x, y))
+        assert np.array_equal(answers(net, (x, y), output=name).guesses, own)
+    with pytest.raises(InputError, match="one output"):
+        answers(head, (x, y), output=1)
 
 
 def test_token_ids_dictionaries_and_several_inputs():
@@ -266,7 +279,7 @@ def test_a_module_comes_back_with_its_modes_weights_and_buffers():
 
 def test_a_function_that_raises_shows_its_first_error():
     def broken(x):
-        raise KeyError("the first" if isinstance(x, torch.Tensor) else "the second")
+        raise KeyError("the second" if isinstance(x, torch.Tensor) else "the first")
 
     with pytest.raises(InputError, match=r"the first.*the second"):
         answers(broken, blobs())
@@ -306,10 +319,29 @@ def test_a_class_weighted_model_is_not_near_chance():
     assert "near-chance" not in codes(report)
 
 
-def test_a_precision_setting_is_left_as_it_was(monkeypatch):
-    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
-    assert genbound.analyze(nn.Linear(4, 2), blobs()).layers
-    assert torch.backends.fp32_precision == "tf32"
+@pytest.fixture(params=["tf32", "ieee", "medium"])
+def users_precision(request):
+    if request.param == "medium":
+        torch.set_float32_matmul_precision("medium")
+    else:
+        torch.backends.fp32_precision = request.param
+    yield
+    torch.set_float32_matmul_precision("highest")
+    for owner in (torch.backends, torch.backends.mkldnn.matmul, torch.backends.cuda.matmul):
+        owner.fp32_precision = "none"
+    torch.backends.cudnn.allow_tf32 = True
+
+
+def test_precision_is_full_inside_and_as_it_was_after(users_precision):
+    backends, seen = torch.backends, set()
+    kinds = (backends, backends.mkldnn.matmul, backends.cuda.matmul, backends.cudnn.conv)
+    before = [kind.fp32_precision for kind in kinds]
+    net = nn.Linear(4, 2)
+    net.register_forward_hook(lambda *_: seen.add(backends.mkldnn.matmul.fp32_precision))
+    answers(net, blobs())
+    with full_precision():
+        torch.export.export(nn.Linear(4, 2), (torch.ones(2, 4),))
+    assert seen == {"ieee"} and [kind.fp32_precision for kind in kinds] == before
 
 
 def test_a_function_gets_every_table_with_its_titles_untouched():

@@ -33,6 +33,8 @@ def load_xgboost(path: Path) -> Any:
         content = bytearray(path.read_bytes())
     if b"learner" not in content[:1000]:
         raise InputError(f"{path} is not an XGBoost model, as model.save_model() writes it.")
+    if not content.rstrip().endswith(b"}"):  # XGBoost would read past the end.
+        raise InputError(f"{path} is cut short.")
     xgboost = _library("xgboost", path)
     with blame(f"Cannot read {path}, which may be cut short"):
         booster = xgboost.Booster(model_file=content)
