@@ -35,7 +35,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(_SHARES.split(), (0, 1)),
     "gap": (-1, 1),
 }
-_ERROR_BOUNDS = ("Bound", "Verdict", "ClassBound", "Certificate")
+_ERROR_BOUNDS = ("Bound", "Certificate")
 
 
 def faults(value: Any, place: str = "", limits: tuple[float, float] | None = None) -> Iterator[str]:

@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from genbound._base.errors import on_command_line
 from genbound._base.text import SPELL_OUT, one_line
 from genbound._results.page import Page, Section, Table
 
@@ -38,7 +37,7 @@ def brief(page: Page, every_assumption: bool) -> list[Section]:
     lines = page.assumption_lines(every=every_assumption)
     title = "This holds if"
     if lines != page.assumption_lines(every=True):
-        title += " (--assumptions lists every condition)" if on_command_line() else " (in short)"
+        title += " (in short: the page and --assumptions list every condition)"
     sections = [*page.part("everywhere", "terminal"), Section(title=title, items=lines)]
     return [section for section in sections if replace(section, plots=())]
 
