@@ -281,7 +281,10 @@ def test_a_measure_differentiates_by_the_parameters_and_one_that_fails_loses_onl
     found = genbound.measures(model, (x, y), only=[], extra=[failing, gradient_norm])
     loss = nn.functional.cross_entropy(model(x), y)
     exact = torch.cat([part.flatten() for part in torch.autograd.grad(loss, [*model.parameters()])])
-    assert found.measures == {"failing": None, "gradient_norm": pytest.approx(exact.norm(), 1e-3)}
+    assert found.measures == {
+        "failing": None,
+        "gradient_norm": pytest.approx(exact.norm().item(), 1e-3),
+    }
     assert "IndexError" in found.not_applicable["failing"]
     assert [note.code for note in found.warnings] == ["measure-failed"]
 
