@@ -93,6 +93,8 @@ def check_views(views: Mapping[str, PathLike], out: Path | None) -> None:
     folder = Path(os.path.realpath(out.expanduser())) if out else None
     for flag, view in views.items():
         target = Path(os.path.realpath(Path(view).expanduser()))
+        if target.suffix == ".onnx":
+            raise InputError(f"{view} is named like a model. Give each output its own name.")
         if target.name in companions(target.parent):
             raise InputError(f"Cannot write {view}: the result in that folder needs this file.")
         # The JSON that is asked for is the folder's own result, so it may stand there.

@@ -1,4 +1,4 @@
-"""Statistical tests for rows that are not independent draws. docs/data-checks.md explains each.
+"""Statistical tests for rows that are not independent draws. docs/codes.md describes each.
 
 They look for mistakes and prove nothing. Each asks for an effect that is both significant and
 large, so that honest data trips it far less than once in a thousand runs.
