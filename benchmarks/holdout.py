@@ -1,12 +1,12 @@
-"""`genbound holdout`: how often its guarantees fail, how tight they are, and what they cost."""
+"""`genbound holdout`: how often its guarantees fail, and what they cost."""
 
 import argparse
-import math
 import resource
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 
 import genbound
-from genbound.theory import betting_upper, binomial_upper, paired_upper
 
 # Row by label, column by prediction.
 CONFUSION = np.array([[0.42, 0.12, 0.06], [0.06, 0.18, 0.06], [0.02, 0.02, 0.06]])
@@ -81,6 +80,7 @@ def pairs(rng, n=300):
 
 
 EVERY_METRIC = [COST if name == "cost" else name for name in TRUE]
+UNGROUPED = {"group": None, "assume": ["repeated-ids", "dependent-rows"]}
 CLASSES = {"classes": [0, 1, 2]}
 WORLDS = {
     **{
@@ -101,26 +101,8 @@ def coverage(runs):
     """At δ = 0.05, and with the groups ignored for comparison."""
     for name, world in WORLDS.items():
         print(f"{name}: failed in {world.failure_rate(runs, 0.05):.3f} of {runs} runs")
-    print(f"groups, ignored: failed in {WORLDS['groups'].failure_rate(runs, 0.05, group=None):.3f}")
-
-
-def slack():
-    """Each bound's distance from its estimate, over that of the plain alternative."""
-    separate = binomial_upper(1500, 10_000, 0.05) - (1 - binomial_upper(8500, 10_000, 0.05))
-    paired = paired_upper(250, 250, 10_000, 0.05)
-    print(f"paired: {paired:.4f}; two bounds: {separate:.4f}; ratio {paired / separate:.2f}")
-    rng = np.random.default_rng(0)
-    for n in (1000, 10_000):
-        draws = {
-            "Beta(2, 18)": rng.beta(2, 18, n),
-            "uniform": rng.random(n),
-            "coin": np.arange(n) % 2,
-        }
-        for name, losses in draws.items():
-            ratio = (betting_upper(losses, 0.05) - losses.mean()) / math.sqrt(
-                math.log(20) / (2 * n)
-            )
-            print(f"betting over Hoeffding, {n:,} of {name}: {ratio:.2f}")
+    ignored = WORLDS["groups"].failure_rate(runs, 0.05, **UNGROUPED)
+    print(f"groups, ignored: failed in {ignored:.3f}")
 
 
 def child_seconds(command):
@@ -166,14 +148,35 @@ def speed(n, repeats):
         print(f"{n:,} rows: {top} {least[top]:.3f} s, {bottom} {least[bottom]:.3f} s: {ratio:.2f}")
 
 
+def speed_of_scores(n, repeats):
+    """The processor time of a mean and of an AUC, against scikit-learn's AUC with no bound."""
+    from sklearn.metrics import roc_auc_score
+
+    rng = np.random.default_rng(0)
+    y = rng.integers(0, 2, n)
+    table = pd.DataFrame({"y": y, "s": 1 / (1 + np.exp(-rng.normal(y)))})
+    calls = {
+        "roc_auc_score": lambda: roc_auc_score(table.y, table.s),
+        "mean": lambda: genbound.holdout(table, value="s"),
+        "auc": lambda: genbound.holdout(table, label="y", score="s", metrics="auc"),
+    }
+    least = {
+        name: min(timeit.repeat(call, timer=time.process_time, number=1, repeat=repeats))
+        for name, call in calls.items()
+    }
+    for name in ("mean", "auc"):
+        ratio = least[name] / least["roc_auc_score"]
+        print(f"{n:,} scores: {name} {least[name]:.3f} s: {ratio:.2f} times roc_auc_score")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a few seconds")
-    parser.add_argument("--only", choices=["coverage", "slack", "speed"])
+    parser.add_argument("--only", choices=["coverage", "speed"])
     flags = parser.parse_args()
     if flags.only in (None, "coverage"):
         coverage(3 if flags.tiny else 200)
-    if flags.only in (None, "slack"):
-        slack()
     if flags.only in (None, "speed"):
-        speed(*((1000, 1) if flags.tiny else (10**6, 3)))
+        size = (1000, 1) if flags.tiny else (10**6, 3)
+        speed(*size)
+        speed_of_scores(*size)

@@ -7,9 +7,8 @@ import pandas as pd
 import pytest
 
 import genbound
-from benchmarks.holdout import TRUE, WORLDS, World, rows
+from benchmarks.holdout import TRUE, UNGROUPED, WORLDS, World, rows
 from genbound._holdout import bounds, gate
-from genbound.theory._guarantee import Spent
 
 DELTA, RUNS = 0.25, 60
 
@@ -20,10 +19,12 @@ def few_at_most(rate, runs=RUNS):
 
 @pytest.fixture
 def estimates_as_bounds(monkeypatch):
-    mean = bounds._Mean
-    return lambda: monkeypatch.setattr(
-        bounds, "_Mean", lambda upper, estimate, n, delta: mean(estimate or 0, estimate, n, delta)
-    )
+    claim = bounds.Claim.guarantee
+
+    def measured(self, name, value, estimate, *rest):
+        return claim(self, name, estimate or 0, estimate, *rest)
+
+    return lambda: monkeypatch.setattr(bounds.Claim, "guarantee", measured)
 
 
 @pytest.mark.parametrize("name", [*TRUE, "paired"])
@@ -36,8 +37,7 @@ def test_each_metric_on_sorted_rows(name, estimates_as_bounds):
 def test_all_metrics_at_once(monkeypatch):
     world = WORLDS["all metrics"]
     assert few_at_most(world.failure_rate(RUNS, DELTA))
-    whole = lambda delta, tries, names, by: ([delta] * len(names), [], (Spent("", delta),))  # noqa: E731
-    monkeypatch.setattr(gate, "shares", whole)
+    monkeypatch.setattr(gate.Budget, "of", lambda *_: [(bounds.ALL_ROWS, DELTA)])
     assert not few_at_most(world.failure_rate(RUNS, DELTA))
 
 
@@ -54,7 +54,7 @@ def test_subgroups_found_in_the_sample(monkeypatch):
 )
 def test_groups_of_unequal_size_whose_rows_are_copies(name, runs):
     assert few_at_most(WORLDS[name].failure_rate(runs, DELTA), runs)
-    assert not few_at_most(WORLDS[name].failure_rate(runs, DELTA, group=None), runs)
+    assert not few_at_most(WORLDS[name].failure_rate(runs, DELTA, **UNGROUPED), runs)
 
 
 def test_many_small_subgroups_of_groups(monkeypatch):
@@ -88,7 +88,7 @@ def test_a_class_that_the_sample_often_lacks(monkeypatch):
 
     world = replace(WORLDS["balanced-error"], draw=draw, truth={"balanced-error": 1 / 3})
     assert world.failure_rate(20, DELTA) == 0
-    monkeypatch.setattr(bounds, "_with_unseen", lambda mean, *_: mean)
+    monkeypatch.setattr(bounds, "_average", lambda values, side: values[0])
     assert not few_at_most(world.failure_rate(20, DELTA), 20)
 
 

@@ -62,8 +62,10 @@ def test_a_model_that_catches_no_default_misses_the_rule(cli, tmp_path):
     flags = ["holdout", tmp_path / "a.csv", "--label", "y", "--prediction", "p", "--require", 0.07]
     assert cli(*flags).status == 0
     run = cli(*flags, "--require", "recall[<=bad]>=0.7", "--html", tmp_path / "a.html")
-    assert run.status == 1 and run.out.startswith("Not passed: recall[<=bad]>=0.7")
-    assert "recall[<=bad]>=0.7 was missed" in run.err and "error<=" not in run.err
+    assert run.status == 1 and run.out.startswith(
+        "Failed: with 95 % confidence the share of '<=bad'"
+    )
+    assert "recall[<=bad]>=0.7 is broken" in run.err and "error<=" not in run.err
     page = (tmp_path / "a.html").read_text("utf-8")
     assert page.index("<h2>Rules") < page.index("<svg") and page.count("<svg") == 2
     assert "[<=bad]" not in page and "Lipschitz" not in page
@@ -77,7 +79,7 @@ def test_a_subgroup_too_small_to_tell_says_so_and_misses_the_rule():
     assert not result.passed and set(result.rules[0].missed_in) == {"site=b", "site is missing"}
     empty = next(g for g in result.guarantees if g.n == 0)
     assert (empty.subset, empty.value, empty.estimate) == ("site=b", 0, None)
-    assert "small-subgroup" in codes(result) and "too few to tell" in str(result)
+    assert "small-subgroup" in codes(result) and result.rules[0].outcome == "undecided"
 
 
 def test_under_groups_each_group_counts_once():
@@ -90,39 +92,49 @@ def test_under_groups_each_group_counts_once():
     assert result.assumptions[0].code == "iid-groups"
 
 
-def test_columns_of_by_and_group_reach_only_a_model_that_takes_them(held):
-    seen, table = set(), held.assign(id=np.arange(800) // 2 * 7)
+def test_a_model_that_names_no_columns_is_not_denied_one_silently(held):
+    seen = set()
 
-    def without(rows):
-        seen.update(rows.columns)
-        return np.where(rows["income"] < 0, "bad", "good")
-
-    holdout(table, model=without, label="loan", by="sex", group="id")
-    assert seen == {"income", "job"}
-    with_sex = holdout(
-        held,
-        model=lambda rows: np.where(rows["sex"] == "Male", "bad", "good"),
-        label="loan",
-        by="sex",
-    )
-    assert with_sex.errors == ((held.sex == "Male") != (held.loan == "bad")).sum()
-
-
-def test_a_model_that_also_runs_without_a_column_is_not_denied_it_silently(held):
     def lenient(rows):
+        seen.update(rows.columns)
         dummies = pd.get_dummies(rows).reindex(columns=["sex_Male"], fill_value=False)
         return np.where(dummies["sex_Male"], "bad", "good")
 
-    assert "withheld-columns" in codes(holdout(held, model=lenient, label="loan", by="sex"))
-    copied = holdout(held.assign(copy=held.sex), model=lenient, label="loan", by="copy")
-    assert copied.errors == (lenient(held) != held.loan).sum()
+    with pytest.raises(InputError, match="drop="):
+        holdout(held, model=lenient, label="loan", by="sex")
+    seen.clear()
+    holdout(held, model=lenient, label="loan", by="sex", drop="sex")
+    assert seen == {"income", "job"}
+    given = holdout(held, model=lenient, label="loan", by=held.sex)
+    assert given.errors == (lenient(held) != held.loan).sum()
+
+
+def test_each_column_of_by_counts(cli, scored, tmp_path):
+    scored.to_csv(tmp_path / "a.csv", index=False)
+    flags = ["--label", "loan", "--prediction", "p", "--by", "sex", "--by", "job", "--require", 0.9]
+    run = cli("holdout", tmp_path / "a.csv", *flags, "--json", "-", "--latex", tmp_path / "a.tex")
+    deltas = [one["delta"] for one in json.loads(run.out)["guarantees"]]
+    assert deltas == pytest.approx([0.025] + [0.0125 / 2] * 2 + [0.0125 / 3] * 3)
+    assert "job=smith" in (tmp_path / "a.tex").read_text()
+
+
+def test_misread_scores_and_rivals_are_refused(scored):
+    table = scored.assign(risk=1 - scored.s, old=scored.p.map({"bad": "good", "good": "bad"}))
+    asked = {"label": "loan", "score": "risk", "threshold": 0.5}
+    with pytest.raises(InputError, match="positive="):
+        holdout(table, **asked)
+    assert holdout(table, positive="bad", **asked).errors == (table.p != table.loan).sum()
+    with pytest.raises(InputError, match="score-backwards"):
+        holdout(table, positive="bad", against="s", **asked)
+    with pytest.raises(InputError, match="weak-rival"):
+        holdout(table, label="loan", prediction="p", against="old")
 
 
 def test_a_model_without_names_may_take_the_subgroup_and_not_the_group(held):
     x = pd.DataFrame({"male": (held.sex == "Male") * 1.0, "income": held.income})
     model = LogisticRegression().fit(x.to_numpy(), held.loan)
     table = x.assign(patient=np.arange(800) // 2, loan=held.loan)
-    result = holdout(table, model=model, label="loan", by="male", group="patient")
+    result = holdout(table, model=model, label="loan", by="male", group="patient", drop="patient")
     assert result.errors == (model.predict(x.to_numpy()) != held.loan).sum()
 
 
@@ -140,18 +152,11 @@ def test_a_class_under_another_name_passes_no_rule(scored):
         {"prediction": "odd", "require": "false-positive-rate[bad]<=0.01"},
         {"model": lambda rows: (rows["s"] < 0.5) * 1, "require": "false-positive-rate[bad]<=0.01"},
         {"prediction": "p", "against": "odd"},
-        {"prediction": "p", "against": lambda rows: rows["odd"]},
+        {"prediction": "p", "against": lambda rows: rows["odd"], "drop": "p"},
     ):
-        with pytest.raises(InputError, match="never answers 'bad'"):
+        with pytest.raises(InputError, match=r"never answers 'bad'|'bad', 'Bad'|none of the"):
             holdout(table, label="loan", **asked)
     assert holdout(table, label="loan", prediction="p", against="odd", classes="bad,good,Bad")
-
-
-def test_scores_read_the_wrong_way_round_make_a_weak_rival(scored):
-    table = scored.assign(new=1 - scored.s + scored.income / 4, old=1 - scored.s)
-    asked = {"label": "loan", "score": "new", "against": "old", "threshold": 0.5}
-    assert "weak-rival" in codes(holdout(table, **asked))
-    assert "weak-rival" not in codes(holdout(table, classes="good,bad", **asked))
 
 
 @pytest.mark.parametrize("names", [("0", "1"), ("false", "true"), (" <=50K", " >50K"), (0, 1)])
@@ -277,18 +282,34 @@ def test_counts_state_independence_and_pay_for_tries(cli):
         ("--prediction p --metric recall", "recall[CLASS]"),
         ("--prediction p --metric recall[ugly]", "the classes are 'bad', 'good'"),
         ("--prediction p --metric within[-1]", "distance of 0 or more"),
-        ("--prediction p --metric within[1]", "must be a number"),
+        ("--prediction p --metric within[1]", "not a number"),
         ("--prediction p --metric error-difference", "--against"),
-        ("--prediction p --by gender", "'gender' does not name one column"),
+        ("--prediction p --by gender", "no column 'gender'"),
         ("--prediction p --group gap", "line 3"),
-        ("--prediction p --against older", "does not name one column"),
+        ("--prediction p --against older", "no column 'older'"),
         ("--prediction p --require recall[bad]", "Cannot read the rule"),
         ("--prediction p --require recall[bad]>0.7", "Cannot read the rule"),
-        ("--prediction p --require recall[bad]<=0.7", "so write >="),
+        ("--prediction p --metric mean", "--value"),
+        ("--prediction p --metric auc", "needs scores"),
+        ("--prediction p --metric error-gap", "--by"),
+        ("--prediction p --metric robust-error[1]", "--model"),
+        ("--prediction p --classes bad,good,ugly --metric f1[ugly]", "no row has that label"),
+        ("--prediction p --where sex=X", "Its values are 'Female', 'Male'"),
+        ("--prediction p --where sex", "--where split=test"),
+        ("--prediction p --shares bad=0.1,good=0.1", "add up to 1"),
+        ("--prediction p --by sex --subgroups Other", "No row has 'Other'"),
+        ("--prediction p --arch linear", "no use in this call"),
+        (
+            "--score s --where p=good --classes bad,good --where job=none --where loan=good "
+            "--metric auc",
+            "'bad', and no row",
+        ),
+        ("--score s --threshold choose", "needs a rule"),
+        ("--score s --threshold choose --require recall[bad]>=0.999", "at least 2,995 rows"),
         ("--prediction p --require recall[bad]>=70", "at most 1"),
         ("--prediction p --require nan", "Cannot read the rule"),
         ("--prediction p --tries 0", "--tries"),
-        ("--prediction p --classes bad,ugly", "does not list"),
+        ("--prediction p --classes bad,ugly", "List them all"),
         ("--prediction p --threshold 0.5", "--score"),
         ("--prediction p --errors 1 --samples 2", "no data"),
         ("--prediction p --score s", "exactly one"),
@@ -298,7 +319,7 @@ def test_counts_state_independence_and_pay_for_tries(cli):
         ("--prediction loan", "both the labels"),
         ("--score s", "--threshold 0.5"),
         ("--score s --threshold nan", "finite"),
-        ("--score p --threshold 0.5", "must be a number"),
+        ("--score p --threshold 0.5", "not a number"),
         ("--score gap --threshold 0.5", "line 3"),
     ],
 )

@@ -1,109 +1,136 @@
 """`genbound holdout`."""
 
-import sys
+import contextlib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Unpack
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
-from genbound._base.text import one_line
-from genbound._cli import options
-from genbound._cli.output import check_beside_record, emit
-from genbound._cli.status import MISSED
+from genbound._base.options import Options, entry_point
+from genbound._cli.output import Gated
 
-_ANSWERS, _GATE = "Answers: a model, a column, or counts", "What to prove"
+_ANSWERS, _GATE, _ROWS = "The model's answers", "What to prove", "How the rows were sampled"
+_RIVAL = "A second model, or a second file"
 
 
+def _flag(panel: str, text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel=panel)
+
+
+@entry_point()
 def command(
     data: Annotated[
-        Path | None, Argument(metavar="DATA", help="Labelled rows that no choice has seen.")
+        Path | None,
+        Argument(
+            metavar="DATA", help="Test data that was not used to train, tune or select the model."
+        ),
     ] = None,
-    model: Annotated[Path | None, Option(help="A model's file.", rich_help_panel=_ANSWERS)] = None,
+    model: Annotated[Path | None, _flag(_ANSWERS, "The model's file.")] = None,
     prediction: Annotated[
-        str | None, Option(help="The column of predictions.", rich_help_panel=_ANSWERS)
+        str | None, _flag(_ANSWERS, "The column of predictions, or a second file of them.")
     ] = None,
     score: Annotated[
-        str | None, Option(help="The column of scores.", rich_help_panel=_ANSWERS)
+        str | None, _flag(_ANSWERS, "The column of scores, or a second file of them.")
     ] = None,
     threshold: Annotated[
-        float | None,
-        Option(help="A score above this means the second class.", rich_help_panel=_ANSWERS),
+        str | None,
+        _flag(
+            _ANSWERS,
+            "A score above this means the class --positive. 'choose' picks a threshold that meets "
+            "the rules.",
+        ),
+    ] = None,
+    value: Annotated[
+        str | None, _flag(_ANSWERS, "A column of outcomes that need no label, such as pass flags.")
+    ] = None,
+    range: Annotated[
+        str | None, _flag(_ANSWERS, "The least and greatest possible --value. By default, 0,1.")
     ] = None,
     errors: Annotated[
-        int | None, Option(help="With no DATA: how many were wrong.", rich_help_panel=_ANSWERS)
+        int | None, _flag(_ANSWERS, "In place of DATA: how many answers were wrong.")
     ] = None,
     samples: Annotated[
-        int | None, Option(help="And how many there were.", rich_help_panel=_ANSWERS)
+        int | None, _flag(_ANSWERS, "With --errors: how many answers there were.")
     ] = None,
     metrics: Annotated[
         list[str] | None,
-        Option(
+        _flag(
+            _GATE,
+            "error, accuracy, balanced-error, recall[CLASS], precision[CLASS], "
+            "false-positive-rate[CLASS], f1[CLASS], macro-f1, auc, top-error[K], within[T], "
+            "absolute-error[CAP], robust-error[RADIUS] or mean. Add -difference to compare two "
+            "models, or -gap to compare subgroups. Repeat it for several.",
             "--metric",
-            help="error, balanced-error, recall[CLASS], precision[CLASS], "
-            "false-positive-rate[CLASS] or within[T]. Repeat it for several.",
-            rich_help_panel=_GATE,
+        ),
+    ] = None,
+    require: Annotated[
+        list[str] | None,
+        _flag(
+            _GATE,
+            "Exit with status 1 unless this is proved: a limit on the error, or a rule such as "
+            "'recall[CLASS]>=0.7'. Repeat it for several.",
         ),
     ] = None,
     by: Annotated[
-        str | None, Option(help="Also bound each subgroup of this column.", rich_help_panel=_GATE)
+        list[str] | None,
+        _flag(_GATE, "Also bound each subgroup of this column. Repeat it for several columns."),
+    ] = None,
+    subgroups: Annotated[
+        str | None, _flag(_GATE, "Bound only these values of --by, as in F,M.")
+    ] = None,
+    strict: Annotated[
+        bool, _flag(_GATE, "Also exit with status 1 on any warning or --assume.", "--strict")
+    ] = False,
+    delta: Annotated[float, _flag(_GATE, "The chance that any bound may fail.")] = 0.05,
+    against: Annotated[
+        str | None,
+        _flag(_RIVAL, "A model to compare with: its file, its column, or a file of its answers."),
+    ] = None,
+    against_threshold: Annotated[
+        float | None, _flag(_RIVAL, "The second model's threshold, if it differs.")
+    ] = None,
+    id: Annotated[
+        list[str] | None,
+        _flag(_RIVAL, "The column that joins a second file to DATA. Repeat it for several."),
+    ] = None,
+    answer_column: Annotated[
+        str | None, _flag(_RIVAL, "The column of the second file that holds the answers.")
+    ] = None,
+    where: Annotated[
+        list[str] | None, _flag(_ROWS, "Use only the rows with a value, as in split=test.")
     ] = None,
     group: Annotated[
         str | None,
-        Option(help="The column that ties rows together, as a patient's.", rich_help_panel=_GATE),
+        _flag(_ROWS, "The column that ties rows together, such as a patient's or a question's id."),
     ] = None,
-    against: Annotated[
+    shares: Annotated[
         str | None,
-        Option(help="A second model or column, to bound the difference.", rich_help_panel=_GATE),
+        _flag(_ROWS, "The true class shares, if DATA was sampled by class: bad=0.03,good=0.97."),
     ] = None,
-    tries: Annotated[
-        int, Option(help="How many models are tried on these rows.", rich_help_panel=_GATE)
-    ] = 1,
-    require: Annotated[
-        list[str] | None,
-        Option(
-            help="Exit with status 1 unless this is proved: a limit on the error, or a rule such "
-            "as 'recall[CLASS]>=0.7'. Repeat it for several.",
-            rich_help_panel=_GATE,
-        ),
+    judge: Annotated[
+        str | None,
+        _flag(_ROWS, "A column of automatic verdicts. Only a random part then needs labels."),
     ] = None,
-    strict: Annotated[
-        bool,
-        Option("--strict", help="Also fail on signs of copied rows.", rich_help_panel=_GATE),
+    sequential: Annotated[
+        bool, _flag(_ROWS, "Allow adding rows and looking again, at any time.", "--sequential")
     ] = False,
+    tries: Annotated[int, _flag(_ROWS, "How many models are tried on these rows.")] = 1,
     train: Annotated[
-        Path | None,
-        Option(help="The training data, to look for shared rows.", rich_help_panel=_GATE),
+        Path | None, _flag(_ROWS, "The training data, to check that it shares no rows with DATA.")
     ] = None,
-    delta: options.Delta = 0.05,
-    label: options.Label = None,
-    classes: options.Classes = None,
-    layout: options.Layout = None,
-    encoding: options.Encoding = None,
-    scale: options.Scale = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    arch: options.Arch = None,
-    features: options.Features = None,
-    no_bias: options.NoBias = False,
-    trust: options.Trust = False,
-    input_shape: options.InputShape = None,
-    seed: options.Seed = 0,
-    out: options.RecordFolder = None,
-    json: options.Json = None,
-    html: options.Html = None,
-    latex: options.Latex = None,
-) -> None:
-    """Bound any model's error, recall or other metric from held-out data, and gate on it."""
-    flags = {
-        name: value for name, value in locals().items() if name not in ("json", "html", "latex")
-    }
-    check_beside_record(out, json, html, latex, inputs=[data, model, against, train])
+    seed: Annotated[int, _flag("Model", "Seeds a model that draws random numbers.")] = 0,
+    out: Annotated[
+        Path | None, _flag("Output", "Store a record in this folder, for verify to recompute.")
+    ] = None,
+    **options: Unpack[Options],  # type: ignore[misc]
+) -> Gated:
+    """Bound a model's error, recall, AUC or other metric from test data, and gate on it."""
+    flags = {**locals(), **options}
+    del flags["options"]
+    with contextlib.suppress(TypeError, ValueError):  # holdout says what is wrong with other text.
+        flags["threshold"] = float(flags["threshold"])
     from genbound._holdout.holdout import holdout
-    from genbound._holdout.result import missed
+    from genbound._holdout.page import missed
 
     result = holdout(**flags)
-    emit(result, json=json, html=html, latex=latex)
-    for line in missed(result):
-        print(f"genbound: {one_line(line)}", file=sys.stderr)
-    if not result.passed:
-        raise Exit(MISSED)
+    return Gated(result, missed(result))

@@ -1,1 +1,12 @@
-"""The release gate: bounds on the metrics of any model, from held-out rows. It needs no torch."""
+"""Bounds from rows that no choice has seen, and the rules that make them a gate for a release.
+
+Every source of answers becomes `Outcomes`: each row's label beside its answer. Nearly every metric
+is the mean of a bounded value over some of those rows, so one inequality serves it. What is
+claimed, and each claim's share of δ, is fixed before any row is read.
+
+`holdout` is the call. `gate` reads the metrics and rules and shares δ, and `metrics` defines each
+metric. `sources` opens the data, `columns` and `models` read the answers into `outcomes`, and
+`design` settles how the rows were sampled and labelled. `bounds` picks the inequality, `thresholds`
+chooses a threshold, and `result` and `page` hold what is said. `plan` and `draw` work out how many
+rows to label and which, and `record` stores a call for `verify`.
+"""

@@ -1,187 +1,422 @@
-"""From a metric's losses to its guarantees. Proofs: docs/theory/means.md."""
+"""From a metric and its rows to guarantees, by the inequality that the sample's design allows.
+
+Proofs: docs/theory/means.md, metrics.md and few-labels.md.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Literal
 
 import numpy as np
 
-from genbound._base.errors import argument, check_count
 from genbound._data.groups import split
 from genbound._data.labels import Array
-from genbound._holdout.metrics import DIFFERENCE, Metric
+from genbound._holdout.metrics import Metric
 from genbound._holdout.outcomes import Outcomes
-from genbound.theory._binomial import binomial_upper
-from genbound.theory._guarantee import Guarantee, Ledger, Spent
-from genbound.theory._means import betting_upper, paired_upper, stratified_upper
+from genbound.theory import _metrics as theorems
+from genbound.theory._guarantee import Guarantee, Side, outward
+from genbound.theory._means import (
+    betting_upper,
+    mean_bound,
+    paired_upper,
+    rate_bound,
+    stratified_upper,
+    weighted_bound,
+)
+
+Cells = Mapping[str | None, Array | None]
+"""The numbers of each subset's rows, by its name. `None` stands for all rows, in both places."""
+
+ALL_ROWS: Cells = {None: None}
+OPPOSITE: dict[Side, Side] = {"upper": "lower", "lower": "upper"}
 
 
 @dataclass(frozen=True)
-class _Mean:
-    """A mean loss, scaled to lie in [0, 1]: its bound, its estimate, and what they rest on."""
+class Chosen:
+    """A threshold was chosen so that the class `label` provably has this `recall`.
 
-    upper: float
-    estimate: float | None
-    n: int
+    With probability 1 − `delta`, that holds in each subset with at least `rows` rows of the class.
+    """
+
+    label: int
+    recall: Fraction
+    rows: int
     delta: float
 
 
-def guarantees(
-    metric: Metric,
-    outcomes: Outcomes,
-    groups: Array | None,
-    partitions: list[tuple[Mapping[str | None, Array], float]],
-) -> list[list[Guarantee]]:
-    """For each partition of the rows and its δ, a guarantee in each subset. They hold together.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Design:
+    """How the rows were sampled and labelled."""
 
-    A partition gives the numbers of each subset's rows, and `groups` each row's group.
-    """
-    losses = metric.loss(outcomes)
-    if losses.dtype != bool:
-        losses = (losses - metric.low) / (metric.high - metric.low)
-    counted = None if metric.condition is None else metric.condition(outcomes)
-    labels = outcomes.truth if metric.balanced else None
-    found = []
-    for subsets, delta in partitions:
-        cells = [rows if counted is None else rows[counted[rows]] for rows in subsets.values()]
-        if groups is None:
-            each = _below(Fraction(delta) / len(cells))
-            means = [_over_rows(metric, losses, labels, rows, each) for rows in cells]
-        else:
-            means = _over_groups(losses, labels, groups, cells, delta, fixed=None in subsets)
-        if labels is not None:
-            means = [
-                _with_unseen(mean, len(np.unique(labels[rows])), outcomes)
-                for mean, rows in zip(means, cells, strict=True)
-            ]
-        found.append([_guarantee(metric, *pair) for pair in zip(subsets, means, strict=True)])
-    return found
+    groups: Array | None = None
+    """Each row's group, if only the groups are independent."""
+    shares: Mapping[str, float] | None = None
+    """Each class's true share, if the sample was drawn class by class."""
+    labels: Literal["all", "differing", "sampled", "judged"] = "all"
+    """Which rows have labels: all, those on which two models differ, a random part of those, or a
+    random part of all, with a judge's verdict on every row."""
+    sequential: bool = False
+    listed: bool = False
+    """Whether the subgroups were listed beforehand, and not found in the sample."""
+    chosen: Chosen | None = None
+
+    def take(self, rows: Array) -> "Design":
+        """The design of these rows."""
+        return self if self.groups is None else replace(self, groups=self.groups[rows])
 
 
-def _over_rows(
-    metric: Metric, all_losses: Array, labels: Array | None, rows: Array, delta: float
-) -> _Mean:
-    losses, n = all_losses[rows], len(rows)
-    if not n or not delta:
-        return _Mean(1.0, None, n, delta)
-    if labels is not None:
-        sizes = np.bincount(labels[rows])
-        errors = np.bincount(labels[rows][losses], minlength=len(sizes))[sizes > 0]
-        sizes = sizes[sizes > 0]
-        return _Mean(
-            stratified_upper(errors, sizes, delta), float(np.mean(errors / sizes)), n, delta
+@dataclass(frozen=True)
+class Claim:
+    """One side of one metric."""
+
+    metric: Metric
+    side: Side
+    inequality: str | None = None
+    """The inequality that a stored claim names. `betting` and `paired` are used only for those."""
+
+    def guarantee(
+        self, bound: str, value: float, estimate: float | None, n: int, delta: float
+    ) -> Guarantee:
+        """The claim with its numbers."""
+        return Guarantee(
+            metric=self.metric.name,
+            side=self.side,
+            value=value + 0.0,
+            estimate=estimate,
+            n=n,
+            delta=delta,
+            bound=bound,
         )
-    if losses.dtype == bool:
-        wrong = int(np.count_nonzero(losses))
-        return _Mean(binomial_upper(wrong, n, delta), wrong / n, n, delta)
-    if metric.name == DIFFERENCE:
-        difference = paired_upper(int((losses == 1).sum()), int((losses == 0).sum()), n, delta)
-        return _Mean((1 + difference) / 2, float(losses.mean()), n, delta)
-    return _Mean(betting_upper(losses, delta), float(losses.mean()), n, delta)
+
+    @property
+    def worst(self) -> float:
+        """The bound that needs no rows."""
+        return self.metric.high if self.side == "upper" else self.metric.low
+
+
+def guarantees(
+    claim: Claim, rows: Outcomes, design: Design, cells: Cells, delta: float
+) -> list[Guarantee]:
+    """A guarantee in each cell. With probability 1 − δ, they all hold."""
+    metric, side = claim.metric, claim.side
+    if metric.form == "difference":
+        assert metric.base is not None and rows.rival is not None
+        half = _part(delta, 2)
+        own = guarantees(Claim(metric.base, side), rows, design, cells, half)
+        theirs = guarantees(Claim(metric.base, OPPOSITE[side]), rows.rival, design, cells, half)
+        return [_difference(metric, *pair) for pair in zip(own, theirs, strict=True)]
+    rows = rows.with_ties(lenient=side != metric.side)
+    if design.groups is not None:
+        found = _over_groups(claim, rows, design, cells, delta)
+    else:
+        each = _part(delta, len(cells))
+        found = [_over_rows(claim, rows.take(cell), design, each) for cell in cells.values()]
+    return [replace(one, subset=name) for one, name in zip(found, cells, strict=True)]
+
+
+def gap(
+    claim: Claim, rows: Outcomes, design: Design, columns: Sequence[Cells], delta: float
+) -> Guarantee:
+    """A bound on the largest difference between two subgroups of one column."""
+    base, each = claim.metric.base, _part(delta, 2 * len(columns))
+    assert base is not None
+    values, estimates, counts = [], [], []
+    for cells in columns:
+        lowers = guarantees(Claim(base, "lower"), rows, design, cells, each)
+        uppers = guarantees(Claim(base, "upper"), rows, design, cells, each)
+        ends = ([one.value for one in bounds] for bounds in (lowers, uppers))
+        values.append(theorems.gap_bound(*ends, claim.side))
+        strict = uppers if base.side == "upper" else lowers
+        measured = [one.estimate for one in strict if one.estimate is not None]
+        estimates += [max(measured) - min(measured)] if len(measured) > 1 else []
+        counts.append(sum(one.n for one in strict))
+    return claim.guarantee("gap", max(values), max(estimates, default=None), max(counts), delta)
+
+
+def _part(delta: float, parts: int) -> float:
+    return outward(Fraction(delta) / parts, "lower")
+
+
+def _mean(values: Array) -> float | None:
+    return float(values.mean()) if len(values) else None
+
+
+def _average(bounds: Sequence[float], side: Side) -> float:
+    return outward(sum(map(Fraction, bounds), Fraction(0)) / len(bounds), side)
+
+
+def _difference(metric: Metric, own: Guarantee, theirs: Guarantee) -> Guarantee:
+    estimates = own.estimate, theirs.estimate
+    return replace(
+        own,
+        metric=metric.name,
+        value=theorems.difference_bound(own.value, theirs.value, own.side),
+        estimate=None
+        if estimates[0] is None or estimates[1] is None
+        else estimates[0] - estimates[1],
+        n=min(own.n, theirs.n),
+        delta=own.delta + theirs.delta,
+    )
+
+
+def _over_rows(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
+    """The bound from independent rows."""
+    metric = claim.metric
+    if not len(rows) or not delta:
+        return claim.guarantee("range", claim.worst, None, len(rows), delta)
+    if metric.form == "auc":
+        return _auc(claim, rows, delta)
+    if design.chosen is not None:
+        return _at_chosen_threshold(claim, rows, design, delta)
+    if metric.form == "balanced":
+        return _balanced(claim, rows, design, delta)
+    if design.shares is not None:
+        return _by_shares(claim, rows, design, delta)
+    if metric.form == "f1":
+        return _f1(claim, rows, design, delta)
+    if design.labels == "judged":
+        return _judged(claim, rows, delta)
+    if design.labels == "sampled":
+        return _sampled_difference(claim, rows, design, delta)
+    values = row_values(metric, rows, design)
+    counted = values if metric.condition is None else values[metric.condition(rows)]
+    return _of_mean(claim, counted, design, delta)
+
+
+def row_values(metric: Metric, rows: Outcomes, design: Design) -> Array:
+    """The metric's value on each row. Where two models agree, their errors differ by 0."""
+    values = metric.values(rows)
+    if design.labels == "differing" and rows.labelled is not None:
+        return np.where(rows.labelled, values, 0.0)
+    return values
+
+
+def _of_mean(claim: Claim, values: Array, design: Design, delta: float) -> Guarantee:
+    """The bound on the mean of independent values."""
+    metric, n = claim.metric, len(values)
+    name = "sequential" if design.sequential else "binomial" if values.dtype == bool else "gaffke"
+    of_errors = (
+        metric.name == "error-difference" and claim.side == "upper" and design.groups is None
+    )
+    if name == "gaffke" and claim.inequality == "paired" and of_errors and n:
+        worse, better = int((values > 0).sum()), int((values < 0).sum())
+        name, value = "paired", paired_upper(worse, better, n, delta)
+    elif name == "gaffke" and claim.inequality in ("betting", "paired"):
+        name, value = "betting", _betting(claim, values, delta)
+    else:
+        low, high, sequential = metric.low, metric.high, design.sequential
+        value = mean_bound(values, delta, claim.side, low=low, high=high, sequential=sequential)
+    return claim.guarantee(name, value, _mean(values), n, delta)
+
+
+def _betting(claim: Claim, values: Array, delta: float) -> float:
+    best = claim.metric.low if claim.side == "upper" else claim.metric.high
+    losses = np.clip((values - best) / (claim.worst - best), 0, 1)
+    # The addition pays for rounding in the scaling.
+    share = Fraction(min(1.0, betting_upper(losses, delta) + 1e-15) if delta else 1.0)
+    return outward(Fraction(best) + share * (Fraction(claim.worst) - Fraction(best)), claim.side)
+
+
+def _by_class(values: Array, rows: Outcomes) -> dict[int, Array]:
+    """The values in each class that has rows."""
+    return {int(rows.truth[part[0]]): values[part] for part in split(rows.truth)}
+
+
+def _balanced(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
+    """The average over the classes. Nothing is known of one with no rows, so it counts as worst."""
+    metric, side, classes = claim.metric, claim.side, len(rows.classes)
+    strata = list(_by_class(metric.values(rows), rows).values())
+    unseen, estimate = classes - len(strata), float(np.mean([x.mean() for x in strata]))
+    if design.sequential or metric.paired or side == "lower":
+        name, every = "weighted", strata + [np.zeros(0)] * unseen
+        value = weighted_bound(
+            every, [1] * classes, delta, side, low=metric.low, sequential=design.sequential
+        )
+    else:
+        upper = stratified_upper([x.sum() for x in strata], [len(x) for x in strata], delta)
+        name, value = "stratified", _average([upper] * len(strata) + [1.0] * unseen, side)
+    return claim.guarantee(name, value, estimate, len(rows), delta)
+
+
+def _f1_counts(metric: Metric, rows: Outcomes) -> tuple[Array, Array]:
+    """The true positives, and the false positives and negatives, of each class that it is about."""
+    classes, wrong = len(rows.classes), rows.wrong
+    hits = np.bincount(rows.truth[~wrong], minlength=classes)
+    mistakes = np.bincount(rows.truth[wrong], minlength=classes)
+    mistakes += np.bincount(rows.guesses[wrong & (rows.guesses >= 0)], minlength=classes)
+    if rows.ties is not None and not rows.lenient:
+        # A tie may have been settled for any class, so it is a false positive of all the others.
+        mistakes += rows.ties.sum() - np.bincount(rows.truth[rows.ties], minlength=classes)
+    which = slice(None) if metric.label is None else [rows.index(metric.label)]
+    return hits[which], mistakes[which]
+
+
+def _f1(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
+    hits, mistakes = _f1_counts(claim.metric, rows)
+    value = theorems.f1_bound(hits, mistakes, delta, claim.side, sequential=design.sequential)
+    met = hits + mistakes > 0
+    estimate = _mean(2 * hits[met] / (2 * hits[met] + mistakes[met]))
+    n = len(rows) if claim.metric.label is None else int(hits[0] + mistakes[0])
+    name = "sequential" if design.sequential else "binomial"
+    return claim.guarantee(name, value, estimate, n, delta)
+
+
+def _auc(claim: Claim, rows: Outcomes, delta: float) -> Guarantee:
+    positive, scores = rows.ranking()
+    if positive.all() or not positive.any():
+        return claim.guarantee("range", claim.worst, None, 0, delta)
+    estimate, rival = theorems.auc(positive, scores), None
+    if claim.metric.paired:
+        assert rows.rival is not None
+        their_positive, rival = rows.rival.ranking()
+        # With two classes, a score for the other class ranks the rows in reverse.
+        rival = rival if np.array_equal(positive, their_positive) else -rival
+        estimate -= theorems.auc(positive, rival)
+    value = theorems.auc_bound(positive, scores, delta, claim.side, rival=rival)
+    return claim.guarantee("auc-blocks", value, estimate, len(rows), delta)
+
+
+def _weighted(
+    values: Array, rows: Outcomes, weights: Array, claim: Claim, design: Design, delta: float
+) -> tuple[float, float]:
+    """A bound on the average of the classes' means, and its estimate."""
+    found, used = _by_class(values, rows), np.flatnonzero(weights).tolist()
+    strata, parts = [found.get(at, values[:0]) for at in used], weights[used].tolist()
+    low, high, sequential = claim.metric.low, claim.metric.high, design.sequential
+    value = weighted_bound(
+        strata, parts, delta, claim.side, low=low, high=high, sequential=sequential
+    )
+    return value, float(np.average([_mean(x) or 0.0 for x in strata], weights=parts))
+
+
+def _by_shares(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
+    """The bound from a sample that was drawn class by class."""
+    metric, side = claim.metric, claim.side
+    assert design.shares is not None
+    shares = np.zeros(len(rows.classes))
+    shares[[rows.index(label) for label in design.shares]] = list(design.shares.values())
+    if metric.kind != "precision" and metric.form != "f1":
+        # Any other condition reads only the label, so it keeps or drops whole classes.
+        counted = rows if metric.condition is None else rows.take(metric.condition(rows))
+        weights = shares * (np.bincount(counted.truth, minlength=len(shares)) > 0)
+        value, estimate = _weighted(metric.values(counted), counted, weights, claim, design, delta)
+        return claim.guarantee("weighted", value, estimate, len(counted), delta)
+    labels = rows.classes if metric.label is None else [metric.label]
+    each, bounds, estimates = _part(delta, 2 * len(labels)), [], []
+    formula = "f1" if metric.form == "f1" else "precision"
+    for label in labels:
+        own, given = np.arange(len(shares)) == rows.index(label), rows.answered(label)
+        recalls = _weighted(given, rows, shares * own, claim, design, each)
+        alarms = _weighted(given, rows, shares * ~own, Claim(metric, OPPOSITE[side]), design, each)
+        share = (float(shares[own][0]),) * 2
+        bounds.append(theorems.bound_from_rates(formula, recalls[0], alarms[0], share, side))
+        estimates.append(theorems.bound_from_rates(formula, recalls[1], alarms[1], share, "lower"))
+    estimate = float(np.mean(estimates))
+    return claim.guarantee("rates", _average(bounds, side), estimate, len(rows), delta)
+
+
+def _at_chosen_threshold(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
+    """The bound at a threshold that one class's scores chose. The other class's owe it nothing."""
+    metric, side, chosen = claim.metric, claim.side, design.chosen
+    assert chosen is not None
+    measured = _over_rows(claim, rows, replace(design, chosen=None), delta)
+    own = chosen.label if metric.label is None else rows.index(metric.label)
+    is_rate = metric.kind in ("recall", "false-positive-rate")
+    if is_rate and (own == chosen.label) != (metric.kind == "recall"):
+        return measured
+    anchored = rows.truth == chosen.label
+    proved = chosen.recall if anchored.sum() >= chosen.rows else Fraction(0)
+    proved = Fraction(1) if rows.lenient else proved
+    if is_rate:
+        value = outward(proved if metric.kind == "recall" else 1 - proved, side)
+        return replace(measured, value=value, bound="order-statistic", delta=chosen.delta)
+    if design.shares is not None:
+        (known,) = (x for label, x in design.shares.items() if rows.index(label) == own)
+        share, left = (known, known), delta
+    else:
+        count, left, quarter = int((rows.truth == own).sum()), _part(delta, 2), _part(delta, 4)
+        least, most = (rate_bound(count, len(rows), quarter, end) for end in ("lower", "upper"))
+        share = least, most
+    found_side: Side = "upper" if rows.lenient else "lower"
+    other = Fraction(mean_bound(~rows.wrong[~anchored], left, found_side))
+    recall, rejected = (proved, other) if own == chosen.label else (other, proved)
+    rates = outward(recall, found_side), outward(1 - rejected, OPPOSITE[found_side])
+    value = theorems.bound_from_rates(metric.kind, *rates, share, side)
+    return replace(measured, value=value, bound="rates")
+
+
+def _judged(claim: Claim, rows: Outcomes, delta: float) -> Guarantee:
+    metric = claim.metric
+    rows = rows if metric.condition is None else rows.take(metric.condition(rows))
+    labelled = np.ones(len(rows), bool) if rows.labelled is None else rows.labelled
+    if not labelled.any():
+        return claim.guarantee("range", claim.worst, None, 0, delta)
+    by_judge = metric.values(rows.judged())
+    parts = metric.values(rows.take(labelled)), by_judge[labelled], by_judge[~labelled]
+    value = theorems.judged_bound(*parts, delta, claim.side, low=metric.low, high=metric.high)
+    estimate = min(max(theorems.judged_mean(*parts), metric.low), metric.high)
+    return claim.guarantee("judged", value, estimate, int(labelled.sum()), delta)
+
+
+def _sampled_difference(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
+    differ = rows.differ()
+    drawn = differ if rows.labelled is None else differ & rows.labelled
+    values, differing = claim.metric.values(rows)[drawn], int(differ.sum())
+    value = theorems.sampled_difference_bound(
+        values, differing, len(rows), delta, claim.side, sequential=design.sequential
+    )
+    estimate = differing / len(rows) * float(values.mean()) if len(values) else None
+    return claim.guarantee("sampled-difference", value, estimate, len(values), delta)
 
 
 def _over_groups(
-    losses: Array,
-    labels: Array | None,
-    groups: Array,
-    subsets: list[Array],
-    delta: float,
-    *,
-    fixed: bool,
-) -> list[_Mean]:
-    """In each subset, the average over groups of a group's mean loss there."""
-    if fixed and labels is None:
-        _, means = _group_means(losses, groups, subsets[0])
-        estimate = float(means.mean()) if len(means) else None
-        return [_Mean(betting_upper(means, delta), estimate, len(means), delta)]
-    parts = [
-        [rows] if labels is None else [rows[part] for part in split(labels[rows])]
-        for rows in subsets
-    ]
-    cells = iter(_found_cells(losses, groups, [cell for part in parts for cell in part], delta))
+    claim: Claim, rows: Outcomes, design: Design, cells: Cells, delta: float
+) -> list[Guarantee]:
+    """In each cell, the average over groups of a group's mean value there."""
+    metric, groups = claim.metric, design.groups
+    assert groups is not None
+    values = row_values(metric, rows, design)
+    counted = np.ones(len(rows), bool) if metric.condition is None else metric.condition(rows)
+    subsets = [np.flatnonzero(counted) if x is None else x[counted[x]] for x in cells.values()]
+
+    def group_means(subset: Array) -> tuple[Array, Array]:
+        members, places, sizes = np.unique(groups[subset], return_inverse=True, return_counts=True)
+        means = np.bincount(places, values[subset], len(members)) / sizes
+        return members, np.clip(means, metric.low, metric.high)
+
+    if metric.form != "balanced":
+        tallies = list(map(group_means, subsets))
+        if None not in cells and not design.listed:
+            return _found_cells(claim, tallies, delta)
+        return [_of_mean(claim, means, design, _part(delta, len(cells))) for _, means in tallies]
+    parts = [[subset[part] for part in split(rows.truth[subset])] for subset in subsets]
+    found = iter(_found_cells(claim, [group_means(x) for part in parts for x in part], delta))
     averages = []
-    for rows, part in zip(subsets, parts, strict=True):
-        own = [next(cells) for _ in part]
-        if len(own) > 1:
-            upper = _above(Fraction(sum(Fraction(cell.upper) for cell in own), len(own)))
-            estimate = float(np.mean([cell.estimate or 0.0 for cell in own]))
-            spent = math.fsum(cell.delta for cell in own)
-            own = [_Mean(upper, estimate, len(np.unique(groups[rows])), spent)]
-        averages += own
+    for subset, part in zip(subsets, parts, strict=True):
+        own = [next(found) for _ in part]
+        bounds = [one.value for one in own] + [claim.worst] * (len(rows.classes) - len(own))
+        estimate = _mean(np.array([one.estimate for one in own if one.estimate is not None]))
+        n, spent = len(np.unique(groups[subset])), math.fsum(one.delta for one in own)
+        averages.append(
+            claim.guarantee("betting", _average(bounds, claim.side), estimate, n, spent)
+        )
     return averages
 
 
-def _found_cells(losses: Array, groups: Array, cells: list[Array], delta: float) -> list[_Mean]:
-    """Bounds for subgroups or classes that were found in the sample.
+def _found_cells(claim: Claim, tallies: list[tuple[Array, Array]], delta: float) -> list[Guarantee]:
+    """Bounds for subgroups or classes that were found in the sample, from their groups' means.
 
     One group may have rows in several, so their number is not independent of the losses, and δ
     cannot be divided by it. Each group hands an equal part of δ to the cells that it has rows in,
     and each cell leaves out its best group.
     """
-    tallies = [_group_means(losses, groups, rows) for rows in cells]
     cells_of_group = np.bincount(np.concatenate([members for members, _ in tallies]))
     part = delta * (1 - 1e-12) / max(1, int(np.count_nonzero(cells_of_group)))
     bounds = []
     for members, means in tallies:
-        share = part * float((1 / cells_of_group[members]).sum())
-        upper = betting_upper(np.delete(means, means.argmin()), share) if share else 1.0
-        bounds.append(_Mean(upper, float(means.mean()) if len(means) else None, len(means), share))
+        share, ordered = part * float((1 / cells_of_group[members]).sum()), np.sort(means)
+        value = _betting(claim, ordered[1:] if claim.side == "upper" else ordered[:-1], share)
+        bounds.append(claim.guarantee("betting", value, _mean(means), len(means), share))
     return bounds
-
-
-def _group_means(losses: Array, groups: Array, rows: Array) -> tuple[Array, Array]:
-    members, places, sizes = np.unique(groups[rows], return_inverse=True, return_counts=True)
-    return members, np.bincount(places, losses[rows]) / sizes
-
-
-def _with_unseen(mean: _Mean, seen: int, outcomes: Outcomes) -> _Mean:
-    """Nothing is known of a class with no rows, so a balanced bound counts it as always wrong."""
-    classes = len(outcomes.classes)
-    upper = _above((Fraction(mean.upper) * seen + classes - seen) / classes)
-    return _Mean(upper, mean.estimate, mean.n, mean.delta)
-
-
-def _guarantee(metric: Metric, subset: str | None, mean: _Mean) -> Guarantee:
-    low, width = Fraction(metric.low), Fraction(metric.high) - Fraction(metric.low)
-    estimate = None if mean.estimate is None else metric.low + float(width) * mean.estimate
-    if metric.side == "lower":
-        value = _below(1 - Fraction(mean.upper))
-        estimate = None if estimate is None else 1 - estimate
-    else:
-        scaling = Fraction(low != 0 or width != 1, 10**15)  # Its rounding.
-        value = _above(low + width * min(Fraction(1), Fraction(mean.upper) + scaling))
-    return Guarantee(
-        metric=metric.name,
-        subset=subset,
-        side=metric.side,
-        value=value,
-        estimate=estimate,
-        n=mean.n,
-        delta=mean.delta,
-    )
-
-
-def _above(exact: Fraction) -> float:
-    near = float(exact)
-    return near if near >= exact else math.nextafter(near, math.inf)
-
-
-def _below(exact: Fraction) -> float:
-    return -_above(-exact) + 0.0
-
-
-MOST_TRIES = 10**12
-
-
-def shares(
-    delta: float, tries: int, metrics: Sequence[str], by: str | None
-) -> tuple[list[float], list[float], tuple[Spent, ...]]:
-    """Each metric's δ for all rows, its δ for all subgroups together, and the ledger's items."""
-    ledger, tries = Ledger(delta), check_count(argument("tries"), tries, 1, MOST_TRIES)
-    share = Fraction(1, tries * len(metrics) * (1 if by is None else 2))
-    overall = [ledger.spend(name, share) for name in metrics]
-    split = [] if by is None else [ledger.spend(f"{name}, by {by}", share) for name in metrics]
-    if tries > 1:
-        ledger.spend(f"the other {tries - 1:,} of {tries:,} tries")
-    return overall, split, ledger.items

@@ -1,280 +1,462 @@
-"""`genbound.holdout`: from the held-out data and a model or column to its outcomes."""
+"""`genbound.holdout`, and the recomputation of a result that it stored."""
 
-import math
-import numbers
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack, cast
+
+import numpy as np
 
 from genbound._base.errors import InputError, argument, check_count
 from genbound._base.files import PathLike
-from genbound._base.notes import Note
-from genbound._base.text import listing, quote
-from genbound._data.groups import check_order, open_groups, open_subgroups
+from genbound._base.notes import Note, ask, asking, assumed, settle
+from genbound._base.options import Options, entry_point
+from genbound._base.text import listing, printable
+from genbound._base.version import __version__
+from genbound._data.digests import of_model
+from genbound._data.groups import Membership
 from genbound._data.labels import Array
-from genbound._data.readers.base import choose_label, find_column
-from genbound._data.readers.tables import table_of
-from genbound._data.sample import Sample, open_sample
-from genbound._data.shaping import Preprocessing
-from genbound._holdout import doubts
-from genbound._holdout.gate import open_gate
-from genbound._holdout.metrics import Loss, Reads
-from genbound._holdout.outcomes import Outcomes, predicted_classes, predicted_numbers, thresholded
-from genbound._holdout.result import Holdout
-from genbound._models.model import ModelOptions
+from genbound._holdout import design as designs
+from genbound._holdout import thresholds
+from genbound._holdout.answers import CHOOSE, Call, check_threshold, read_answers
+from genbound._holdout.bounds import ALL_ROWS, OPPOSITE, Claim, Design, guarantees
+from genbound._holdout.gate import Budget, Gate, judge, listed, open_gate
+from genbound._holdout.metrics import Loss, check_range, open_metric, split_name
+from genbound._holdout.outcomes import Outcomes
+from genbound._holdout.record import recorded
+from genbound._holdout.result import Holdout, Judge, too_small
+from genbound._holdout.sources import HeldOut
+from genbound._results.result import RECORD_FILE, read_document
+from genbound.theory._guarantee import Guarantee
+from genbound.theory._means import rate_bound
+
+_SOURCES = ("model", "prediction", "score", "value")
+_FOR_MODELS = ("arch", "features", "no_bias", "weights", "input_shape", "output", "drop", "rotate")
+_WITH_COUNTS = ("errors", "samples", "metrics", "require", "tries", "delta", "strict", "sequential")
+_HARMLESS = ("out", "assume", "seed", "trust")
+_CURVE_STEPS = 20
+_RANDOM_SPLIT = Note(
+    "random-split",
+    "The data was not altered in order to get a luckier shuffle of its rows.",
+)
 
 
-@dataclass(frozen=True)
-class DataOptions:
-    """How to read data."""
-
-    label: str | None
-    layout: str | None
-    encoding: str | None
-
-
-class HeldOut:
-    """The held-out data, opened once. The columns `aside` are neither labels nor features."""
-
-    def __init__(self, data: Any, options: DataOptions, aside: Sequence[str]) -> None:
-        self._data, self.options = data, options
-        self.table = table_of(data, "the held-out data", options.label, options.encoding)
-        self._aside = aside if self.table else ()
-
-    def is_column(self, against: Any) -> bool:
-        """Whether `against` names a column, and not a model's file."""
-        if not isinstance(against, str) or self.table is None:
-            return False
-        is_file = os.path.exists(os.path.expanduser(against))  # noqa: PTH110, PTH111
-        named = find_column(self.table.columns, against) is not None
-        if is_file and named:
-            raise InputError(f"{quote(against)} is both a column and a file. Rename the file.")
-        if not is_file and not named:
-            raise InputError(
-                f"{argument('against', against)} is no file, and does not name one column of "
-                f"{self.table.name}. Its columns are {listing(self.table.columns, 30)}."
-            )
-        return named
-
-    def set_aside(self, column: str) -> None:
-        """Keep one more column from the models."""
-        self._aside = (*self._aside, column)
-
-    @cached_property
-    def sample(self) -> Sample:
-        """The rows for a model."""
-        return open_sample(
-            self.table or self._data,
-            label=self.options.label,
-            layout=self.options.layout,
-            name="the held-out data",
-            aside=self._aside,
-        )
-
-    @property
-    def n(self) -> int:
-        """The number of rows."""
-        return (self.table or self.sample).n
-
-    def labels_as_given(self, label: str | None) -> Array | None:
-        """The labels that are at hand, as pandas reads them or as their user holds them."""
-        return self.table.column(label).to_numpy() if self.table and label else self.sample.known
-
-    def by_column(
-        self, column: str, threshold: float | None, classes: Any, reads: Reads
-    ) -> Outcomes:
-        """The outcomes of a column of predictions or, with a threshold, of scores."""
-        table = self.table
-        if table is None:
-            raise InputError(f"{quote(str(column))} names a column, and the data is not a table.")
-        column = table.columns[table.position(column)]
-        reserved = {*map(table.position, self._aside), *table.row_numbers(self.options.label)}
-        candidates = [at for at in range(len(table.columns)) if at not in reserved]
-        position, notes = choose_label(table, candidates, self.options.label)
-        if (label := table.columns[position]) == column:
-            raise InputError(f"{quote(label)} is given as both the labels and the answers to them.")
-        if reads == "either":
-            texts = table.holds_text(position) or table.holds_text(table.position(column))
-            reads = "classes" if texts or classes is not None else "numbers"
-        if threshold is not None:
-            if not isinstance(threshold, numbers.Real) or not math.isfinite(threshold):
-                raise InputError(f"{argument('threshold')} must be finite, not {threshold!r}.")
-            found = thresholded(table, label, column, float(threshold), classes)
-        elif reads == "numbers":
-            found = predicted_numbers(table, label, column)
-        else:
-            found = predicted_classes(table, label, column, classes)
-        return replace(found, label=label, warnings=(*table.notes, *notes, *found.warnings))
-
-
+@entry_point()
 def holdout(
     data: Any = None,
     *,
     model: Any = None,
-    prediction: str | None = None,
-    score: str | None = None,
-    threshold: float | None = None,
-    label: str | None = None,
-    metrics: Sequence[str | Loss] | str | Loss | None = None,
-    by: Any = None,
-    group: Any = None,
-    against: Any = None,
-    tries: int = 1,
-    require: Sequence[str | float] | str | float | None = None,
-    strict: bool = False,
-    train: Any = None,
-    out: PathLike | None = None,
-    delta: float = 0.05,
+    prediction: Any = None,
+    score: Any = None,
+    value: str | None = None,
+    range: str | Sequence[float] | None = None,
+    threshold: float | str | None = None,
     errors: int | None = None,
     samples: int | None = None,
-    arch: str | None = None,
-    features: str | None = None,
-    no_bias: bool = False,
-    trust: bool = False,
-    input_shape: str | Sequence[int] | None = None,
-    classes: str | Sequence[Any] | None = None,
-    layout: str | None = None,
-    encoding: str | None = None,
-    scale: float | None = None,
-    mean: str | float | Sequence[float] | None = None,
-    std: str | float | Sequence[float] | None = None,
+    metrics: Sequence[str | Loss] | str | Loss | None = None,
+    require: Sequence[str | float] | str | float | None = None,
+    by: Any = None,
+    subgroups: str | Sequence[Any] | None = None,
+    against: Any = None,
+    against_threshold: float | None = None,
+    where: str | Sequence[str] | Mapping[str, Any] | None = None,
+    id: str | Sequence[str] | None = None,
+    answer_column: str | None = None,
+    group: Any = None,
+    shares: str | Mapping[Any, float] | None = None,
+    judge: Any = None,
+    sequential: bool = False,
+    tries: int = 1,
+    strict: bool = False,
+    train: Any = None,
+    delta: float = 0.05,
     seed: int = 0,
+    out: PathLike | None = None,
+    **options: Unpack[Options],  # type: ignore[misc]
 ) -> Holdout:
-    """Bound any model's metrics from rows that no choice has seen, and judge them by rules.
+    """Bound a model's metrics from test data that was not used to train, tune or select it.
 
-    With probability 1 − `delta`, all the result's `guarantees` hold together. A loss of 0 or 1 gets
-    the exact binomial bound (Clopper and Pearson 1934), and any other a betting bound (Waudby-Smith
-    and Ramdas 2024). A missed rule raises nothing: read `passed`.
+    With probability 1 − `delta`, all the result's `guarantees` hold together. A rule that is not
+    met raises nothing: read `passed`, or each rule's `outcome`.
 
     Args:
         data: A frame, a pair (x, y), a `Dataset`, a `DataLoader` or a path.
         model: An estimator, a module, a function or a path. It is never changed.
-        prediction: In place of `model`, the column that holds its predictions.
-        score: In place of `model`, the column that holds its scores.
-        threshold: A score, or a model's one output, above this means the second class.
-        label: A table's label column.
-        metrics: Any of `error`, `balanced-error`, `recall[CLASS]`, `precision[CLASS]`,
-            `false-positive-rate[CLASS]`, `within[T]` and a `Loss`. The default is `error` or, with
-            `against`, `error-difference`.
-        by: A column, or a value for each row. Each metric is also bounded in each subgroup.
-        group: Likewise. Rows with the same value, such as a patient's, may depend on each other.
-            Each bound is then on the average over groups.
-        against: A second model or column. `error-difference` is the first's error less its.
-        tries: How many models, fixed beforehand, are tried on these rows.
-        require: Rules such as `"recall[bad]>=0.7"`. A bare number limits the error.
-        strict: Whether a warning that voids an assumption also makes `passed` false.
-        train: The training data, only to look for rows and groups that it shares.
-        out: A folder for the record that `verify` recomputes.
-        delta: The chance that any of the bounds may fail.
+        prediction: In place of `model`, its predictions: a column, an array, or a second table.
+        score: In place of `model`, its scores, given in the same ways.
+        value: In place of labels and answers, a column of outcomes such as pass flags.
+        range: The least and the greatest possible `value`. By default, 0 and 1.
+        threshold: A score above this means the `positive` class. "choose" picks one that meets
+            the rules.
         errors: In place of `data`, how many held-out examples the model got wrong.
         samples: And how many there were.
-        classes: The labels in the order of the model's outputs.
-        encoding: A text table's encoding, if not UTF-8.
+        metrics: Names such as `error`, `recall[CLASS]`, `f1[CLASS]` or `auc`, or a `Loss`. A name
+            may end in `-difference` or `-gap`. Each rule's metric is added.
+        require: Rules such as `"recall[bad]>=0.7"`. A bare number limits the error.
+        by: A column or an array, or a list of them. Each metric is also bounded in each subgroup.
+        subgroups: The values of `by` to bound. By default, all that occur.
+        against: A second model, or its answers. A difference is the first model's minus its.
+        against_threshold: The second model's threshold, if it is not `threshold`.
+        where: Use only the rows with these values, as in `"split=test"`.
+        id: The column, or columns, by which a second table is joined to the data.
+        answer_column: The column of the second table that holds the answers.
+        group: A column or an array. Rows with the same value, such as a patient's, may depend on
+            each other. Each bound is then on the average over groups.
+        shares: Each class's true share, for data that was sampled class by class.
+        judge: A column that stands in for the labels or values, most of which may then be blank.
+        sequential: Whether the guarantees must hold however often rows are added and looked at.
+        tries: How many models, fixed beforehand, are tried on these rows.
+        strict: Whether any warning, or any use of `assume`, also makes `passed` false.
+        train: The training data, only to look for rows and groups that it shares.
+        delta: The chance that any of the bounds may fail.
         seed: Seeds a model that draws random numbers from torch.
-
-    The other arguments say how to open and feed a model, as in `analyze`.
+        out: A folder for the record that `verify` recomputes.
+        **options: How to read the data and open the model, such as `label` and `positive`.
 
     Examples:
         >>> import pandas as pd
         >>> y = ["bad", "good"] * 500
         >>> rows = pd.DataFrame({"y": y, "p": ["good"] * 100 + y[100:]})
         >>> result = holdout(rows, label="y", prediction="p", require="recall[bad]>=0.85")
-        >>> [(one.metric, round(one.value, 3)) for one in result.guarantees], result.passed
-        ([('error', 0.065), ('recall[bad]', 0.87)], True)
+        >>> result.guarantees[0].metric, round(result.value, 3), result.passed
+        ('recall[bad]', 0.875, True)
     """
-    if out is not None:
-        arguments = dict(locals())
-        from genbound._holdout.record import recorded
+    arguments = dict(locals())
+    if out is None:
+        return _holdout({**arguments, **options})
+    return recorded(lambda **given: _holdout(given, earlier=_stored_in(out)), arguments)
 
-        return recorded(holdout, arguments)
-    paired = against is not None
-    gate = open_gate(metrics, require, paired=paired, delta=delta, tries=tries, strict=strict)
-    sources = {"model": model, "prediction": prediction, "score": score}
-    if errors is not None or samples is not None:
-        rows = (data, *sources.values(), threshold, by, group, against, train)
-        if errors is None or samples is None or any(x is not None for x in rows):
+
+def recompute(stored: Holdout, arguments: Mapping[str, Any]) -> Holdout:
+    """Prove a stored result's claims again, by the inequalities and shares of δ that it names.
+
+    `arguments` are the keywords of the call that made it. Raises `IllegitimateClaims` if those
+    shares are no split of its δ, or the claims do not cover its rules.
+    """
+    with asking(arguments.get("assume")):
+        return _holdout(arguments, stored=stored)
+
+
+def _holdout(
+    arguments: Mapping[str, Any], *, stored: Holdout | None = None, earlier: Holdout | None = None
+) -> Holdout:
+    """`earlier` is the result that this one is about to replace."""
+    parameters = inspect.signature(holdout).parameters
+    call = Call(**{name: arguments.get(name, x.default) for name, x in parameters.items()})
+    given = [name for name, x in parameters.items() if vars(call)[name] is not x.default]
+    given = [name for name in given if vars(call)[name] is not None and name not in _HARMLESS]
+    counts = "errors" in given or "samples" in given
+    _check_arguments(call, given, counts=counts, lenient=stored is not None)
+    call.range = _span(call.range) if call.value is not None else None
+    paired, delta, tries = call.against is not None, call.delta, call.tries
+    gate = open_gate(
+        call.metrics,
+        call.require,
+        span=call.range,
+        paired=paired,
+        delta=delta,
+        tries=tries,
+        stored=stored,
+    )
+    if counts:
+        return _from_counts(call, gate, earlier)
+    designs.check_combination(
+        gate, dict.fromkeys(given, True) | {"choose": call.threshold == CHOOSE}
+    )
+    shares = designs.open_shares(call.shares)
+    settle()
+
+    options = cast(Options, {name: vars(call)[name] for name in Options.__annotations__})
+    held = HeldOut(call.data, options, call.where, listed(call.id, "id"))
+    by = designs.subgroups_of(held, call.by, call.subgroups, sequential=call.sequential)
+    groups = designs.groups_of(held, call.group)
+    for column in by:
+        if len(column.values) < 2 and any(metric.form == "gap" for metric in gate.metrics):
+            ask(f"A gap needs two subgroups, and {column.name} has only one value.")
+    rows, notes = read_answers(call, held, gate, groups)
+    design = Design(
+        groups=groups.codes if groups else None,
+        shares=shares,
+        sequential=bool(call.sequential),
+        listed=call.subgroups is not None,
+    )
+    design, counted = designs.settle_labels(held, rows, gate, design)
+    designs.check_classes(rows, gate, design, listed=call.classes is not None or rows.fixed_classes)
+    labelled = None if rows.labelled is None else int(rows.labelled.sum())
+    if earlier is not None and _is_second_look(earlier, call, held, labelled):
+        designs.second_look("The folder holds a record of the same model on fewer of these labels.")
+    settle()
+
+    if call.threshold == CHOOSE:
+        rows, design, counted = _choose_threshold(rows, gate, design, by, counted)
+    result = _from_rows(rows.take(counted), gate, design, _budget(gate, by, counted))
+    both, names = [x for x in (rows, rows.rival) if x is not None], [x.name for x in by]
+    shuffled = any(x.bound in ("auc-blocks", "judged") for x in result.guarantees)
+    shuffled = shuffled or (call.threshold == CHOOSE and design.chosen is None)
+    conditions = [
+        *designs.assumptions(gate, design, groups.name if groups else None, names),
+        *(note for one in both for note in one.assumptions),
+        *([_RANDOM_SPLIT] if shuffled else []),
+    ]
+    warnings = (*notes, *(note for one in both for note in one.warnings), *result.warnings)
+    result = replace(
+        result,
+        errors=int(rows.wrong.sum()) if rows.answers_known and labelled is None else None,
+        n=len(rows),
+        model=printable(rows.name),
+        against=None if rows.rival is None else printable(rows.rival.name),
+        label=held.label if call.value is None else None,
+        threshold=rows.threshold,
+        against_threshold=None if rows.rival is None else rows.rival.threshold,
+        positive=rows.classes[rows.positive]
+        if rows.positive is not None and rows.scores is not None
+        else None,
+        by=", ".join(names) or None,
+        group=groups.name if groups else None,
+        groups=len(groups.values) if groups else None,
+        where=" and ".join(map("=".join, held.where.items())) or None,
+        rows_read=held.whole.n if held.whole and held.where else None,
+        labelled=labelled,
+        judge=_judge_summary(rows, gate, call.judge),
+        assumptions=tuple(dict.fromkeys(conditions)),
+        warnings=tuple(Note(x.code, printable(x.message)) for x in dict.fromkeys(warnings)),
+    )
+    return _gated(result, call, gate)
+
+
+def _check_arguments(call: Call, given: Sequence[str], *, counts: bool, lenient: bool) -> None:
+    """Refuse a call that lacks an argument or, unless `lenient`, has one that nothing would use."""
+    if counts:
+        extra = [name for name in given if name not in _WITH_COUNTS]
+        if call.errors is None or call.samples is None or (extra and not lenient):
             raise InputError(
                 f"Give {argument('errors')} and {argument('samples')} together, and then no data, "
-                "model or column."
+                "model or column, nor an option for one."
             )
-        return gate.on_counts(errors, samples)
-    _check_sources(data, sources, threshold)
-    seed = check_count(argument("seed"), seed, 0, 2**64 - 1)
-    options = ModelOptions(
-        arch=arch,
-        features=features,
-        no_bias=no_bias,
-        trust=trust,
-        input_shape=input_shape,
-        classes=classes,
-        threshold=threshold,
-        preprocessing=Preprocessing.parse(scale, mean, std),
-    )
-
-    columns = [name for name in (prediction, score) if name is not None]
-    aside = [name for name in (*columns, by, group) if isinstance(name, str)]
-    held = HeldOut(data, DataOptions(label, layout, encoding), aside)
-    if rival_is_column := held.is_column(against):
-        held.set_aside(against)
-    for keyword, values in (("by", by), ("group", group)):
-        check_order(keyword, values, data)
-    subgroups = None if by is None else open_subgroups(by, held.table, held.n)
-    groups = None if group is None else open_groups(group, held.table, held.n)
-    trained_on = None if train is None else table_of(train, "the training data", None, encoding)
-
-    warnings: tuple[Note, ...] = ()
-    if model is None:
-        outcomes = held.by_column(columns[0], threshold, classes, gate.reads)
-        if train is not None and held.table:
-            answers = [*columns, *[against] * rival_is_column]
-            warnings = doubts.overlap_of_predictions(
-                trained_on, held.table, outcomes.label, answers
-            )
-    else:
-        from genbound._holdout.models import by_model, hashes_of
-
-        outcomes, predictor = by_model(held.sample, model, options, gate.reads, seed)
-        assert outcomes.hashes is not None
-        warnings = doubts.repeats(outcomes.hashes, groups, held.sample.name)
-        taken = predictor.feed(held.sample).picked.columns
-        if trained_on and held.table and taken:
-            warnings += doubts.overlap_of_tables(trained_on, held.table, taken)
-        elif train is not None:
-            hashes = hashes_of(trained_on or train, held.sample.label, layout, predictor)
-            warnings += doubts.overlap(hashes, outcomes.hashes, held.sample.name)
-    if rival_is_column:
-        cut = threshold if score is not None else None
-        outcomes = replace(outcomes, rival=held.by_column(against, cut, classes, gate.reads))
-    elif paired:
-        from genbound._holdout.models import by_model
-
-        # With one seed, its noise on a row could be the first model's on another row.
-        rival, _ = by_model(held.sample, against, options, gate.reads, seed ^ 2**31)
-        outcomes = replace(outcomes, rival=rival)
-    if train is not None:
-        warnings += doubts.shared_groups(trained_on, groups)
-    warnings += doubts.weak_rival(outcomes)
-    if outcomes.classes and any(metric.reads == "either" for metric in gate.metrics):
-        outcomes = replace(outcomes, given=held.labels_as_given(outcomes.label))
-    return gate.on_rows(outcomes, subgroups, groups, warnings)
-
-
-def _check_sources(data: Any, sources: dict[str, Any], threshold: float | None) -> None:
-    if data is None:
+        return
+    if call.data is None:
         raise InputError(
             f"Give the held-out data or, for counts alone, {argument('errors')} and "
             f"{argument('samples')}."
         )
-    given = [name for name, source in sources.items() if source is not None]
-    if len(given) != 1:
-        model, prediction, score = map(argument, sources)
-        raise InputError(f"Give exactly one of {model}, {prediction} and {score}.")
-    if given == ["score"] and threshold is None:
-        raise InputError(
-            f"{argument('score')} needs the value above which it means the second class, as in "
-            f"{argument('threshold', 0.5)}."
-        )
-    if given == ["prediction"] and threshold is not None:
+    if len(sources := [name for name in _SOURCES if name in given]) != 1:
+        raise InputError(f"Give exactly one of {', '.join(map(argument, _SOURCES))}.")
+    call.seed = check_count(argument("seed"), call.seed, 0, 2**64 - 1)
+    for keyword in ("threshold", "against_threshold"):
+        check_threshold(keyword, vars(call)[keyword])
+    (source,), paired = sources, "against" in given
+    if source == "prediction" and "threshold" in given:
         raise InputError(f"For a column with a threshold, use {argument('score')}.")
+    useless = {
+        "range": source != "value",
+        "against_threshold": not paired or source == "value",
+        "positive": source == "prediction" and not paired,
+        **dict.fromkeys(("label", "classes", "threshold"), source == "value"),
+        **dict.fromkeys((*_FOR_MODELS, "scale", "mean", "std"), source != "model" and not paired),
+    }
+    for name in given:
+        if useless.get(name) and not lenient:
+            ask(
+                f"{argument(name)} has no use in this call, which has {argument(source)}. Leave it "
+                "out."
+            )
+
+
+def _span(given: Any) -> tuple[float, float]:
+    try:
+        low, high = map(
+            float,
+            given.split(",") if isinstance(given, str) else (0, 1) if given is None else given,
+        )
+    except (TypeError, ValueError):
+        raise InputError(
+            f"Give the least and the greatest value, as in {argument('range', '0,10')}."
+        ) from None
+    return check_range(argument("range"), low, high)
+
+
+def _from_counts(call: Call, gate: Gate, earlier: Holdout | None) -> Holdout:
+    if any(metric.name not in ("error", "accuracy") for metric in gate.metrics):
+        raise InputError("Counts bound the error and the accuracy. Other metrics need the rows.")
+    n = check_count(argument("samples"), call.samples, 1, 10**15)
+    errors = check_count(argument("errors"), call.errors, 0, n)
+    budget, sequential = gate.share({}), bool(call.sequential)
+    grown = earlier and earlier.model is None and n > earlier.n
+    if (
+        earlier
+        and grown
+        and not sequential
+        and 0 <= errors - (earlier.errors or 0) <= n - earlier.n
+    ):
+        designs.second_look("The folder holds a record of smaller counts.")
+
+    def prove(claim: Claim, side: Any) -> list[Guarantee]:
+        hits, ((_, delta),) = (
+            errors if claim.metric.name == "error" else n - errors,
+            budget.of(claim),
+        )
+        value = rate_bound(hits, n, delta, side, sequential=sequential)
+        name = "sequential" if sequential else "binomial"
+        return [replace(claim, side=side).guarantee(name, value, hits / n, n, delta)]
+
+    found = {claim: prove(claim, claim.side) for claim in gate.claims}
+    claims = [(rule, gate.claim_of(rule)) for rule in gate.rules]
+    rules = [judge(rule, found[x], prove(x, OPPOSITE[x.side]), n) for rule, x in claims]
+    conditions = designs.assumptions(gate, Design(sequential=sequential), None, ())
+    result = _result(gate, budget, [own for (own,) in found.values()], rules, sequential)
+    return _gated(replace(result, errors=errors, n=n, assumptions=tuple(conditions)), call, gate)
+
+
+def _budget(gate: Gate, by: Sequence[Membership], rows: Array | None) -> Budget:
+    return gate.share({column.name: designs.cells_of(column, rows) for column in by})
+
+
+def _choose_threshold(
+    rows: Outcomes, gate: Gate, design: Design, by: Sequence[Membership], counted: Array | None
+) -> tuple[Outcomes, Design, Array | None]:
+    """The outcomes at a threshold that meets the rules, with the design and rows that prove it."""
+    if rows.scores is None or rows.positive is None:
+        raise InputError(f"{argument('threshold', CHOOSE)} needs scores for two classes.")
+    if design.labels != "all":
+        raise InputError(
+            f"{argument('threshold', CHOOSE)} changes which rows need labels. Label all."
+        )
+    own = rows.take(counted)
+    if rule := thresholds.anchor(gate, design):
+        budget = _budget(gate, by, counted)
+        threshold, design = thresholds.by_order_statistic(rule, gate, budget, own, design)
+        return rows.cut_at(threshold), design, counted
+    places = np.arange(len(rows)) if counted is None else counted
+    learning = thresholds.learning_part(own, design)
+    first, rest = places[learning], places[~learning]
+    budget = _budget(gate, by, first)
+    threshold = thresholds.by_search(gate, budget, rows.take(first), design.take(first))
+    return rows.cut_at(threshold), design.take(rest), rest
+
+
+def _from_rows(rows: Outcomes, gate: Gate, design: Design, budget: Budget) -> Holdout:
+    found = {claim: budget.prove(claim, rows, design) for claim in gate.claims}
+    if design.groups is not None:
+        labels = len(np.unique(design.groups))
+    else:
+        labels = len(rows) if rows.labelled is None else int(rows.labelled.sum())
+    rules = []
+    for rule in gate.rules:
+        own = found[claim := gate.claim_of(rule)]
+        met = all(rule.margin(one.value) >= 0 for one in own)
+        opposite = [] if met else budget.prove(claim, rows, design, opposite=True)
+        rules.append(judge(rule, own, opposite, labels))
+    every = [one for own in found.values() for one in own]
+    every.sort(key=lambda one: one.subset is not None)
+    return replace(
+        _result(gate, budget, every, rules, design.sequential),
+        curve=_curve(rows, gate, design),
+        warnings=tuple(_warnings(rows, gate, every)),
+    )
+
+
+def _result(
+    gate: Gate, budget: Budget, found: Sequence[Guarantee], rules: Any, sequential: bool
+) -> Holdout:
+    return Holdout(
+        genbound_version=__version__,
+        errors=None,
+        n=0,
+        delta=gate.delta,
+        value=found[0].value,
+        guarantees=tuple(found),
+        deltas=budget.items,
+        rules=tuple(rules),
+        sequential=sequential,
+        tries=gate.tries,
+        assumptions=(),
+    )
+
+
+def _gated(result: Holdout, call: Call, gate: Gate) -> Holdout:
+    """Decide whether the result passes."""
+    overrides = assumed()
+    codes = [note.code for note in (*result.warnings, *overrides)]
+    if gate.stored is not None:
+        # A warning that a later release adds does not change what the gate decided at the time.
+        codes = [*gate.stored.voided_by, *(note.code for note in overrides)]
+        if gate.stored.guarantees[0].bound is None:
+            codes, overrides = list(gate.stored.voided_by), ()
+    voided = tuple(dict.fromkeys(codes)) if call.strict else ()
+    passed = all(rule.met for rule in result.rules) and not voided
+    return replace(result, assumed=overrides, voided_by=voided, passed=passed)
+
+
+def _curve(rows: Outcomes, gate: Gate, design: Design) -> tuple[Guarantee, ...]:
+    """The robust error up to twice the largest radius that was asked for, on a fixed grid."""
+    asked = [float(split_name(x.name)[1]) for x in gate.metrics if x.needs == "radii"]
+    if not any(asked):
+        return ()
+    radii = np.linspace(0, 2 * max(asked), _CURVE_STEPS + 1)
+    metrics = [open_metric(f"robust-error[{radius:.4g}]", {}, (0, 1)) for radius in radii]
+    each = float(np.nextafter(gate.delta / (gate.tries * len(metrics)), 0))
+    return tuple(guarantees(Claim(x, "upper"), rows, design, ALL_ROWS, each)[0] for x in metrics)
+
+
+def _judge_summary(rows: Outcomes, gate: Gate, column: Any) -> Judge | None:
+    if rows.verdicts is None:
+        return None
+    own = rows.take(rows.labelled)
+    claims = [claim for claim in gate.claims if claim.metric.form != "gap"]
+    delta = gate.delta / gate.tries
+    return Judge(
+        column=printable(Path(column).name) if isinstance(column, str | Path) else "judge",
+        agreement=float(np.mean(own.verdicts == own.truth)),
+        labels_alone=tuple(
+            guarantees(x, own, Design(), ALL_ROWS, delta / len(gate.claims))[0] for x in claims
+        ),
+    )
+
+
+def _warnings(rows: Outcomes, gate: Gate, found: Sequence[Guarantee]) -> Iterator[Note]:
+    """Information on what had too few rows, and on ties."""
+    if small := [one for one in found if too_small(one)]:
+        names = ", ".join(dict.fromkeys(one.metric for one in small))
+        places = listing(dict.fromkeys(one.subset or "all rows" for one in small))
+        yield Note("small-subgroup", f"Too few rows to say anything of {names}: {places}.")
+    balanced = any(metric.kind == "balanced-error" for metric in gate.metrics)
+    if balanced and (absent := len(rows.classes) - len(np.unique(rows.truth))):
+        yield Note(
+            "unseen-class",
+            f"{absent:,} of the {len(rows.classes):,} classes have no rows. The bound on "
+            "balanced-error counts such a class as always wrong.",
+        )
+    for one in (rows, rows.rival):
+        if one is not None and one.ties is not None:
+            yield Note(
+                "ties",
+                f"{one.name} ties on {one.ties.sum():,} of the rows. Each tie is settled the way "
+                "that makes the bound worse.",
+            )
+
+
+def _stored_in(out: PathLike) -> Holdout | None:
+    file = Path(out).expanduser() / RECORD_FILE
+    try:
+        return Holdout._from_dict(read_document(file), file)
+    except InputError:  # There is none, or it is of another kind.
+        return None
+
+
+def _is_second_look(earlier: Holdout, call: Call, held: HeldOut, labelled: int | None) -> bool:
+    """Whether the earlier record is of the same model, on fewer of the same rows or labels."""
+    record = earlier.record
+    if call.sequential or record is None or "holdout" not in record.inputs:
+        return False
+    if call.model is not None:
+        same = record.inputs.get("model") == of_model(call.model)
+    else:
+        name = next(name for name in _SOURCES if vars(call)[name] is not None)
+        given = vars(call)[name]
+        same = name in record.inputs or (
+            isinstance(given, str) and record.options.get(name) == given
+        )
+    if same and earlier.labelled is not None and earlier.n == held.n:
+        return earlier.labelled < (held.n if labelled is None else labelled)
+    return same and held.extends(earlier.rows_read or earlier.n, record.inputs["holdout"])

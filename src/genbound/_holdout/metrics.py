@@ -1,9 +1,12 @@
-"""Metrics. Each is the mean of a bounded loss over the rows that meet a condition."""
+"""The metrics. Most are the mean of a bounded value over the rows that meet a condition.
+
+A new one needs a function that returns its `Metric`, and a line in `KINDS`.
+"""
 
 import numbers
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -11,13 +14,14 @@ import numpy as np
 from genbound._base.errors import InputError, blame, check_choice
 from genbound._data.labels import Array
 from genbound._holdout.outcomes import Outcomes
+from genbound.theory._guarantee import Side
 
-Reads = Literal["classes", "numbers", "either"]
-"""What a metric takes labels and answers to be."""
+Reads = Literal["classes", "numbers", "either", "values"]
+"""What a metric takes labels and answers to be. `values` are outcomes that need no label."""
 
-ERROR, DIFFERENCE = "error", "error-difference"
 _LARGEST = 1e100
-_NAME = re.compile(r"\s*([^\[\]]*?)\s*(?:\[(.*)\])?\s*", re.DOTALL)
+_SUFFIX = "(?:-(difference|gap))?"
+_NAME = re.compile(rf"\s*([^\[\]]*?){_SUFFIX}\s*(?:\[(.*)\]{_SUFFIX})?\s*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Loss:
 
     Examples:
         >>> cost = Loss(lambda y, p: np.where(y == p, 0, np.where(y == "bad", 5, 1)), 0, 5)
+        >>> brier = Loss(lambda y, s: (s - (y == "bad")) ** 2, 0, 1, name="brier", scores=True)
     """
 
     function: Callable[[Any, Any], Any]
@@ -36,113 +41,275 @@ class Loss:
     """Fix the range before you see the data."""
     name: str = field(default="loss", kw_only=True)
     """What the result and its rules call it."""
+    scores: bool = field(default=False, kw_only=True)
+    """Whether the function gets scores in place of predictions: with two classes the score of the
+    positive one, and with more a row of scores in the order of the classes."""
 
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise InputError(f"A Loss needs a function, not {self.function!r}.")
-        real = isinstance(self.low, numbers.Real) and isinstance(self.high, numbers.Real)
-        if not real or not -_LARGEST <= self.low < self.high <= _LARGEST:
-            raise InputError(
-                f"A Loss needs finite numbers low < high, not {self.low!r} and {self.high!r}."
-            )
-        if not re.fullmatch(r"\w[\w -]*(?<! )", str(self.name)) or self.name in _KINDS:
+        check_range("A Loss", self.low, self.high)
+        plain = re.fullmatch(r"\w[\w -]*(?<! )(?<!-gap)(?<!-difference)", str(self.name))
+        if not plain or self.name in KINDS:
             raise InputError(f"Name the Loss in plain words that no metric has, not {self.name!r}.")
+
+
+def check_range(what: str, low: Any, high: Any) -> tuple[float, float]:
+    """The ends of a range, as floats."""
+    real = isinstance(low, numbers.Real) and isinstance(high, numbers.Real)
+    if not real or not -_LARGEST <= float(low) < float(high) <= _LARGEST:
+        raise InputError(f"{what} needs finite numbers low < high, not {low!r} and {high!r}.")
+    return float(low), float(high)
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A loss from `low` to `high`, averaged over the rows that meet a condition."""
+    """A value from `low` to `high` on each row, averaged over the rows that meet a condition."""
 
-    name: str
-    loss: Callable[[Outcomes], Array]
-    """Booleans, for a loss that is only ever 0 or 1."""
+    values: Callable[[Outcomes], Array] = lambda rows: rows.wrong
+    """Booleans, for a value that is only ever 0 or 1."""
     condition: Callable[[Outcomes], Array] | None = None
-    side: Literal["upper", "lower"] = "upper"
-    """`lower` for a metric that is 1 less the mean loss."""
+    side: Side = "upper"
+    """The bad side, which is bounded unless a rule asks for the other."""
     low: float = 0.0
     high: float = 1.0
     reads: Reads = "classes"
-    balanced: bool = False
-    """Whether each class counts equally, however many rows it has."""
+    needs: Literal["answers", "scores", "radii"] = "answers"
+    form: Literal["mean", "balanced", "f1", "auc", "difference", "gap"] = "mean"
+    """How it is bounded. A `difference` is one whose two models count different rows."""
+    name: str = ""
+    kind: str = ""
+    label: str | None = None
+    """The class that it is about."""
+    base: "Metric | None" = None
+    """The metric of which it is the difference or the gap."""
+    paired: bool = False
+    """Whether it compares two models."""
 
 
-def _error(name: str, _: str) -> Metric:
-    return Metric(name, lambda rows: rows.wrong)
+def _recall(label: str) -> Metric:
+    return Metric(lambda rows: ~rows.wrong, lambda rows: rows.has(label), "lower")
 
 
-def _balanced_error(name: str, _: str) -> Metric:
-    return Metric(name, lambda rows: rows.wrong, balanced=True)
+def _precision(label: str) -> Metric:
+    return Metric(lambda rows: rows.has(label), lambda rows: rows.answered(label), "lower")
 
 
-def _difference(name: str, _: str) -> Metric:
-    return Metric(name, lambda rows: rows.wrong.astype(np.int8) - rows.rival_wrong, low=-1.0)
+def _false_positive_rate(label: str) -> Metric:
+    return Metric(lambda rows: rows.answered(label), lambda rows: ~rows.has(label))
 
 
-def _recall(name: str, label: str) -> Metric:
-    return Metric(name, lambda rows: rows.wrong, lambda rows: rows.labelled(label), "lower")
+def _top_error(text: str) -> Metric:
+    if not re.fullmatch(r"[1-9]\d{0,8}", text):
+        raise InputError("top-error needs a whole number of classes, as in top-error[5].")
+    return Metric(lambda rows: rows.outranked() >= int(text), needs="scores")
 
 
-def _precision(name: str, label: str) -> Metric:
-    return Metric(name, lambda rows: rows.wrong, lambda rows: rows.answered(label), "lower")
+def _within(text: str) -> Metric:
+    distance = _distance(text)
+    return Metric(lambda rows: rows.distances() <= distance, side="lower", reads="numbers")
 
 
-def _false_positive_rate(name: str, label: str) -> Metric:
-    return Metric(name, lambda rows: rows.answered(label), lambda rows: ~rows.labelled(label))
+def _absolute_error(text: str) -> Metric:
+    _, cap = check_range("The range of absolute-error", 0, _distance(text))
+    return Metric(lambda rows: np.minimum(rows.distances(), cap), high=cap, reads="numbers")
 
 
-def _within(name: str, text: str) -> Metric:
-    if not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?\s*", text):
-        raise InputError(f"{name} needs a distance of 0 or more, as in within[0.5].")
-    distance = float(text)
-    return Metric(name, lambda rows: ~(rows.distances <= distance), side="lower", reads="numbers")
+def _robust_error(text: str) -> Metric:
+    radius = _distance(text)
+
+    def values(rows: Outcomes) -> Array:
+        # A row that is not certified may still be safe, so only plain errors show a model's faults.
+        assert rows.radii is not None
+        return rows.wrong if rows.lenient else rows.wrong | (rows.radii <= radius)
+
+    return Metric(values, needs="radii")
 
 
-# Each kind of metric: what stands in its brackets, and how it is made.
-_KINDS: dict[str, tuple[str, Callable[[str, str], Metric]]] = {
-    ERROR: ("", _error),
-    "balanced-error": ("", _balanced_error),
-    "recall": ("CLASS", _recall),
-    "precision": ("CLASS", _precision),
-    "false-positive-rate": ("CLASS", _false_positive_rate),
-    "within": ("T", _within),
-    DIFFERENCE: ("", _difference),
+def _distance(text: str) -> float:
+    if not re.fullmatch(r"(\d{1,30}\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", text):
+        raise InputError(f"The brackets need a distance of 0 or more, such as 0.5, not {text!r}.")
+    return float(text)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of metric. In `phrase` and `meaning`, {} stands for what is in its brackets."""
+
+    bracket: str
+    make: Callable[[str], Metric]
+    phrase: str
+    meaning: str
+    percent: bool = True
+
+
+KINDS = {
+    "error": Kind(
+        "", lambda _: Metric(), "the error", "the share of cases that are answered wrongly"
+    ),
+    "accuracy": Kind(
+        "",
+        lambda _: Metric(lambda rows: ~rows.wrong, side="lower"),
+        "the accuracy",
+        "the share of cases that are answered correctly",
+    ),
+    "balanced-error": Kind(
+        "",
+        lambda _: Metric(form="balanced"),
+        "the average error over the classes",
+        "the error within each class, averaged so that a rare class counts as much as a common one",
+    ),
+    "recall": Kind(
+        "CLASS",
+        _recall,
+        "the share of '{}' cases that are found",
+        "the share of the cases that really are '{}' which the model finds",
+    ),
+    "precision": Kind(
+        "CLASS",
+        _precision,
+        "the share of '{}' answers that are right",
+        "the share of the cases that the model calls '{}' which really are",
+    ),
+    "false-positive-rate": Kind(
+        "CLASS",
+        _false_positive_rate,
+        "the share of other cases that are called '{}'",
+        "the share of the cases that are not '{}' which the model wrongly calls so",
+    ),
+    "f1": Kind(
+        "CLASS",
+        lambda _: Metric(side="lower", form="f1"),
+        "the F1 score for '{}'",
+        "a score from 0 to 1 that is high only if few '{}' cases are missed and few alarms are "
+        "false",
+        percent=False,
+    ),
+    "macro-f1": Kind(
+        "",
+        lambda _: Metric(side="lower", form="f1"),
+        "the average F1 score",
+        "the average over the classes of a score from 0 to 1 that is high only if few cases of the "
+        "class are missed and few alarms are false",
+        percent=False,
+    ),
+    "auc": Kind(
+        "",
+        lambda _: Metric(side="lower", form="auc", needs="scores"),
+        "the AUC",
+        "the chance that a positive case scores higher than a negative one: 0.5 for guessing, and "
+        "1 for a perfect ranking",
+        percent=False,
+    ),
+    "top-error": Kind(
+        "K",
+        _top_error,
+        "the top-{} error",
+        "the share of cases whose true class is not among the {} with the highest scores",
+    ),
+    "within": Kind(
+        "T",
+        _within,
+        "the share of predictions within {} of the truth",
+        "the share of predictions that are off by {} or less",
+    ),
+    "absolute-error": Kind(
+        "CAP",
+        _absolute_error,
+        "the average error, capped at {},",
+        "the average distance from prediction to truth, where a distance above {0} counts as {0}",
+        percent=False,
+    ),
+    "robust-error": Kind(
+        "RADIUS",
+        _robust_error,
+        "the error under any attack of size {}",
+        "the share of inputs that are answered wrongly, or would be after some change of at most "
+        "{} in Euclidean length",
+    ),
+    "mean": Kind(
+        "",
+        lambda _: Metric(lambda rows: rows.truth, side="lower", reads="values"),
+        "the average value",
+        "the average of the values over all cases of this kind, not only those in the sample",
+        percent=False,
+    ),
 }
 
 
-def open_metric(metric: str | Loss) -> Metric:
-    """The metric that a name such as `recall[bad]`, or a `Loss`, stands for."""
-    if isinstance(metric, Loss):
-        low, high = float(metric.low), float(metric.high)
-        return Metric(
-            metric.name, lambda rows: _losses(metric, rows), low=low, high=high, reads="either"
-        )
-    if not isinstance(metric, str) or not (found := _NAME.fullmatch(metric)):
-        raise InputError(f"A metric is a name such as recall[bad], or a Loss, not {metric!r}.")
-    kind, inside = check_choice("metric", found[1], _KINDS), (found[2] or "").strip()
-    wanted, make = _KINDS[kind]
-    if bool(wanted) != bool(inside):
-        form = f"{kind}[{wanted}]" if wanted else f"{kind}, with no brackets"
-        raise InputError(f"Write the metric {metric!r} as {form}.")
-    return make(f"{kind}[{inside}]" if inside else kind, inside)
+def split_name(name: str) -> tuple[str, str, str]:
+    """A metric's kind, what is in its brackets, and `difference`, `gap` or nothing.
+
+    >>> split_name("recall[<=50K]-gap"), split_name("auc-difference")
+    (('recall', '<=50K', 'gap'), ('auc', '', 'difference'))
+    """
+    if not (found := _NAME.fullmatch(name)) or (found[2] and found[4]):
+        return name, "", ""
+    return found[1], (found[3] or "").strip(), found[2] or found[4] or ""
 
 
-def _losses(loss: Loss, rows: Outcomes) -> Array:
-    """A user's loss on every row. Where the model gave no answer, it is the worst."""
-    truth, predicted, answered = rows.values()
-    with blame(f"The function of {loss.name!r} failed on arrays of labels and predictions"):
-        given = np.asarray(loss.function(truth, predicted))
-    if given.shape != truth.shape or given.dtype.kind not in "biuf":
+def open_metric(name: str, losses: Mapping[str, Loss], span: tuple[float, float]) -> Metric:
+    """The metric that a name such as `recall[bad]` stands for. `span` is the range of `mean`."""
+    kind, inside, suffix = split_name(name)
+    if kind in losses and not inside:
+        metric = _own(losses[kind])
+    else:
+        bracket = KINDS[check_choice("metric", kind, KINDS)].bracket
+        if bool(bracket) != bool(inside):
+            form = f"{kind}[{bracket}]" if bracket else f"{kind}, with no brackets"
+            raise InputError(f"Write the metric {name!r} as {form}.")
+        metric = replace(KINDS[kind].make(inside), label=inside if bracket == "CLASS" else None)
+    metric = replace(metric, name=f"{kind}[{inside}]" if inside else kind, kind=kind)
+    if metric.reads == "values":
+        metric = replace(metric, low=span[0], high=span[1])
+    if not suffix:
+        return metric
+    if metric.needs == "radii":
         raise InputError(
-            f"The function of {loss.name!r} must return one number for each of the "
-            f"{len(truth):,} rows, not {given.dtype} of shape {given.shape}."
+            f"There is no {name}. A proof of robustness bounds each model or subgroup from one "
+            "side only, so bound each by itself."
         )
-    if given.dtype == bool and (loss.low, loss.high) == (0, 1):
-        return np.asarray(given | ~answered)
-    losses = np.where(answered, given.astype(np.float64), loss.high)
-    if len(outside := np.flatnonzero(~((losses >= loss.low) & (losses <= loss.high)))):
-        raise InputError(
-            f"{loss.name!r} is {losses[outside[0]]} on row {outside[0]} (counting from 0), outside "
-            f"its stated range of {loss.low} to {loss.high}. State a range that holds for every "
-            "possible row, or clip the loss."
-        )
-    return losses
+    derived = replace(metric, name=f"{metric.name}-{suffix}", base=metric)
+    width = metric.high - metric.low
+    if suffix == "gap":
+        return replace(derived, form="gap", side="upper", low=0.0, high=width)
+
+    def difference(rows: Outcomes) -> Array:
+        assert rows.rival is not None
+        return np.asarray(metric.values(rows).astype(np.float64) - metric.values(rows.rival))
+
+    derived = replace(derived, values=difference, low=-width, high=width, paired=True)
+    apart = kind == "precision" or metric.form == "f1"
+    return replace(derived, form="difference") if apart else derived
+
+
+def _own(loss: Loss) -> Metric:
+    low, high = float(loss.low), float(loss.high)
+
+    def values(rows: Outcomes) -> Array:
+        truth, answers = rows.typed()
+        if loss.scores:
+            assert rows.scores is not None
+            answers, rows = rows.scores.copy(), replace(rows, ties=None)
+        with blame(f"The function of {loss.name!r} failed on arrays of labels and answers"):
+            given = np.asarray(loss.function(truth, answers))
+            given = np.array(given.tolist()) if given.dtype == object else given
+        if given.shape != truth.shape or given.dtype.kind not in "biuf":
+            raise InputError(
+                f"The function of {loss.name!r} must return one number for each of the "
+                f"{len(truth):,} rows, not {given.dtype} of shape {given.shape}."
+            )
+        if given.dtype == bool and (low, high) == (0, 1):
+            return rows.settled(given, best=False, worst=True)
+        losses = rows.settled(given.astype(np.float64), best=low, worst=high)
+        if len(outside := np.flatnonzero(~((losses >= low) & (losses <= high)))):
+            raise InputError(
+                f"{loss.name!r} is {losses[outside[0]]} on row {outside[0]} (counting from 0), "
+                f"outside its stated range of {loss.low} to {loss.high}. State a range that holds "
+                "for every possible row, or clip the loss."
+            )
+        return losses
+
+    if loss.scores:
+        return Metric(values, low=low, high=high, needs="scores")
+    return Metric(values, low=low, high=high, reads="either")

@@ -3,84 +3,134 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from genbound._base.errors import InputError
-from genbound._base.text import quote
-from genbound._data.digests import row_hashes
-from genbound._data.labels import Array
+from genbound._base.options import Options
+from genbound._data.labels import label_text
 from genbound._data.sample import Sample, open_sample
-from genbound._holdout.metrics import Reads
-from genbound._holdout.outcomes import Outcomes
-from genbound._models.evaluation import TIE, evaluate
-from genbound._models.model import ModelOptions, parse_shape, possible_shapes
+from genbound._holdout import columns
+from genbound._holdout.gate import Gate, listed
+from genbound._holdout.outcomes import TIE, UNKNOWN, Outcomes
+from genbound._holdout.sources import HeldOut, blank_cells
+from genbound._models.evaluation import evaluate
+from genbound._models.model import UserModel, parse_shape, possible_shapes
 from genbound._models.opening import open_model
-from genbound._models.predictor import Predictor, open_predictor
+from genbound._models.predictor import open_predictor, sample_for
 
 
-def by_model(
-    sample: Sample, model: Any, options: ModelOptions, reads: Reads, seed: int
-) -> tuple[Outcomes, Predictor]:
-    """The outcomes of a model, from the one evaluator."""
-    with _seeded(seed):
-        opened = open_model(
-            model, options, parse_shape(options.input_shape) or possible_shapes(sample)
+class Run:
+    """A model that is open and has been tried on a few rows, but not yet run on all."""
+
+    def __init__(
+        self, held: HeldOut, model: Any, options: Options, gate: Gate, seed: int, *, answers: bool
+    ) -> None:
+        """`answers` says whether any metric needs its answers, and not only its scores."""
+        choose = (threshold := options.get("threshold")) is not None and isinstance(threshold, str)
+        uncut = choose or (threshold is None and not answers)
+        options = {**options, "threshold": None} if choose else options
+        self.seed, self.label, self.filled = seed, None, None
+        with _seeded(seed):
+            opened = self._open(held, model, options)
+            self.numeric = options.get("threshold") is None and (
+                gate.reads == "numbers"
+                or (gate.reads == "either" and (opened.is_regressor or _measured(self.labelled)))
+            )
+            samples = list(dict.fromkeys([self.labelled, self.sample]))
+            fit = partial(open_predictor, opened, samples, numeric=self.numeric, any_threshold=True)
+            predictor = None if uncut and opened.is_regressor else fit(options)
+            # A lone score is no answer without a threshold, so it gets one that is then ignored.
+            lone = predictor is None or predictor.first_feed.first.ndim == 1
+            self.uncut = uncut and (choose or (lone and not opened.answers_labels))
+            if predictor is None or self.uncut:
+                predictor = fit({**options, "threshold": 0.5})
+            self.predictor = predictor
+
+    def _open(self, held: HeldOut, model: Any, options: Options) -> UserModel:
+        """Open the model and its rows. Either can depend on the other."""
+        shape, table = parse_shape(options.get("input_shape")), held.table
+        # A model that names its columns settles which column holds the labels. Bare weights name
+        # none, and need the rows' shape.
+        opened = open_model(model, options, shape or []) if options.get("arch") is None else None
+        read = open_sample if opened is None else partial(sample_for, opened)
+        if table is None:
+            if "arrays" not in vars(held):
+                held.arrays = read(held.data, options, name="the held-out data")
+            self.sample = self.labelled = held.arrays
+            held.label = self.sample.label
+        else:
+            self.label = held.labels(opened.columns if opened else None)
+            drop = [*listed(options.get("drop"), "drop"), *held.draw_columns]
+            reading: Options = {**options, "label": self.label.name, "drop": drop}
+            aside = [name for name in held.aside if name != self.label.name]
+            blank = blank_cells(table.labels(self.label.name))
+            if blank.all():
+                raise self.label.refuse(blank, "is blank, and so is every other label.")
+            self.sample = self.labelled = read(
+                table, reading, aside=aside, labelled=not blank.any()
+            )
+            if blank.any():
+                self.filled = ~blank
+                self.labelled = read(table.take(np.flatnonzero(~blank)), reading, aside=aside)
+        return opened or open_model(model, options, shape or possible_shapes(self.sample))
+
+    def outcomes(self, held: HeldOut, *, scores: bool, radii: bool) -> Outcomes:
+        """Run the model on every row."""
+        predictor = self.predictor
+        with _seeded(self.seed):
+            answers = evaluate(
+                predictor, self.sample, scores=scores or self.uncut, checked=not self.uncut
+            )
+        truth, classes = answers.truth, answers.classes
+        if self.numeric:
+            truth, _ = columns.measurements(self.label or held.labels())
+        elif truth is None:
+            assert self.label is not None
+            truth = columns.Texts(self.label, classes, blanks=True).truth(classes)
+        rows = Outcomes(
+            name=predictor.name,
+            classes=classes,
+            truth=truth,
+            labelled=self.filled,
+            guesses=answers.guesses,
+            fixed_classes=predictor.model.classes is not None
+            or predictor.first_feed.first.ndim > 1,
+            threshold=None if self.uncut else answers.threshold,
+            assumptions=(*predictor.assumptions, *answers.assumptions),
+            warnings=(*predictor.warnings, *answers.warnings),
         )
-    numeric = options.threshold is None and (
-        reads == "numbers" or (reads == "either" and (opened.is_regressor or _measured(sample)))
-    )
-    with _seeded(seed):
-        predictor = open_predictor(opened, [sample], options, numeric=numeric)
-        answers = evaluate(predictor, sample)
-    assert answers.truth is not None
-    outcomes = Outcomes(
-        name=predictor.name,
-        label=sample.label,
-        classes=answers.classes,
-        truth=_finite(answers.truth, sample) if numeric else answers.truth,
-        guesses=answers.guesses,
-        ties=None if numeric else answers.guesses == TIE,
-        hashes=answers.hashes,
-        assumptions=(*predictor.assumptions, *answers.assumptions),
-        warnings=(*predictor.warnings, *answers.warnings),
-    )
-    return outcomes, predictor
+        if self.numeric:
+            return rows
+        ties, stray = answers.guesses == TIE, answers.guesses == UNKNOWN
+        strays = np.full(len(rows), None, object)
+        if stray.any():
+            strays[stray] = [label_text(answer) or "nan" for answer in answers.strays]
+        two = len(classes) == 2
+        rows = replace(
+            rows,
+            ties=ties if ties.any() and not self.uncut else None,
+            strays=strays if stray.any() else None,
+            positive=answers.positive if two else None,
+            scores=answers.scores if answers.scores is None or not two else answers.positive_scores,
+            uncut=self.uncut,
+        )
+        if not radii:
+            return rows
+        from genbound._network.robustness import certified_radii  # Imports torch.
 
-
-def hashes_of(train: Any, label: str | None, layout: str | None, predictor: Predictor) -> Array:
-    """A hash of each training row, over what the model takes of it."""
-    sample = open_sample(
-        train,
-        label=label,
-        layout=layout,
-        name="the training data",
-        labelled=False,
-        inputs=predictor.columns,
-    )
-    feed = predictor.feed(sample)
-    chunks = feed.picked.chunks()
-    return np.concatenate([row_hashes(feed.arrange(x, start)) for start, x, _ in chunks])
+        found = certified_radii(predictor, self.sample, answers)
+        return replace(
+            rows, radii=found.values, assumptions=(*rows.assumptions, *found.assumptions)
+        )
 
 
 def _measured(sample: Sample) -> bool:
     """Whether the labels are not whole numbers, and so no classes."""
     labels = sample.known
     return labels is not None and labels.dtype.kind == "f" and bool((labels % 1 != 0).any())
-
-
-def _finite(labels: Array, sample: Sample) -> Array:
-    """A regressor's labels. A text file gives them as text."""
-    import pandas as pd
-
-    values = np.asarray(pd.to_numeric(labels, errors="coerce"))
-    if len(bad := np.flatnonzero(~np.isfinite(values))):
-        raise InputError(
-            f"{sample.name}, {sample.place(int(bad[0]))}: the label is "
-            f"{quote(str(labels[bad[0]]))}, and the metrics need a finite number."
-        )
-    return values
 
 
 @contextmanager

@@ -1,0 +1,349 @@
+"""How the rows were sampled and labelled: their groups, subgroups, class shares and blank labels.
+
+A combination that has no proof is refused here, with the reason.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from genbound._base.errors import InputError, argument
+from genbound._base.notes import Note, ask, doubt, vouched
+from genbound._base.text import fold, listing, quote
+from genbound._data.groups import Membership, distinct, open_groups, open_subgroups
+from genbound._data.labels import Array, check_spellings, label_text
+from genbound._holdout.bounds import Cells, Design
+from genbound._holdout.gate import Gate, listed
+from genbound._holdout.metrics import KINDS, Metric
+from genbound._holdout.outcomes import Outcomes
+from genbound._holdout.sources import HeldOut, blank_cells
+from genbound.theory._holdout import IID, UNSEEN
+
+_MOST_COLUMNS = 8
+_TRIES = ("epoch", "trial", "attempt", "repeat", "try", "rollout")
+_NOT_PROVED = {
+    ("sequential", "judge"): "the judge's rows are shuffled anew at each look",
+    ("sequential", "choose"): "each look would choose another threshold",
+    ("sequential", "auc"): "the rows are shuffled anew at each look",
+    ("group", "judge"): "its proof needs independent rows. Keep one row of each group",
+    ("group", "auc"): "its proof needs independent rows. Keep one row of each group",
+    ("group", "f1"): "F1 is no average over groups. Bound the precision and the recall",
+    ("group", "shares"): "a group may hold rows of several classes",
+    ("shares", "by"): "each subgroup has other class shares. Pick one subgroup with where",
+    ("shares", "judge"): "a sample that was drawn by class has all its labels",
+    ("shares", "value"): "values have no classes",
+    ("choose", "judge"): "the threshold would need labels of its own",
+    ("choose", "robust-error"): "the distance to a wrong answer depends on the threshold",
+    ("judge", "robust-error"): "the distance to a wrong answer needs the true label",
+    ("judge", "auc"): "a judge only helps with an average over rows",
+    ("judge", "f1"): "a judge only helps with an average over rows",
+    ("judge", "by-class"): "which rows that metric counts depends on labels that are missing",
+}
+
+
+def check_combination(gate: Gate, used: Mapping[str, bool]) -> None:
+    """Refuse options and metrics that no proof covers together. `used` says which options are."""
+    names = {name: argument(name) for name, given in used.items() if given}
+    if "choose" in names:
+        names["choose"] = argument("threshold", "choose")
+    for metric in gate.metrics:
+        if metric.kind in ("auc", "f1", "macro-f1", "robust-error"):
+            names[metric.kind.removeprefix("macro-")] = metric.name
+        elif metric.kind in ("recall", "false-positive-rate", "balanced-error"):
+            names["by-class"] = metric.name
+        if metric.form == "gap" and "by" not in names:
+            ask(f"{metric.name} compares subgroups: name their column with {argument('by')}.")
+    for (one, other), reason in _NOT_PROVED.items():
+        if one in names and other in names:
+            ask(f"{names[one]} cannot be combined with {names[other]}, because {reason}.")
+    if "subgroups" in names and "by" not in names:
+        ask(f"{argument('subgroups')} lists values of a column: name it with {argument('by')}.")
+    if {"sequential", "by"} <= set(names) and "subgroups" not in names:
+        ask(
+            f"With {argument('sequential', True)}, the subgroups must be the same at every look. "
+            f"List them, as in {argument('subgroups', 'A,B')}."
+        )
+    if "choose" in names and not any(rule.metric.needs == "answers" for rule in gate.rules):
+        ask(
+            f"{names['choose']} needs a rule that the threshold must meet, as in "
+            f"{argument('require', 'recall[bad]>=0.9')}."
+        )
+    if {"sequential", "group"} <= set(names):
+        doubt(
+            "complete-groups",
+            "Repeated looks are only proved for groups that never gain a row between looks.",
+            "Add only whole new groups.",
+        )
+        if any(metric.kind == "balanced-error" for metric in gate.metrics):
+            ask("balanced-error over groups cannot be sequential. Bound each class's recall.")
+
+
+def _membership(held: HeldOut, keyword: str, given: Any) -> Membership:
+    opener = open_groups if keyword == "group" else open_subgroups
+    if isinstance(given, str):
+        found = opener(held.named(keyword, given).name, held.table, held.n)
+    else:
+        name = getattr(given, "name", None)
+        found = opener(held.aligned(keyword, given), held.table, held.n)
+        found = replace(found, name=name if isinstance(name, str) else keyword)
+    check_spellings(found.values, f"the column {found.name}")
+    return found
+
+
+def groups_of(held: HeldOut, group: Any) -> Membership | None:
+    """The groups, if any. Repeated tries of one question must lie in one group."""
+    groups, table = None if group is None else _membership(held, "group", group), held.table
+    remedy = f"Name the column that identifies the question with {argument('group')}."
+    # promptfoo gives each repeat of a test a number of its own, so only the prompt tells.
+    names = ["prompt.raw"] if table and table.find("testIdx") is not None else []
+    names += held.ids if len(held.ids) == 1 else []
+    for name in names:
+        if table and table.find(name) is not None:
+            _, codes = distinct(table.labels(name), table.n) or ((), np.zeros(0))
+            units = np.arange(table.n) if groups is None else groups.codes
+            if len(np.unique(codes * table.n + units)) > len(np.unique(codes)):
+                evidence = f"Rows that count as independent have the same {quote(name)}."
+                doubt("repeated-ids", evidence, remedy)
+    for name in table.columns if table and groups is None else ():
+        if table and fold(name) in _TRIES and not table.holds_text(table.position(name)):
+            counts = table.column(name).value_counts()
+            if len(counts) > 1 and counts.min() == counts.max() > 1:
+                evidence = f"The column {quote(name)} shows {len(counts):,} tries of the same rows."
+                doubt("repeated-ids", evidence, remedy)
+    return groups
+
+
+def subgroups_of(held: HeldOut, by: Any, subgroups: Any, *, sequential: bool) -> list[Membership]:
+    """The subgroups of each column. A row outside those that are listed has the code −1."""
+    several = isinstance(by, list | tuple) and len(by) <= _MOST_COLUMNS
+    several = several and all(isinstance(x, str) or np.ndim(x) for x in by)
+    columns: list[Membership] = []
+    for given in [] if by is None else by if several else [by]:
+        found = _membership(held, "by", given)
+        if found.name in [column.name for column in columns]:
+            if isinstance(given, str):
+                continue
+            found = replace(found, name=f"{found.name} {len(columns) + 1}")
+        columns.append(found)
+    if subgroups is None:
+        return columns
+    items = subgroups.split(",") if isinstance(subgroups, str) else listed(subgroups, "subgroups")
+    wanted: dict[str, list[str]] = {column.name: [] for column in columns}
+    for item in map(str, items):
+        name, sign, value = item.partition("=")
+        if sign and name.strip() in wanted:
+            wanted[name.strip()].append(label_text(value))
+        else:
+            wanted[columns[0].name if len(columns) == 1 else ""] = [
+                *wanted[columns[0].name],
+                label_text(item),
+            ]
+    if len(wanted) > len(columns) or not all(wanted.values()):
+        raise InputError(
+            "With several columns, list subgroups of each, and write each with its column, as in "
+            f"{argument('subgroups', f'{columns[0].name}=A')}."
+        )
+    return [
+        _only(column, tuple(dict.fromkeys(wanted[column.name])), sequential) for column in columns
+    ]
+
+
+def _only(column: Membership, values: tuple[str, ...], sequential: bool) -> Membership:
+    check_spellings((*column.values, *values), f"the column {column.name} and its subgroups")
+    absent = [value for value in values if value not in column.values]
+    if absent and (not sequential or len(absent) == len(values)):
+        raise InputError(
+            f"No row has {listing(absent)} in {quote(column.name)}. Its values are "
+            f"{listing(column.values)}."
+        )
+    places = {value: at for at, value in enumerate(values)}
+    codes = np.array([places.get(value, -1) for value in column.values])[column.codes]
+    return Membership(column.name, values, codes)
+
+
+def cells_of(column: Membership, rows: Array | None) -> Cells:
+    """Each subgroup's places among these rows. The rows that have no value are a subgroup too."""
+    codes = (column.codes if rows is None else column.codes[rows]) + 1
+    counts = np.bincount(codes, minlength=len(column.values) + 1)
+    order = np.argsort(codes.astype(np.min_scalar_type(len(counts))), kind="stable")
+    names = (f"{column.name}={x}" if x else f"{column.name} is missing" for x in column.values)
+    return dict(zip(names, np.split(order, np.cumsum(counts)[:-1])[1:], strict=True))
+
+
+def open_shares(shares: Any) -> dict[str, float] | None:
+    """Each class's share of all cases, from a dictionary or from text such as a=0.1,b=0.9."""
+    if shares is None:
+        return None
+    try:
+        texts = str(shares).split(",")
+        pairs = shares.items() if hasattr(shares, "items") else [x.rsplit("=", 1) for x in texts]
+        found = [(label_text(label), float(share)) for label, share in pairs]
+    except (TypeError, ValueError):
+        found = []
+    whole = math.fsum(share for _, share in found)
+    if len(dict(found)) < len(found) or not abs(whole - 1) < 1e-6 or min(dict(found).values()) <= 0:
+        raise InputError(
+            f"{argument('shares')} gives each class once, with a share above 0, and the shares add "
+            f"up to 1, as in {argument('shares', 'bad=0.03,good=0.97')}."
+        )
+    return dict(found)
+
+
+def settle_labels(
+    held: HeldOut, rows: Outcomes, gate: Gate, design: Design
+) -> tuple[Design, Array | None]:
+    """What blank labels allow: the design, and the rows to count unless all do."""
+    labelled = np.ones(len(rows), bool) if rows.labelled is None else rows.labelled
+    table, draw = held.whole, None
+    drawn = table is not None and "genbound_draw" in table.columns
+    judged = rows.verdicts is not None
+    if rows.labelled is None and not drawn:
+        return replace(design, labels="judged" if judged else "all"), None
+    differ = rows.differ() if rows.rival is not None and rows.classes else None
+    if drawn:
+        from genbound._holdout.draw import recognise_draw
+
+        assert table is not None and held.label is not None
+        filled = ~blank_cells(table.labels(held.label))
+        draw = recognise_draw(table, filled, None if differ is None else held.spread(differ))
+        if draw and not draw.fixed_size and not design.sequential:
+            second_look("The number of labels was not fixed before the first of them came in.")
+    compares = all(
+        metric.paired and metric.kind in ("error", "accuracy") for metric in gate.metrics
+    )
+    if compares and differ is not None and not judged:
+        complete = labelled[differ].all()
+        # If labels may still be added at random, the inequality must not change between looks.
+        growing = design.sequential and (draw is not None or vouched("random-labels"))
+        if complete and not growing and (draw is None or draw.among_differing):
+            return replace(design, labels="differing"), None
+    only_differing = differ is not None and differ[labelled].all() and differ.mean() < 0.9
+    if (draw.among_differing if draw else only_differing) and (judged or not compares):
+        raise InputError(
+            "Only rows on which the two models differ have labels. Those serve error-difference "
+            "and accuracy-difference, and no other metric, and take no judge."
+        )
+    if rows.labelled is not None and (design.groups is not None or design.shares is not None):
+        raise InputError(
+            f"With {argument('group' if design.shares is None else 'shares')}, every row needs its "
+            f"label, and {held.place(int(labelled.argmin()))} has none."
+        )
+    if draw is None:
+        doubt(
+            "random-labels",
+            f"{np.count_nonzero(~labelled):,} of the {len(rows):,} rows have no label, and nothing "
+            "shows that the labelled rows were picked at random.",
+            f"The first is {held.place(int(labelled.argmin()))}. Fill the blanks in, or let "
+            "genbound's plan draw the rows to label.",
+        )
+    if judged:
+        return replace(design, labels="judged"), None
+    if compares and differ is not None and (draw is None or draw.among_differing):
+        return replace(design, labels="sampled"), None
+    return design, np.flatnonzero(labelled)
+
+
+def second_look(evidence: str) -> None:
+    """Refuse a bound for a fixed number of rows, where that number was not fixed."""
+    doubt(
+        "second-look",
+        f"{evidence} Adding labels after a look at the result voids a bound for a fixed size.",
+        f"Use {argument('sequential', True)}, which allows any number of looks.",
+    )
+
+
+def check_classes(rows: Outcomes, gate: Gate, design: Design, *, listed: bool) -> None:
+    """Refuse metrics that the classes do not allow. `listed` ones were known beforehand."""
+    seen = rows.truth if rows.labelled is None else rows.truth[rows.labelled]
+    sizes = np.bincount(seen, minlength=len(rows.classes)) if rows.classes else np.zeros(0)
+    if design.shares is not None:
+        named = np.isin(np.arange(len(sizes)), [rows.index(label) for label in design.shares])
+        if (named != (sizes > 0)).any() or len(design.shares) != named.sum():
+            raise InputError(
+                f"{argument('shares')} must give the classes that have rows, and no others: "
+                f"{listing(np.array(rows.classes)[sizes > 0].tolist())}."
+            )
+    for metric in gate.metrics:
+        for own in [rows, rows.rival] if metric.paired and rows.rival is not None else [rows]:
+            _check_scores(metric, own)
+        averaged = metric.kind in ("balanced-error", "macro-f1")
+        needed = sizes if metric.kind in ("macro-f1", "auc") else np.ones(len(sizes))
+        if metric.label is not None and metric.kind in ("recall", "f1"):
+            needed = np.where(np.arange(len(sizes)) == rows.index(metric.label), sizes, 1)
+        if not needed.all() and not design.sequential and gate.stored is None:
+            raise InputError(
+                f"{metric.name} needs rows of the class "
+                f"{quote(rows.classes[int(needed.argmin())])}, and no row has that label."
+            )
+        if averaged and not listed and (design.sequential or rows.strays is not None):
+            why = "must stay the same at each look" if design.sequential else "are not clear"
+            why += "" if design.sequential else ": some answers are no row's label"
+            if gate.stored is None:
+                ask(
+                    f"{metric.name} averages over the classes, which {why}. List them with "
+                    f"{argument('classes')}."
+                )
+        if metric.kind == "precision" and rows.verdicts is not None and rows.ties is not None:
+            ask(f"A judge cannot help with {metric.name} where the model's scores tie.")
+
+
+def _check_scores(metric: Metric, rows: Outcomes) -> None:
+    if metric.needs == "radii" and rows.radii is None:
+        raise InputError(f"{metric.name} needs the network itself: give {argument('model')}.")
+    if metric.needs != "scores":
+        return
+    if rows.scores is None:
+        raise InputError(
+            f"{metric.name} needs scores, and {rows.name} gives only answers. Use "
+            f"{argument('score')}, or a model that has scores."
+        )
+    if metric.kind == "auc" and rows.scores.ndim > 1:
+        raise InputError(f"auc is for two classes, and there are {len(rows.classes):,}.")
+    if metric.kind == "top-error" and rows.scores.ndim == 1:
+        raise InputError(f"{metric.name} needs a score for each of three or more classes.")
+
+
+def assumptions(gate: Gate, design: Design, group: str | None, by: Sequence[str]) -> Iterator[Note]:
+    """What must be true for the guarantees to hold."""
+    if group is not None:
+        message = (
+            f"The groups by {group} are independent draws from those that the model will meet."
+        )
+        yield Note("iid-groups", f"{message} Rows within a group may depend on each other.")
+    elif design.shares is not None:
+        shares = ", ".join(f"{label}: {share:g}" for label, share in design.shares.items())
+        message = "The rows of each class are independent draws from that class"
+        yield Note("class-shares", f"{message}, and the classes' true shares are {shares}.")
+    else:
+        yield IID
+    if gate.tries == 1:
+        yield UNSEEN
+    else:
+        yield Note(
+            UNSEEN.code,
+            f"At most {gate.tries:,} models were tried on the held-out examples, and none was made "
+            "after seeing how another did on them.",
+        )
+    if design.sequential:
+        yield Note(
+            "same-stream",
+            "Each look has all rows so far, unchanged, and the same model and rules. Whether and "
+            "when a row arrives does not depend on its outcome.",
+        )
+    if design.labels == "judged":
+        yield Note(
+            "fixed-judge",
+            "The judge and its prompt were fixed without these labels, and no verdict was "
+            "corrected afterwards.",
+        )
+    if by and not design.listed:
+        message = f"The values of {' and '.join(by)} that matter all occur in these rows."
+        yield Note("seen-subgroups", f"{message} Nothing is claimed of any other.")
+    if any(metric.kind in ("balanced-error", "macro-f1") for metric in gate.metrics):
+        yield Note("listed-classes", "There is no class besides the model's, or those in the data.")
+    if any(metric.kind not in KINDS or metric.reads == "values" for metric in gate.metrics):
+        message = "The loss or value, and its range, were fixed without the sample."
+        yield Note("own-loss", f"{message} The range holds for every possible row.")

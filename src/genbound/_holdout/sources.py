@@ -1,0 +1,310 @@
+"""The held-out rows, and the columns that belong to them: in the data, in a second file or given.
+
+`where` picks the rows once, here, so everything else sees only those.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from genbound._base.errors import InputError, argument
+from genbound._base.options import Options
+from genbound._base.text import listing, quote
+from genbound._data.arrays import is_frame
+from genbound._data.digests import of_rows
+from genbound._data.groups import check_order, distinct
+from genbound._data.labels import Array, check_spellings, label_text
+from genbound._data.rows import take
+from genbound._data.sample import Sample, open_sample, table_of
+from genbound._data.source import numbered_row
+from genbound._data.tables import FrameTable, Table
+from genbound._holdout.draw import DRAW_COLUMNS
+from genbound._results.result import Fingerprint
+
+_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".gz", ".eval")
+_TABLES_OR_MODELS = (".json", ".txt")
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A cell for each held-out row. `title` is what the result calls it."""
+
+    table: Table
+    name: str
+    title: str
+
+    def refuse(self, rows: Array, problem: str) -> InputError:
+        """An error about the first of the marked rows."""
+        place = self.table.place(int(rows.argmax()))
+        return InputError(f"{self.table.name}, {place}: {quote(self.name)} {problem}")
+
+
+class HeldOut:
+    """The held-out data, opened once."""
+
+    def __init__(self, data: Any, options: Options, where: Any, ids: Sequence[str]) -> None:
+        self.data, self.options, self.ids = data, options, ids
+        self.whole = table_of(data, options, name="the held-out data")
+        self.where = _conditions(where)
+        self.kept = _matching(self._table("where"), self.where) if self.where else None
+        self.table = self.whole if self.kept is None else self._table("where").take(self.kept)
+        self.aside: list[str] = []
+        """The columns that have another use than as labels or features."""
+        self.label: str | None = None
+        """The column of the labels or values, once it is known."""
+        self.joined = False
+        drawn = self.whole is not None and DRAW_COLUMNS[1] in self.whole.columns
+        self.draw_columns = [x for x in DRAW_COLUMNS if drawn and x in self._table("").columns]
+        """The columns that `plan` added."""
+        for keyword, names in {"where": self.where, "id": ids}.items():
+            for name in names:
+                self.named(keyword, name)
+
+    @cached_property
+    def arrays(self) -> Sample:
+        """Data that is no table."""
+        return open_sample(self.data, self.options, name="the held-out data")
+
+    @property
+    def n(self) -> int:
+        """The number of rows."""
+        return (self.table or self.arrays).n
+
+    def place(self, row: int) -> str:
+        """Where a row stands, in the user's terms."""
+        return self.table.place(row) if self.table else numbered_row(row)
+
+    def spread(self, marked: Array) -> Array:
+        """Marks on the rows that were picked, as marks on all rows of the table."""
+        if self.kept is None:
+            return marked
+        return np.isin(np.arange(self._table("where").n), self.kept[marked])
+
+    def extends(self, n: int, earlier: Fingerprint) -> bool:
+        """Whether the data is `n` rows that have this hash, with more before or after them."""
+        total = (self.whole or self.arrays).n
+        for low in (0, total - n) if 0 < n < total else ():
+            if self.whole is not None:
+                chunks: Any = self.whole.take(np.arange(low, low + n)).frames()
+            else:
+                parts = (
+                    (x, y, slice(max(low - start, 0), low + n - start))
+                    for start, x, y in self.arrays.chunks()
+                    if y is not None and low - len(y) < start < low + n
+                )
+                chunks = ((take(x, rows), y[rows]) for x, y, rows in parts)
+            if of_rows(chunks) == earlier:
+                return True
+        return False
+
+    def named(self, keyword: str, name: str) -> Column:
+        """A column of the data itself, which is then set aside."""
+        self._table(keyword)
+        assert self.table is not None
+        position = self.table.position(name)
+        name = self.table.columns[position]
+        self.aside.append(name)
+        return Column(self.table, name, f"the column {name}")
+
+    def labels(self, inputs: Sequence[str] | None = None) -> Column:
+        """The labels. `inputs` are the columns that a model names."""
+        if self.table is None:
+            y = np.concatenate([y for _, _, y in self.arrays.chunks() if y is not None])
+            return _alone(y, self.arrays.label or "label", self.arrays.name)
+        name = self.table.label_column(
+            self.options.get("label") or self.label, [*self.aside, *self.draw_columns], inputs
+        )
+        self.label = name
+        return Column(self.table, name, f"the column {name}")
+
+    def aligned(self, keyword: str, given: Any) -> Array:
+        """The values that the user gave for each row, on the rows that were picked."""
+        check_order(keyword, given, self.data)
+        plain = isinstance(given, list | tuple) and not any(np.ndim(x) for x in given[:1])
+        cells, n = np.asarray(given, object if plain else None), (self.whole or self.arrays).n
+        if cells.shape[:1] != (n,) or cells.ndim > 2:
+            raise InputError(
+                f"{argument(keyword)} takes a column's name, or an array with one value for each "
+                f"of the {n:,} rows."
+            )
+        return cells if self.kept is None else cells[self.kept]
+
+    def is_model(self, against: Any) -> bool:
+        """Whether a rival is a model, as opposed to its answers."""
+        if not isinstance(against, str | os.PathLike):
+            return not (is_frame(against) or hasattr(against, "shape") or isinstance(against, list))
+        if not self._is_file(against):
+            return False
+        return Path(against).suffix.lower() not in _TABLES + _TABLES_OR_MODELS * bool(self.ids)
+
+    def answers(self, keyword: str, given: Any, like: str | None, *, tries: bool = False) -> Column:
+        """A column of the data, a column of a second table, or an array.
+
+        `like` is the column's name in a second table. With `tries`, an id may stand several times.
+        """
+        if not isinstance(given, str | os.PathLike) and not is_frame(given):
+            cells = self.aligned(keyword, given)
+            return _alone(cells, keyword, f"the array {argument(keyword)}")
+        if isinstance(given, str) and not self._is_file(given):
+            column, sign, value = given.partition("=")
+            if not sign or like is None or self._table(keyword).find(given) is not None:
+                return self.named(keyword, given)
+            if column not in self.where:
+                raise InputError(
+                    f"{argument(keyword, given)} picks the second model's rows. Pick the first "
+                    f"model's too, as in {argument('where', column + '=VALUE')}."
+                )
+            second, where, title = self._table(keyword), self.where | {column: value}, given
+        else:
+            reading: Options = {"encoding": self.options.get("encoding")}
+            if (opened := table_of(given, reading, name=f"the table {argument(keyword)}")) is None:
+                raise InputError(f"{argument(keyword, str(given))} is not a table.")
+            second, title = opened, f"the second table ({keyword})"
+            title = title if is_frame(given) else Path(given).name
+            where = {name: x for name, x in self.where.items() if second.find(name) is not None}
+        if not self.ids:
+            raise InputError(
+                f"To join the rows of {title} to those of the data, name the column that "
+                f"identifies a row in both, as in {argument('id', 'id')}."
+            )
+        self.joined, name = True, _answer_column(second, like, [*self.ids, *where])
+        return Column(second.take(self._partners(second, where, tries)), name, title)
+
+    def _partners(self, second: Table, where: Mapping[str, str], tries: bool) -> Array:
+        """For each held-out row, the row of the second table that has its id."""
+        import pandas as pd
+
+        first, whole = self.table, self._table("id")
+        assert first is not None
+        kept = _matching(second, where) if where else np.arange(second.n)
+        codes = _id_codes(whole, second, self.ids)
+        ours, theirs = codes[: whole.n], codes[whole.n :][kept]
+        if self.kept is not None:
+            if len(where) < len(self.where):  # It also holds the partners of rows not picked.
+                spare = np.isin(theirs, ours) & ~np.isin(theirs, ours[self.kept])
+                kept, theirs = kept[~spare], theirs[~spare]
+            ours = ours[self.kept]
+        sides = [(first, np.arange(first.n), ours), (second, kept, theirs)]
+        keys = []
+        for table, rows, own in sides:
+            earlier = pd.Series(own).groupby(own).cumcount().to_numpy()
+            if earlier.any() and not tries:
+                raise InputError(
+                    f"{table.name}, {table.place(int(rows[earlier.argmax()]))}: this row has the "
+                    f"same {listing(self.ids)} as an earlier one. If the rows are repeated tries, "
+                    f"name the question's column with {argument('group')}, and repeat "
+                    f"{argument('id')} for the column that counts the tries. Otherwise pick one "
+                    f"set of rows with {argument('where')}."
+                )
+            keys.append(pd.Index(earlier * len(codes) + own))
+        for at, (table, rows, _) in enumerate(sides):
+            if (lone := ~keys[at].isin(keys[1 - at])).any():
+                raise InputError(
+                    f"{table.name}, {table.place(int(rows[lone.argmax()]))}: the other side of the "
+                    f"join has no row with this {listing(self.ids)} ({lone.sum():,} such rows). "
+                    "Every row needs its partner, or the rest is no longer a fair sample."
+                )
+        return np.asarray(kept[keys[1].get_indexer(keys[0])])
+
+    def _is_file(self, given: str | os.PathLike[str]) -> bool:
+        # Unlike Path.exists, this does not raise on an overlong name.
+        exists = os.path.exists(os.path.expanduser(given))  # noqa: PTH110, PTH111
+        named = isinstance(given, str) and self.whole and self.whole.find(given) is not None
+        if exists and named and not Path(given).is_dir():
+            raise InputError(f"{quote(str(given))} is both a column and a file. Rename the file.")
+        return not named and (exists or not isinstance(given, str))
+
+    def _table(self, keyword: str) -> Table:
+        if self.whole is None:
+            raise InputError(
+                f"{argument(keyword)} names a column, and the data is not a table. Give a file "
+                "such as .csv or .jsonl or, in Python, an array with a value for each row."
+            )
+        return self.whole
+
+
+def blank_cells(cells: Array) -> Array:
+    """The rows that have no label."""
+    import pandas as pd
+
+    codes, values = pd.factorize(cells)
+    if values.dtype.kind in "biuf":
+        return np.asarray(codes < 0)
+    return np.asarray(np.array([not label_text(value) for value in values] + [True])[codes])
+
+
+def _alone(cells: Array, name: str, title: str) -> Column:
+    """An array as the one column of a table. A row of several scores is one cell."""
+    import pandas as pd
+
+    flat = cells.reshape(-1) if cells.size == len(cells) else list(cells)
+    return Column(
+        FrameTable(pd.DataFrame({name: flat}).infer_objects(), title), name, "the answers"
+    )
+
+
+def _conditions(where: Any) -> dict[str, str]:
+    items = where.items() if isinstance(where, Mapping) else None
+    texts = [] if where is None else [where] if isinstance(where, str) else where
+    pairs = list(items if items is not None else (str(text).split("=", 1) for text in texts))
+    if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise InputError(
+            f"{argument('where')} takes a column and a value, as in "
+            f"{argument('where', 'split=test')}, and each column only once."
+        )
+    return {str(name): str(value) for name, value in pairs}
+
+
+def _matching(table: Table, where: Mapping[str, str]) -> Array:
+    """The numbers of the rows that meet every condition."""
+    kept = np.ones(table.n, bool)
+    for name, value in where.items():
+        found = distinct(table.labels(name), table.n)
+        assert found is not None
+        values, codes = found
+        if label_text(value) not in values:
+            raise InputError(
+                f"No row of {table.name} has {quote(value)} in the column {quote(name)}. Its "
+                f"values are {listing(values)}."
+            )
+        check_spellings(values, f"the column {name}")
+        kept &= codes == values.index(label_text(value))
+    if not kept.any():
+        raise InputError(f"No row of {table.name} meets every condition of {argument('where')}.")
+    return np.flatnonzero(kept)
+
+
+def _answer_column(table: Table, like: str | None, others: Sequence[str]) -> str:
+    """The column of a second table that holds the answers, which is never guessed."""
+    if like is not None and (position := table.find(like)) is not None:
+        return table.columns[position]
+    used = {*map(table.position, others), *table.row_numbers(None)}
+    rest = [name for at, name in enumerate(table.columns) if at not in used]
+    if len(rest) != 1:
+        raise InputError(
+            f"Which column of {table.name} holds the answers? Name it with "
+            f"{argument('answer_column')}. It could be {listing(rest, 30)}."
+        )
+    return rest[0]
+
+
+def _id_codes(first: Table, second: Table, ids: Sequence[str]) -> Array:
+    """A number for the id of each row of both tables, one table after the other."""
+    import pandas as pd
+
+    codes = np.zeros(first.n + second.n, np.int64)
+    for name in ids:
+        one, two = first.labels(name), second.labels(name)
+        if one.dtype != two.dtype or one.dtype.kind != "i":
+            one, two = (np.array(list(map(label_text, x)), object) for x in (one, two))
+            for table, cells in ((first, one), (second, two)):
+                if (blank := cells == "").any():
+                    raise Column(table, name, name).refuse(blank, "is missing.")
+        own, values = pd.factorize(np.concatenate([one, two]))
+        codes = pd.factorize(codes * len(values) + own)[0]
+    return codes
