@@ -115,7 +115,10 @@ REFUSED = {
     "coordinates": ("x,y,c\n5,6,0\n7,8,1\n", "It could be 'x', 'y', 'c'"),
     "joined files": (CLEAN + "\ufeff" + CLEAN, "line 6 repeats the header"),
     "totals": (CLEAN + "Total,1235809,6.375,\n", "line 6 looks like a row of totals"),
-    "totals with no word": (CLEAN + ",1235809,,NA\n", "line 6 looks like a row of totals"),
+    "totals with no word": (
+        lines(HEADER, *ROWS * 3, ",3707427,,NA"),
+        "line 14 looks like a row of totals",
+    ),
     "totals in the labels": ("kind,a\n" + "u,1\nv,2\n" * 3 + "Total,9\n", "line 8 looks like"),
     "sums alone": ("a,kind\n" + "1,1\n0,0\n" * 9 + "9,9\n", "line 20 looks like"),
     "units": (lines(HEADER, "cm,g,°,name", *ROWS * 3), "line 2 has text above each column"),

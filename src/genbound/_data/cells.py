@@ -127,19 +127,20 @@ class TextTable(Table):
         large = [at for at, x in numbers.items() if x > max([1, *number_values(usual[at])])]
         if not (word or (row == self.n - 1 and 2 * len(large) >= len(numbers))):
             return False
-        sums = 0
-        for at in numbers if word else large:
-            for column in list(self._read(at).values())[:1]:
-                values = column.to_numpy(float)
-                rest = np.nan_to_num(np.delete(values, row))
-                if (
-                    np.count_nonzero(rest) > 3
-                    and np.isfinite(rest.max())
-                    and 0 <= rest.min() < rest.max()
-                ):
-                    wanted = [rest.sum(), rest.mean()] if word else [rest.sum()]
-                    sums += bool(np.isclose(values[row], wanted, 1e-6, 0).any())
-        return 2 * sums >= max(1, len(numbers))
+        sums = sum(self._sums_up(row, at, bool(word)) for at in (numbers if word else large))
+        return sums > 0 and 2 * sums + bool(word) > len(numbers)
+
+    def _sums_up(self, row: int, position: int, or_mean: bool) -> bool:
+        """Whether a cell is the sum of the rest of its column, and hardly by chance."""
+        if not (found := self._read(position)):
+            return False
+        values = next(iter(found.values())).to_numpy(float, na_value=0)
+        rest = np.delete(values, row)
+        with np.errstate(all="ignore"):
+            if np.count_nonzero(rest) < 5 or rest.min() < 0 or not rest.sum() > 2 * rest.max():
+                return False
+            wanted = [rest.sum(), rest.mean()] if or_mean and np.ptp(rest) else [rest.sum()]
+            return bool(np.isclose(values[row], wanted, 1e-6, 0).any())
 
     def _row(self, row: int) -> list[str]:
         return [column[row].as_py() for column in self._cells]

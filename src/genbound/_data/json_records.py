@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
+from pydantic_core import from_json
 
 from genbound._base.errors import InputError, argument, blame
 from genbound._base.notes import doubt
@@ -32,9 +34,10 @@ class JsonTable(FrameTable):
                 document, end = json.JSONDecoder().raw_decode(text)
             self._by_line = end < len(text)  # Spark and others give JSON Lines the suffix .json.
         rows = self._lines(name) if self._by_line else _records(name, document, sheet)
-        if stray := [row for row, record in enumerate(rows) if type(record) is not dict]:
+        if set(map(type, rows)) - {dict}:
+            stray = next(row for row, record in enumerate(rows) if type(record) is not dict)
             raise InputError(
-                f'{name}, {self.place(stray[0])} is not a JSON object, such as {{"label": 1}}.'
+                f'{name}, {self.place(stray)} is not a JSON object, such as {{"label": 1}}.'
             )
         check_expansion(name, len(data), 8 * len(rows) * len(set().union(*rows)))
         with blame(f"{name} cannot be read as a table"):
@@ -48,14 +51,14 @@ class JsonTable(FrameTable):
         return f"line {lines[row]}"
 
     def _lines(self, name: str) -> list[Any]:
-        lines = [text for text in self._data.splitlines() if text.strip()]
-        try:  # One call for the whole file is several times as fast as one for each line.
-            if len(rows := json.loads(b"[%b]" % b",\n".join(lines))) == len(lines):
-                return list(rows)
-        except (ValueError, RecursionError):
-            pass
+        # One call is several times as fast as one for each line, which can name the faulty line.
+        with suppress(ValueError):
+            body = self._data.strip()
+            rows: list[Any] = from_json(b"[%b]" % body.replace(b"\n", b",\n"))
+            if len(rows) == body.count(b"\n") + 1:
+                return rows
         rows = []
-        for row, text in enumerate(lines):
+        for row, text in enumerate(filter(bytes.strip, self._data.splitlines())):
             try:
                 rows.append(json.loads(text))
             except (ValueError, RecursionError) as error:
@@ -63,7 +66,7 @@ class JsonTable(FrameTable):
                     f"{name}, {self.place(row)} is not a JSON object: "
                     f"{getattr(error, 'msg', error)}. Each line must hold one whole record."
                 ) from None
-        return list(rows)
+        return rows
 
 
 def _records(name: str, document: Any, sheet: str | None) -> list[Any]:
