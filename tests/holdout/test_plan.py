@@ -37,7 +37,7 @@ def test_against_brute_force(expect, require, power, delta, tries):
     assert plan.errors == allowed[plan.samples - 1]
 
 
-@pytest.mark.parametrize("metric", ["recall[a]", "precision[a]"])
+@pytest.mark.parametrize("metric", ["recall[a]", "precision[a]", "f1[a]"])
 def test_the_planned_errors_are_the_most_that_holdout_passes(metric):
     plan = genbound.plan(metric=metric, expect=0.9, require=0.8, other_metrics=1, subgroups=2)
     wrong = ("b", "a") if metric == "precision[a]" else ("a", "b")
