@@ -19,7 +19,6 @@ from genbound._certify.methods.offsets import space_of
 from genbound._certify.methods.posterior import Draws, Posterior
 from genbound._certify.opening import CertifyRequest, open_job
 from genbound._data.sample import open_sample
-from genbound._models.model import ModelOptions
 from genbound.theory._certificates import monte_carlo_upper
 
 TERMS, TIMED, DELTA = 150_000, 3, 0.01
@@ -37,7 +36,7 @@ def main() -> None:
     device, rng = options.device, np.random.default_rng(0)
     clock = time.process_time if device.type == "cpu" else time.perf_counter
     x, y = rng.standard_normal((options.rows, 784), np.float32), rng.integers(0, 10, options.rows)
-    request = CertifyRequest(method="pac-bayes", options=ModelOptions(arch))
+    request = CertifyRequest(method="pac-bayes", options={"arch": arch})
     job, _ = open_job(request, open_sample((x, y)), 0.05, device)
     space = space_of(job)
     zeros = torch.zeros_like(space.centre)

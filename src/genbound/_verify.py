@@ -263,11 +263,8 @@ def verify(
         from genbound._analyze.analyze import analyze
 
         return verify_record(stored, analyze, {**given, "trust": trust, "device": device})
-    if stored.kind == "certificate" and (given or train is None):
-        extra = f", and takes no {argument(next(iter(given)))}" if given else ""
-        raise InputError(
-            f"A certificate needs the data that it was made from, as {argument('train')}{extra}."
-        )
+    if not isinstance(stored, Certificate):
+        raise InputError(f"{folder} is of kind {stored.kind!r}, which verify cannot recompute.")
     from genbound._certify.recompute import verify_certificate
 
-    return verify_certificate(folder, train, trust=trust, device=device, **reading)
+    return verify_certificate(stored, train, trust=trust, device=device, **reading, **given)

@@ -43,7 +43,12 @@ def issued(csv, tmp_path_factory):
         if not (root / method).exists():
             epochs = 200 if method == "compression" else 60
             genbound.certify(
-                train=csv, method=method, out=root / method, delta=0.035, epochs=epochs
+                train=csv,
+                method=method,
+                out=root / method,
+                delta=0.035,
+                epochs=epochs,
+                keep_rows=True,
             )
         return root / method
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import genbound
-from genbound._certify.layers import count
+from genbound._certify.counting import count
 from genbound._certify.methods import pick_to_learn, recursive
 from genbound._certify.predicting import compare_graphs
 from genbound._certify.split import RULES

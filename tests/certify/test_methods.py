@@ -109,7 +109,7 @@ def test_a_prior_learned_on_half_leaves_the_other_half(cli, tmp_path):
     assert found.value == pytest.approx(sampled(terms["errors"], terms["draws"], nats, 200, 0.0125))
     assert np.mean(found.predict(x[:200]) == y[:200] + 1) > 0.9
     run = cli("verify", tmp_path / "out", *data)
-    assert run.status == 0 and "training is not replayed" in " ".join(run.out.split())
+    assert run.status == 0 and "does not repeat that training" in " ".join(run.out.split())
 
 
 @pytest.mark.parametrize("method", METHODS)

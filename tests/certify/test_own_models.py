@@ -16,7 +16,7 @@ import genbound
 from genbound._certify.modules import GraphModule, Rescale, open_onnx
 from genbound._certify.opening import CertifyRequest, open_job
 from genbound._certify.proving import METHODS, assess, learn
-from genbound._certify.sources import suspicions
+from genbound._certify.sources import check_supplied
 from genbound._data.sample import open_sample
 from genbound._models.torch.zoo import build
 from genbound._network.onnx_writer import to_onnx
@@ -38,8 +38,9 @@ class Net(nn.Module):
 
 
 def job_for(data, **request):
-    sample = open_sample(data, label=request.get("label"))
-    return open_job(CertifyRequest(**request), sample, 0.05, torch.device("cpu"))[0]
+    options = {key: request.pop(key) for key in ("label", "classes") if key in request}
+    sample, cpu = open_sample(data, options), torch.device("cpu")
+    return open_job(CertifyRequest(options=options, **request), sample, 0.05, cpu)[0]
 
 
 def prove(job):
@@ -91,23 +92,24 @@ def test_an_estimator_gives_its_architecture(estimator, arch):
     assert job_for(blobs(50), model=estimator).recipe.arch == arch
 
 
-def test_a_prior_that_has_memorised_the_rows_is_flagged_and_an_honest_one_is_not():
+def test_a_prior_that_has_memorised_the_rows_is_refused_and_an_accurate_one_is_not():
     x, y = blobs(100, (30,))[0], np.random.default_rng(5).integers(0, 2, 100)
-    honest = build("mlp:64", (30,), 2)
-    for prior, expected in ((trained(honest, x, y), {"suspicious-prior"}), (honest, set())):
-        assert codes(suspicions(job_for((x, y), method="pac-bayes", prior=prior), None)) == expected
+    with pytest.raises(genbound.InputError, match="suspicious-prior"):
+        genbound.certify(train=(x, y), prior=trained(build("mlp:64", (30,), 2), x, y))
+    accurate = trained(build("linear", (4,), 2), *blobs(200, seed=1))
+    check_supplied(job_for(blobs(400), method="pac-bayes", prior=accurate), None)
 
 
-def test_an_init_equal_or_close_to_the_trained_weights():
-    x, y = blobs(100)[0], np.random.default_rng(5).integers(0, 2, 100)
-    model = build("mlp:8", (4,), 2)
+def test_an_init_that_is_equal_or_close_to_the_trained_weights_is_refused():
+    data, untrained = blobs(200), build("mlp:8", (4,), 2)
+    model = trained(untrained, *data, 10)
     with pytest.raises(genbound.InputError, match="very weights"):
-        job_for((x, y), near=model, init=model)
+        job_for(data, near=model, init=model)
     close = copy.deepcopy(model)
     close.fc1.weight.data += 1e-3
-    (note,) = suspicions(job_for((x, y), near=model, init=close), None)
-    assert "very close" in note.message
-    assert suspicions(job_for((x, y), near=close, init=model, seed=9), None) == ()
+    with pytest.raises(genbound.InputError, match="nearly the trained weights"):
+        check_supplied(job_for(data, near=model, init=close), None)
+    check_supplied(job_for(data, near=model, init=untrained), None)
 
 
 def parameters(file):

@@ -15,9 +15,10 @@ from torch import nn
 import genbound
 from benchmarks import coverage_of_certificates as simulation
 from genbound._certify import names
+from genbound._certify.counting import count, shortfall
 from genbound._certify.folder import certificate_folder
 from genbound._certify.job import learn_start
-from genbound._certify.layers import count, dissect, shortfall
+from genbound._certify.layers import find_layers
 from genbound._certify.methods import compression as code
 from genbound._certify.methods import pick_to_learn
 from genbound._certify.methods import pick_to_learn as learners
@@ -152,7 +153,7 @@ def test_a_weight_that_is_used_twice_or_otherwise_does_not_move():
         def forward(self, x):
             return self.head(self.tied(self.twice(self.twice(x))) @ self.tied.weight)
 
-    assert [x.names for x in dissect(Tangle(), (4,)).layers] == [("head.weight", "head.bias")]
+    assert [x.names for x in find_layers(Tangle(), (4,)).layers] == [("head.weight", "head.bias")]
 
 
 def test_ties_and_nan_are_errors_and_no_count_below_the_strict_one_is_accepted():

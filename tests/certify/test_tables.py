@@ -35,7 +35,7 @@ def people(n, seed=0):
     town = rng.choice(["Oslo", "Łódź", "Lima", None], n)
     age = np.where(rng.random(n) < 0.3, np.nan, rng.normal(40, 10, n).round(1))
     paid = ((town == "Łódź") | np.isnan(age)) ^ (rng.random(n) < 0.05)
-    columns = {"town": town, "age": age, "member": rng.random(n) < 0.5}
+    columns = {"town": town, "age": age, "insured": rng.random(n) < 0.5}
     return pd.DataFrame(columns | {"paid": np.where(paid, "yes", "no")})
 
 
@@ -50,13 +50,13 @@ def issued_raw(tmp_path_factory):
 def test_a_raw_table_is_certified_by_trees_and_verifies_in_any_format(issued_raw):
     found, unseen = genbound.load(issued_raw), people(3000, seed=2)
     assert (found.recipe.arch, found.label) == ("trees", "paid") and "'paid'" in str(found)
-    error = np.mean(found.predict(unseen[["member", "age", "town"]]) != unseen["paid"])
+    error = np.mean(found.predict(unseen[["insured", "age", "town"]]) != unseen["paid"])
     assert error <= found.value < 0.12 and found.guarantees[0].value == found.value
     assert np.mean(found.predict(issued_raw.parent / "people.csv") != people(600)["paid"]) < 0.1
-    new = pd.DataFrame({"town": ["Accra", "Łódź"], "age": [30, 30], "member": True})
+    new = pd.DataFrame({"town": ["Accra", "Łódź"], "age": [30, 30], "insured": True})
     assert found.predict(new).tolist() == ["no", "yes"]
     typed = people(600).astype({"town": "category", "age": "Float64"})
-    assert genbound.verify(issued_raw, typed[["age", "member", "town", "paid"]])
+    assert genbound.verify(issued_raw, typed[["age", "insured", "town", "paid"]])
     typed.loc[3, "town"] = "Lima" if typed.loc[3, "town"] != "Lima" else "Oslo"
     assert "differs" in genbound.verify(issued_raw, typed).reason
 
@@ -97,7 +97,7 @@ def test_columns_that_are_read_badly_are_named_and_a_fixed_model_refuses_text():
     frame = people(200).assign(name=[f"person {i}" for i in range(200)]).astype({"age": object})
     frame.loc[5, "age"] = "forty"
     notes = {x.code: x.message for x in genbound.certify(train=frame, label="paid").warnings}
-    assert "'name'" in notes["unencoded-text"] and "forty" in notes["text-among-numbers"]
+    assert "'name'" in notes["unencoded-text"] and "'age' (1," in notes["text-among-numbers"]
     with pytest.raises(genbound.InputError, match=r"'town'.* not with a model of your own"):
         genbound.certify(nn.Linear(3, 2), people(200), label="paid")
 
@@ -183,7 +183,7 @@ def test_estimators_that_no_bound_holds_for_are_refused():
         (make_pipeline(FunctionTransformer(seen.predict_proba), tree), "already fitted"),
         (make_pipeline(FunctionTransformer(lambda x: seen.predict_proba(x)), tree), "func.seen"),
         (Voter(init=np.ones(4)), "Voter.init"),
-        (Voter(), "other rows"),
+        (Voter(), "rest of its batch"),
         (Ridge(), "not a classifier"),
     ]:
         with pytest.raises(genbound.InputError, match=message):

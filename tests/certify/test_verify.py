@@ -23,7 +23,7 @@ def reason(copy, data):
     [
         ("holdout", lambda d: d.update(value=d["value"] * 0.999), "value"),
         ("holdout", lambda d: d.update(n=300), " n "),
-        ("holdout", lambda d: d.update(delta=0.001), "delta"),
+        ("holdout", lambda d: d.update(delta=0.001), "value"),
         ("holdout", lambda d: d.update(statement="It is always right."), "statement"),
         ("holdout", lambda d: d.update(assumptions=[]), "assumptions"),
         ("holdout", lambda d: d.update(method="magic"), "magic"),

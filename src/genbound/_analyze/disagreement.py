@@ -28,8 +28,7 @@ from genbound._base.options import Options
 from genbound._base.text import listing, printable
 from genbound._certify import names
 from genbound._certify import surrogates as certified
-from genbound._certify.certificate import Certificate
-from genbound._certify.folder import load_certificate
+from genbound._certify.certificate import Certificate, load_certificate
 from genbound._data.classes import positions
 from genbound._data.labels import Array
 from genbound._models.evaluation import UNKNOWN, Answers, evaluate

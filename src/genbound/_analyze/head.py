@@ -27,7 +27,7 @@ from genbound._analyze.head_search import (
 from genbound._analyze.subject import Applied, Subject, Withdrawn
 from genbound._base.errors import argument
 from genbound._certify.fitted import fitted_part
-from genbound._certify.proving import _RANDOM_SPLIT
+from genbound._certify.proving import RANDOM_SPLIT
 from genbound._certify.split import RULES, shuffle
 from genbound._data.rows import is_sparse
 from genbound._models.evaluation import TIE, Answers, arguments
@@ -295,7 +295,7 @@ def head_theorem(
 
     def at(delta: float) -> Bound:
         bound = head_bound(terms, delta, classes=len(answers.classes))
-        return replace(bound, assumptions=(*bound.assumptions, _RANDOM_SPLIT))
+        return replace(bound, assumptions=(*bound.assumptions, RANDOM_SPLIT))
 
     return Applied(at, choice)
 

@@ -1,43 +1,52 @@
 """`genbound.certify`."""
 
 import os
-from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from typing import Any, Unpack
 
 import torch
 
 from genbound._base.errors import InputError, argument, check_delta
 from genbound._base.files import PathLike
+from genbound._base.notes import Note, assumed, settle
+from genbound._base.options import Options, entry_point
 from genbound._base.version import __version__
 from genbound._certify import names
 from genbound._certify.certificate import Certificate
+from genbound._certify.counting import check_steady, in_batches
 from genbound._certify.encoding import stored_stage
+from genbound._certify.fit import note_skipped_trial
 from genbound._certify.folder import certificate_folder, sha256
 from genbound._certify.job import CertifyJob
-from genbound._certify.layers import check_steady, in_batches
-from genbound._certify.opening import CertifyRequest, IdentifiedRows, open_job, read_rows
-from genbound._certify.predicting import StoredGraph
-from genbound._certify.proving import assess, claims, learn, measure, predictor_file
-from genbound._certify.sources import distances, suspicions
+from genbound._certify.opening import (
+    CertifyRequest,
+    IdentifiedRows,
+    open_job,
+    open_training_data,
+    read_rows,
+)
+from genbound._certify.predicting import StoredGraph, StoredPredictor, how_to_rebuild
+from genbound._certify.proving import assess, claims, learn, measure, predictor_file, predictor_name
+from genbound._certify.sources import check_refuted, check_supplied, distances, model_fingerprint
+from genbound._data.checks import check_rows
 from genbound._data.sample import open_sample
-from genbound._data.shaping import Preprocessing
-from genbound._models.model import ModelOptions
 from genbound._models.torch.devices import open_device
-from genbound._train.loop import class_logits
+from genbound._network.margins import class_logits
 
 
+@entry_point()
 def certify(
     model: Any = None,
     train: Any = None,
     *,
     method: str | None = None,
-    arch: str | None = None,
-    features: PathLike | None = None,
-    no_bias: bool = False,
+    fit: Any = None,
+    group: Any = None,
+    radius: float | None = None,
     prior_fraction: float = 0.0,
     prior: Any = None,
+    posterior: Any = None,
     near: Any = None,
     init: Any = None,
     epochs: int | None = None,
@@ -45,52 +54,44 @@ def certify(
     tries: int = 1,
     test: Any = None,
     out: PathLike | None = None,
-    trust: bool = False,
-    label: str | None = None,
-    encoding: str | None = None,
-    classes: str | Sequence[Any] | None = None,
-    layout: str | None = None,
-    scale: float | None = None,
-    mean: Any = None,
-    std: Any = None,
+    keep_rows: bool = False,
     delta: float = 0.05,
     seed: int = 0,
     device: str = "cpu",
+    **options: Unpack[Options],
 ) -> Certificate:
     """Train a predictor, and prove that with probability 1 − δ it errs on at most a stated share.
 
     Args:
-        model: A module, a model's file or a scikit-learn estimator. Nothing that it has learned
-            is used: a copy starts afresh from `seed`. With neither this nor `arch`, a model is
-            chosen from the data's shape.
+        model: A module, a model's file or a scikit-learn estimator. Without `posterior`, nothing
+            that it has learned is used: a copy starts afresh from `seed`. With neither this nor
+            `arch`, a model is chosen from the data's shape.
         train: The data: a pair (x, y), a frame, a Dataset, a DataLoader or a path.
         method: holdout, pac-bayes, single-draw, compression, pick-to-learn or recursive.
-        arch: linear, mlp, mlp:600,600, cnn, photonet, file.py:factory; trees for holdout;
-            kernel for pick-to-learn.
-        features: Fixed features in front of the layers: gabor, scattering, colour, random or
-            none. Or a frozen backbone: hf:NAME, or a folder.
-        no_bias: Layers without biases.
-        prior_fraction: The share of rows that train a prior, and so do not count in the bound.
-        prior: A model that has never seen `train`, to start from. That becomes an assumption.
+        fit: Your own training: a function that trains a new model on (x, y) and returns it. It
+            is first called on a few rows with their classes renamed, to check that it uses them.
+        group: A column, or a value for each row, that says which rows belong together, such as a
+            patient. The bound is then on the average error over new groups.
+        radius: Bound the share of inputs that a change of at most this ℓ₂ size can make wrong.
+        prior_fraction: The share of rows that train the model or its prior, and so do not count.
+        prior: A model to start from, or with `posterior` a `Gaussian`. It must not have seen
+            `train`.
+        posterior: A `Gaussian` that you learned, over some or all parameters of `model`.
         near: A trained model to search near. A neighbour of it is certified.
-        init: The initialisation that `near` was trained from.
-        epochs: Passes over the rows in each spell of training.
+        init: The weights before training: those of `near`, or of the module with a `posterior`.
+        epochs: Passes over the rows in each stage of training.
         passes: Monte Carlo passes over the certifying rows.
         tries: How many runs, listed beforehand, the best will be kept of. Each takes δ/`tries`.
         test: Data to measure the predictor on. It never enters the certificate.
         out: A folder to write the certificate to. A run that was killed resumes from it.
-        trust: Whether to load a model's file that can run code.
-        label: A table's label column.
-        encoding: That of a text table, if it is not UTF-8.
-        classes: The labels in output order.
-        layout: How images are stored: nchw or nhwc.
-        scale: With `mean` and `std`, declares (x·scale − mean)/std as fixed in advance. Without
-            them, inputs are standardised on rows that the bound does not count.
-        mean: One number, or one for each channel or column.
-        std: As `mean`.
+        keep_rows: Let the certificate's files hold training rows and rare values, as a kernel
+            machine or a nearest-neighbour rule does. Otherwise it is rebuilt from the data.
         delta: The chance that the bound may fail, in all.
-        seed: Seeds the split, the prior and every draw.
+        seed: Seeds the split, the training and every draw.
         device: cpu or cuda.
+        **options: How to read the data and the model, such as `label` and `assume`. Here `arch`
+            may also be trees or kernel. Without `scale`, `mean` and `std`, inputs are
+            standardised on rows that the bound does not count.
 
     Examples:
         >>> import numpy as np
@@ -102,68 +103,83 @@ def certify(
     delta, place = check_delta(delta), open_device(device)
     if train is None:
         raise InputError(f"Give the data to learn from and to certify on: {argument('train')}.")
-    declared = any(value is not None for value in (scale, mean, std))
+    if (features := options.get("features")) is not None:
+        options["features"] = os.fspath(features)
     request = CertifyRequest(
         model=model,
         method=method,
-        options=ModelOptions(
-            arch, None if features is None else os.fspath(features), no_bias, trust
-        ),
+        options=options,
+        fit=fit,
         prior=prior,
+        posterior=posterior,
         near=near,
         init=init,
+        group=group,
+        radius=radius,
         prior_fraction=prior_fraction,
         epochs=epochs,
         passes=passes,
         tries=tries,
         seed=seed,
-        label=label,
-        classes=classes,
-        preprocessing=Preprocessing.parse(scale, mean, std) if declared else None,
+        keep_rows=keep_rows,
+        given=train,
     )
     request.checked_method()
-    opening = partial(open_sample, label=label, layout=layout, encoding=encoding)
-    job, reading = open_job(request, opening(train, name="the training data"), delta, place)
+    sample, groups = open_training_data(train, group, options)
+    warnings = check_rows(sample, groups=groups)
+    job, reading = open_job(request, sample, delta, place, groups)
     unseen = None
     if test is not None:
         stage = stored_stage(job.recipe, job.files, str(place))
-        unseen = read_rows(opening(test, name="the test data"), job.recipe, stage)
+        sample = open_sample(test, options, name="the test data", main=False)
+        unseen = read_rows(sample, job.recipe, stage)
     rehearse(job)
+    check_supplied(job, unseen.rows if unseen else None)
+    settle()
     inputs = [train, test, model, prior, near, init]
     with nullcontext() if out is None else certificate_folder(out, inputs) as job.folder:
-        certificate = issue(job, reading, unseen)
+        certificate = issue(job, replace(reading, notes=(*reading.notes, *warnings)), unseen)
         if job.folder is not None:
-            job.folder.write(certificate, certificate._files)
+            job.folder.write(certificate.to_dict(), certificate._files)
     return certificate
 
 
 def issue(job: CertifyJob, train: IdentifiedRows, test: IdentifiedRows | None) -> Certificate:
     """Do the job's long work, and make its certificate."""
-    warnings = [
-        *train.notes,
-        *(test.notes if test else ()),
-        *suspicions(job, test.rows if test else None),
-    ]
     learn(job)
-    evidence, deltas = assess(job, job.delta)
-    files = job.files | predictor_file(job, evidence)
-    if evidence.network is not None and evidence.sampler is None:
-        _check_written(job, evidence.network, files[names.MODEL])
-    return Certificate(
+    assessment, deltas = assess(job, job.delta)
+    files = job.files | predictor_file(job, assessment)
+    if assessment.network is not None and assessment.sampler is None:
+        _check_written(job, assessment.network, files[names.MODEL])
+    written = dict(files)
+    if job.recipe.arch == names.KERNEL and not job.recipe.keep_rows:
+        del written[names.MODEL]  # Its centres are training rows.
+    warnings = [*train.notes, *(test.notes if test else ()), *assessment.warnings]
+    if predictor_name(job) not in written:
+        message = f"The predictor is not in the certificate's folder. {how_to_rebuild(job.recipe)}"
+        warnings.append(Note("predictor-not-stored", message))
+    measured = measure(job, assessment, test.rows) if test else None
+    if measured is not None:
+        check_refuted(job, assessment.value, measured)
+    note_skipped_trial(job)
+    certificate = Certificate(
         genbound_version=__version__,
         method=job.method,
         delta=job.delta,
-        test=measure(job, evidence, test.rows) if test else None,
-        neighbour=distances(job, evidence),
-        warnings=tuple(dict.fromkeys([*warnings, *evidence.warnings])),
+        test=measured,
+        neighbour=distances(job, assessment),
+        warnings=tuple(dict.fromkeys(warnings)),
+        assumed=assumed(),
         recipe=job.recipe,
         label=job.label,
         data_sha256=train.digest,
-        files_sha256={name: sha256(content) for name, content in files.items()},
-        **claims(job, evidence, deltas),
+        files_sha256={name: sha256(content) for name, content in written.items()},
+        model_fingerprint=model_fingerprint(job),
+        **claims(job, assessment, deltas),
         settings=dict(job.settings.values),
         rules=job.rules,
-    )._with_files(files)
+    )
+    return certificate._issued_with(StoredPredictor(certificate, files, job.model))
 
 
 def rehearse(job: CertifyJob) -> None:

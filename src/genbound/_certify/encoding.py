@@ -16,11 +16,11 @@ from genbound._base.errors import InputError, argument, blame
 from genbound._base.notes import Note
 from genbound._base.text import listing, quote
 from genbound._certify import names
-from genbound._certify.certificate import CertificateRecipe, Rules
+from genbound._certify.recipe import CertificateRecipe, Rules
 from genbound._certify.split import ResolvedSettings, roles, shuffle
 from genbound._data.examples import as_numbers, features_of
-from genbound._data.labels import label_text
-from genbound._data.rows import is_table, join
+from genbound._data.labels import Array, Place, cell_number, label_text, number_values
+from genbound._data.rows import Rows, is_numeric, is_sparse, is_table, join
 from genbound._data.shaping import Preprocessing, plan_shaping
 from genbound._data.source import Sample
 
@@ -61,6 +61,8 @@ class Cells:
     """The features of a sample, column by column."""
 
     columns: list[Column]
+    percentages: bool
+    """Whether a cell such as 37% is a number. It is text in older certificates."""
 
     def hashes(self) -> NDArray[np.uint64]:
         """A hash of each row."""
@@ -94,7 +96,9 @@ def is_raw_table(sample: Sample) -> bool:
     return False
 
 
-def read_cells(sample: Sample, names: Sequence[str] | None, width: int) -> Cells:
+def read_cells(
+    sample: Sample, names: Sequence[str] | None, width: int, percentages: bool = False
+) -> Cells:
     """A sample's `width` features, in the order of `names` if both have names."""
     import pandas as pd
 
@@ -104,12 +108,12 @@ def read_cells(sample: Sample, names: Sequence[str] | None, width: int) -> Cells
     stored = sample.name, frame.shape[1:], sample.columns, None
     shaping = plan_shaping(*stored, (width,), names, Preprocessing())
     order = shaping.arrange(np.arange(width)[None])[0]
-    return Cells([_column(frame.iloc[:, place], sample.name) for place in order])
+    return Cells(
+        [_column(frame.iloc[:, place], sample.name, percentages) for place in order], percentages
+    )
 
 
-def _column(series: Any, name: str) -> Column:
-    from genbound._data.readers.cells import number_values
-
+def _column(series: Any, name: str, percentages: bool) -> Column:
     if series.dtype.kind in "biuf":
         numbers = series.to_numpy(np.float64, na_value=np.nan) + 0.0  # −0.0 becomes 0.0
         return Column(numbers, np.full(len(series), -1), [])
@@ -127,6 +131,8 @@ def _column(series: Any, name: str) -> Column:
             numbers[place] = float(_TRUTHS.get(text, text)) + 0.0
         elif len(values[place]) == 1 and math.isfinite(number := min(values[place])):
             numbers[place] = number + 0.0
+        elif percentages and text.endswith("%") and (share := cell_number(text)) is not None:
+            numbers[place] = share + 0.0
         elif text:
             codes[place] = texts.setdefault(text, len(texts))
     return Column(numbers[places], codes[places], list(texts), _doubtful(distinct, values, places))
@@ -147,6 +153,8 @@ def _short_hashes(items: list[bytes]) -> NDArray[np.uint64]:
 
 _MOST_CATEGORIES = 64
 _ROWS_TO_SEE_TWICE = 100
+NOT_RARE = 5
+"""A value is stored only if this many rows, or groups, have it."""
 
 
 @dataclass(frozen=True)
@@ -160,12 +168,23 @@ class ColumnEncoding:
     """Any other text sets no flag."""
 
     @classmethod
-    def fitted(cls, column: Column, most: int, least: int) -> Self:
-        """With the median as its fill, and at `most` the commonest texts, seen at `least` times."""
-        counts = np.bincount(column.codes[column.codes >= 0], minlength=len(column.texts))
+    def fitted(cls, column: Column, owners: Array, most: int, least: int, median: bool) -> Self:
+        """With at `most` the commonest texts, each of which at `least` so many `owners` have."""
+        pairs = np.unique(np.stack([column.codes, owners])[:, column.codes >= 0], axis=1)
+        counts = np.bincount(pairs[0], minlength=len(column.texts))
         seen = sorted((-counts[i], column.texts[i]) for i in np.flatnonzero(counts >= least))
-        numbers, missing = column.numbers[np.isfinite(column.numbers)], bool(column.missing.any())
-        fill = float(np.median(numbers)) if len(numbers) else None if seen or missing else 0.0
+        finite, missing = np.isfinite(column.numbers), bool(column.missing.any())
+        numbers = np.sort(column.numbers[finite])
+        if not len(numbers):
+            fill = None if seen or missing else 0.0
+        elif median:
+            fill = float(np.median(numbers))
+        else:
+            # The median is one row's own cell. The mean of the middle half is as robust.
+            rows = np.argsort(column.numbers[finite], kind="stable")
+            middle = slice(len(rows) // 4, len(rows) - len(rows) // 4)
+            enough = len(np.unique(owners[finite][rows[middle]])) >= least
+            fill = math.fsum(numbers[middle]) / len(numbers[middle]) if enough else 0.0
         return cls(fill, missing, tuple(text for _, text in seen[:most]))
 
     @property
@@ -191,6 +210,7 @@ class TableEncoding:
 
     names: tuple[str, ...] | None
     columns: tuple[ColumnEncoding, ...]
+    percentages: bool = False
 
     @classmethod
     def read(cls, content: bytes) -> Self:
@@ -209,7 +229,7 @@ class TableEncoding:
 
     def cells(self, sample: Sample) -> Cells:
         """The sample's columns, matched to those that the encoding was fitted on."""
-        return read_cells(sample, self.names, len(self.columns))
+        return read_cells(sample, self.names, len(self.columns), self.percentages)
 
     def apply(self, sample: Sample) -> Sample:
         """The sample with numbers in place of its cells."""
@@ -237,8 +257,8 @@ class TableEncoding:
             aside=(),
         )
 
-    def notes(self, cells: Cells) -> Iterator[Note]:
-        """What the user should know of how the columns were read."""
+    def notes(self, cells: Cells, place: Place) -> Iterator[Note]:
+        """What the user should know of how the columns were read. It quotes no cell."""
         lost, mixed = [], []
         for title, (own, column) in zip(self._titles, self._paired(cells), strict=True):
             kept, texts = set(own.categories), np.count_nonzero(column.codes >= 0)
@@ -246,16 +266,17 @@ class TableEncoding:
             if texts - np.isin(column.codes, codes).sum() > len(column.codes) / 2:
                 lost.append(title)
             elif texts and not np.isnan(column.numbers).all():
-                mixed.append(f"{quote(title)} ({texts:,}, such as {quote(column.texts[0])})")
+                first = place(int((column.codes >= 0).argmax()))
+                mixed.append(f"{quote(title)} ({texts:,}, the first in {first})")
         if lost:
             yield Note(
                 "unencoded-text",
-                f"Most cells of {listing(lost)} are none of the categories that were found on the "
-                "rows set aside, so the predictor cannot tell them apart. Turn dates into numbers, "
-                f"and give sentences a backbone with {argument('features', 'hf:NAME')}.",
+                f"Most cells of {listing(lost)} hold text that few other rows have, so the "
+                "predictor cannot tell them apart. Turn dates into numbers, and give sentences a "
+                f"backbone with {argument('features', 'hf:NAME')}.",
             )
         if mixed:
-            message = f"Among numbers, cells of text count as categories: {', '.join(mixed[:6])}."
+            message = f"Text among numbers counts as a category, in {', '.join(mixed[:6])}."
             yield Note("text-among-numbers", message)
 
     @property
@@ -273,14 +294,38 @@ def fit_encoding(
     recipe: CertificateRecipe,
     rules: Rules,
     settings: ResolvedSettings,
+    groups: NDArray[np.int64] | None = None,
 ) -> TableEncoding:
     """The encoding that the rows which the split sets aside, and no others, give."""
-    aside = roles(len(y), recipe.prior_fraction, True, True, settings)[0]
-    rows = shuffle(cells.hashes(), y, recipe.classes, recipe.seed, rules)[: aside.stop]
-    most = settings.resolve("most_categories", _MOST_CATEGORIES)
-    least = settings.resolve("least_of_a_category", 1 + (len(rows) >= _ROWS_TO_SEE_TWICE))
-    fits = (ColumnEncoding.fitted(column.take(rows), most, least) for column in cells.columns)
-    return TableEncoding(titles, tuple(fits))
+    order = shuffle(cells.hashes(), y, recipe.classes, recipe.seed, rules, groups)
+    rows = order[: roles(order, groups, recipe.prior_fraction, True, True, settings)[0].stop]
+    least = 1 + (len(rows) >= _ROWS_TO_SEE_TWICE) if recipe.keep_rows else NOT_RARE
+    choices = (
+        settings.resolve("most_categories", _MOST_CATEGORIES),
+        settings.resolve("least_of_a_category", least),
+        settings.resolve("fill_with_median", recipe.keep_rows, lambda _: True, before=True),
+    )
+    owners = rows if groups is None else groups[rows]
+    fits = (ColumnEncoding.fitted(x.take(rows), owners, *choices) for x in cells.columns)
+    return TableEncoding(titles, tuple(fits), cells.percentages)
+
+
+def has_rare_text(rows: Rows, groups: NDArray[np.int64] | None) -> bool:
+    """Whether the rows hold a text that only a few of them, or of their groups, have."""
+    import pandas as pd
+
+    if is_numeric(rows) or is_sparse(rows):
+        return False
+    if not is_table(rows):
+        return True
+    owners = pd.Series(np.arange(len(rows)) if groups is None else groups)
+    texts = (cells for _, cells in rows.items() if cells.dtype.kind not in "biuf")
+    return any(
+        owners.groupby(cells.astype(str).to_numpy()).nunique().min() < NOT_RARE
+        # A categorical column also lists the texts of rows that are not among these.
+        or len(getattr(cells.dtype, "categories", ())) > cells.nunique()
+        for cells in texts
+    )
 
 
 class RowEncoder(Protocol):

@@ -1,10 +1,12 @@
-"""Finding what has already seen data among an estimator's settings, or behind a function."""
+"""What a user's estimator keeps of the data: before it is fitted, and after."""
 
 import functools
 import inspect
+import io
 from collections.abc import Iterator
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from torch import Tensor, nn
 
@@ -73,3 +75,44 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
         yield value.__name__, value.__self__
     else:
         yield from getattr(value, "__dict__", {}).items()
+
+
+# The fitted state of these estimators is weights, thresholds and averages.
+_ROW_FREE = (
+    *("xgboost.", "lightgbm.", "sklearn.tree.", "sklearn.ensemble.", "sklearn.linear_model."),
+    *("sklearn.neural_network.", "sklearn.naive_bayes.", "sklearn.discriminant_analysis."),
+    *("sklearn.pipeline.", "sklearn.compose.", "sklearn.multiclass.", "sklearn.dummy."),
+    *("sklearn.model_selection.", "sklearn.preprocessing._label.", "sklearn.decomposition._pca."),
+    *("sklearn.preprocessing._data.StandardScaler", "sklearn.svm._classes.LinearSVC"),
+    *("sklearn.preprocessing._function_transformer.", "sklearn.preprocessing._polynomial."),
+)
+
+
+def may_hold_rows(estimator: Any) -> bool:
+    """Whether its pickle could give rows away, as the support vectors of an SVC do.
+
+    Only parts that are known to keep none pass. Texts in a table are for the caller to check.
+    """
+    found = []
+
+    class Reader(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if hasattr(value, "iloc") or (hasattr(value, "fit") and not inspect.isclass(value)):
+                found.append(value)
+            return super().reducer_override(value)
+
+    try:
+        Reader(io.BytesIO()).dump(estimator)
+    except Exception:  # What cannot be pickled is not written either.
+        return True
+    return not all(map(_is_row_free, found))
+
+
+def _is_row_free(part: Any) -> bool:
+    name = f"{type(part).__module__}.{type(part).__name__}"
+    if name.startswith("sklearn.preprocessing._encoders."):
+        known = getattr(part, "categories_", ())
+        return not any(isinstance(x, int | float) and x == x for own in known for x in own.tolist())
+    if name == "sklearn.impute._base.SimpleImputer":
+        return bool(part.strategy in ("mean", "constant"))
+    return name.startswith(_ROW_FREE)

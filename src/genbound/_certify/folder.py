@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from genbound._base.errors import InputError, blame
-from genbound._base.files import OutputFolder, PathLike, output_folder, settle
+from genbound._base.errors import blame
+from genbound._base.files import OutputFolder, PathLike, output_folder
 from genbound._certify import names
-from genbound._certify.certificate import Certificate
 from genbound._certify.names import ForgedError
-from genbound._results.result import json_text, read_document
+from genbound._results.result import json_text, own_files, read_document
 
 _CHECKPOINT = ".checkpoint"
 
@@ -31,9 +31,9 @@ class CertificateFolder:
         """Where a long run keeps the progress of one of its steps."""
         return self.held.path / names.RESUME / (name + _CHECKPOINT)
 
-    def write(self, certificate: Certificate, files: Mapping[str, bytes]) -> None:
+    def write(self, certificate: dict[str, Any], files: Mapping[str, bytes]) -> None:
         """Put a certificate in the place of the earlier one, and drop the run's progress."""
-        document = json_text(certificate.to_dict())
+        document = json_text(certificate)
         self.held.replace({**files, names.CERTIFICATE: document}, _earlier_files(self.held.path))
         resume = self.held.path / names.RESUME
         with suppress(OSError):  # The certificate is safe, and the user may keep files there.
@@ -54,28 +54,17 @@ def certificate_folder(
 
 def _earlier_files(folder: Path) -> list[str]:
     """The certificate that stands in a folder, and those of its files that are as it left them."""
-    try:
-        listed = _read(folder / names.CERTIFICATE).files_sha256
-    except InputError:  # There is none, or the file of that name is something else.
+    if not own_files(folder, names.CERTIFICATE):
         return []
+    listed = read_document(folder / names.CERTIFICATE).get("files_sha256") or {}
     there = [name for name in names.ARTEFACTS if name in listed and (folder / name).is_file()]
     return [names.CERTIFICATE, *(x for x in there if sha256(_content(folder / x)) == listed[x])]
 
 
-def load_certificate(path: PathLike) -> Certificate:
-    """The certificate in a folder or a JSON file. Its other files are read when first needed."""
-    file = Path(path).expanduser()
-    if not file.is_dir():
-        settle(file.parent)
-        return _read(file)
-    settle(file)
-    return _read(file / names.CERTIFICATE)
-
-
-def read_files(certificate: Certificate, folder: Path) -> dict[str, bytes]:
+def read_files(listed: Mapping[str, str], folder: Path) -> dict[str, bytes]:
     """The files that a certificate lists, each checked against its hash."""
     files = {}
-    for name, digest in certificate.files_sha256.items():
+    for name, digest in listed.items():
         if name not in names.ARTEFACTS:
             raise ForgedError(f"The certificate lists {name!r}, which is no file of a certificate.")
         if not (folder / name).is_file():
@@ -87,10 +76,6 @@ def read_files(certificate: Certificate, folder: Path) -> dict[str, bytes]:
         if name not in files and (folder / name).exists():
             raise ForgedError(f"{name} stands in {folder}, but the certificate does not list it.")
     return files
-
-
-def _read(file: Path) -> Certificate:
-    return Certificate._from_dict(read_document(file), file)
 
 
 def _content(file: Path) -> bytes:

@@ -1,13 +1,17 @@
-"""A job: the shuffled rows, their roles, the starting network, and what a method gives back."""
+"""A job: the shuffled rows, their roles, the starting network, and what a method gives back.
+
+`certify` and `verify` build it the same way, from the recipe, the data and the stored files.
+"""
 
 import copy
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import safetensors.torch
@@ -17,35 +21,42 @@ from torch import Tensor, nn
 
 from genbound._base.errors import argument, blame
 from genbound._base.notes import Note
+from genbound._base.options import Options
 from genbound._certify import names
-from genbound._certify.certificate import CertificateRecipe, Part, Rules
+from genbound._certify.counting import in_batches, predictor_shortfalls, shortfall
 from genbound._certify.encoding import TableEncoding
 from genbound._certify.folder import CertificateFolder
-from genbound._certify.layers import count, dissect, fresh_copy, in_batches, shortfall
-from genbound._certify.modules import GraphModule, Logits, Rescale, bare, open_onnx
+from genbound._certify.layers import find_layers, fresh_copy
+from genbound._certify.modules import GraphModule, Logits, Rescale, bare, open_onnx, packed
 from genbound._certify.names import IncompleteError
-from genbound._certify.predicting import stored_shortfalls
+from genbound._certify.predicting import as_sample, graph_predictor, users_predictor
+from genbound._certify.recipe import CertificateRecipe, Part, Rules
 from genbound._certify.split import RULES, ResolvedSettings, roles, shuffle
 from genbound._data.rows import take
 from genbound._data.shaping import Preprocessing
+from genbound._data.source import Sample
+from genbound._models.predictor import Predictor
 from genbound._models.torch import zoo
 from genbound._models.torch.features import WAVELETS, build_features, is_image
+from genbound._network.margins import class_logits
 from genbound._network.onnx_writer import to_onnx
 from genbound._network.readers.model import captured
 from genbound._train.loop import (
     Settings,
     are_photographs,
-    class_logits,
     fit,
     fit_photonet,
     photonet_epochs,
 )
-from genbound.theory._guarantee import Ledger
+from genbound.theory._guarantee import Ledger, Spent
 
-# A CertifyJob: the shuffled rows, their roles, and the network that a method starts from.
-#
-# `certify` and `verify` build it the same way, from the recipe, the data and the stored files.
+T = TypeVar("T")
 
+LEARNED_APART = Note(
+    "learned-apart",
+    "The model learned only from the rows that were set aside for it. verify does not repeat that "
+    "training.",
+)
 
 _CHECKPOINT_ROWS = 2000
 _MOST_LOGITS = 2**24
@@ -58,7 +69,7 @@ class LabelledTensors:
     """Examples, their output indices, and a hash of each one's values."""
 
     x: Any
-    """A tensor of what model.onnx takes, or for an estimator the rows as they are."""
+    """A tensor of what model.onnx takes, or for the user's own model the rows as they are."""
     y: Tensor
     hashes: NDArray[np.uint64]
 
@@ -87,19 +98,26 @@ class CertifyJob:
     """The user's own architecture."""
     estimator: Any = None
     """The user's own estimator, unfitted."""
-    trust: bool = True
-    """Whether a pickle among the files may be loaded."""
+    fit: Callable[[Any, NDArray[np.int64]], Any] | None = None
+    """The user's training function, as a map from rows and their classes to a model."""
+    model: Any = None
+    """The user's own model, once it is trained."""
+    options: Options = field(default_factory=Options)
+    """For opening that model, or a pickle among the files."""
+    groups: NDArray[np.int64] | None = None
+    """Each row's group."""
     near: Mapping[str, Tensor] | None = None
     folder: CertificateFolder | None = None
     stated: Mapping[str, float] = field(default_factory=dict)
     """The terms of the certificate under verification."""
-    _counts: dict[str, int] = field(default_factory=dict, init=False)
+    computed: dict[str, Any] = field(default_factory=dict, init=False)
+    """Slow results of the final files, which a bound at another δ can share."""
 
     @cached_property
     def split(self) -> tuple[Part, ...]:
-        """The roles of the shuffled rows. They depend on the recipe and the row count alone."""
-        n, share = len(self.stored.y), self.recipe.prior_fraction
-        return roles(n, share, self.standardises, self.encoding is not None, self.settings)
+        """The roles of the shuffled rows. Their sizes, in rows or groups, owe nothing to values."""
+        uses = self.recipe.prior_fraction, self.standardises, self.encoding is not None
+        return roles(self.order, self.groups, *uses, self.settings)
 
     @cached_property
     def encoding(self) -> TableEncoding | None:
@@ -111,15 +129,16 @@ class CertifyJob:
     def order(self) -> NDArray[np.int64]:
         """The shuffle."""
         stored, recipe = self.stored, self.recipe
-        return shuffle(stored.hashes, stored.y.numpy(), recipe.classes, recipe.seed, self.rules)
+        y = stored.y.numpy()
+        return shuffle(stored.hashes, y, recipe.classes, recipe.seed, self.rules, self.groups)
 
     @cached_property
     def standardises(self) -> bool:
-        """Whether the product fits a standardiser, on rows that the bound does not count."""
+        """Whether genbound fits a standardiser, on rows that the bound does not count."""
         recipe = self.recipe
         needless = recipe.features in WAVELETS or recipe.supplied is not None
         wanted = not needless and (recipe.preprocessing is None or recipe.arch == names.KERNEL)
-        wanted &= recipe.arch not in (names.TREES, names.ESTIMATOR)
+        wanted &= recipe.arch not in (names.TREES, *names.USERS_MODELS)
         return self.settings.resolve("standardise", wanted, lambda _: True)
 
     @property
@@ -148,17 +167,31 @@ class CertifyJob:
             [self.shortfall(in_batches(network, x, self.device), y) for x, y in pieces]
         )
 
-    def stored_shortfalls(self, rows: LabelledTensors) -> Tensor:
-        """The shortfalls of the predictor as it stands in the files."""
-        x, y = rows.x.numpy() if isinstance(rows.x, Tensor) else rows.x, rows.y.numpy()
-        found = stored_shortfalls(x, y, self.files, self.recipe, self.rules, self.trust)
-        return torch.from_numpy(found)
+    def predictor(self, rows: LabelledTensors) -> tuple[Predictor, Sample]:
+        """The user's trained model, or else the one in the files, and the rows as a sample."""
+        x = rows.x.numpy() if isinstance(rows.x, Tensor) else rows.x
+        sample = as_sample(x, rows.y.numpy(), self.recipe)
+        if self.recipe.arch in names.USERS_MODELS:
+            return users_predictor(self.model, sample, self.recipe, self.options), sample
+        return graph_predictor(self.files[names.MODEL], sample, self.recipe), sample
 
-    def count_once(self, name: str, shortfalls: Callable[[], Tensor]) -> int:
-        """The term `name`. The files are final by now, so a bound at another δ can share it."""
-        if name not in self._counts:
-            self._counts[name] = count(shortfalls(), name, self.stated)
-        return self._counts[name]
+    def stored_shortfalls(self, rows: LabelledTensors) -> Tensor:
+        """The shortfalls of that model."""
+        return predictor_shortfalls(*self.predictor(rows), self.rules, self.recipe.radius)
+
+    def ledger(self, delta: float | None = None) -> tuple[Ledger, tuple[Spent, ...]]:
+        """This try's part of δ, which is by default the job's, and what the other tries take."""
+        tries = Ledger(delta or self.delta)
+        own = Ledger(tries.spend("this try", Fraction(1, self.recipe.tries)))
+        if tries.left:
+            tries.spend("the other tries")
+        return own, tries.items[1:]
+
+    def once(self, name: str, compute: Callable[[], T]) -> T:
+        """A slow result that does not depend on δ."""
+        if name not in self.computed:
+            self.computed[name] = compute()
+        return cast(T, self.computed[name])
 
     def inputs(self, part: Part) -> Tensor:
         """The rows of a part as the network takes them."""
@@ -239,7 +272,9 @@ class CertifyJob:
             return network.eval()
         network = fresh_copy(network, recipe.seed, self.shape).module
         return (
-            Logits(network).eval() if dissect(network, self.shape).gives_probabilities else network
+            Logits(network).eval()
+            if find_layers(network, self.shape).gives_probabilities
+            else network
         )
 
     def _with_widths(self, arch: str) -> str:
@@ -298,18 +333,12 @@ def is_code(arch: str) -> bool:
     return arch == names.MODULE or zoo.parse(arch).family == "factory"
 
 
-def packed(tensors: Mapping[str, Tensor]) -> bytes:
-    """Tensors as a safetensors file, which holds no code."""
-    own = {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
-    return safetensors.torch.save(own)
-
-
 _SCATTERING_SIZE = 3969
 _MOST_VALUES = 10**9
 
 
 @dataclass(frozen=True, kw_only=True)
-class Situation:
+class DataSummary:
     """All that a default may depend on."""
 
     n: int
@@ -323,18 +352,18 @@ class Situation:
     """Whether the examples are a backbone's features."""
 
 
-def default_network(situation: Situation) -> tuple[str, str]:
+def default_network(data: DataSummary) -> tuple[str, str]:
     """The architecture and features.
 
     Weights that are paid for in the bound must be few. Those of a learned start cost nothing.
     """
-    if situation.pretrained:
+    if data.pretrained:
         return "linear", "none"
-    n, shape, image = situation.n, situation.shape, is_image(situation.shape)
-    if situation.learns and image:
+    n, shape, image = data.n, data.shape, is_image(data.shape)
+    if data.learns and image:
         fits = n * shape[0] * _SCATTERING_SIZE <= _MOST_VALUES
         return "mlp:256", "scattering" if fits else "gabor"
-    if situation.learns:
+    if data.learns:
         return "mlp:64" if n < 10_000 and math.prod(shape) < 64 else "mlp:256,256", "none"
     return "linear", image_features(shape) or "random"
 
@@ -345,7 +374,7 @@ def image_features(shape: tuple[int, ...]) -> str | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
+class Assessment:
     """A bound, worked out from a job's data and files alone."""
 
     value: float
@@ -361,6 +390,8 @@ class Evidence:
     split: tuple[Part, ...] = ()
     """Finer roles among the certifying rows."""
     warnings: tuple[Note, ...] = ()
+    measure: Callable[[LabelledTensors], Tensor] | None = None
+    """The shortfalls on other rows, where neither `network` nor the job's own model gives them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -369,13 +400,13 @@ class Method:
 
     fit: Callable[[CertifyJob], None]
     """Learns, and adds what it learned to `job.files`."""
-    assess: Callable[[CertifyJob, Ledger], Evidence]
+    assess: Callable[[CertifyJob, Ledger], Assessment]
     """Works out the bound, and spends the ledger on it."""
     replay: Callable[[CertifyJob], tuple[Note, ...]] | None = None
-    """Checks that the files are what `fit` gives, where the bound needs that."""
+    """For `verify`: repeats `fit` where the bound needs that, and says what it took on trust."""
     stochastic: bool = False
     subject: str
-    """The predictor, in plain words. `{file}` stands for the name of its file."""
+    """The predictor, in plain words. `{predictor}` stands for where it is found."""
     checked: tuple[str, ...]
     unchecked: tuple[Note, ...] = ()
 
@@ -383,7 +414,7 @@ class Method:
     """The arguments of `certify` that it takes, of those that some method does not."""
     learners: Collection[str] = ()
     """What it can learn besides networks, by the name of the `arch`."""
-    default_model: Callable[[Situation], tuple[str, str]] = default_network
+    default_model: Callable[[DataSummary], tuple[str, str]] = default_network
     """The architecture and the features."""
     learning_share: Callable[[int, str], float] = lambda n, arch: 0.0
     """The share of `n` rows that it sets aside to learn, unless the user names one."""

@@ -2,81 +2,21 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from genbound._base.errors import InputError, blame
-from genbound._base.progress import track
-from genbound._certify.certificate import Rules
-from genbound._certify.predicting import UNSTEADY
-from genbound._models.evaluation import Probe
-from genbound._models.model import SINGLE_EPSILON
+from genbound._certify.counting import check_steady
 from genbound._models.torch import zoo
-from genbound._models.torch.devices import evaluating, seeded
-from genbound._network.margins import margins
-from genbound._train.loop import class_logits
-
-# The shortfalls of a network in memory, as `_certificates.counting` defines them, and counts.
-#
-# The allowance only raises a bound. It lets `verify` accept a stated count that is no lower than
-# its own count without the allowance.
-
-
-_SCORES = 2**24
-_BATCH_VALUES = 2**16
-
-
-def shortfall(logits: Tensor, y: Tensor, rules: Rules) -> Tensor:
-    """How far each margin is below the allowance, in allowances. From 0 up it is an error."""
-    if len(logits) > (step := max(1, _SCORES // logits[0].numel())):
-        pieces = zip(logits.split(step), y.split(step), strict=True)
-        return torch.cat([shortfall(*piece, rules) for piece in pieces])
-    scores = class_logits(logits)
-    allowance = rules.allowance * scores.abs().amax(1).clamp_min(rules.least_logit)
-    return (1 - margins(scores, y) / allowance).nan_to_num(torch.inf)
-
-
-def count(shortfalls: Tensor, name: str, stated: Mapping[str, float]) -> int:
-    """The errors among `shortfalls`, or the `stated` term `name` if rounding explains the gap."""
-    least, own, most = (int((shortfalls >= level).sum()) for level in (1, 0, -1))
-    claim = stated.get(name, own)
-    return int(claim) if least <= claim <= most else own
-
-
-def in_batches(
-    function: Callable[[Tensor], Tensor], x: Tensor, device: torch.device, doing: str = "Evaluating"
-) -> Tensor:
-    """`function` of every row of `x`, on `device`, a few rows at a time."""
-    size = max(32, _BATCH_VALUES // x[0].numel()) * (16 if device.type == "cuda" else 1)
-    with evaluating():
-        first = function(x[:size].to(device))
-        result = first.new_empty((len(x), *first.shape[1:]))
-        result[:size] = first
-        for start in track(range(size, len(x), size), doing):
-            result[start : start + size] = function(x[start : start + size].to(device))
-    return result
-
-
-def check_steady(function: Callable[[Tensor], Tensor], x: Tensor) -> None:
-    """Refuse a function whose answer for a row depends on chance, or on the other rows."""
-
-    def ask(rows: NDArray[np.float32]) -> NDArray[np.float32]:
-        return function(torch.tensor(rows)).reshape(len(rows), -1).cpu().numpy()
-
-    rows = x.numpy()
-    if Probe(ask, len(rows), SINGLE_EPSILON).check(rows, ask(rows), 0):
-        raise InputError(UNSTEADY)
-
+from genbound._models.torch.devices import seeded
 
 # Finding the dense and convolutional layers of any module, and running it with others in place.
 #
@@ -128,7 +68,7 @@ class MovableLayer:
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class LayerSummary:
     """What a probe finds in a module."""
 
     layers: tuple[MovableLayer, ...]
@@ -190,7 +130,7 @@ def run_with(
     return logits
 
 
-def dissect(module: nn.Module, shape: Sequence[int]) -> Anatomy:
+def find_layers(module: nn.Module, shape: Sequence[int]) -> LayerSummary:
     """Probe a module, in eval mode on the CPU, with random rows.
 
     Every bound treats examples one at a time, so a module whose answer for one row depends on
@@ -203,10 +143,10 @@ def dissect(module: nn.Module, shape: Sequence[int]) -> Anatomy:
         whole, part = _probe(module, x[:5]), _probe(module, x[1:4:2].contiguous())
     layers = tuple(layer for layer in whole.layers if layer in part.layers)
     has_head = whole.has_head and layers[-1:] == whole.layers[-1:]
-    return Anatomy(layers, has_head, whole.gives_probabilities, whole.multiplications)
+    return LayerSummary(layers, has_head, whole.gives_probabilities, whole.multiplications)
 
 
-def _probe(module: nn.Module, x: Tensor) -> Anatomy:
+def _probe(module: nn.Module, x: Tensor) -> LayerSummary:
     calls: list[tuple[LayerUse, Tensor]] = []
     uses: Counter[int] = Counter()
 
@@ -239,7 +179,7 @@ def _probe(module: nn.Module, x: Tensor) -> Anatomy:
         shifted = not single and torch.allclose(last.softmax(1), logits.softmax(1))
         has_head = squashed or shifted or torch.allclose(last, logits)
     sums_to_one = bool((logits >= 0).all()) and torch.allclose(logits.sum(1), torch.ones(len(x)))
-    return Anatomy(tuple(layers), has_head, squashed or sums_to_one, multiplications)
+    return LayerSummary(tuple(layers), has_head, squashed or sums_to_one, multiplications)
 
 
 # A copy of the user's module that has forgotten its training, or a refusal where it has not.
@@ -268,25 +208,25 @@ def fresh_copy(module: nn.Module, seed: int, shape: Sequence[int]) -> FreshCopy:
     trained = [
         x.detach() for x in module.parameters() if not nn.parameter.is_lazy(x) and _varies(x)
     ]
-    watch = _Watch(other, trained)
+    audit = _TensorAudit(other, trained)
     with seeded(0), torch.no_grad():
         x = torch.rand(2, *shape)
-        watch.know(x)
-        with watch:
+        audit.know(x)
+        with audit:
             other(x)
         trainee = copy.deepcopy(other).train()
-        watch.know_all(trainee)
+        audit.know_all(trainee)
         # A branch that only training takes is watched too. Training itself reports other faults.
-        with suppress(RuntimeError, ValueError), watch:
+        with suppress(RuntimeError, ValueError), audit:
             trainee(x)
-    if watch.survivor is not None:  # The model may have caught the error itself.
-        raise watch.survivor
+    if audit.survivor is not None:  # The model may have caught the error itself.
+        raise audit.survivor
     pairs = zip(fresh.named_parameters(), other.parameters(), strict=True)
     unmoved = [name for (name, a), b in pairs if _varies(a) and a.equal(b)]
-    return FreshCopy(fresh, (*zoo.kept_buffers(module), *unmoved, *dict.fromkeys(watch.outside)))
+    return FreshCopy(fresh, (*zoo.kept_buffers(module), *unmoved, *dict.fromkeys(audit.outside)))
 
 
-class _Watch(TorchDispatchMode):
+class _TensorAudit(TorchDispatchMode):
     """Sorts the tensors that a module reads, before the operation that reads them can run."""
 
     def __init__(self, module: nn.Module, trained: list[Tensor]) -> None:

@@ -2,12 +2,13 @@
 
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -79,6 +80,12 @@ class Logits(nn.Module):
 def bare(network: nn.Module) -> nn.Module:
     """The user's module itself, whose names its weights are stored under."""
     return network.model if isinstance(network, Logits) else network
+
+
+def packed(tensors: Mapping[str, Tensor]) -> bytes:
+    """Tensors as a safetensors file, which holds no code."""
+    own = {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
+    return safetensors.torch.save(own)
 
 
 class _Weights(nn.Module):

@@ -3,19 +3,19 @@
 import hashlib
 import json
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from genbound._base.errors import InputError, argument, check_choice, check_count
-from genbound._base.notes import Note
+from genbound._base.errors import InputError, argument, check_choice, check_count, check_positive
+from genbound._base.notes import Note, settle
+from genbound._base.options import Options
 from genbound._certify import names, sources
-from genbound._certify.certificate import CertificateRecipe
 from genbound._certify.encoding import (
     RowEncoder,
     TableEncoding,
@@ -23,26 +23,34 @@ from genbound._certify.encoding import (
     is_raw_table,
     read_cells,
 )
+from genbound._certify.fit import open_fit
+from genbound._certify.gaussian import Gaussian, pack
 from genbound._certify.job import (
     CertifyJob,
+    DataSummary,
     LabelledTensors,
     Method,
-    Situation,
     suited_to_photographs,
 )
 from genbound._certify.methods.holdout import is_estimator, takes_raw_tables
+from genbound._certify.methods.own_posterior import check_fixed_state
 from genbound._certify.methods.posterior import MOST_PASSES
+from genbound._certify.predicting import in_column_order
 from genbound._certify.proving import METHODS
+from genbound._certify.recipe import ANSWER_OPTIONS, DATA_OPTIONS, CertificateRecipe
 from genbound._certify.split import RULES, ResolvedSettings
-from genbound._data.checks import repeated_rows
+from genbound._data.arrays import is_frame
 from genbound._data.classes import choose_classes, output_indices
-from genbound._data.digests import row_hashes
+from genbound._data.digests import of_rows, row_hashes
 from genbound._data.examples import bind, features_of
+from genbound._data.groups import Membership, check_order, open_groups
 from genbound._data.labels import encode
-from genbound._data.rows import join
+from genbound._data.rows import is_table, join
+from genbound._data.sample import open_sample, table_of
 from genbound._data.shaping import Preprocessing
 from genbound._data.source import Sample, shifted
-from genbound._models.model import ModelOptions, possible_shapes
+from genbound._models.kinds.module import unwrap
+from genbound._models.model import possible_shapes
 from genbound._models.torch.backbones import (
     Backbone,
     check_own_preprocessing,
@@ -52,13 +60,22 @@ from genbound._models.torch.backbones import (
 from genbound._models.torch.features import FEATURES
 from genbound._network.ops import Shape
 
+if TYPE_CHECKING:
+    from genbound._certify.certificate import Certificate
+
 _LIMITS = {
     "epochs": (1, 1_000_000),
     "passes": (1, MOST_PASSES),
     "tries": (1, 2**32 - 1),
     "seed": (0, 2**32 - 1),
 }
-_SOME_METHODS_TAKE = {"passes": "sets Monte Carlo", "near": "searches near a trained network"}
+_SOME_METHODS_TAKE = {
+    "passes": "sets Monte Carlo passes",
+    "near": "searches near a trained network",
+    "group": "splits the rows by group",
+    "radius": "bounds the robust error",
+}
+_PREPROCESSING = ("scale", "mean", "std")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,18 +84,42 @@ class CertifyRequest:
 
     model: Any = None
     method: str | None = None
-    options: ModelOptions = field(default_factory=ModelOptions)
+    options: Options = field(default_factory=Options)
+    fit: Any = None
     prior: Any = None
+    posterior: Any = None
     near: Any = None
     init: Any = None
+    group: Any = None
+    radius: float | None = None
     prior_fraction: float = 0.0
     epochs: int | None = None
     passes: int | None = None
     tries: int = 1
     seed: int = 0
-    label: str | None = None
-    classes: Any = None
-    preprocessing: Preprocessing | None = None
+    keep_rows: bool = False
+    given: Any = None
+    """The data as the user passed it. Their training function gets its rows in that form."""
+
+    @property
+    def arch(self) -> Any:
+        """The architecture that the arguments name, if they name one."""
+        if self.fit is not None:
+            return names.FIT
+        return self.options.get("arch") if self.posterior is None else names.GAUSSIAN
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """What the user declared."""
+        declared = [self.options.get(name) for name in _PREPROCESSING]
+        return Preprocessing.parse(*declared) if any(x is not None for x in declared) else None
+
+    @property
+    def supplied(self) -> Literal["prior", "init"] | None:
+        """Whether the starting weights of a network come from the user, and as what."""
+        if self.near is not None:
+            return "init"
+        return None if self.prior is None or self.posterior is not None else "prior"
 
     def checked_method(self) -> str:
         """The method, once the arguments are known to go together.
@@ -88,45 +129,54 @@ class CertifyRequest:
         """
         self._check_numbers()
         self._check_start()
-        default = "pac-bayes" if self.near is not None or self.prior_fraction else "holdout"
+        needs_holdout = any(x is not None for x in (self.fit, self.group, self.radius))
+        has_prior = self.near is not None or self.posterior is not None
+        default = (
+            "pac-bayes" if has_prior or (self.prior_fraction and not needs_holdout) else "holdout"
+        )
         name = check_choice("method", self.method or default, METHODS)
         for option, purpose in _SOME_METHODS_TAKE.items():
             if getattr(self, option) is not None:
                 _require(name, f"{argument(option)} {purpose}", lambda x: option in x.options)  # noqa: B023
-        self.check_learner(self.options.arch, name)
+        self.check_learner(self.arch, name)
         return name
 
-    def check_learner(self, arch: str | None, method: str | None = None) -> None:
-        """Refuse a learner that is no network, if the method or an argument needs a network."""
-        if arch not in names.NO_NETWORKS:
-            return
-        own = arch == names.ESTIMATOR
-        if own and not is_estimator(self.model):
+    def check_learner(self, arch: Any, method: str | None = None) -> None:
+        """Refuse a learner that the method cannot certify, and arguments that it would ignore."""
+        if arch is not None and not isinstance(arch, str):
+            raise InputError(f"{argument('arch')} takes a name. Give a module as the model.")
+        if arch in (names.FIT, names.GAUSSIAN) and self.options.get("arch") == arch:
+            raise InputError(f"{argument('arch', arch)} is no architecture.")
+        if arch == names.ESTIMATOR and not is_estimator(self.model):
             raise InputError(
                 f"{argument('arch', arch)} needs a scikit-learn estimator as the model."
             )
-        what = f"This {type(self.model).__name__}" if own else argument("arch", arch)
-        _require(
-            method or self.checked_method(), f"{what} is a learner", lambda x: arch in x.learners
-        )
-        given = self.network_options() + ["prior"] * (self.prior is not None)
-        if arch != names.KERNEL and given:
-            raise InputError(f"{what} is no network, and has no use for {argument(given[0])}.")
+        what, unused = {
+            names.ESTIMATOR: (f"This {type(self.model).__name__}", ["prior", "radius"]),
+            names.FIT: (argument("fit"), ["model", "arch", "prior", "posterior", "near"]),
+            names.GAUSSIAN: (argument("posterior"), ["arch", "near", "prior_fraction"]),
+            names.TREES: (argument("arch", names.TREES), ["prior", "radius"]),
+        }.get(arch, (argument("arch", arch), []))
+        if arch in names.NO_NETWORKS:
+            takes: Callable[[Method], bool] = lambda x: arch in x.learners  # noqa: E731
+            _require(method or self.checked_method(), f"{what} is a learner", takes)
+        if given := self._given(*unused) + (self.network_options() if unused else []):
+            raise InputError(f"{what} has no use for {argument(given[0])}. Leave it out.")
+        if arch not in (None, names.FIT, names.GAUSSIAN) and (
+            given := self._given(*ANSWER_OPTIONS)
+        ):
+            raise InputError(
+                f"{argument(given[0])} says how to call a model of your own, and so goes with "
+                f"{argument('fit')} or {argument('posterior')}."
+            )
 
     def network_options(self) -> list[str]:
-        """The arguments that were given, of those that ask for a network."""
-        given = {
-            "epochs": self.epochs,
-            "features": self.options.features,
-            "no_bias": self.options.no_bias,
-            "scale": self.preprocessing,
-        }
-        return [name for name, value in given.items() if value]
+        """The arguments that were given, of those that ask for a network of genbound's."""
+        return self._given("epochs", "features", "no_bias", *_PREPROCESSING)
 
-    @property
-    def supplied(self) -> Literal["prior", "init"] | None:
-        """Whether the starting weights come from the user, and as what."""
-        return "init" if self.near is not None else None if self.prior is None else "prior"
+    def _given(self, *keys: str) -> list[str]:
+        values = vars(self) | self.options | {"prior_fraction": self.prior_fraction or None}
+        return [key for key in keys if values.get(key) is not None and values[key] is not False]
 
     def _check_numbers(self) -> None:
         fraction = self.prior_fraction
@@ -137,9 +187,15 @@ class CertifyRequest:
         for name, limits in _LIMITS.items():
             if (value := getattr(self, name)) is not None or name in ("tries", "seed"):
                 check_count(argument(name), value, *limits)
+        if self.radius is not None:
+            check_positive(argument("radius"), self.radius)
 
     def _check_start(self) -> None:
-        near, init, prior = map(argument, ("near", "init", "prior"))
+        near, init, prior, posterior = map(argument, ("near", "init", "prior", "posterior"))
+        if self.posterior is not None or isinstance(self.prior, Gaussian):
+            if not isinstance(self.prior, Gaussian) or not isinstance(self.posterior, Gaussian):
+                raise InputError(f"{prior} and {posterior} go together, each a genbound.Gaussian.")
+            return
         if (self.near is None) != (self.init is None):
             raise InputError(
                 f"{near} and {init} go together: a trained model and its initialisation."
@@ -149,8 +205,11 @@ class CertifyRequest:
             raise InputError(
                 f"With {near} the prior is {init}. Leave out {prior} and its fraction."
             )
-        if self.options.arch == names.KERNEL and has_prior:
+        if self.arch == names.KERNEL and has_prior:
             raise InputError(f"{argument('arch', names.KERNEL)} is no network, and takes no prior.")
+        models = (self.model, self.prior, self.near)
+        if self._given("weights") and self.fit is None and all(x is None for x in models):
+            raise InputError(f"{argument('weights')} chooses in a checkpoint, and none is given.")
 
 
 def _require(method: str, what: str, takes: Callable[[Method], bool]) -> None:
@@ -183,11 +242,12 @@ def read_rows(
     if isinstance(stage, TableEncoding):
         cells = stage.cells(sample)
         hashes, values = cells.hashes(), cells.digest()
-    elif recipe.arch == names.ESTIMATOR:
+    elif recipe.arch in names.USERS_MODELS:
+        staged = in_column_order(sample, recipe)
         hashes, values = _identity_as_given(sample, recipe)
     else:
         return _as_numbers(sample, recipe)
-    if recipe.arch == names.ESTIMATOR:
+    if recipe.arch in names.USERS_MODELS:
         x, notes = join([features_of(staged, rows) for _, rows, _ in staged.chunks()]), sample.notes
     else:
         numbers = _as_numbers(staged, recipe)
@@ -244,44 +304,87 @@ def _as_numbers(sample: Sample, recipe: CertificateRecipe) -> IdentifiedRows:
 def _identity_as_given(
     sample: Sample, recipe: CertificateRecipe
 ) -> tuple[NDArray[np.uint64], bytes]:
-    """The hash of each row, and the digest of all, for rows that reach an estimator unread."""
+    """The hash of each row, and the digest of all, for rows that reach the user's model unread."""
+    if recipe.arch != names.ESTIMATOR and not is_table(sample.first):
+        chunks = [rows for _, rows, _ in sample.chunks()]
+        digest = of_rows(chunks).sha256 or ""
+        return np.concatenate([row_hashes(rows) for rows in chunks]), digest.encode()
     if not hasattr(sample.first, "tocsr"):
         cells = read_cells(sample, recipe.columns, int(np.prod(recipe.input_shape)))
         return cells.hashes(), cells.digest()
     x = join([rows for _, rows, _ in sample.chunks()]).astype(np.float64, copy=True)
     x.sum_duplicates()
     x.eliminate_zeros()
-    parts = np.array(x.shape), x.indptr, x.indices, x.data.view(np.int64)
-    return row_hashes(x), hashlib.sha256(np.concatenate(parts).astype("<i8").tobytes()).digest()
+    arrays = np.array(x.shape), x.indptr, x.indices, x.data.view(np.int64)
+    return row_hashes(x), hashlib.sha256(np.concatenate(arrays).astype("<i8").tobytes()).digest()
+
+
+def open_training_data(
+    train: Any, group: Any, options: Options, stored: "Certificate | None" = None
+) -> tuple[Sample, Membership | None]:
+    """The data without its group column, and the groups. That column joins `options["drop"]`.
+
+    A `stored` certificate says which column holds the labels, if the data has one of that name.
+    """
+    name, main = "the training data", stored is None
+    paired = isinstance(train, tuple | list) and len(train) == 2 and is_frame(train[0])
+    table = table_of(train[0] if paired else train, options, name=name, main=main)
+    check_order("group", group, train)
+    title = group if isinstance(group, str) else getattr(group, "name", None)
+    if table and title is not None and table.find(title) is not None:
+        column = table.columns[table.position(title)]
+        options["drop"] = list(dict.fromkeys([*_listed(options.get("drop")), column]))
+    inputs, label = (stored.recipe.columns, stored.label) if stored else (None, None)
+    if label and label not in (inputs or ()) and table and table.find(label) is not None:
+        options["label"] = options.get("label") or label
+    data = train if paired else table or train
+    sample = open_sample(data, options, name=name, inputs=inputs, main=main)
+    return sample, None if group is None else open_groups(group, table, sample.n)
+
+
+def _listed(columns: str | Sequence[str] | None) -> list[str]:
+    return [columns] if isinstance(columns, str) else list(columns or ())
+
+
+def with_groups(digest: str, groups: Membership | None) -> str:
+    """The data's digest, with which rows share a group. The groups' names make no difference."""
+    if groups is None:
+        return digest
+    _, first, places = np.unique(groups.codes, return_index=True, return_inverse=True)
+    return hashlib.sha256(digest.encode() + first[places].astype("<i8").tobytes()).hexdigest()
 
 
 def open_job(
-    request: CertifyRequest, sample: Sample, delta: float, device: torch.device
+    request: CertifyRequest,
+    sample: Sample,
+    delta: float,
+    device: torch.device,
+    groups: Membership | None = None,
 ) -> tuple[CertifyJob, IdentifiedRows]:
     """The job, and the sample as it was read for it."""
     method, settings = request.checked_method(), ResolvedSettings()
     given, backbone = sample, _backbone(request, sample, device)
     if backbone is not None:
+        settle()  # The features take long.
         sample = backbone.apply(given)
-        request = replace(request, options=replace(request.options, features="none"))
+        request = replace(request, options=request.options | {"features": "none"})
     shapes = list(dict.fromkeys([sample.natural_shape, *possible_shapes(sample)]))
     source, near = _source(request, shapes)
-    recipe = _recipe(request, sample, source, shapes, backbone is not None)
-    files, notes = dict(source.files), list[Note]()
+    recipe = _recipe(request, sample, source, shapes, backbone is not None, groups)
+    files, codes = dict(source.files), None if groups is None else groups.codes.astype(np.int64)
     stage: RowEncoder | None = backbone
     if backbone is not None:
         recipe = replace(recipe, backbone=backbone.record, layout=given.layout)
     if backbone is None and _needs_encoding(recipe, sample, source):
         recipe, notes = _fitted_to(recipe, sample, source, request, None)
-        cells = read_cells(sample, sample.columns, sample.shape[0])
-        stage = fit_encoding(
-            sample.columns, cells, class_indices(sample, recipe.classes), recipe, RULES, settings
-        )
+        cells = read_cells(sample, sample.columns, sample.shape[0], percentages=True)
+        y = class_indices(sample, recipe.classes)
+        stage = fit_encoding(sample.columns, cells, y, recipe, RULES, settings, codes)
         files[names.ENCODING] = stage.written()
         recipe = replace(recipe, input_shape=(len(stage.flags),), columns=None)
-        notes += stage.notes(cells)
+        notes += stage.notes(cells, sample.place)
     else:
-        numeric = None if recipe.arch == names.ESTIMATOR else shapes
+        numeric = None if recipe.arch in names.USERS_MODELS else shapes
         recipe, notes = _fitted_to(recipe, sample, source, request, numeric)
     reading = read_rows(given, recipe, stage)
     job = CertifyJob(
@@ -289,22 +392,27 @@ def open_job(
         recipe=recipe,
         delta=delta,
         stored=reading.rows,
+        groups=codes,
         label=sample.label,
         device=device,
         files=files,
         settings=settings,
+        options=request.options,
         module=source.module,
         estimator=source.estimator,
+        model=source.model,
         near=near,
     )
-    if source.arch is None and request.options.features is None:
+    if request.fit is not None:
+        job.fit = open_fit(request.fit, request.given, recipe.classes, recipe.seed)
+    if source.arch is None and request.options.get("features") is None:
         job = suited_to_photographs(job)
-    notes += (*reading.notes, *repeated_rows(reading.rows.hashes, sample.name))
-    return job, replace(reading, notes=tuple(dict.fromkeys(notes)))
+    notes = list(dict.fromkeys([*notes, *reading.notes]))
+    return job, IdentifiedRows(reading.rows, with_groups(reading.digest, groups), tuple(notes))
 
 
 def _backbone(request: CertifyRequest, sample: Sample, device: torch.device) -> Backbone | None:
-    name = request.options.features
+    name = request.options.get("features")
     if name is None or not is_backbone(name):
         return None
     check_own_preprocessing(name, request.preprocessing)
@@ -317,25 +425,28 @@ def _recipe(
     source: sources.Source,
     shapes: list[Shape],
     pretrained: bool,
+    groups: Membership | None,
 ) -> CertificateRecipe:
     """The recipe, but for what follows from fitting the model to the data."""
     method, options = METHODS[request.checked_method()], request.options
     arch, features = source.arch, source.features or "none"
+    # With groups, the number of rows depends on the groups that certify, so no default may use it.
+    n = sample.n if groups is None else len(groups.values)
     if arch in (None, names.KERNEL):
-        situation = Situation(
-            n=sample.n,
+        data = DataSummary(
+            n=n,
             shape=shapes[0],
-            classes=len(choose_classes(sample, None, request.classes, None)[0]),
-            learns=bool(request.prior_fraction or method.learning_share(sample.n, "")),
+            classes=len(choose_classes(sample, None, options.get("classes"), None)[0]),
+            learns=bool(request.prior_fraction or method.learning_share(n, "")),
             wants_network=bool(request.network_options()),
             pretrained=pretrained,
         )
-        default, features = method.default_model(situation)
+        default, features = method.default_model(data)
         arch = arch or default
     assert arch is not None
     request.check_learner(arch)
     features = check_choice(
-        "features", options.features or features, [*FEATURES, "none", "hf:NAME"]
+        "features", options.get("features") or features, [*FEATURES, "none", "hf:NAME"]
     )
     if source.read is not None and features != (source.features or "none"):
         raise InputError(
@@ -346,10 +457,10 @@ def _recipe(
     return CertificateRecipe(
         arch=arch,
         features=None if features == "none" else features,
-        bias=not options.no_bias,
+        bias=not options.get("no_bias"),
         seed=int(request.seed),
         tries=int(request.tries),
-        prior_fraction=float(request.prior_fraction) or method.learning_share(sample.n, arch),
+        prior_fraction=float(request.prior_fraction) or method.learning_share(n, arch),
         epochs=request.epochs and int(request.epochs),
         passes=request.passes and int(request.passes),
         supplied=request.supplied,
@@ -357,10 +468,21 @@ def _recipe(
         input_shape=shapes[0],
         classes=(),
         columns=sample.columns,
-        label=request.label,
+        label=options.get("label"),
         layout=sample.layout,
         preprocessing=asdict(preprocessing) if preprocessing else None,
+        group=None if groups is None else groups.name,
+        radius=request.radius and float(request.radius),
+        keep_rows=bool(request.keep_rows),
+        options=_plain_options(options),
     )
+
+
+def _plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the recipe stores, as JSON data."""
+    given = {key: options.get(key) for key in (*DATA_OPTIONS, *ANSWER_OPTIONS)}
+    given["drop"] = _listed(given["drop"]) or None
+    return {key: np.asarray(x).tolist() for key, x in given.items() if x is not None}
 
 
 def _preprocessing(request: CertifyRequest, source: sources.Source) -> Preprocessing | None:
@@ -374,9 +496,9 @@ def _preprocessing(request: CertifyRequest, source: sources.Source) -> Preproces
 
 def _needs_encoding(recipe: CertificateRecipe, sample: Sample, source: sources.Source) -> bool:
     """Whether the sample is a raw table that genbound is to turn into numbers."""
-    if (source.estimator is not None and takes_raw_tables(source.estimator)) or not is_raw_table(
-        sample
-    ):
+    if recipe.arch in (names.FIT, names.GAUSSIAN) or not is_raw_table(sample):
+        return False
+    if source.estimator is not None and takes_raw_tables(source.estimator):
         return False
     if source.module is None and source.read is None and recipe.preprocessing is None:
         return True
@@ -400,14 +522,21 @@ def _fitted_to(
 ) -> tuple[CertificateRecipe, list[Note]]:
     """The recipe with its classes and, for rows that are numbers of one of `shapes`, its input."""
     if shapes is None:
-        classes, notes = choose_classes(sample, None, request.classes, None)
+        classes, notes = choose_classes(sample, None, request.options.get("classes"), None)
         return replace(recipe, classes=classes), list(notes)
-    shape, outputs, kept = sources.interface(source, shapes, recipe.features)
+    if isinstance(sample.first, dict | tuple):
+        raise _not_floats(f"{sample.name} has several inputs for each example")
+    try:
+        shape, outputs, kept = sources.interface(source, shapes, recipe.features)
+    except InputError as error:
+        if source.module and any(isinstance(x, nn.Embedding) for x in source.module.modules()):
+            raise _not_floats("The model has an embedding, which takes token ids") from error
+        raise
     examples = bind(
         sample,
         input_shape=shape,
         outputs=outputs,
-        classes=request.classes,
+        classes=request.options.get("classes"),
         model_classes=source.read.classes if source.read else None,
         model_columns=source.read.columns if source.read else None,
         preprocessing=Preprocessing.parse(**recipe.preprocessing or {}),
@@ -422,16 +551,32 @@ def _fitted_to(
     return fitted, list(examples.notes)
 
 
+def _not_floats(reason: str) -> InputError:
+    return InputError(
+        f"{reason}, and genbound's own training takes one array of real numbers. Train the model "
+        f"yourself: give your training function as {argument('fit')}, or in Python a "
+        "genbound.Gaussian as each of prior= and posterior=."
+    )
+
+
 def _source(
     request: CertifyRequest, shapes: list[tuple[int, ...]]
 ) -> tuple[sources.Source, dict[str, Tensor] | None]:
     """The architecture with any starting weights, and the weights to search near."""
     options = request.options
-    if options.features == "none":
-        options = replace(options, features=None)
+    if request.fit is not None:
+        return sources.Source(arch=names.FIT), None
+    if request.posterior is not None:
+        module = unwrap(request.model) if isinstance(request.model, nn.Module) else request.model
+        request.posterior.kl(request.prior)  # This refuses two that do not match.
+        check_fixed_state(module, request.posterior, request.init, bool(options.get("trust")))
+        files = {names.POSTERIOR: pack(request.prior, request.posterior)}
+        return sources.Source(arch=names.GAUSSIAN, model=module, files=files), None
+    if options.get("features") == "none":
+        options = options | {"features": None}
     given = request.init if request.prior is None else request.prior
     if given is None:
-        if isinstance(request.model, torch.nn.Module) and (options.arch or options.no_bias):
+        if isinstance(request.model, nn.Module) and (request.arch or options.get("no_bias")):
             raise InputError(
                 "The model gives the architecture. "
                 f"Leave out {argument('arch')} and {argument('no_bias')}."

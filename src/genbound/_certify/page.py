@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING
 
-from genbound._certify.certificate import Certificate
+from genbound._certify import names
 from genbound._results import figures as drawing
 from genbound._results import numbers
 from genbound._results.figures import GREY, INK, Style
@@ -15,12 +15,15 @@ from genbound._results.page import (
     Table,
     Tile,
     against_baseline,
+    confidence_explained,
     promise,
     sources,
 )
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+    from genbound._certify.certificate import Certificate
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def guarantees_plot(
     return [Plot(name, title, caption, draw, 1.15 + 0.23 * max(len(rows), 2))] if rows else []
 
 
-def parts_plot(record: Certificate) -> list[Plot]:
+def parts_plot(record: "Certificate") -> list[Plot]:
     """A certificate as the error that it starts from, and the price of the proof."""
     counted = min(record.empirical_error, record.value)
     parts = {
@@ -90,14 +93,30 @@ def parts_plot(record: Certificate) -> list[Plot]:
     return [Plot("parts", "What the certificate is made of", caption, draw, 1.61)]
 
 
-_PREDICTORS = {
-    "deterministic": "That is for the deterministic model stored with the certificate.",
-    "stochastic": "That is for a stochastic predictor, which draws new weights for each answer.",
-}
+_STOCHASTIC = "The predictor is stochastic: it draws new weights for each answer."
 _PICKS = "The sample error counts every picked row as an error."
+_TRIAL = (
+    "Before it trained this model, your training function was called on a few rows with their "
+    "classes renamed, to check that it learns from its arguments."
+)
 
 
-def certificate_page(record: Certificate) -> Page:
+def headline(record: "Certificate") -> str:
+    """The claim in one sentence."""
+    recipe, confidence = record.recipe, numbers.confidence(record.delta)
+    if recipe.radius is None and (record.vacuous or recipe.group is None):
+        return promise(record.value, record.delta, vacuous=record.vacuous)
+    share = numbers.upper_percent(record.value)
+    grouped = "" if recipe.group is None else f", on average over the groups of {recipe.group}"
+    if recipe.radius is None:
+        return f"With {confidence} confidence the error is at most {share}{grouped}."
+    return (
+        f"With {confidence} confidence, at most {share} of inputs are answered wrongly or can be "
+        f"made so by a change of ℓ₂ size {recipe.radius:g}{grouped}."
+    )
+
+
+def certificate_page(record: "Certificate") -> Page:
     """The guarantee, what it is of, and how to check it."""
     caption = (
         "Against the error of always guessing the commonest class, and the error measured on "
@@ -105,33 +124,27 @@ def certificate_page(record: Certificate) -> Page:
     )
     spent = [(item.purpose, numbers.nearest(item.delta)) for item in record.deltas]
     terms = [(name, numbers.term(name, value)) for name, value in record.terms.items()]
-    summary = _summary(record)
-    picks = [_PICKS] if record.method == "pick-to-learn" else []
     return Page(
         title=f"Certificate by {record.method}",
-        headline=promise(record.value, record.delta, vacuous=record.vacuous),
+        headline=headline(record),
         tone="weak" if record.vacuous or record.value >= record.baseline_error else "proved",
-        summary=[_PREDICTORS[record.predictor], _beside_verdict(record), *_neighbour(record)],
+        summary=_summary_lines(record),
         tiles=_tiles(record),
+        assumed=record.assumed,
         warnings=[note.message for note in record.warnings if note.code != "above-baseline"],
-        screen=[
-            Section(remarks=[record.statement]),
-            Section(table=summary, remarks=picks),
-            Section(title="The numbers in the bound", pairs=terms),
-            Section(title="Chance of failure, item by item", pairs=spent),
-        ],
         sections=[
             Section(
                 title="What is proved",
-                intro=record.statement,
+                intro=f"{record.statement} {confidence_explained(record.delta)}",
                 plots=[
                     *guarantees_plot("bounds", "The certificate", caption, [guarantee(record)]),
                     *parts_plot(record),
                 ],
-                table=summary,
-                remarks=picks,
+                table=_summary(record),
+                remarks=[_PICKS] if record.method == "pick-to-learn" else [],
+                shown="everywhere",
             ),
-            Section(title="The numbers in the bound", pairs=terms),
+            Section(title="The numbers in the bound", pairs=terms, shown="everywhere"),
             Section(
                 title="Where the confidence went",
                 intro=f"The chances of failure add up to δ = {numbers.upper(record.delta)}.",
@@ -148,31 +161,39 @@ def certificate_page(record: Certificate) -> Page:
                 "training data, the command “genbound verify” recomputes:",
                 items=record.checked,
             ),
+            Section(title="Settings", table=_recipe(record), shown="appendix"),
+            Section(title="Fingerprints", table=_fingerprints(record), shown="appendix"),
         ],
-        appendix=[
-            Section(title="What was fixed without the counted rows", table=_recipe(record)),
-            Section(title="Fingerprints", table=_fingerprints(record)),
-        ],
-        assumptions=[note.message for note in record.assumptions],
+        assumptions=record.assumptions,
         sources=sources([record.method]),
     )
 
 
-def guarantee(record: Certificate) -> PlottedBound:
+def guarantee(record: "Certificate") -> PlottedBound:
     """The certificate, beside its test error if it has one."""
     test = record.test
     measured = test.errors / test.n if test and test.n else record.empirical_error
     return PlottedBound(record.method, record.value, measured, record.baseline_error)
 
 
-def _beside_verdict(record: Certificate) -> str:
+def _summary_lines(record: "Certificate") -> list[str]:
+    lines = [_beside_verdict(record), *_neighbour(record)]
+    if record.label is not None:
+        lines.insert(0, f"The model predicts the column {record.label!r}.")
+    if record.predictor == "stochastic":
+        lines.insert(0, _STOCHASTIC)
+    skipped = any(note.code == names.IGNORED_ARGUMENTS for note in record.assumed)
+    return [*lines, _TRIAL] if record.recipe.arch == names.FIT and not skipped else lines
+
+
+def _beside_verdict(record: "Certificate") -> str:
     if record.vacuous:
         remedy = "Try more examples, a smaller architecture or another method."
         return f"{against_baseline(record.baseline_error)} {remedy}"
     return against_baseline(record.baseline_error, record.value)
 
 
-def _neighbour(record: Certificate) -> list[str]:
+def _neighbour(record: "Certificate") -> list[str]:
     if (found := record.neighbour) is None:
         return []
     weights = "mean weights" if record.predictor == "stochastic" else "weights"
@@ -186,7 +207,11 @@ def _neighbour(record: Certificate) -> list[str]:
     return [said]
 
 
-def _tiles(record: Certificate) -> list[Tile]:
+def _unit(record: "Certificate") -> str:
+    return "rows" if record.recipe.group is None else "groups"
+
+
+def _tiles(record: "Certificate") -> list[Tile]:
     test = record.test
     return [
         Tile("Proved at most", numbers.upper_percent(record.value), f"by {record.method}"),
@@ -195,12 +220,16 @@ def _tiles(record: Certificate) -> list[Tile]:
             if test
             else []
         ),
-        Tile("Sample error", numbers.percent(record.empirical_error), f"on {record.n:,} rows"),
+        Tile(
+            "Sample error",
+            numbers.percent(record.empirical_error),
+            f"on {record.n:,} {_unit(record)}",
+        ),
         Tile("Guessing", numbers.percent(record.baseline_error), "the commonest class"),
     ]
 
 
-def _summary(record: Certificate) -> Table:
+def _summary(record: "Certificate") -> Table:
     row = (
         record.method,
         record.predictor,
@@ -209,16 +238,16 @@ def _summary(record: Certificate) -> Table:
         numbers.rate(record.test.errors, record.test.n) if record.test else numbers.MISSING,
         numbers.upper_percent(record.value),
     )
-    header = ("Method", "Predictor", "Rows", "Sample error", "Test error", "At most")
+    header = ("Method", "Predictor", _unit(record).title(), "Sample error", "Test error", "At most")
     return Table(header, "llrrrr", [row])
 
 
-def _split(record: Certificate) -> Table:
+def _split(record: "Certificate") -> Table:
     rows = [(p.role, f"{p.start:,}", f"{p.stop:,}", f"{p.stop - p.start:,}") for p in record.split]
     return Table(("Role", "From", "Up to", "Rows"), "lrrr", rows)
 
 
-def _recipe(record: Certificate) -> Table:
+def _recipe(record: "Certificate") -> Table:
     def text(value: object) -> str:
         if isinstance(value, dict):
             return "; ".join(f"{name} {text(item)}" for name, item in value.items())
@@ -231,10 +260,10 @@ def _recipe(record: Certificate) -> Table:
     recipe = (
         document["recipe"] | {"label": record.label or record.recipe.label} | document["settings"]
     )
-    rows = [(name, text(value)) for name, value in recipe.items() if value not in (None, [])]
+    rows = [(name, text(value)) for name, value in recipe.items() if value not in (None, [], {})]
     return Table(("Setting", "Value"), "ll", rows)
 
 
-def _fingerprints(record: Certificate) -> Table:
+def _fingerprints(record: "Certificate") -> Table:
     rows = [("the data", record.data_sha256), *record.files_sha256.items()]
     return Table(("Of", "SHA-256"), "ll", rows)

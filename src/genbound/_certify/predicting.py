@@ -6,9 +6,10 @@ import pickle
 import re
 import tempfile
 from collections.abc import Mapping, Sequence, Sized
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import onnx
@@ -16,23 +17,31 @@ from numpy.typing import NDArray
 
 from genbound._base.errors import InputError, argument, blame, check_count
 from genbound._base.files import write_file
+from genbound._base.options import Options
 from genbound._base.progress import track
+from genbound._base.text import listing, tidy
 from genbound._certify import names
-from genbound._certify.certificate import Certificate, CertificateRecipe, Rules
 from genbound._certify.encoding import RowEncoder, stored_stage
 from genbound._certify.names import ForgedError, IncompleteError
+from genbound._certify.recipe import ANSWER_OPTIONS, CertificateRecipe
 from genbound._certify.split import stream
-from genbound._data.arrays import read_pair
+from genbound._data.arrays import is_frame, read_pair
+from genbound._data.classes import positions
 from genbound._data.examples import model_inputs
-from genbound._data.rows import Rows
+from genbound._data.labels import Array, label_text
+from genbound._data.rows import Rows, is_table
 from genbound._data.sample import open_sample
+from genbound._data.shaping import find_columns
 from genbound._data.source import Sample
-from genbound._models.evaluation import Answers, evaluate
+from genbound._models.evaluation import evaluate
 from genbound._models.feature_store import without_store
-from genbound._models.kinds.estimator import Estimator
 from genbound._models.kinds.onnx_model import OnnxModel
-from genbound._models.model import Convert, ModelOptions, UserModel
-from genbound._models.predictor import open_predictor
+from genbound._models.model import Convert, UserModel, possible_shapes
+from genbound._models.opening import open_model
+from genbound._models.predictor import Predictor, open_predictor
+
+if TYPE_CHECKING:
+    from genbound._certify.certificate import Certificate
 
 _BATCH_VALUES = 2**17
 _COMPARED_ROWS = 256
@@ -47,12 +56,12 @@ class StoredGraph(UserModel):
         # Alone in an empty folder, it can reach no side file.
         with tempfile.TemporaryDirectory() as folder:
             write_file(Path(folder, name), content)
-            self._model = OnnxModel(Path(folder, name))
-        self.classes, self.input_shape = self._model.classes, self._model.input_shape
-        self.named_columns = self._model.columns
-        self.named_backbone = self._model.backbone
+            self.model = OnnxModel(Path(folder, name))
+        self.classes, self.input_shape = self.model.classes, self.model.input_shape
+        self.named_columns = self.model.columns
+        self.named_backbone = self.model.backbone
         """Its rows are that backbone's features already, so `backbone` stays unset."""
-        if self._model.label_name or len(self._model.inputs) > 1 or self.input_shape is None:
+        if self.model.label_name or len(self.model.inputs) > 1 or self.input_shape is None:
             raise ForgedError(f"{name} does not give scores for one input of a fixed shape.")
         self.inputs = math.prod(self.input_shape)
 
@@ -61,7 +70,7 @@ class StoredGraph(UserModel):
 
     def call(self, argument: NDArray[np.float32]) -> NDArray[np.float32]:
         """A score for each class. One output f stands for (0, f), and no answer for a tie."""
-        scores = self._model.scores(self._model.feeds(0, argument)).reshape(len(argument), -1)
+        scores = self.model.scores(self.model.feeds(0, argument)).reshape(len(argument), -1)
         scores = np.pad(scores, ((0, 0), (1, 0))) if scores.shape[1] == 1 else scores
         return np.where(np.isfinite(scores).all(1, keepdims=True), scores, 0)
 
@@ -222,83 +231,96 @@ def pickled(estimator: Any) -> bytes:
         return bytes(cloudpickle.dumps(estimator))
 
 
-def unpickled(content: bytes, trust: bool) -> Any:
+def unpickled(name: str, content: bytes, trust: bool) -> Any:
     """The estimator in a file, if the user trusts that file."""
     if not trust:
         raise IncompleteError(
-            f"The predictor is an estimator in {names.PICKLE}, a pickle, which can run any code "
+            f"The predictor is an estimator in {name}, a pickle, which can run any code "
             f"when it is loaded. If you trust whoever made it, pass {argument('trust', True)}."
         )
     try:
-        with blame(f"Cannot load {names.PICKLE}, which needs the packages that wrote it"):
+        with blame(f"Cannot load {name}, which needs the packages that wrote it"):
             return pickle.loads(content)
     except ValueError as error:
         raise IncompleteError(str(error)) from error
 
 
-def estimator_answers(estimator: Any, sample: Sample, classes: tuple[str, ...]) -> Answers:
-    """What its own `predict` says on each row."""
-    model = Estimator(estimator, type(estimator).__name__)
-    model.classes = None  # The rows that it learned from may lack a class.
-    return evaluate(open_predictor(model, [sample], ModelOptions(classes=classes)), sample)
-
-
-# The errors of a predictor as it is stored, counted by the one evaluator.
-#
-# A margin within a small allowance of zero counts as an error, so that another machine's rounding
-# cannot overturn a certificate. A row's shortfall is how far its margin is below that allowance, in
-# allowances: from 0 up it is an error, and from 1 up it is one on any machine.
-
-
-UNSTEADY = (
-    "The model's answer for a row is not finite, is random, or depends on the other rows of the "
-    "batch, as with BatchNorm without running statistics. No bound holds for such a model."
-)
-
-
-def stored_shortfalls(
-    x: Rows,
-    y: NDArray[np.int64],
-    files: Mapping[str, bytes],
-    recipe: CertificateRecipe,
-    rules: Rules,
-    trust: bool,
-) -> NDArray[np.float64]:
-    """The shortfall of each row, for the deterministic predictor in `files`."""
+def as_sample(x: Rows, y: NDArray[np.int64], recipe: CertificateRecipe) -> Sample:
+    """Some of a job's rows, with their labels."""
     sample = read_pair(x, np.array(recipe.classes)[y], "the rows that test it")
-    if recipe.arch == names.ESTIMATOR:
-        answers = estimator_answers(unpickled(files[names.PICKLE], trust), sample, recipe.classes)
-    else:
-        graph = StoredGraph(names.MODEL, files[names.MODEL])
-        named = graph.classes, graph.input_shape, graph.named_columns
-        if named != (recipe.classes, recipe.input_shape, recipe.columns):
-            raise ForgedError(f"{names.MODEL} names other classes or inputs than the certificate.")
-        if graph.named_backbone != recipe.backbone:
-            raise ForgedError(f"{names.MODEL} names another backbone than the certificate.")
-        answers = evaluate(open_predictor(graph, [sample]), sample, partial(_leads, rules))
-    if answers.one_at_a_time:
-        raise InputError(UNSTEADY)
-    # An estimator answers with labels, which are right or wrong beyond any allowance.
-    leads = np.inf if answers.measured is None else answers.measured
-    return np.where(answers.wrong, 1 + leads, 1 - leads)
+    return replace(sample, layout=recipe.layout) if recipe.arch in names.USERS_MODELS else sample
 
 
-def _leads(rules: Rules, scores: NDArray[np.float32]) -> NDArray[np.float32]:
-    """How far each row's largest score is above the next, in allowances."""
-    second, first = np.partition(scores, -2, axis=1)[:, -2:].T
-    allowance = rules.allowance * np.maximum(np.abs(scores).max(1), rules.least_logit)
-    return np.asarray((first - second) / allowance)
+def users_predictor(
+    model: Any, sample: Sample, recipe: CertificateRecipe, options: Options | None = None
+) -> Predictor:
+    """The user's own model, ready for the sample. `options` are for opening a model's file."""
+    options = {**(options or {}), **recipe.stored_options(*ANSWER_OPTIONS)}
+    opened = open_model(model, options, possible_shapes(sample))
+    named = {label_text(label) for label in opened.classes or ()}
+    if opened.answers_labels:
+        opened.classes = None  # The rows that it learned from may lack a class.
+    elif named == set(recipe.classes):  # Its scores are in its own order.
+        return open_predictor(opened, [sample], {**options, "classes": None})
+    return open_predictor(opened, [sample], {**options, "classes": recipe.classes})
+
+
+def graph_predictor(content: bytes, sample: Sample, recipe: CertificateRecipe) -> Predictor:
+    """The deterministic predictor in a certificate's ONNX file."""
+    graph = StoredGraph(names.MODEL, content)
+    named = graph.classes, graph.input_shape, graph.named_columns
+    if named != (recipe.classes, recipe.input_shape, recipe.columns):
+        raise ForgedError(f"{names.MODEL} names other classes or inputs than the certificate.")
+    if graph.named_backbone != recipe.backbone:
+        raise ForgedError(f"{names.MODEL} names another backbone than the certificate.")
+    return open_predictor(graph if recipe.radius is None else graph.model, [sample])
+
+
+def class_places(guesses: NDArray[Any], own: Sequence[str], recipe: CertificateRecipe) -> Array:
+    """From places among a predictor's `own` classes to those in the recipe. No answer is −1."""
+    places = np.array([positions(recipe.classes).get(label, -1) for label in own])
+    return np.where(guesses < 0, -1, places[np.maximum(guesses, 0)])
+
+
+def in_column_order(sample: Sample, recipe: CertificateRecipe) -> Sample:
+    """A table with just the columns that the user's model learned from, in their order."""
+    if not (recipe.columns and sample.columns and is_table(sample.first)):
+        return sample
+    places = find_columns([tidy(str(title)) for title in sample.first.columns], recipe.columns)
+    if lacking := [name for name, at in zip(recipe.columns, places, strict=True) if at is None]:
+        raise InputError(f"{sample.name} lacks the columns {listing(lacking)}.")
+    return replace(
+        sample,
+        shape=(len(places),),
+        read=lambda: ((x.iloc[:, places], y) for x, y in sample.read()),
+        columns=recipe.columns,
+        row_numbers=(),
+        aside=(),
+    )
+
+
+def how_to_rebuild(recipe: CertificateRecipe) -> str:
+    """What to do about a predictor that is not in the certificate's folder."""
+    if recipe.arch == names.GAUSSIAN:
+        return f"Give the module that the posterior is for, as {argument('model')}."
+    data = f"the training data as {argument('train')}"
+    if recipe.arch == names.FIT:
+        return (
+            f"Give the model that the training function returned, as {argument('model')}. To "
+            f"train it again instead, give that function as {argument('fit')} and {data}."
+        )
+    return f"It holds training rows. Give {data}, and it is rebuilt from them."
 
 
 class StoredPredictor:
-    """What `Certificate.predict` runs."""
+    """What `Certificate.predict` runs. `model` is the user's own, if it is at hand."""
 
-    def __init__(self, certificate: Certificate) -> None:
-        self.recipe, self.files = certificate.recipe, certificate._files
-        self.label = certificate.label
+    def __init__(
+        self, certificate: "Certificate", files: Mapping[str, bytes], model: Any = None
+    ) -> None:
+        self.recipe, self.label = certificate.recipe, certificate.label
         self.stochastic = certificate.predictor == "stochastic"
-        self._is_own = isinstance(certificate._source, dict)
-        self._estimator: Any = None
+        self.files, self.model = files, model
 
     def predict(self, x: Any, seed: int | None, trust: bool) -> NDArray[Any]:
         """The label of each row."""
@@ -307,20 +329,28 @@ class StoredPredictor:
         labels = typed_labels(self.recipe.classes)
         if isinstance(x, Sized) and not hasattr(x, "tocsr") and not len(x):
             return labels[:0]
-        if isinstance(x, str | os.PathLike):
-            sample = open_sample(x, label=self.label, labelled=False, inputs=self.recipe.columns)
-        else:
-            sample = read_pair(x, None, "x")
+        sample = self._opened(x)
         with without_store():  # New rows are seldom seen twice, and may be private.
-            return labels.take(self.guesses(sample, seed, trust))
+            guesses = self.guesses(sample, seed, trust)
+        if guesses.min() < 0:
+            place = sample.place(int(guesses.argmin()))
+            raise InputError(f"The model's answer for {place} is a tie, or none of the classes.")
+        return labels.take(guesses)
+
+    def _opened(self, x: Any) -> Sample:
+        options = self.recipe.stored_options("drop", "rotate")
+        if isinstance(x, str | os.PathLike) or (options.get("drop") and is_frame(x)):
+            options["label"] = self.label
+            return open_sample(x, options, labelled=False, inputs=self.recipe.columns)
+        return read_pair(x, None, "x")
 
     def guesses(self, sample: Sample, seed: int | None, trust: bool) -> NDArray[Any]:
-        """Each row's class, by its place in the list."""
+        """Each row's class, by its place in the list, or −1 where the model names none."""
         recipe = self.recipe
         if self._stage is not None:
             sample = self._stage.apply(sample)
-        if recipe.arch == names.ESTIMATOR:
-            return self._estimated(sample, trust)
+        if recipe.arch in names.USERS_MODELS:
+            return self._users_guesses(replace(sample, layout=recipe.layout), seed, trust)
         rows = model_inputs(
             sample,
             input_shape=recipe.input_shape,
@@ -334,14 +364,20 @@ class StoredPredictor:
     def _stage(self) -> RowEncoder | None:
         return stored_stage(self.recipe, self.files)
 
-    def _estimated(self, sample: Sample, trust: bool) -> NDArray[Any]:
-        if self._estimator is None:
-            self._estimator = unpickled(self._file(names.PICKLE), trust or self._is_own)
-        guesses = estimator_answers(self._estimator, sample, self.recipe.classes).guesses
-        if guesses.min() < 0:
-            place = sample.place(int(guesses.argmin()))
-            raise InputError(f"The estimator's answer for {place} is none of the classes.")
-        return guesses
+    def _users_guesses(self, sample: Sample, seed: int | None, trust: bool) -> NDArray[Any]:
+        recipe = self.recipe
+        if self.model is None:
+            self.model = unpickled(names.PICKLE, self._file(names.PICKLE), trust)
+        sample = in_column_order(sample, recipe)
+        predictor = users_predictor(self.model, sample, recipe, {"trust": trust})
+        if recipe.arch != names.GAUSSIAN:
+            return class_places(evaluate(predictor, sample).guesses, predictor.classes, recipe)
+        from genbound._certify.gaussian import draw_scores, unpack  # Imports torch.
+
+        posterior = unpack(self._file(names.POSTERIOR))[1]
+        rng = np.random.default_rng(seed)
+        scores = draw_scores(predictor, sample, posterior, np.arange(sample.n)[:, None], rng)
+        return class_places(np.concatenate(scores).argmax(1), predictor.classes, recipe)
 
     def _drawn(self, rows: NDArray[np.float32], seed: int | None) -> NDArray[np.float32]:
         weights = self._graph.inputs - math.prod(self.recipe.input_shape)
@@ -359,7 +395,9 @@ class StoredPredictor:
 
     def _file(self, name: str) -> bytes:
         if name not in self.files:
-            raise InputError(f"The certificate lists no {name}, so it cannot predict.")
+            raise InputError(
+                f"The predictor is not in the certificate's folder. {how_to_rebuild(self.recipe)}"
+            )
         return self.files[name]
 
 

@@ -2,12 +2,12 @@
 
 import copy
 import json
-import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,36 +16,43 @@ from torch import Tensor, nn
 
 from genbound._base.errors import InputError, argument, blame
 from genbound._base.files import existing
-from genbound._base.notes import Note
+from genbound._base.notes import doubt
+from genbound._base.options import Options
 from genbound._certify import names
-from genbound._certify.certificate import Neighbour
-from genbound._certify.job import CertifyJob, Evidence, LabelledTensors, packed
+from genbound._certify.gaussian import fixed_state, unpack
+from genbound._certify.job import Assessment, CertifyJob, LabelledTensors
 from genbound._certify.layers import SurvivingWeightsError, fresh_copy
 from genbound._certify.methods.holdout import is_estimator, unfitted
-from genbound._certify.modules import GraphModule, Rescale, bare
+from genbound._certify.methods.own_posterior import errors_at
+from genbound._certify.modules import GraphModule, Rescale, bare, packed
 from genbound._certify.proving import baseline_error
+from genbound._certify.recipe import Neighbour
+from genbound._data.digests import of_model
 from genbound._data.shaping import Preprocessing
 from genbound._models.kinds import onnx_model as onnx_file
 from genbound._models.kinds.module import unwrap
-from genbound._models.model import ModelOptions
 from genbound._models.torch import zoo
 from genbound._models.torch.devices import seeded
 from genbound._models.torch.features import WAVELETS, build_features
+from genbound._models.unseen import sign_of_having_seen
 from genbound._network.network import Network
 from genbound._network.onnx_writer import to_onnx
 from genbound._network.ops import NoRuleError, Shape
 from genbound._network.readers.model import ReadModel, checked_network, fitting_shape, score_rows
 from genbound._network.readers.read import read_model
 from genbound._results import numbers
+from genbound._results.result import Counts, Fingerprint
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """An architecture. `arch` is `None` where the product is to choose."""
+    """An architecture. `arch` is `None` where genbound is to choose."""
 
     arch: str | None
     module: nn.Module | None = None
     estimator: Any = None
+    model: Any = None
+    """The module that the user's own posterior is for."""
     files: dict[str, bytes] = field(default_factory=dict)
     read: ReadModel | None = None
     """The model as it was read, if it came from a file or an estimator."""
@@ -56,12 +63,13 @@ class Source:
     weights: dict[str, Tensor] = field(default_factory=dict)
 
 
-def architecture(model: Any, shapes: list[Shape], options: ModelOptions) -> Source:
+def architecture(model: Any, shapes: list[Shape], options: Options) -> Source:
     """The architecture that `model` or `arch` gives."""
+    arch = options.get("arch")
     if model is None:
-        return Source(arch=options.arch, module=own_module(options.arch, shapes[0]))
+        return Source(arch=arch, module=own_module(arch, shapes[0]))
     if is_estimator(model):
-        arch = None if options.arch == names.ESTIMATOR else _network_arch(model)
+        arch = None if arch == names.ESTIMATOR else _network_arch(model)
         return (
             Source(arch=arch) if arch else Source(arch=names.ESTIMATOR, estimator=unfitted(model))
         )
@@ -92,7 +100,7 @@ def loaded(model: Any, weights: Any) -> Any:
     return module
 
 
-def with_weights(model: Any, shapes: list[Shape], options: ModelOptions) -> Source:
+def with_weights(model: Any, shapes: list[Shape], options: Options) -> Source:
     """A model together with its weights."""
     if isinstance(model, nn.Module):
         module = unwrap(model)
@@ -205,80 +213,88 @@ def _network_arch(estimator: Any) -> str | None:
     return None
 
 
-_CHANCE_OF_FALSE_ALARM = 0.001
-_CLOSE = 0.05
-_USUAL_SEEDS = range(1025)
+SUSPICIOUS_PRIOR = "suspicious-prior"
+_CLOSE, _CHANCE = 0.05, 1e-4
 
 
-def suspicions(job: CertifyJob, test: LabelledTensors | None) -> tuple[Note, ...]:
-    """Flag supplied weights that look as if they had seen the certifying rows."""
-    if job.recipe.supplied is None:
-        return ()
-    network = job.start().to(job.device)
+def check_supplied(job: CertifyJob, test: LabelledTensors | None) -> None:
+    """Refuse a prior or an initialisation that shows signs of having seen the certifying rows."""
+    start: Mapping[str, Tensor]
+    trained: Mapping[str, Tensor] | None
+    if job.recipe.arch == names.GAUSSIAN:
+        prior, posterior = unpack(job.files[names.POSTERIOR])
+        what, start, trained = "prior's mean", prior.means, posterior.means
+    elif job.recipe.supplied is not None:
+        what = "prior" if job.recipe.supplied == "prior" else "initialisation"
+        start, trained = dict(bare(job.start()).named_parameters()), job.near
+    else:
+        return
 
-    def errors(x: Tensor, y: Tensor) -> int:
-        return int((job.shortfalls(network, x, y) >= 0).sum())
+    def counts(weights: Mapping[str, Tensor], rows: LabelledTensors) -> Counts:
+        if job.recipe.arch == names.GAUSSIAN:
+            return Counts(len(rows.y), errors_at(job, weights, rows))
+        network = job.start()
+        bare(network).load_state_dict(weights, strict=False)
+        shortfalls = job.shortfalls(network.to(job.device), job.prepared(rows.x), rows.y)
+        return Counts(len(rows.y), int((shortfalls >= 0).sum()))
 
-    n, own, baseline = len(job.y), errors(job.x, job.y), baseline_error(job.y.cpu().numpy())
-    sign = None
-    if own / n < baseline * (0.25 if job.recipe.supplied == "prior" else 0.6):
-        sign = f"errs on only {numbers.rate(own, n)} of the certifying rows"
-    if test is not None:
-        unseen, m = errors(job.prepared(test.x), test.y), len(test.y)
-        if stats.hypergeom.cdf(own, n + m, own + unseen, n) < _CHANCE_OF_FALSE_ALARM:
-            sign = (
-                f"errs on {numbers.rate(own, n)} of the certifying rows, but on "
-                f"{numbers.rate(unseen, m)} of the test data"
-            )
-    if job.near is not None:
-        start = {name: value.detach().cpu() for name, value in bare(network).named_parameters()}
-        moved = _norm([job.near[name] - value for name, value in start.items()])
-        if moved < _CLOSE * _norm(list(start.values())):
-            sign = "is very close to the trained weights"
-    if sign is None or any(_is_drawn(network, x) for x in (job.recipe.seed, *_USUAL_SEEDS)):
-        return ()
-    message = (
-        f"The supplied {job.recipe.supplied} {sign}. If it was trained, tuned or chosen on any of "
-        f"these rows, this certificate is false. {argument('prior_fraction')} learns one safely."
-    )
-    return (Note("suspicious-prior", message),)
-
-
-def _norm(tensors: list[Tensor]) -> float:
-    return float(torch.cat([tensor.flatten() for tensor in tensors]).norm())
-
-
-def _is_drawn(network: nn.Module, seed: int) -> bool:
-    """Whether every parameter is a constant, or what torch's own layers draw from `seed`."""
-    generator, limit, drawn = torch.Generator().manual_seed(seed), 0.0, False
-    for parameter in network.parameters():
-        values = parameter.detach().cpu()
-        if values.ndim > 1:
-            limit = 1 / math.sqrt(values[0].numel())
-        elif not values.any() or (values - 1).abs().max() < 1e-4:
-            continue
-        state = generator.get_state()
-        for part in (values.flatten()[:1], values.flatten()):  # Most seeds fail at the first.
-            own = torch.empty(len(part)).uniform_(
-                -limit, limit, generator=generator.set_state(state)
-            )
-            if not torch.allclose(part, own, rtol=1e-4, atol=1e-4 * limit):
-                return False
-        drawn = True
-    return drawn
+    rows = job.stored.take(job.positions(job.split[-1]))
+    own = counts(start, rows)
+    sign = sign_of_having_seen(own, None if test is None else counts(start, test))
+    close = trained is not None and _distance(trained, start) <= _CLOSE * _distance({}, start)
+    if trained is not None and close and not sign:
+        # Fine-tuning moves little too, but there the start has yet to learn the task.
+        guessing = baseline_error(rows.y.numpy())
+        learned = stats.binom.cdf(own.errors, own.n, guessing) < _CHANCE
+        if learned and own.errors < (guessing * own.n + counts(trained, rows).errors) / 2:
+            sign = "has nearly the trained weights, and does nearly as well as they do"
+    if sign:
+        doubt(
+            SUSPICIOUS_PRIOR,
+            f"The supplied {what} {sign}.",
+            "If it was trained, tuned or chosen on any of these rows, the certificate would be "
+            "false. Give weights from before training, or let genbound learn a prior on a share "
+            f"of the rows, with {argument('prior_fraction')}.",
+        )
 
 
-def distances(job: CertifyJob, evidence: Evidence) -> Neighbour | None:
+def check_refuted(job: CertifyJob, bound: float, test: Counts) -> None:
+    """Refuse a bound that rests on the user's word, where the test data shows it to be false."""
+    on_trust = job.recipe.supplied or job.recipe.arch in (names.FIT, names.GAUSSIAN)
+    independent = job.groups is None
+    if on_trust and independent and stats.binom.sf(test.errors - 1, test.n, bound) < _CHANCE:
+        doubt(
+            "refuted-by-test",
+            f"The predictor errs on {numbers.rate(test.errors, test.n)} of the test data, which is "
+            "above the bound by more than chance explains.",
+            "Either a part of the model that should not have seen the training rows has seen "
+            "them, or the test data comes from another source.",
+        )
+
+
+def model_fingerprint(job: CertifyJob) -> Fingerprint | None:
+    """What identifies a model that `verify` may be given. Of a posterior's, the fixed part."""
+    if job.recipe.arch == names.FIT:
+        return of_model(job.model)
+    if job.recipe.arch != names.GAUSSIAN:
+        return None
+    fixed = fixed_state(job.model, unpack(job.files[names.POSTERIOR])[1].means)
+    return of_model(SimpleNamespace(state_dict=lambda: fixed))
+
+
+def _distance(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> float:
+    """Over the weights of `second`. One that `first` lacks counts as zero there."""
+    gaps = [x.cpu() - (first[name].cpu() if name in first else 0) for name, x in second.items()]
+    return float(torch.cat([gap.detach().flatten() for gap in gaps]).norm())
+
+
+def distances(job: CertifyJob, assessment: Assessment) -> Neighbour | None:
     """Over all parameters, the ones that the method could not move included."""
     if job.near is None:
         return None
     network = job.start()
     start = dict(bare(network).named_parameters())
     prefix = "" if bare(network) is network else "model."
-    own = start | {name.removeprefix(prefix): value for name, value in evidence.moved.items()}
-
-    def distance(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> float:
-        gaps = [(first[name].cpu() - second[name].cpu()).detach().flatten() for name in start]
-        return float(torch.cat(gaps).norm())
-
-    return Neighbour(distance(own, job.near), distance(own, start), distance(job.near, start))
+    own = start | {name.removeprefix(prefix): value for name, value in assessment.moved.items()}
+    own = {name: own[name] for name in start}
+    return Neighbour(_distance(job.near, own), _distance(own, start), _distance(job.near, start))

@@ -8,15 +8,19 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from genbound._base.errors import InputError
 from genbound._certify import names
-from genbound._certify.certificate import Certificate, Part, Rules, Setting
 from genbound._certify.names import ForgedError
+from genbound._certify.recipe import Part, Rules, Setting
+from genbound._data.groups import split
+
+if TYPE_CHECKING:
+    from genbound._certify.certificate import Certificate
 
 
 def stream(seed: int, purpose: str, after: bytes = b"") -> np.random.Generator:
@@ -70,11 +74,18 @@ class ResolvedSettings:
         self.unusual: dict[str, Setting] = {}
         """The stored settings that were read, and are not today's defaults."""
 
-    def resolve(self, name: str, default: T, valid: Callable[[T], bool] = _positive) -> T:
-        """The setting `name`. Every value that `valid` passes must give a true bound."""
+    def resolve(
+        self, name: str, default: T, valid: Callable[[T], bool] = _positive, before: T | None = None
+    ) -> T:
+        """The setting `name`. Every value that `valid` passes must give a true bound.
+
+        `before` is its value in certificates from before the setting existed.
+        """
         if self._stored is None:
             return cast(T, self.values.setdefault(name, default))
         if name not in self._stored:
+            if before is not None:
+                return before
             raise ForgedError(f"The certificate lacks the setting {name}.")
         value = cast(T, self._stored[name])
         if type(value) is not type(default) or not valid(value):
@@ -93,7 +104,7 @@ class ResolvedSettings:
 _WIDTHS = {"mlp": (256, 256), "cnn": (32, 64, 64)}
 
 
-def format_1_settings(certificate: Certificate) -> dict[str, Setting]:
+def format_1_settings(certificate: "Certificate") -> dict[str, Setting]:
     """What that release resolved: read off the certificate's own terms, or fixed."""
     recipe, terms, split = certificate.recipe, certificate.terms, certificate.split
     counted = [part for part in split if part.role.startswith(names.CERTIFY)]
@@ -142,17 +153,28 @@ def shuffle(
     classes: Sequence[str],
     seed: int,
     rules: Rules,
+    groups: NDArray[np.int64] | None = None,
 ) -> NDArray[np.int64]:
     """The row numbers in a random order that does not depend on how the rows are stored.
 
     A permutation from the seed alone would pick fixed places, which in sorted rows are no random
     sample. So the rows are put in a canonical order, and their digest keys the permutation.
+    With `groups`, whole groups are shuffled, and each group's rows stay together.
     """
-    if rules.order == "stored":
+    if rules.order == "stored" and groups is None:
         return stream(seed, "split").permutation(len(y))
     present, inverse = np.unique(y, return_inverse=True)
     labels, ranks = np.unique(np.array(classes)[present], return_inverse=True)
     canonical = np.lexsort((ranks[inverse], hashes))
+    if groups is not None:
+        content = np.stack([hashes, ranks[inverse].astype(np.uint64)], axis=1).astype("<u8")
+        members = [canonical[rows] for rows in split(groups[canonical])]
+        digests = [hashlib.sha256(content[rows].tobytes()).digest() for rows in members]
+        ordered = sorted(range(len(members)), key=digests.__getitem__)
+        rng = stream(
+            seed, "split", json.dumps(labels.tolist()).encode() + b"".join(sorted(digests))
+        )
+        return np.concatenate([members[at] for at in rng.permutation(ordered)])
     key = b"".join(
         [
             json.dumps(labels.tolist()).encode(),
@@ -164,19 +186,30 @@ def shuffle(
 
 
 def roles(
-    n: int, learning_share: float, standardises: bool, encodes: bool, settings: ResolvedSettings
+    order: NDArray[np.int64],
+    groups: NDArray[np.int64] | None,
+    learning_share: float,
+    standardises: bool,
+    encodes: bool,
+    settings: ResolvedSettings,
 ) -> tuple[Part, ...]:
-    """The parts of the shuffle. The last certifies, and one before it learns or standardises."""
+    """The parts of the shuffle. The last certifies, and one before it learns or standardises.
+
+    With `groups`, the shares are of the groups, and no group has rows in two parts.
+    """
+    starts = np.flatnonzero(np.diff(order if groups is None else groups[order], prepend=-1))
+    n, unit = len(starts), "rows" if groups is None else "groups"
     role, aside = names.LEARN, max(2, round(n * learning_share))
     if not learning_share:
         role, aside = names.SCALE, min(500, max(6, n // _ONE_IN)) if standardises else 0
         if encodes:  # A few rows would miss most categories.
             aside = max(aside, min(50, n // 4), 2)
     needed = bool(aside)
-    aside = settings.resolve("rows_set_aside", aside, lambda x: x >= 2 if needed else x == 0)
+    aside = settings.resolve(f"{unit}_set_aside", aside, lambda x: x >= 2 if needed else x == 0)
     if n - aside < FEWEST_ROWS:
         raise InputError(
-            f"Too few rows: of {n:,}, {aside:,} are needed to {role}, and a certificate needs "
+            f"Too few {unit}: of {n:,}, {aside:,} are needed to {role}, and a certificate needs "
             f"at least {FEWEST_ROWS} more."
         )
-    return (*([Part(role, 0, aside)] if aside else []), Part(names.CERTIFY, aside, n))
+    first = int(starts[aside])
+    return (*([Part(role, 0, first)] if first else []), Part(names.CERTIFY, first, len(order)))

@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genbound._base.errors import InputError
+from genbound._base.errors import InputError, argument
 from genbound._base.files import PathLike
-from genbound._base.notes import Note
+from genbound._base.notes import Note, doubt
+from genbound._base.options import Options
 from genbound._certify import names
-from genbound._certify.certificate import Certificate
+from genbound._certify.certificate import Certificate, load_certificate
 from genbound._certify.certify import issue, rehearse
-from genbound._certify.folder import load_certificate
+from genbound._certify.fit import Fit
 from genbound._certify.job import CertifyJob
 from genbound._certify.opening import CertifyRequest, open_job
+from genbound._certify.predicting import StoredPredictor
 from genbound._certify.proving import assess
 from genbound._certify.recompute import verify_sample
+from genbound._data.groups import Membership
 from genbound._data.source import Sample
-from genbound._models.model import ModelOptions
 from genbound._models.torch.devices import open_device
 
 
@@ -43,38 +45,62 @@ class Surrogate:
 
     def predict(self, sample: Sample, seed: int | None = None) -> NDArray[np.str_]:
         """Each row's label, as text. A stochastic predictor draws afresh for each row."""
-        guesses = self.certificate._predictor.guesses(sample, seed, self._job.trust)
-        return np.array(self.classes).take(guesses)
+        predictor = StoredPredictor(self.certificate, self._job.files, self._job.model)
+        guesses = predictor.guesses(sample, seed, trust=False)
+        # A tie, or an answer that is no class, becomes the empty text.
+        return np.array([*self.classes, ""])[np.maximum(guesses, -1)]
 
 
 def learn_surrogate(
     sample: Sample,
-    estimator: Any = None,
+    learner: Any = None,
     *,
     classes: Sequence[str] | None = None,
+    arch: str | None = None,
     features: str | None = None,
+    groups: Membership | None = None,
+    given: Any = None,
     delta: float = 0.05,
     seed: int = 0,
     device: str = "cpu",
 ) -> Surrogate:
-    """Certify by `holdout` the default model, or an unfitted copy of `estimator` as it is."""
-    options = ModelOptions(arch=None if estimator is None else names.ESTIMATOR, features=features)
+    """Certify by `holdout` a `Fit`, an unfitted copy of an estimator, or genbound's own model.
+
+    The caller has checked the rows. `given` is the data as the user passed it.
+    """
+    fit, model = (learner, None) if isinstance(learner, Fit) else (None, learner)
+    options: Options = {"classes": classes, "label": sample.label, "features": features}
+    options["arch"] = arch if model is None else names.ESTIMATOR
+    # Nothing is written, so rare values need not be left out.
     request = CertifyRequest(
-        model=estimator, options=options, seed=seed, label=sample.label, classes=classes
+        model=model, fit=fit, options=options, group=groups, seed=seed, keep_rows=True, given=given
     )
-    job, reading = open_job(request, sample, delta, open_device(device))
+    job, reading = open_job(request, sample, delta, open_device(device), groups)
     rehearse(job)
     certificate = issue(job, reading, None)
     return Surrogate(certificate, certificate.assumptions, job)
 
 
 def open_surrogate(
-    stored: PathLike | Certificate, sample: Sample, *, trust: bool = False, device: str = "cpu"
+    stored: PathLike | Certificate,
+    sample: Sample,
+    *,
+    groups: Membership | None = None,
+    trust: bool = False,
+    device: str = "cpu",
 ) -> Surrogate:
-    """A certificate of `sample`, once it has verified."""
+    """A certificate of `sample`, once it has verified. The caller has checked the rows."""
     certificate = stored if isinstance(stored, Certificate) else load_certificate(stored)
-    trust = trust or isinstance(certificate._source, dict)  # This very process made it.
-    found, job = verify_sample(certificate, sample, open_device(device), None, trust)
+    if (certificate.recipe.group is None) != (groups is None):
+        raise InputError(
+            f"The surrogate's certificate and this call must have the same {argument('group')}."
+        )
+    options: Options = {"trust": trust}
+    found, job = verify_sample(
+        certificate, sample, groups, open_device(device), options, certificate.model
+    )
     if job is None:
         raise InputError(f"The surrogate's certificate does not verify. {found.reason}")
+    for note in (*found.assumed, *found.evidence):  # What its maker vouched for, so must this user.
+        doubt(note.code, note.message)
     return Surrogate(certificate, found.unchecked, job)

@@ -1,128 +1,76 @@
 """`genbound certify`."""
 
-import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Unpack
 
 from typer import Option
 
-from genbound._base.errors import InputError
-from genbound._certify import names
-from genbound._cli import options
-from genbound._cli.output import check_require, emit, gate
-
-_METHOD, _MODEL = "Method", "Model"
+from genbound._base.options import Options, entry_point
+from genbound._cli.options import Delta, Device, Require, Seed
+from genbound._cli.output import Gated, check_require, missed_limit
 
 
+def _method(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Method")
+
+
+def _model(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Model")
+
+
+@entry_point()
 def command(
     train: Annotated[Path, Option(help="The data to learn from and to certify on.")],
     out: Annotated[Path, Option(help="The certificate's folder. A killed run resumes from it.")],
     method: Annotated[
         str | None,
-        Option(
-            help="holdout, pac-bayes, single-draw, compression, pick-to-learn or recursive.",
-            rich_help_panel=_METHOD,
+        _method(
+            "holdout (the default), pac-bayes, single-draw, compression, "
+            "pick-to-learn or recursive."
         ),
+    ] = None,
+    fit: Annotated[
+        str | None,
+        _model(
+            "Your own training, as file.py:function. It trains a model on (x, y) and returns it. "
+            "It is first tried on a few rows with their classes renamed."
+        ),
+    ] = None,
+    group: Annotated[
+        str | None,
+        Option(help="A column that says which rows belong together, such as a patient's id."),
     ] = None,
     prior_fraction: Annotated[
-        float, Option(help="The share of rows that train a prior.", rich_help_panel=_METHOD)
+        float, _method("The share of rows that train the model or its prior, and so do not count.")
     ] = 0.0,
-    epochs: Annotated[
-        int | None, Option(help="Epochs in each spell of training.", rich_help_panel=_METHOD)
-    ] = None,
-    passes: Annotated[
-        int | None, Option(help="Monte Carlo passes over the rows.", rich_help_panel=_METHOD)
-    ] = None,
-    tries: Annotated[
-        int, Option(help="Pay for keeping the best of so many runs.", rich_help_panel=_METHOD)
-    ] = 1,
+    epochs: Annotated[int | None, _method("Epochs in each stage of training.")] = None,
+    passes: Annotated[int | None, _method("Monte Carlo passes over the rows.")] = None,
+    tries: Annotated[int, _method("How many runs you will make before keeping the best.")] = 1,
     arch: Annotated[
         str | None,
-        Option(
-            help="linear, mlp, mlp:600,600, cnn, photonet, file.py:factory, trees or kernel.",
-            rich_help_panel=_MODEL,
-        ),
+        _model("trees, kernel, linear, mlp:600,600, cnn, photonet, orthogonal or file.py:factory."),
     ] = None,
-    features: Annotated[
-        str | None,
-        Option(
-            help="gabor, scattering, colour, random, none, or a backbone: hf:NAME or a folder.",
-            rich_help_panel=_MODEL,
-        ),
-    ] = None,
-    no_bias: options.NoBias = False,
     prior: Annotated[
-        Path | None,
-        Option(help="A model to start from, which never saw the data.", rich_help_panel=_MODEL),
+        Path | None, _model("A model to start from, which never saw the data.")
     ] = None,
-    near: Annotated[
-        Path | None,
-        Option(help="A trained model to certify a neighbour of.", rich_help_panel=_MODEL),
-    ] = None,
-    init: options.Init = None,
-    trust: options.Trust = False,
+    near: Annotated[Path | None, _model("A trained model to certify a neighbour of.")] = None,
+    init: Annotated[Path | None, _model("The weights of --near from before its training.")] = None,
     test: Annotated[
         Path | None, Option(help="Data to measure on. It never enters the certificate.")
     ] = None,
-    label: options.Label = None,
-    encoding: options.Encoding = None,
-    classes: options.Classes = None,
-    layout: options.Layout = None,
-    scale: options.Scale = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    delta: options.Delta = 0.05,
-    seed: options.Seed = 0,
-    device: options.Device = "cpu",
-    require: options.Require = None,
-    json: options.Json = None,
-    html: options.Html = None,
-    latex: options.Latex = None,
-) -> None:
-    """Train a model together with a small, true bound on its error."""
-    check_require(require)
-    _check_apart(out, json, html, latex)
+    keep_rows: Annotated[
+        bool, Option("--keep-rows", help="Let the stored model hold training rows and rare values.")
+    ] = False,
+    delta: Delta = 0.05,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    require: Require = None,
+    **options: Unpack[Options],
+) -> Gated:
+    """Train a model, and prove a bound on its error."""
+    arguments = dict(locals())
+    check_require(arguments.pop("require"))
     from genbound._certify.certify import certify
 
-    certificate = certify(
-        train=train,
-        out=out,
-        method=method,
-        prior_fraction=prior_fraction,
-        epochs=epochs,
-        passes=passes,
-        tries=tries,
-        arch=arch,
-        features=features,
-        no_bias=no_bias,
-        prior=prior,
-        near=near,
-        init=init,
-        trust=trust,
-        test=test,
-        label=label,
-        encoding=encoding,
-        classes=classes,
-        layout=layout,
-        scale=scale,
-        mean=mean,
-        std=std,
-        delta=delta,
-        seed=seed,
-        device=device,
-    )
-    emit(certificate, json=json, html=html, latex=latex)
-    gate(certificate.value, require)
-
-
-def _check_apart(out: Path, json: str | None, *pages: Path | None) -> None:
-    """Refuse a view that would take the place of the certificate's folder, or of a file in it."""
-    folder = Path(os.path.realpath(out.expanduser()))
-    for path in filter(None, (None if json == "-" else json, *pages)):
-        target = Path(os.path.realpath(Path(path).expanduser()))
-        # The JSON that is asked for is certificate.json itself, so it may stand there.
-        own = (*names.ARTEFACTS, names.RESUME, *([] if path is json else [names.CERTIFICATE]))
-        if folder.is_relative_to(target) or any(target.is_relative_to(folder / x) for x in own):
-            raise InputError(
-                f"Cannot write {path}: the certificate in {out} needs that name. Choose another."
-            )
+    certificate = certify(**arguments.pop("options"), **arguments)
+    return Gated(certificate, missed_limit(certificate.value, require))

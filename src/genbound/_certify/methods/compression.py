@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from genbound._base.errors import blame
 from genbound._certify import names
-from genbound._certify.job import CertifyJob, Evidence, Method
-from genbound._certify.layers import count
+from genbound._certify.counting import count
+from genbound._certify.job import Assessment, CertifyJob, Method
 from genbound._certify.methods.offsets import (
     WIDEST_SCALE,
     Offsets,
@@ -111,7 +111,7 @@ def _take(bits: Iterator[int], count: int) -> int:
     return sum(bit << shift for shift, bit in enumerate(reversed(taken)))
 
 
-_THRIFTS = (1.0, 2.0)
+_LENGTH_WEIGHTS = (1.0, 2.0)
 _QUICK = 10**8
 
 
@@ -119,14 +119,14 @@ class _Rounded(Offsets):
     """Each offset is rounded at random to a neighbouring integer.
 
     That noise is brought in gradually. It is least at the integers, which it draws offsets to.
-    `thrift` weighs the estimate of the code's length.
+    `length_weight` weighs the estimate of the code's length.
     """
 
     least_steps = 900
 
-    def __init__(self, space: Space, thrift: float) -> None:
+    def __init__(self, space: Space, length_weight: float) -> None:
         super().__init__(space)
-        self.thrift = thrift
+        self.length_weight = length_weight
 
     def variance(self, done: float) -> Tensor:
         part = self.mean - self.mean.detach().floor()
@@ -137,7 +137,7 @@ class _Rounded(Offsets):
         sizes = self.mean.abs()
         place = torch.log(len(sizes) / ((sizes > 0.5).sum() + 1 + len(sizes) / 1000)).clamp_min(0)
         weights = (place + 2) * sizes.clamp(max=1) + 2 * sizes.clamp_min(1).log()
-        return self.thrift * weights.sum() + scale_price(scales)
+        return self.length_weight * weights.sum() + scale_price(scales)
 
     def rates(self) -> list[tuple[nn.Parameter, float]]:
         return [(self.mean, 0.06 * min(1.0, (1e4 / len(self.mean)) ** 0.3))]
@@ -153,12 +153,16 @@ def _fit(job: CertifyJob) -> None:
     space = _lattice(job)
     x, n = space.enter(job.x), len(job.y)
     files = [_constant(job, space)]
-    for thrift in _THRIFTS[: 1 if space.anatomy.multiplications * n > _QUICK else None]:
-        offsets = _Rounded(space, thrift)
+    for length_weight in _LENGTH_WEIGHTS[
+        : 1 if space.summary.multiplications * n > _QUICK else None
+    ]:
+        offsets = _Rounded(space, length_weight)
         descend(job, offsets, x, job.y, n, f"code {len(files)}")
         files.append(_file(job, space, offsets.mean.detach().round(), offsets.whole_scales()))
-    delta = job.delta / job.recipe.tries
-    job.files[names.CODE] = min(files, key=lambda file: _evidence(job, space, x, file, delta).value)
+    delta = job.ledger()[0].delta
+    job.files[names.CODE] = min(
+        files, key=lambda file: _assess_file(job, space, x, file, delta).value
+    )
 
 
 def _constant(job: CertifyJob, space: Space) -> bytes:
@@ -175,12 +179,14 @@ def _file(job: CertifyJob, space: Space, z: Tensor, scales: Tensor) -> bytes:
     return encode(Message(job.recipe.seed, scales.long().tolist(), layers))
 
 
-def _assess(job: CertifyJob, ledger: Ledger) -> Evidence:
+def _assess(job: CertifyJob, ledger: Ledger) -> Assessment:
     space, delta = _lattice(job), ledger.spend("the compression bound")
-    return _evidence(job, space, space.enter(job.x), job.files[names.CODE], delta)
+    return _assess_file(job, space, space.enter(job.x), job.files[names.CODE], delta)
 
 
-def _evidence(job: CertifyJob, space: Space, x: Tensor, content: bytes, delta: float) -> Evidence:
+def _assess_file(
+    job: CertifyJob, space: Space, x: Tensor, content: bytes, delta: float
+) -> Assessment:
     n = len(job.y)
     with blame(f"{names.CODE} does not decode"):
         message = decode(content, space.sizes)
@@ -190,7 +196,7 @@ def _evidence(job: CertifyJob, space: Space, x: Tensor, content: bytes, delta: f
     network = space.network(space.centre + space.step(torch.tensor(message.scales)) * z)
     shortfalls = job.shortfalls(network[1], x, job.y)
     errors, bits = count(shortfalls, "errors", job.stated), 8 * len(content)
-    return Evidence(
+    return Assessment(
         value=occam_bound(errors, bits, n, delta),
         n=n,
         empirical_error=errors / n,

@@ -15,9 +15,11 @@ from torch import Tensor, nn
 
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
+from genbound._certify.counting import in_batches
 from genbound._certify.job import CertifyJob
-from genbound._certify.layers import Anatomy, LayerUse, MovableLayer, dissect, in_batches, run_with
-from genbound._train.loop import Settings, class_logits, fit
+from genbound._certify.layers import LayerSummary, LayerUse, MovableLayer, find_layers, run_with
+from genbound._network.margins import class_logits
+from genbound._train.loop import Settings, fit
 from genbound.theory import kl_inverse
 
 # Weights as offsets from a start: w = centre + unit · 2^(j/2) · z, with one integer j a layer.
@@ -38,14 +40,14 @@ class Space:
     trunk: nn.Module
     """A part in front that stays as it is, and so is run only once."""
     body: nn.Module
-    anatomy: Anatomy
+    summary: LayerSummary
     centre: Tensor
     unit: Tensor
 
     @property
     def layers(self) -> tuple[MovableLayer, ...]:
         """The layers of the body whose weights move."""
-        return self.anatomy.layers
+        return self.summary.layers
 
     @cached_property
     def _shapes(self) -> list[list[torch.Size]]:
@@ -58,7 +60,7 @@ class Space:
 
     def is_blank_linear_rule(self, x: Tensor) -> bool:
         """Whether all that moves is one dense layer from the rows `x` to the logits, now zero."""
-        fits = self._shapes[0][0][1:] == (x[0].numel(),) and self.anatomy.has_head
+        fits = self._shapes[0][0][1:] == (x[0].numel(),) and self.summary.has_head
         return len(self.layers) == 1 and fits and not self.centre.any()
 
     def enter(self, x: Tensor) -> Tensor:
@@ -120,29 +122,29 @@ def space_of(job: CertifyJob) -> Space:
         # Slices would drop a hook on the whole, but they are what is exported and certified.
         trunk, body = body[:-1].eval(), copy.deepcopy(body[-1:]).eval()
         shape = tuple(trunk(torch.zeros(2, *shape)).shape[1:])
-    anatomy = dissect(body, shape)
-    if not anatomy.layers:
+    summary = find_layers(body, shape)
+    if not summary.layers:
         raise InputError(
             f"{job.method} needs a dense or convolutional layer whose weights are plain "
             "parameters and are used once, and the model has none. Use holdout."
         )
     if job.starts_trained:
-        anatomy = replace(anatomy, layers=anatomy.layers[-1:])
+        summary = replace(summary, layers=summary.layers[-1:])
     spread = job.rules.trained_spread if job.starts_trained else job.rules.untrained_spread
     centres, units = [], []
-    for layer in anatomy.layers:
+    for layer in summary.layers:
         tensors = [body.get_parameter(name) for name in layer.names]
         fan_in = tensors[0][0].numel()
         unit = spread / math.sqrt(fan_in)
         # A random last layer would only have to be undone.
         from_seed = not job.starts_trained and not job.recipe.supplied
-        zero = from_seed and anatomy.has_head and layer is anatomy.layers[-1]
+        zero = from_seed and summary.has_head and layer is summary.layers[-1]
         for tensor, gain in zip(tensors, (1, fan_in**0.25), strict=False):
             centres.append(tensor.flatten() * (not zero))
             units.append(torch.full((tensor.numel(),), unit * gain))
     device = job.device
     centre, unit_vector = torch.cat(centres).to(device), torch.cat(units).to(device)
-    return Space(trunk.to(device), body.to(device), anatomy, centre, unit_vector)
+    return Space(trunk.to(device), body.to(device), summary, centre, unit_vector)
 
 
 _BATCH = 500
@@ -204,14 +206,14 @@ def effort(job: CertifyJob, rows: int) -> float:
 def descend(job: CertifyJob, offsets: Offsets, x: Tensor, y: Tensor, n: int, name: str) -> None:
     """Minimise kl⁻¹(error, nats/n) over `offsets`, with the error measured on `x` and `y`."""
     space, batches = offsets.space, math.ceil(len(y) / _BATCH)
-    affordable = max(offsets.least_steps, _WORK // (_BATCH * space.anatomy.multiplications))
+    affordable = max(offsets.least_steps, _WORK // (_BATCH * space.summary.multiplications))
     steps = min(_MOST_STEPS, affordable, offsets.least_steps + len(y) // 12)
     steps = math.ceil(steps * effort(job, len(y)))
     epochs = job.settings.resolve(
         f"{name.replace(' ', '_')}_epochs", job.epochs(len(y), _BATCH, steps)
     )
     blur = _TRAINED_BLUR if job.starts_trained else 1e-4
-    confidence = math.log(2 * math.sqrt(n) * job.recipe.tries / job.delta)
+    confidence = math.log(2 * math.sqrt(n) / job.ledger()[0].delta)
 
     def loss(x: Tensor, y: Tensor) -> Tensor:
         done = int(offsets.steps_done) / (epochs * batches)
@@ -263,7 +265,7 @@ def _log_chance_right(
 
     def apply(i: int, call: LayerUse) -> Tensor:
         centre, spread = call(call.x, *means[i]), call(call.x.square(), *variances[i])
-        if space.anatomy.has_head and i == len(means) - 1:
+        if space.summary.has_head and i == len(means) - 1:
             head.extend([centre.clone(), spread])
             return centre
         return centre + (spread.clamp_min(0) + 1e-12).sqrt() * torch.randn_like(centre)

@@ -4,7 +4,9 @@ from fractions import Fraction
 
 from torch import nn
 
-from genbound._certify.job import CertifyJob, Evidence, Method
+from genbound._certify import names
+from genbound._certify.counting import count
+from genbound._certify.job import Assessment, CertifyJob, Method
 from genbound._certify.methods import posterior as monte_carlo
 from genbound._certify.methods.offsets import space_of
 from genbound._certify.methods.posterior import (
@@ -23,18 +25,21 @@ def _fit(job: CertifyJob) -> None:
     fit_posterior(job)
 
 
-def _assess(job: CertifyJob, ledger: Ledger) -> Evidence:
+def _assess(job: CertifyJob, ledger: Ledger) -> Assessment:
     share = Fraction(job.rules.monte_carlo_share)
     delta, sampling = ledger.spend("the PAC-Bayes bound", 1 - share), ledger.spend("Monte Carlo")
     space, n = space_of(job), len(job.y)
     posterior = Posterior.read(job, space)
     draws = draws_for(job, posterior, "monte carlo")
     passes = monte_carlo.resolve_passes(job, "passes", monte_carlo.default_passes(draws, n))
-    errors = job.count_once(
-        "errors", lambda: monte_carlo.shortfalls(job, draws, space.enter(job.x), job.y, passes)
-    )
+
+    def counted() -> int:
+        shortfalls = monte_carlo.shortfalls(job, draws, space.enter(job.x), job.y, passes)
+        return count(shortfalls, "errors", job.stated)
+
+    errors = job.once("errors", counted)
     upper = monte_carlo_upper(errors, passes * n, sampling)
-    return Evidence(
+    return Assessment(
         value=maurer_bound(upper, posterior.kl + posterior.price, n, delta),
         n=n,
         empirical_error=errors / (passes * n),
@@ -64,4 +69,5 @@ PAC_BAYES = Method(
     ),
     unchecked=(ONE_POSTERIOR,),
     options=("passes", "near"),
+    learners=(names.GAUSSIAN,),
 )

@@ -14,26 +14,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, blame
+from genbound._base.errors import InputError, argument, blame
 from genbound._base.files import write_file
 from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._base.version import __version__
 from genbound._certify import names
+from genbound._certify.counting import count, in_batches
+from genbound._certify.fit import train, train_after_trial
 from genbound._certify.job import (
+    LEARNED_APART,
+    Assessment,
     CertifyJob,
-    Evidence,
+    DataSummary,
     Method,
-    Situation,
     default_network,
     image_features,
     learning_rate,
 )
-from genbound._certify.layers import count, in_batches
+from genbound._certify.methods.holdout import model_files
 from genbound._certify.names import ForgedError
 from genbound._models.torch.devices import evaluating
-from genbound._network.margins import margins
-from genbound._train.loop import Settings, class_logits, cross_entropy, fit
+from genbound._network.margins import class_logits, margins
+from genbound._train.loop import Settings, cross_entropy, fit
 from genbound.theory import pick_to_learn_bound
 from genbound.theory._guarantee import Ledger
 
@@ -59,8 +62,8 @@ class Learner(Protocol):
     def scores(self) -> Tensor:
         """The present hypothesis's scores on all rows."""
 
-    def network(self) -> nn.Module:
-        """The present hypothesis."""
+    def network(self) -> nn.Module | None:
+        """The present hypothesis, unless that is the job's own `model`."""
 
 
 def learner_for(job: CertifyJob) -> Learner:
@@ -71,6 +74,8 @@ def learner_for(job: CertifyJob) -> Learner:
             f"pick-to-learn holds a score for each of {n:,} rows and {classes:,} classes, and its "
             f"limit is {_MOST_SCORES:,} scores. Use holdout."
         )
+    if job.recipe.arch == names.FIT:
+        return FitLearner(job)
     return KernelLearner(job) if job.recipe.arch == names.KERNEL else NetworkLearner(job)
 
 
@@ -207,8 +212,45 @@ class NetworkLearner:
         return copy.deepcopy(self.module).to(self.job.device, torch.float32)
 
 
+class FitLearner:
+    """The user's function, which trains anew on the learning rows and all picks so far.
+
+    Each step is a whole training, so the steps are few and large.
+    """
+
+    growth = 2
+
+    def __init__(self, job: CertifyJob) -> None:
+        self.job, self.most = job, _most_picks(job)
+        self.least_step = max(len(job.recipe.classes), len(job.y) // 200)
+        self.rows, self.certifying = job.positions(job.split[0]), job.positions(job.split[-1])
+
+    def learn(self, rows: Tensor) -> None:
+        self.rows = torch.cat([self.rows, self.certifying[rows.cpu()]])
+
+    def scores(self) -> Tensor:
+        """Stand-ins, whose margins are the model's own leads over the runner-up."""
+        job = self.job
+        self.network()
+        shortfalls = job.stored_shortfalls(job.stored.take(self.certifying)).to(job.device)
+        margin = (-shortfalls).clamp(-1e30, 1e30).float()
+        scores = margin.new_zeros(len(margin), len(job.recipe.classes))
+        return scores.scatter_(1, job.y[:, None], margin[:, None])
+
+    def network(self) -> None:
+        job, rows = self.job, self.rows.tolist()
+        if job.fit is not None and job.computed.get("trained on") != rows:
+            train(job, job.stored.take(self.rows))
+            job.computed["trained on"] = rows
+
+
 _STOP_RATIO = 1.3
 _ROWS = 4096
+_NOT_REPLAYED = Note(
+    "picks-not-replayed",
+    "The stored picks are those that the training function led to, and the model learned from no "
+    "other certifying row. Given that function, verify checks this.",
+)
 
 
 @dataclass(frozen=True)
@@ -279,7 +321,10 @@ class _Run:
 
 
 def _fit(job: CertifyJob) -> None:
-    run, checkpoint = _Run(job), job.checkpoint("picks")
+    own = job.recipe.arch == names.FIT  # Nothing shows that its code is the same after a kill.
+    run, checkpoint = _Run(job), None if own else job.checkpoint("picks")
+    if own:
+        _train_first(job)
     identity = "" if checkpoint is None else _identity(job)
     best = (len(job.y) + 1, 0)  # The least of picks plus errors left at a stop, and that stop.
     if checkpoint is not None and checkpoint.is_file():
@@ -289,7 +334,7 @@ def _fit(job: CertifyJob) -> None:
                 best = tuple(saved["best"])
                 for rows in saved["steps"]:
                     run.take(rows)
-    wrong = run.wrong(run.learner.scores())
+    wrong, left = run.wrong(run.learner.scores()), {}
     for size in track(run.plan.sizes[len(run.steps) :], "Picking"):
         picked = sum(map(len, run.steps))
         if picked >= best[0]:
@@ -298,12 +343,34 @@ def _fit(job: CertifyJob) -> None:
         if wrong:
             wrong = run.wrong(run.learner.scores())
         if len(run.steps) in run.plan.stops:
+            left[len(run.steps)] = wrong
             best = min(best, (picked + len(run.steps[-1]) + len(wrong), len(run.steps)))
             if checkpoint is not None:
                 state = {"identity": identity, "best": best, "steps": run.steps}
                 write_file(checkpoint, json.dumps(state))
     steps = [run.positions[rows].tolist() for rows in run.steps[: best[1]]]
     job.files[names.PICKS] = json.dumps(steps).encode()
+    if own:
+        _train_again(job, left[best[1]])
+        job.files |= model_files(job)
+
+
+def _train_first(job: CertifyJob) -> None:
+    train_after_trial(job)
+    job.computed["trained on"] = job.positions(job.split[0]).tolist()
+
+
+def _train_again(job: CertifyJob, wrong: list[int]) -> None:
+    """Go back to the best stop. A function that remembers later picks would flatter its model."""
+    run = _Run(job)
+    for rows in run.recorded():
+        run.take(rows)
+    if sorted(run.wrong(run.learner.scores())) != sorted(wrong):
+        raise InputError(
+            "pick-to-learn needs a training function that gives the same model for the same rows, "
+            "and this one does not. Build the model inside the function and seed it, or use "
+            f"{argument('method', 'holdout')}."
+        )
 
 
 def _identity(job: CertifyJob) -> str:
@@ -319,16 +386,19 @@ def _identity(job: CertifyJob) -> str:
     return digest.hexdigest()
 
 
-def _assess(job: CertifyJob, ledger: Ledger) -> Evidence:
+def _assess(job: CertifyJob, ledger: Ledger) -> Assessment:
     run, n = _Run(job), len(job.y)
     for rows in run.recorded():
         run.take(rows)
     network = run.learner.network()
-    shortfalls = job.shortfalls(network, job.x, job.y)
+    if network is None:
+        shortfalls = job.stored_shortfalls(job.stored.take(run.positions)).to(job.device)
+    else:
+        shortfalls = job.shortfalls(network, job.x, job.y)
     left = count(shortfalls[run.rest], "errors_left", job.stated)
     picks, stops = n - int(run.rest.sum()), len(run.plan.stops)
     delta = ledger.spend(f"the pick-to-learn bound, shared by {stops} stops", parts=stops)
-    return Evidence(
+    return Assessment(
         value=pick_to_learn_bound(picks + left, n, delta),
         n=n,
         empirical_error=(picks + left) / n,
@@ -340,6 +410,10 @@ def _assess(job: CertifyJob, ledger: Ledger) -> Evidence:
 def _replay(job: CertifyJob) -> tuple[Note, ...]:
     """Pick again. Where rounding may have reordered rows, follow the record and say so."""
     run, followed = _Run(job), 0
+    if job.recipe.arch == names.FIT and job.fit is None:
+        return (_NOT_REPLAYED,)
+    if job.recipe.arch == names.FIT:
+        _train_first(job)
     for number, rows in enumerate(run.recorded()):
         scores, size = run.learner.scores(), run.plan.sizes[number]
         if rows != run.wrong(scores)[:size]:
@@ -349,8 +423,14 @@ def _replay(job: CertifyJob) -> tuple[Note, ...]:
                 )
             followed += 1
         run.take(rows)
-    message = f"Which of two rows with all but equal margins came first, in {followed} steps."
-    return (Note("near-ties", message),) if followed else ()
+    message = (
+        f"In {followed} steps, rounding may decide which of two rows is picked first. There, "
+        "verify followed the stored order."
+    )
+    notes = [Note("near-ties", message)] if followed else []
+    return (
+        (*notes, LEARNED_APART) if job.has_network and job.recipe.prior_fraction else tuple(notes)
+    )
 
 
 def _within_rounding(run: _Run, scores: Tensor, rows: list[int], size: int) -> bool:
@@ -366,19 +446,20 @@ def _within_rounding(run: _Run, scores: Tensor, rows: list[int], size: int) -> b
     return none_missed and bool(slack.all() and (later >= low[rows].cummax(0).values).all())
 
 
-def _default_model(situation: Situation) -> tuple[str, str]:
-    if situation.learns:
-        return default_network(situation)
-    return names.KERNEL, image_features(situation.shape) or "none"
+def _default_model(data: DataSummary) -> tuple[str, str]:
+    if data.learns:
+        return default_network(data)
+    return names.KERNEL, image_features(data.shape) or "none"
 
 
 PICK_TO_LEARN = Method(
     fit=_fit,
     assess=_assess,
     replay=_replay,
-    subject="the model in model.onnx, which learned from no certifying row but those that it "
+    subject="{predictor}, which learned from no certifying row but those that it "
     "picked; its sample error counts every pick as wrong",
-    checked=("every pick, by running the learner again", "the errors left among the other rows"),
-    learners=(names.KERNEL,),
+    checked=("the errors left among the rows that were not picked",),
+    learners=(names.KERNEL, names.FIT),
+    learning_share=lambda n, arch: 0.2 if arch == names.FIT else 0.0,
     default_model=_default_model,
 )

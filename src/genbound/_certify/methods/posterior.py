@@ -14,7 +14,7 @@ from genbound._base.errors import InputError, argument, blame
 from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._certify import names
-from genbound._certify.job import CertifyJob, packed
+from genbound._certify.job import CertifyJob
 from genbound._certify.layers import LayerUse
 from genbound._certify.methods.offsets import (
     WIDEST_SCALE,
@@ -25,7 +25,7 @@ from genbound._certify.methods.offsets import (
     scale_price,
     space_of,
 )
-from genbound._certify.modules import Logits
+from genbound._certify.modules import Logits, packed
 from genbound._certify.names import ForgedError
 from genbound._certify.split import stream
 from genbound._models.torch.devices import evaluating
@@ -36,8 +36,8 @@ _LEAD = 1.0
 _FIELDS = ("mean", "log_std", "scales")
 ONE_POSTERIOR = Note(
     "one-posterior",
-    "That the posterior was fixed before its noise was drawn, and not picked among several by "
-    "their draws. The noise is derived from the posterior's own bytes.",
+    "The posterior was fixed before its noise was drawn, and not picked among several by their "
+    "draws. The noise is derived from the posterior's own bytes.",
 )
 
 
@@ -239,7 +239,7 @@ _BATCH_NOISE = 2**21
 
 def default_passes(draws: Draws, n: int) -> int:
     """As many passes as a fixed amount of work buys, up to where more would barely help."""
-    work = 2 * draws.space.anatomy.multiplications + _MULTIPLICATIONS_PER_DRAW * draws.noise
+    work = 2 * draws.space.summary.multiplications + _MULTIPLICATIONS_PER_DRAW * draws.noise
     return math.ceil(min(_WORK / work, 3_000_000, 200 * n) / n)
 
 

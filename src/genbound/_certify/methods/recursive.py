@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._certify import names
-from genbound._certify.certificate import Part
-from genbound._certify.job import CertifyJob, Evidence, Method
-from genbound._certify.layers import count
+from genbound._certify.counting import count
+from genbound._certify.job import Assessment, CertifyJob, Method
 from genbound._certify.methods import posterior as monte_carlo
 from genbound._certify.methods.offsets import space_of
 from genbound._certify.methods.posterior import (
@@ -28,6 +27,7 @@ from genbound._certify.methods.posterior import (
     store,
     train_posterior,
 )
+from genbound._certify.recipe import Part
 from genbound._certify.split import FEWEST_ROWS
 from genbound.theory._certificates import maurer_bound, monte_carlo_upper, next_stage_bound
 from genbound.theory._guarantee import Ledger
@@ -36,7 +36,7 @@ _LEAST_ROWS = 16
 _ROWS_FOR_MORE_STAGES = (1000, 10_000)
 _STAGES_APART = Note(
     "stages-apart",
-    "That no stage's posterior learned from a later stage's rows: training is not replayed.",
+    "No stage's posterior learned from a later stage's rows. verify does not repeat that training.",
 )
 
 
@@ -103,7 +103,7 @@ def _shares(job: CertifyJob, ledger: Ledger, stages: int) -> list[tuple[float, f
     ]
 
 
-def _assess(job: CertifyJob, ledger: Ledger) -> Evidence:
+def _assess(job: CertifyJob, ledger: Ledger) -> Assessment:
     space, total = space_of(job), len(job.y)
     x, starts = space.enter(job.x), _starts(job)
     most, each = _shares(job, ledger, len(starts))
@@ -132,7 +132,7 @@ def _assess(job: CertifyJob, ledger: Ledger) -> Evidence:
 
     first = job.split[-1].start
     edges = zip(starts, [*starts[1:], total], strict=True)
-    return Evidence(
+    return Assessment(
         value=value,
         n=n,
         empirical_error=terms[f"{key}_errors"] / len(own),

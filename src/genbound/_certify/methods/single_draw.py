@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from genbound._base.errors import blame
 from genbound._base.progress import track
 from genbound._certify import names
-from genbound._certify.job import CertifyJob, Evidence, Method
-from genbound._certify.layers import count
+from genbound._certify.counting import count
+from genbound._certify.job import Assessment, CertifyJob, Method
 from genbound._certify.methods.offsets import Space, space_of
 from genbound._certify.methods.posterior import ONE_POSTERIOR, Posterior, fit_posterior, normal
 from genbound._certify.names import ForgedError
@@ -32,7 +32,7 @@ class _Draw:
 def _candidates(job: CertifyJob, space: Space) -> int:
     """How many draws are made. It is fixed by sizes alone."""
     n = len(job.y)
-    affordable = int(_WORK / (space.anatomy.multiplications * n))
+    affordable = int(_WORK / (space.summary.multiplications * n))
     return job.settings.resolve("draws", max(1, min(64, n // 50, affordable)))
 
 
@@ -55,12 +55,13 @@ def _fit(job: CertifyJob) -> None:
     space = space_of(job)
     posterior, x = Posterior.read(job, space), space.enter(job.x)
     candidates = _candidates(job, space)
-    indices, delta = track(range(candidates), "Drawing"), job.delta / job.recipe.tries / candidates
+    indices = track(range(candidates), "Drawing")
+    delta = job.ledger()[0].spend("the draws", parts=candidates)
     best = min(indices, key=lambda index: _draw(job, posterior, x, index, delta).value)
     job.files[names.DRAW] = json.dumps({"draw": best}).encode()
 
 
-def _assess(job: CertifyJob, ledger: Ledger) -> Evidence:
+def _assess(job: CertifyJob, ledger: Ledger) -> Assessment:
     space, n = space_of(job), len(job.y)
     with blame(f"{names.DRAW} is damaged"):
         index = int(json.loads(job.files[names.DRAW])["draw"])
@@ -70,7 +71,7 @@ def _assess(job: CertifyJob, ledger: Ledger) -> Evidence:
     posterior = Posterior.read(job, space)
     delta = ledger.spend(f"the single-draw bound, shared by {candidates} draws", parts=candidates)
     draw = _draw(job, posterior, space.enter(job.x), index, delta)
-    return Evidence(
+    return Assessment(
         value=draw.value,
         n=n,
         empirical_error=draw.errors / n,

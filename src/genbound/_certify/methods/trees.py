@@ -17,7 +17,7 @@ from scipy.special import log_softmax
 
 from genbound._base.progress import track
 from genbound._base.version import __version__
-from genbound._certify.certificate import CertificateRecipe
+from genbound._certify.recipe import CertificateRecipe
 from genbound._certify.split import ResolvedSettings
 
 Values = NDArray[np.float32]
@@ -45,9 +45,20 @@ def learn_trees(
     choice = _search(x[:_MOST_SEARCHED_ROWS], y[:_MOST_SEARCHED_ROWS], k, recipe.seed)
     for name, value in asdict(choice).items():
         settings.resolve(f"tree_{name}", value)
-    return _to_onnx(
-        _Blend(x, y, k, choice.leaves, choice.rounds, recipe.seed), choice.share, recipe
-    )
+    blend = _Blend(x, y, k, choice.leaves, choice.rounds, recipe.seed)
+    if blend.trees is not None and not recipe.keep_rows:
+        _split_between_values(blend.trees, x)
+    return _to_onnx(blend, choice.share, recipe)
+
+
+def _split_between_values(trees: Any, x: Values) -> None:
+    """Move each threshold halfway to the next value, since it may be one row's own cell."""
+    columns = [np.unique(column).astype(np.float64) for column in x.T]
+    for nodes in (tree.nodes for trees in trees._predictors for tree in trees):
+        for at in np.flatnonzero(nodes["is_leaf"] == 0):
+            values = columns[nodes["feature_idx"][at]]
+            above = np.searchsorted(values, nodes["num_threshold"][at], "right")
+            nodes["num_threshold"][at] = values[above - 1 : above + 1].mean()
 
 
 class _Blend:

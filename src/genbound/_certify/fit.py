@@ -1,0 +1,193 @@
+"""The user's own training function: calling it, and catching one that ignores its arguments."""
+
+import random
+import runpy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import stats
+
+from genbound._base.errors import InputError, argument, blame
+from genbound._base.files import existing
+from genbound._base.notes import doubt, recomputing, settle, vouched
+from genbound._certify import names
+from genbound._certify.job import CertifyJob, LabelledTensors
+from genbound._certify.names import IGNORED_ARGUMENTS
+from genbound._certify.predicting import class_places, typed_labels
+from genbound._data.labels import Array
+from genbound._data.rows import Rows, each, is_numeric, is_table, parts
+from genbound._models.evaluation import evaluate
+from genbound._models.torch.devices import seeded
+
+_TRIAL_ROWS, _TRIAL_ONE_IN, _COMPARED_ROWS = 128, 64, 256
+_CHANCE, _NO_BETTER = 1e-4, 0.01
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Your own training as the surrogate of `analyze`, which certifies the model that it returns.
+
+    Args:
+        function: `fit(x, y)` trains a new model on these rows alone, and returns it. It may be
+            named as "file.py:function".
+    """
+
+    function: Callable[[Any, Any], Any] | str
+
+
+def open_fit(
+    fit: Any, given: Any, classes: tuple[str, ...], seed: int
+) -> Callable[[Rows, NDArray[np.int64]], Any]:
+    """The function as a map from rows and classes to a model. It gets them in the form `given`."""
+    function = _function(fit.function if isinstance(fit, Fit) else fit)
+    labels = typed_labels(classes)
+
+    def call(x: Rows, y: NDArray[np.int64]) -> Any:
+        arguments = _as_given(x, labels[y], given)
+        with _all_seeded(seed), blame(f"The training function fails on {len(y):,} rows"):
+            model = function(*arguments)
+        if model is None:
+            raise InputError("The training function returned nothing. It must return its model.")
+        return model
+
+    return call
+
+
+def _function(fit: Any) -> Callable[[Any, Any], Any]:
+    if isinstance(fit, str) and ":" in fit:
+        file, _, name = fit.rpartition(":")
+        with blame(f"Cannot run {file}"):
+            fit = runpy.run_path(str(existing(file))).get(name)
+        if fit is None:
+            raise InputError(f"{file} defines no function named {name!r}.")
+    if not callable(fit) or isinstance(fit, torch.nn.Module):
+        raise InputError(
+            f"{argument('fit')} takes a function that trains a model on (x, y) and returns it, or "
+            "its name, as in file.py:function."
+        )
+    function: Callable[[Any, Any], Any] = fit
+    return function
+
+
+def _as_given(x: Rows, labels: Array, given: Any) -> tuple[Any, Any]:
+    """Tensors for a user who gave tensors or a Dataset, and a Series beside a frame."""
+    if isinstance(given, tuple | list) and len(given) == 2:
+        like_x, like_y = given
+    elif isinstance(given, dict):
+        like_x = like_y = given
+    else:
+        loader = isinstance(given, torch.utils.data.Dataset | torch.utils.data.DataLoader)
+        like_x = like_y = torch.empty(0) if loader else None
+    if _has_tensor(like_x):
+        x = each(lambda part: torch.from_numpy(part) if is_numeric(part) else part, x)
+    if _has_tensor(like_y) and is_numeric(labels):
+        return x, torch.from_numpy(labels)
+    if isinstance(like_y, list):
+        return x, labels.tolist()
+    if is_table(x) and not isinstance(like_y, np.ndarray):
+        import pandas as pd
+
+        return x, pd.Series(labels, index=x.index)
+    return x, labels
+
+
+def _has_tensor(given: Any) -> bool:
+    inputs = (
+        list(given.values()) if hasattr(given, "keys") and hasattr(given, "data") else parts(given)
+    )
+    return any(isinstance(part, torch.Tensor) for part in inputs)
+
+
+@contextmanager
+def _all_seeded(seed: int) -> Iterator[None]:
+    """The same rows then give the same model, which lets `verify` train it again."""
+    before = random.getstate(), np.random.get_state()
+    try:
+        random.seed(seed)
+        np.random.seed(seed)
+        with seeded(seed):
+            yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+
+
+def train(job: CertifyJob, rows: LabelledTensors) -> None:
+    """Make the job's model the one that the function returns for these rows."""
+    assert job.fit is not None
+    job.model = job.fit(rows.x, rows.y.numpy())
+
+
+def train_after_trial(job: CertifyJob) -> None:
+    """Train on the learning rows, and refuse if a trial with wrong labels does as well.
+
+    The trial gets a few learning rows with each class renamed to the next. Its model can know the
+    true labels of the certifying rows only if the function takes them from elsewhere.
+    """
+    learning = job.positions(job.split[0])
+    if vouched(IGNORED_ARGUMENTS):
+        train(job, job.stored.take(learning))
+        return
+    compared = job.stored.take(job.positions(job.split[-1])[:_COMPARED_ROWS])
+    few = job.stored.take(learning[_trial_rows(job.stored.y[learning].numpy())])
+    try:
+        train(job, LabelledTensors(few.x, (few.y + 1) % len(job.recipe.classes), few.hashes))
+        with recomputing():  # A model with renamed classes looks wrong, and should.
+            trial = _answers(job, compared)
+    except InputError as error:
+        raise InputError(
+            f"{error} This was a trial on a few rows with their classes renamed, which checks "
+            f"that the function learns from its arguments. {argument('assume', IGNORED_ARGUMENTS)} "
+            "skips it."
+        ) from error
+    train(job, job.stored.take(learning))
+    if sign := _sign_of_other_rows(trial, _answers(job, compared), compared.y.numpy()):
+        doubt(
+            IGNORED_ARGUMENTS,
+            f"The training function was also given {len(few.y):,} rows with their classes "
+            f"renamed, and the model from that trial {sign}.",
+            "So the function seems to learn from other data than its arguments, or to start from "
+            "a model that was trained before. If that includes these rows, the bound would be "
+            "false. Build the model inside the function, and train it on x and y alone.",
+        )
+    settle()
+
+
+def note_skipped_trial(job: CertifyJob) -> None:
+    """Put it on the record if the user assumed what the trial would check."""
+    if job.recipe.arch == names.FIT and vouched(IGNORED_ARGUMENTS):
+        doubt(IGNORED_ARGUMENTS, "Nothing checked that the training function uses its arguments.")
+
+
+def _trial_rows(y: NDArray[np.int64]) -> Array:
+    """The first few rows, and a few of each class, as a stratified split inside `fit` needs."""
+    order = np.argsort(y, kind="stable")
+    rank = np.arange(len(y)) - np.searchsorted(y[order], y[order])
+    return np.union1d(
+        order[rank < 10], np.arange(len(y))[: max(_TRIAL_ROWS, len(y) // _TRIAL_ONE_IN)]
+    )
+
+
+def _answers(job: CertifyJob, rows: LabelledTensors) -> tuple[Array, Array | None]:
+    """The model's classes for the rows, and each row's largest score if it gives scores."""
+    predictor, sample = job.predictor(rows)
+    answers = evaluate(predictor, sample, lambda x: x.max(1) if x.ndim > 1 else x)
+    return class_places(answers.guesses, predictor.classes, job.recipe), answers.measured
+
+
+def _sign_of_other_rows(trial: tuple[Array, Any], real: tuple[Array, Any], y: Array) -> str:
+    if all(map(np.array_equal, trial, real)) and len(set(real[1].tolist())) > 1:
+        return "gives the very same answers as the real one"
+    right, real_right = trial[0] == y, real[0] == y
+    # This is how often it would be right if its answers had nothing to do with the labels.
+    by_chance = float(np.mean(trial[0][:, None] == y))
+    knows = stats.binom.sf(right.sum() - 1, len(y), by_chance) < _CHANCE
+    lost, won = int((real_right & ~right).sum()), int((right & ~real_right).sum())
+    if knows and stats.binom.sf(lost - 1, lost + won, 0.5) > _NO_BETTER:
+        return f"is still right on {right.sum()} of {len(y)} other rows, as often as the real one"
+    return ""
