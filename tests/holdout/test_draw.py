@@ -1,5 +1,7 @@
 """Drawing the rows to label, and recognising the draw afterwards."""
 
+import json
+
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -7,7 +9,7 @@ import pytest
 
 import genbound
 from genbound._data.sample import table_of
-from genbound._holdout.draw import recognise_draw
+from genbound._holdout.draw import recognise_draw, unescaped
 
 
 @pytest.fixture
@@ -93,15 +95,27 @@ def test_a_draw_where_two_models_differ_serves_only_those_two(rows, tmp_path):
 
 
 def test_text_stays_text(tmp_path):
-    formulas, plain = ["=1+1", " @SUM(A1)", "-2+3", "+A1"], ["-1.5e-3", "+", "é", "007", "NA"]
+    formulas, plain = (
+        ["=1+1", " @SUM(A1)", "-2+3", "+A1", "'=x"],
+        ["-1.5e-3", "+", "é", "007", "NA"],
+    )
     rows = pd.DataFrame({"=note": formulas + plain})
-    assert genbound.plan(rows, budget=3, out=tmp_path / "a.csv").escaped == 5
+    assert genbound.plan(rows, budget=3, out=tmp_path / "a.csv").escaped == 6
     assert set(read(tmp_path / "a.csv")["'=note"]) == {*("'" + x for x in formulas), *plain}
-    genbound.plan(rows, budget=3, out=tmp_path / "a.xlsx")
+    assert set(unescaped(table_of(tmp_path / "a.csv")).written("=note")) == {*formulas, *plain}
+    genbound.plan(tmp_path / "a.csv", budget=3, out=tmp_path / "a.xlsx")
     cells = openpyxl.load_workbook(tmp_path / "a.xlsx").active["A"]
     assert {(x.value, x.data_type) for x in cells} == {
         (x, "s") for x in ["=note", *formulas, *plain]
     }
+
+
+def test_a_logs_nested_values_keep_their_paths(tmp_path):
+    log = [{"id": at, "scores": {"judge": {"value": at % 2}}, "tags": ["é"]} for at in range(9)]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, log)))
+    genbound.plan(tmp_path / "log.jsonl", budget=3, out=tmp_path / "a.csv")
+    drawn = pd.read_csv(tmp_path / "a.csv")
+    assert (drawn["scores.judge.value"] == drawn.id % 2).all() and set(drawn.tags) == {'["é"]'}
 
 
 def test_labels_are_never_overwritten_or_left_outside_the_draw(rows, tmp_path):

@@ -6,7 +6,9 @@ first rows are a fair sample: docs/theory/few-labels.md.
 """
 
 import io
+import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ import pandas as pd
 from genbound._base.errors import InputError, argument, blame
 from genbound._base.files import PathLike, write_output
 from genbound._base.text import quote
+from genbound._data.delimited import DelimitedTable
 from genbound._data.labels import Array, label_text
 from genbound._data.tables import Table, find_column
 from genbound.theory._metrics import keyed_order
@@ -27,8 +30,9 @@ _MARK = re.compile(
     r"row-(\d{1,12})-of-(\d{1,12})-pool-(\d{1,12})-budget-(\d{1,12})(-extended)?", re.ASCII
 )
 # A spreadsheet may run a cell that starts with one of these signs, unless the cell is a number or
-# only the sign.
-_FORMULA = re.compile(r"(?![+-]?[\d.]*([eE][+-]?\d+)?\Z|-inf\Z)\s*[=+@-]")
+# only the sign. Such a cell with apostrophes before it gets one more, so that this can be undone.
+_FORMULA = re.compile(r"'*(?![+-]?[\d.]*([eE][+-]?\d+)?\Z|-inf\Z)\s*[=+@-]")
+_ESCAPED = "-escaped"
 _SHEET_ROWS, _CELL_CHARACTERS = 2**20 - 1, 2**15 - 1
 
 
@@ -61,7 +65,8 @@ def draw_rows(
 
     `answers` names the columns of two models, if only the rows on which they differ need labels.
     """
-    frame = pd.DataFrame({name: table.written(name).to_numpy(object) for name in table.columns})
+    table = unescaped(table)
+    frame = _flattened(_cells(table))
     if (position := find_column(table.columns, label)) is not None:
         label = table.columns[position]
     labels = frame.pop(label) if label in frame else pd.Series("", frame.index, dtype=object)
@@ -92,6 +97,30 @@ def draw_rows(
     frame[_TO_LABEL] = np.where(frame.index < budget, "yes", "no")
     frame[_PLACE] = draw.marks()
     return frame, draw
+
+
+def _cells(table: Table) -> pd.DataFrame:
+    names = table.columns[: len(table.stored)]
+    return pd.DataFrame(
+        {name: table.written(name).to_numpy(object) for name in names}, dtype=object
+    )
+
+
+def _flattened(frame: pd.DataFrame) -> pd.DataFrame:
+    """Give each value inside a dictionary its own column, named by its path, as a log's are."""
+    columns = []
+    for name, cells in frame.items():
+        if any(isinstance(cell, dict) and cell for cell in cells):
+            inside = [cell if isinstance(cell, dict) else {} for cell in cells]
+            columns.append(_flattened(pd.DataFrame(inside, dtype=object).add_prefix(f"{name}.")))
+        else:
+            columns.append(pd.DataFrame({name: [_plain(cell) for cell in cells]}, dtype=object))
+    return pd.concat(columns, axis=1)
+
+
+def _plain(cell: Any) -> Any:
+    cell = cell.tolist() if isinstance(cell, np.ndarray) else cell
+    return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list) else cell
 
 
 def _new_order(name: str, frame: pd.DataFrame, differ: Array | None) -> tuple[Array, int]:
@@ -153,7 +182,7 @@ def _read_marks(table: Table) -> tuple[Array, Draw] | None:
         return None
     places, ending = [], None
     for row, cell in enumerate(table.labels(_PLACE)):
-        found = _MARK.fullmatch(str(cell).strip())
+        found = _MARK.fullmatch(str(cell).strip().removesuffix(_ESCAPED))
         if found is None or (ending := ending or found.groups()[1:]) != found.groups()[1:]:
             raise InputError(
                 f"{table.name}, {table.place(row)}: {quote(_PLACE)} is not what plan wrote for "
@@ -177,20 +206,47 @@ def _check_complete(table: Table, places: Array, draw: Draw, differ: Array | Non
         )
 
 
+def unescaped(table: Table) -> Table:
+    """The table without the apostrophes that `write_draw` added, so that its text is as it was."""
+    if _PLACE not in table.columns or not str(table.labels(_PLACE)[0]).strip().endswith(_ESCAPED):
+        return table
+    texts = _with_header(_cells(table))
+    added = _marked(texts, lambda text: text.startswith("'") and _FORMULA.match(text))
+    texts[added] = [text[1:] for text in texts[added]]
+    texts[1:, table.position(_PLACE)] = [
+        text.strip().removesuffix(_ESCAPED) for text in texts[1:, table.position(_PLACE)]
+    ]
+    return DelimitedTable(table.name, _csv(texts).encode(), None, ",")
+
+
+def _with_header(frame: pd.DataFrame) -> Array:
+    """The names and then the cells, all as text."""
+    cells = np.vstack([frame.columns, frame.astype(object).where(frame.notna(), "")])
+    return np.asarray(np.frompyfunc(str, 1, 1)(cells))
+
+
+def _marked(texts: Array, test: Callable[[str], object]) -> Array:
+    return np.array([bool(test(text)) for text in texts.flat]).reshape(texts.shape)
+
+
+def _csv(texts: Array) -> str:
+    return pd.DataFrame(texts).to_csv(header=False, index=False, lineterminator="\r\n")
+
+
 def write_draw(frame: pd.DataFrame, out: PathLike) -> int:
     """Write the table, and return how many cells got an apostrophe to keep them from running."""
     path, suffix = Path(out).expanduser(), Path(out).suffix.lower()
     if suffix not in (".csv", ".xlsx"):
         raise InputError(f"Cannot write {out}: end its name in .csv or .xlsx.")
-    cells = np.vstack([frame.columns, frame.astype(object).where(frame.notna(), "")])
-    texts = np.frompyfunc(str, 1, 1)(cells)
-    escaped = 0
+    texts, escaped = _with_header(frame), 0
     if suffix == ".xlsx":
         content = _workbook(texts, out)
     else:
-        risky = np.frompyfunc(lambda text: bool(_FORMULA.match(text)), 1, 1)(texts).astype(bool)
+        risky = _marked(texts, _FORMULA.match)
         texts[risky], escaped = "'" + texts[risky], int(risky.sum())
-        text = pd.DataFrame(texts).to_csv(header=False, index=False, lineterminator="\r\n")
+        if escaped:
+            texts[1:, -1] += _ESCAPED
+        text = _csv(texts)
         # Excel reads a file as UTF-8 only if it starts with a byte order mark.
         content = text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
     with blame(f"Cannot write {out}"):

@@ -348,13 +348,16 @@ def _draw_page(record: Plan) -> Page:
             if record.extended
             else "."
         ),
-        "For more labels later, run plan on the filled-in file with a larger --budget. If you may "
-        "want that, use --sequential from the first look.",
     ]
+    if record.samples < (record.differing or record.rows or 0):
+        summary.append(
+            "For more labels later, run plan on the filled-in file with a larger --budget. If you "
+            "may want that, use --sequential from the first look."
+        )
     if record.escaped:
         summary.append(
             f"An apostrophe was put before {numbers.counted(record.escaped, 'cell')} that a "
-            "spreadsheet could run as a formula. To keep every cell as it is, write an .xlsx file."
+            "spreadsheet could run as a formula. holdout takes it off again."
         )
     row = (f"{record.rows or 0:,}", f"{record.samples:,}")
     return Page(
