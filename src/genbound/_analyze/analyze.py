@@ -9,8 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from genbound._analyze.data import open_data
-from genbound._analyze.interim import Lipschitz
+from genbound._analyze.data import open_before_data, open_data
 from genbound._analyze.profile import check_theorems, own_bounds
 from genbound._analyze.result import Margins, Report
 from genbound._analyze.subject import Subject, counts_of, open_subject
@@ -37,6 +36,7 @@ from genbound._data.labels import Array
 from genbound._holdout.record import recorded
 from genbound._models.evaluation import Answers, near_chance
 from genbound._models.torch.devices import seeded
+from genbound._network.lipschitz import Lipschitz
 from genbound.theory import binomial_upper, holdout_bound, log10_spectral_complexity
 from genbound.theory._guarantee import Guarantee, Ledger, Spent
 from genbound.theory._holdout import IID, UNSEEN
@@ -139,7 +139,8 @@ def analyze(
             f"{argument('unlabelled')}."
         )
     with seeded(seed):
-        data = open_data(options, train, holdout, unlabelled, group=group, seed=seed)
+        model = open_before_data(model, options)
+        data = open_data(options, train, holdout, unlabelled, model=model, group=group, seed=seed)
         subject = open_subject(model, data, options, init=init, device=device, tight=tight)
         subject.start.check()
         report = replace(report_on(subject, request), assumed=assumed())

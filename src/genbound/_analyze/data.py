@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from genbound._data.checks import check_rows, check_unlabelled
 from genbound._data.groups import Membership, check_order, open_groups
 from genbound._data.rows import count, join, take
 from genbound._data.sample import Sample, open_sample, table_of
+from genbound._models.model import UserModel
+from genbound._models.opening import open_model
+from genbound._models.predictor import sample_for
 
 _NAMES = {
     "train": "the training data",
@@ -45,17 +49,26 @@ class Data:
     notes: tuple[Note, ...] = ()
 
 
+def open_before_data(model: Any, options: Options) -> Any:
+    """The opened model. Bare weights wait, since their layers depend on the data's shape."""
+    return model if options.get("arch") else open_model(model, options, [])
+
+
 def open_data(
     options: Options,
     train: Any,
     holdout: Any = None,
     unlabelled: Any = None,
     *,
+    model: Any = None,
     group: Any = None,
     seed: int = 0,
     checked: bool = True,
 ) -> Data:
-    """Open the samples and, if `checked`, look for evidence that their rows are dependent."""
+    """Open the samples and, if `checked`, look for evidence that their rows are dependent.
+
+    An opened `model` helps to read them: a column that it names is no label.
+    """
     if train is None and holdout is None:
         raise InputError(
             f"Give the model's data: {argument('train')}, {argument('holdout')} or both."
@@ -71,18 +84,17 @@ def open_data(
     samples: dict[str, Sample] = {}
     groups: dict[str, Membership] = {}
     for role, data in given.items():
-        reading: dict[str, Any] = {"name": _NAMES[role], "labelled": role != "unlabelled"}
+        by, own = grouping.get(role), options
         # A `drop` or a `sheet` has to apply to the first sample only.
-        own, reading["main"] = options, not samples
+        reading: dict[str, Any] = {"name": _NAMES[role], "main": not samples}
+        table = table_of(data, options, **reading) if isinstance(by, str) else None
+        reading["aside"] = [by] if isinstance(by, str) else []
+        read = partial(sample_for, model) if isinstance(model, UserModel) else open_sample
         if role == "unlabelled":
-            own, reading["inputs"] = (
-                options | {"label": samples["train"].label},
-                samples["train"].columns,
-            )
-        table = None
-        if isinstance(by := grouping.get(role), str):
-            table, reading["aside"] = table_of(data, own, name=_NAMES[role], main=not samples), [by]
-        samples[role] = open_sample(data if table is None else table, own, **reading)
+            own, reading["labelled"] = options | {"label": samples["train"].label}, False
+            if features := samples["train"].columns:  # None of these is a label, whatever its name.
+                read = partial(open_sample, inputs=features)
+        samples[role] = read(data if table is None else table, own, **reading)
         if by is not None:
             check_order("group", by, data)
             groups[role] = open_groups(by, table, samples[role].n)

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from genbound._analyze.interim import Lipschitz, lipschitz_bounds
 from genbound._analyze.result import Norms
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
@@ -26,6 +25,7 @@ from genbound._models.predictor import Predictor
 from genbound._models.torch.devices import open_device
 from genbound._network.census import ExampleError
 from genbound._network.layers import census_records, layer_records
+from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
 from genbound._network.margins import margins
 from genbound._network.ops import NoRuleError, Shape
 from genbound._network.readers.model import ReadModel, checked_network

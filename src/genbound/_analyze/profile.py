@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
-from genbound._analyze.data import open_data
+from genbound._analyze.data import open_before_data, open_data
 from genbound._analyze.subject import Subject, open_subject
 from genbound._analyze.theorems import HOLDOUT, Theorems, built_in_names
 from genbound._base.errors import InputError, argument, summary
@@ -56,7 +56,8 @@ def profile(
     if train is None:
         raise InputError(f"A profile needs the training data: {argument('train')}.")
     with seeded(0):
-        data = open_data(options, train, group=group)
+        model = open_before_data(model, options)
+        data = open_data(options, train, model=model, group=group)
         subject = open_subject(model, data, options, init=init, device=device, tight=tight)
     subject.start.check()
     if subject.rows is None:

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from genbound._analyze.cutting import Cut, find_cut, read_tail
 from genbound._analyze.data import Data
 from genbound._analyze.frozen import shared_weights
 from genbound._analyze.initialisation import UNSEEN, Start, compare_with_start
-from genbound._analyze.interim import Lipschitz, lipschitz_bounds
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt, settle
 from genbound._base.options import Options
@@ -30,7 +28,6 @@ from genbound._models.model import UserModel
 from genbound._models.opening import open_model
 from genbound._models.predictor import Predictor, open_predictor
 from genbound._models.torch.devices import open_device
-from genbound._network.affine import Affine
 from genbound._network.layers import (
     Reference,
     census_records,
@@ -39,16 +36,21 @@ from genbound._network.layers import (
     layer_records,
     reference_layers,
 )
+from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
 from genbound._network.margins import RowMargins, graph_margins
 from genbound._network.network import Network
-from genbound._network.ops import SLACK, NoRuleError, Reshape
+from genbound._network.ops import SLACK, NoRuleError
 from genbound._network.readers.model import checked_network
-from genbound._network.readers.read import model_of, read_model
+from genbound._network.readers.read import (
+    NEEDS_NUMBERS,
+    at_threshold,
+    first_rows,
+    read_model,
+    read_network,
+)
 from genbound._results.result import Counts, Layer
 from genbound.theory._profile import Bound, NotApplicable, Profile
 
-_PROBE_ROWS = 16
-_NEEDS_NUMBERS = "it needs rows of finite numbers, with no text and no missing value"
 _FROZEN = Note(
     "frozen-part",
     "The layers whose weights did not change are treated as a fixed feature extractor. They never "
@@ -292,7 +294,8 @@ def _notes(
 def _open_init(init: Any, predictor: Predictor, options: Options) -> UserModel:
     model, shaping = predictor.model.source, predictor.first_feed.shaping
     like = model if isinstance(model, torch.nn.Module) else None
-    return open_model(init, options, [] if shaping is None else [shaping.input_shape], like=like)
+    shapes = [] if shaping is None else [shaping.input_shape]
+    return open_model(init, options | {"weights": None}, shapes, like=like)
 
 
 def _read_trained_part(
@@ -314,7 +317,7 @@ def _read_trained_part(
         if cut is None or (not cut.weights and whole().network is not None):
             return whole()
         network, initial = read_tail(cut, predictor, samples)
-        return _Reading(_at_threshold(network, predictor.threshold), initial=initial, cut=cut)
+        return _Reading(at_threshold(network, predictor.threshold), initial=initial, cut=cut)
     except NoRuleError as error:
         return replace(whole(), uncut="" if init is None else str(error))
 
@@ -323,11 +326,7 @@ def _read_graph(
     predictor: Predictor, samples: list[Sample], init: UserModel | None, options: Options
 ) -> _Reading:
     try:
-        model = model_of(predictor)
-        count = _PROBE_ROWS // len(samples)
-        probe = torch.cat([_first_rows(predictor, sample, count)[0] for sample in samples])
-        with torch.no_grad():
-            network = _at_threshold(checked_network(model, probe), predictor.threshold)
+        network = read_network(predictor, samples)
     except NoRuleError as error:
         return _Reading(None, str(error))
     if init is None:
@@ -339,27 +338,13 @@ def _read_graph(
             f"{network.input_shape}."
         )
     try:
+        probe = first_rows(predictor, samples)
         with torch.no_grad():
             initial = checked_network(start, probe.reshape(len(probe), *start.input_shape))
     except NoRuleError as error:
         raise InputError(f"Cannot read the layers of {argument('init')}: {error}.") from error
     reference_layers(network, initial)  # Refuses other layers before the long work.
     return _Reading(network, initial=initial)
-
-
-def _at_threshold(network: Network, threshold: float | None) -> Network:
-    """The network with the logit that changes sign where the model's one output passes `threshold`.
-
-    The threshold may have been tuned on the sample, so it joins the last bias as a weight.
-    """
-    if threshold is None or threshold == (0.5 if network.ending else 0):
-        return network
-    last = next(node for node in reversed(network.nodes) if not isinstance(node.op, Reshape))
-    if not isinstance(last.op, Affine) or (network.ending and not 0 < threshold < 1):
-        raise NoRuleError(f"the threshold {threshold:g} cannot join the bias of a last layer")
-    shift = math.log(threshold / (1 - threshold)) if network.ending else threshold
-    bias = last.op.weight.new_zeros(1) if last.op.bias is None else last.op.bias
-    return network.with_layers([*network.layers[:-1], replace(last.op, bias=bias - shift)])
 
 
 def _margins(
@@ -384,13 +369,5 @@ def _margins(
             examples = features.get(sample) or predictor.examples(sample)
             found[sample] = graph_margins(network, examples, said, epsilon, device)
         except InputError as error:
-            raise NoRuleError(_NEEDS_NUMBERS) from error
+            raise NoRuleError(NEEDS_NUMBERS) from error
     return found[train]
-
-
-def _first_rows(predictor: Predictor, sample: Sample, count: int) -> tuple[Tensor, Tensor]:
-    try:
-        batch = next(predictor.examples(sample).batches(count))
-    except InputError as error:
-        raise NoRuleError(_NEEDS_NUMBERS) from error
-    return torch.from_numpy(batch.x), torch.from_numpy(batch.y)

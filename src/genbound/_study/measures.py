@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genbound._analyze.data import open_data
+from genbound._analyze.data import open_before_data, open_data
 from genbound._analyze.subject import Subject, counts_of, open_subject
 from genbound._base.errors import InputError, argument, blame, check_choice, out_of_memory, summary
 from genbound._base.files import existing
@@ -275,8 +275,9 @@ def measures(
     if train is None:
         raise InputError(f"Measures need the model's training data: give {argument('train')}.")
     with seeded(seed), torch.inference_mode(False):
+        model = open_before_data(model, options)
         # A measure makes no claim about new rows, so the rows need not be independent.
-        data = open_data(options, train, checked=False)
+        data = open_data(options, train, model=model, checked=False)
         subject = open_subject(model, data, options, init=init, device=device, whole=True)
         subject.start.check()
         if not is_measurable(subject):
