@@ -2,23 +2,26 @@
 
 import inspect
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Unpack
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from genbound._analyze.result import Norms, Report
 from genbound._analyze.vc import Capacity
-from genbound._base.errors import InputError, argument
+from genbound._base.errors import InputError, argument, check_share
 from genbound._base.files import PathLike
-from genbound._base.notes import Note
+from genbound._base.notes import Note, recomputing
+from genbound._base.options import Options, entry_point
 from genbound._certify.certificate import Certificate
+from genbound._holdout.gate import IllegitimateClaims
 from genbound._holdout.plan import Plan
 from genbound._holdout.record import (
     DATA,
     NEVER_STORED,
+    as_recorded,
     fingerprint,
     input_name,
     is_input,
@@ -26,9 +29,11 @@ from genbound._holdout.record import (
 )
 from genbound._holdout.result import Holdout
 from genbound._models.feature_store import without_store
+from genbound._results import numbers
 from genbound._results.result import (
     Record,
     Result,
+    differences,
     read_document,
     result_file,
 )
@@ -70,98 +75,277 @@ def load(path: PathLike) -> Any:
     return read_result(result_file(path))
 
 
-# Norms come from long floating-point computations, which differ a little between machines.
-_CLOSE = {"holdout": 1e-9, "analysis": 1e-6}
-_UNCOMPARED = ("genbound_version", "record", "message")
-_NAMES = ("model", "against")  # A file may be renamed.
-_WORDING = Note("wording", "The record's names of files and wording of notes. Their codes match.")
+_OF_THE_FILE = ("label", "layout", "encoding", "sheet", "features")
+"""These may differ from the stored options, since the inputs may be saved in another way."""
+_LIMIT_THE_ERROR = (("error", "upper"), ("robust-error", "upper"), ("accuracy", "lower"))
+_PRECISION = (
+    " If its numbers were rounded when it was saved, save them in full precision, as Parquet does."
+)
 _AUTHOR = Note(
     "not-signed",
-    "That this is the record that was first made: anyone can make another with other settings.",
+    "This is the record that was first made. Records are not signed, so anyone can make another.",
 )
 
 
-def verify_record(
-    stored: Holdout | Report, run: Callable[..., Holdout | Report], given: Mapping[str, Any]
+@entry_point(without=["assume"])
+@without_store()
+def verify(
+    folder: PathLike,
+    train: Any = None,
+    *,
+    model: Any = None,
+    holdout: Any = None,
+    unlabelled: Any = None,
+    against: Any = None,
+    prediction: Any = None,
+    score: Any = None,
+    value: Any = None,
+    judge: Any = None,
+    init: Any = None,
+    surrogate: Any = None,
+    fit: Any = None,
+    metrics: Any = None,
+    theorems: Any = None,
+    by: Any = None,
+    group: Any = None,
+    id: Any = None,
+    require: float | None = None,
+    device: str = "cpu",
+    **options: Unpack[Options],
 ) -> Verification:
-    """Check `stored` against a new call of `run`. `given` has the record's inputs, by name."""
-    record, parameters = stored.record, inspect.signature(run).parameters
-    if record is None:
-        return _failed("The file holds no record of the call that made it.")
+    """Recompute a certificate, or a record of `holdout` or `analyze`, trusting no number in it.
+
+    The result is true only if everything was recomputed and agrees, and `require` is met. Its
+    `status` is "verified", "failed" or "incomplete", and `reason` says why.
+
+    A certificate needs `train`. A record needs whatever it could not store, each by the keyword
+    that it was made with: the data, the models, and Python objects such as a `Loss` in `metrics`
+    or an array as `by`. The `data` of `holdout` is called `holdout` here.
+
+    Args:
+        folder: What `out` named. No code from it is run without `trust`.
+        train: The same rows in the same order, in any format.
+        require: A limit on the error, which must be proved in every subgroup.
+        device: cpu or cuda.
+        **options: How to read the data or open the model, where the stored result does not say.
+    """
+    named = {
+        name: x for name, x in locals().items() if name not in ("folder", "require", "options")
+    }
+    given = {
+        name: x for name, x in {**named, **options}.items() if x is not None and x is not False
+    }
+    if require is not None and not check_share(argument("require"), require):
+        raise InputError(f"{argument('require')} must be above 0, as in 0.05 for 5 %.")
+    stored = load(folder)
+    if isinstance(stored, Holdout | Report):
+        found = _verify_record(stored, given)
+    elif isinstance(stored, Certificate):
+        from genbound._certify.recompute import verify_certificate
+
+        taken = ("train", "model", "fit", "group", "device", *Options.__annotations__)
+        extra = [name for name in given if name not in taken]
+        if extra or train is None:
+            raise InputError(
+                f"A certificate needs the data that it was made from, as {argument('train')}"
+                + (f", and takes no {argument(extra[0])}." if extra else ".")
+            )
+        found = verify_certificate(stored, **given)
+    else:
+        raise InputError(f"{folder} is of kind {stored.kind!r}, which holds nothing to verify.")
+    return found if require is None else replace(found, missed=_missed(stored, found, require))
+
+
+def _missed(stored: Any, found: Verification, require: float) -> tuple[str, ...]:
+    """Why a verified result does not prove that the error is at most `require`."""
+    if found.status != "verified":
+        return ()
+    bounds = [
+        one.value if one.metric != "accuracy" else math.nextafter(1 - one.value, 1)
+        for one in stored.guarantees
+        if (one.metric.partition("[")[0], one.side) in _LIMIT_THE_ERROR
+    ]
+    if found.evidence or getattr(stored, "voided_by", ()):
+        why = "the data speaks against what the bound assumes"
+    elif not bounds:
+        why = "the result has no bound on the error"
+    elif max(bounds) > require:
+        why = f"the bound is {numbers.upper(max(bounds), 6)}"
+    else:
+        return ()
+    return (f"{argument('require', require)} was missed: {why}.",)
+
+
+def _verify_record(stored: Holdout | Report, given: Mapping[str, Any]) -> Verification:
+    """Hash the inputs, recompute the stored claims from them, and compare."""
+    if (record := stored.record) is None:
+        return _ended("failed", "The file holds no record of the call that made it.")
+    run, recompute = _makers(stored)
+    parameters = inspect.signature(run).parameters
     keywords = {input_name(keyword): keyword for keyword in parameters}
-    for name, value in given.items():
-        if name not in (*record.inputs, *record.options, *NEVER_STORED, "layout", "encoding"):
+    for name in given:
+        if name not in (*record.inputs, *record.options, *NEVER_STORED, *Options.__annotations__):
             raise InputError(f"The record was made without {argument(name)}. Leave it out.")
-        if name in record.options and is_input(name, value):
+        if record.options.get(name) not in (None, False) and name not in _OF_THE_FILE:
             raise InputError(f"The record stores its own {argument(name)}. Leave it out.")
     if (problem := _unfit(record, keywords, parameters)) is not None:
-        return _failed(problem)
+        return _ended("failed", problem)
     if lacking := [name for name in record.inputs if name not in given]:
-        return Verification(of="record", status="incomplete", reason=_lacking(record, lacking))
+        return _ended("incomplete", _lacking(record, lacking))
 
-    arguments = readable_twice(
-        {keywords[name]: value for name, value in {**record.options, **given}.items()}
-    )
+    merged = {**_once_guessed(stored), **record.options, **given}
+    arguments = readable_twice({keywords[x]: value for x, value in merged.items() if x in keywords})
     checked, unchecked = [], []
     for name, was in record.inputs.items():
-        now = fingerprint(keywords[name], arguments)
-        if now.of == was.of != "nothing" or name in DATA:
-            if now != was:
-                what = (
-                    "a cell, a label, or the number or order of its rows"
-                    if name in DATA
-                    else now.of
-                )
-                return _failed(
-                    f"{argument(name)} is not what the record was made with: {what} changed."
-                )
-            checked.append(f"the SHA-256 of {name} ({now.of})")
-        else:
+        keyword = keywords[name]
+        if name in DATA:
+            if (rows := as_recorded(keyword, arguments, was)) is None:
+                changed = "a cell, or the number or order of its rows, has changed."
+                return _ended("failed", _not_the_same(name, changed + _PRECISION))
+            arguments[keyword] = rows
+        elif (now := fingerprint(keyword, arguments)).of != was.of or was.of == "nothing":
             message = (
-                f"That {name} is the very one that the record was made with: there are no two "
-                "hashes to compare. The record's numbers are true of the one given."
+                f"The given {name} is the one that the record was made with. It has no hash to "
+                "compare, but the record's numbers are true of it."
             )
             unchecked.append(Note("unhashed", message))
+            continue
+        elif now != was:
+            return _ended("failed", _not_the_same(name, "its content has changed."))
+        checked.append(f"the SHA-256 of {name}")
     try:
-        own = run(**arguments)
+        with recomputing() as evidence:
+            own = recompute(stored, arguments)
+    except IllegitimateClaims as error:
+        return _ended("failed", str(error))
     except InputError as error:
-        return Verification(
-            of="record", status="incomplete", reason=f"The call cannot be made again. {error}"
-        )
-    for place, stated, found in _differences(stored.to_dict(), own.to_dict(), "", _CLOSE[own.kind]):
-        other = stored.genbound_version != own.genbound_version
-        return _failed(
-            f"The record gives {place[1:]} as {stated!r:.200}, but it is {found!r:.200}."
-            + f" It was made by genbound {stored.genbound_version}." * other
-        )
-    if isinstance(own, Holdout):
-        metric, value = own.guarantees[0].metric, None if own.voided_by else own.value
-    else:
-        metric, value = "error", own.verdict.value if own.verdict else None
+        return _ended("incomplete", f"The call cannot be made again. {error}")
+    for difference in _false_claims(stored, own):
+        return _ended("failed", f"The record gives {difference}.")
+    page = own._page()
     return Verification(
         of="record",
         status="verified",
-        claim=own._page().headline,
-        metric=metric,
-        value=value,
+        claim=page.headline,
+        metric=own.guarantees[0].metric if own.guarantees else "error",
+        value=own.guarantees[0].value if own.guarantees else None,
         delta=own.delta,
-        checked=(*checked, "every count, bound, rule and warning in the record"),
-        unchecked=(*own.assumptions, *unchecked, _WORDING, _AUTHOR),
+        claims=_claims(own),
+        checked=(*checked, "every count, bound and rule in the record"),
+        unchecked=(*(x for x in page.assumptions if isinstance(x, Note)), *unchecked, _AUTHOR),
+        warnings=own.warnings,
+        assumed=own.assumed,
+        evidence=tuple(dict.fromkeys(evidence)),
     )
 
 
-def _failed(reason: str) -> Verification:
-    return Verification(of="record", status="failed", reason=reason)
+def _once_guessed(stored: Holdout | Report) -> dict[str, Any]:
+    """The options that give what release 0.1.0 chose by itself, where later releases ask."""
+    if stored.genbound_version != "0.1.0":
+        return {}
+    return {"rotate": "none"} | ({} if stored.label is None else {"label": stored.label})
+
+
+def _makers(stored: Holdout | Report) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The function that makes such a record, and the one that recomputes its stored claims."""
+    if isinstance(stored, Holdout):
+        from genbound._holdout import holdout as gate
+
+        return gate.holdout, gate.recompute
+    from genbound._analyze import analyze as analysis
+
+    return analysis.analyze, lambda report, arguments: analysis.recompute(report, **arguments)
+
+
+def _false_claims(stored: Holdout | Report, own: Holdout | Report) -> Iterator[str]:
+    """Only claims are compared. Wording, warnings and descriptions may change between releases."""
+    stated, found = (_claimed(result) for result in (stored, own))
+    # Norms come from long computations, which differ a little between machines.
+    yield from differences(stated, found, close=1e-9 if isinstance(own, Holdout) else 1e-6)
+    if isinstance(stored, Report):
+        yield from (
+            f"a bound {x!r} that does not apply"
+            for x in stated["bounds"]
+            if x not in found["bounds"]
+        )
+        # Any number above a true upper bound is one too.
+        if (upper := stored.lipschitz_upper) is not None:
+            least = getattr(own, "lipschitz_upper", None) or math.inf
+            if upper < least * (1 - 1e-6):
+                yield f"lipschitz_upper as {upper}, but it is {least}"
+        if stored.passed and not (stored.verdict and stored.verdict.value <= (stored.require or 1)):
+            yield "passed as True, which does not follow from its verdict"
+    elif stored.passed != (all(rule.met for rule in stored.rules) and not stored.voided_by):
+        yield f"passed as {stored.passed}, which does not follow from its rules"
+
+
+def _claimed(result: Holdout | Report) -> dict[str, Any]:
+    def pick(document: Any, keys: str, optional: str = "") -> Any:
+        """Some keys of a document. The optional ones are those that an older release lacked."""
+        kept = [*keys.split(), *(x for x in optional.split() if document.get(x) is not None)]
+        return {key: document[key] for key in kept} if document else None
+
+    whole = result.to_dict()
+    claims = pick(whole, "delta deltas group")
+    claims["assumed"] = sorted({note.code for note in result.assumed})
+    claims["guarantees"] = [
+        pick(x, "metric subset side value estimate n delta", "bound errors")
+        for x in whole["guarantees"]
+    ]
+    if isinstance(result, Holdout):
+        claims["rules"] = [
+            pick(x, "rule metric limit met missed_in", "disproved_by")
+            | ({} if x["outcome"] == "undecided" else pick(x, "outcome"))
+            for x in whole["rules"]
+        ]
+        claims |= {key: bool(whole[key]) for key in ("model", "against")}  # A file may be renamed.
+        counts = (
+            "errors n value tries groups by label where rows_read labelled judge sequential curve"
+        )
+        return dict(claims | pick(whole, counts, "threshold against_threshold positive"))
+    claims["bounds"] = {name: pick(x, "value delta") for name, x in whole["bounds"].items()}
+    claims["layers"] = [pick(layer, "norm_upper") for layer in whole["layers"]]
+    claims["verdict"] = whole["verdict"] and pick(whole["verdict"], "value delta")
+    claims["per_class"] = [pick(x, "label n errors value delta") for x in whole["per_class"]]
+    return dict(claims | pick(whole, "classes train holdout require"))
+
+
+def _claims(result: Holdout | Report) -> tuple[str, ...]:
+    """A line for each guarantee and each rule."""
+    lines = [
+        f"{one.metric}{f' in {one.subset}' if one.subset else ''} is "
+        + (
+            f"at most {numbers.upper(one.value)}"
+            if one.side == "upper"
+            else f"at least {numbers.lower(one.value)}"
+        )
+        for one in result.guarantees
+    ]
+    rules = result.rules if isinstance(result, Holdout) else ()
+    return (*lines, *(f"the rule {x.rule} is {x.outcome}" for x in rules))
+
+
+def _not_the_same(name: str, how: str) -> str:
+    return f"{argument(name)} is not what the record was made with: {how}"
+
+
+def _ended(status: Literal["failed", "incomplete"], reason: str) -> Verification:
+    return Verification(of="record", status=status, reason=reason)
 
 
 def _unfit(
     record: Record, keywords: Mapping[str, str], parameters: Mapping[str, inspect.Parameter]
 ) -> str | None:
-    """Why no call can have made this record. It may not choose a file to read, or code to run."""
+    """Why no call can have made this record. It may not choose a file to read, or code to run.
+
+    An option that this release does not know is passed over, since the claims are recomputed.
+    """
     for name in (*record.inputs, *record.options):
-        if name not in keywords or name in NEVER_STORED:
-            return f"The record has the argument {name!r}, which no record of this genbound has."
+        if name in NEVER_STORED or (name in record.inputs and name not in keywords):
+            return f"The record has the argument {name!r}, which no record of genbound has."
     for name, value in record.options.items():
+        if name not in keywords:
+            continue
         adapter = TypeAdapter[Any](
             parameters[keywords[name]].annotation, config=ConfigDict(arbitrary_types_allowed=True)
         )
@@ -179,92 +363,6 @@ def _lacking(record: Record, names: list[str]) -> str:
     if objects := [name for name in names if record.inputs[name].of == "nothing"]:
         reason += (
             f" It was made with Python objects as {' and '.join(objects)}, such as a function or "
-            "a Loss. Without those, passed to genbound.verify, nothing in it can be verified."
+            "a Loss, so it can only be verified by passing those to genbound.verify."
         )
     return reason
-
-
-def _differences(stated: Any, own: Any, place: str, close: float) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(own, dict) and isinstance(stated, dict):
-        if stated.keys() != own.keys():
-            yield place, sorted(stated), sorted(own)
-        elif place != ".not_applicable":  # Its values are wording.
-            for key in own:
-                if key in _NAMES and not place:
-                    yield from _differences(bool(stated[key]), bool(own[key]), f".{key}", close)
-                elif key not in _UNCOMPARED or place == ".bounds":
-                    yield from _differences(stated[key], own[key], f"{place}.{key}", close)
-    elif isinstance(own, list) and isinstance(stated, list):
-        if len(stated) != len(own):
-            yield f"{place}'s length", len(stated), len(own)
-        for index, pair in enumerate(zip(stated, own, strict=False)):
-            yield from _differences(*pair, f"{place}[{index}]", close)
-    elif isinstance(own, float) and isinstance(stated, float):
-        drawn = "singular_values" in place or "quantiles" in place  # These may be nearly zero.
-        if not math.isclose(stated, own, rel_tol=close, abs_tol=close * drawn):
-            yield place, stated, own
-    elif stated != own:
-        yield place, stated, own
-
-
-@without_store()
-def verify(
-    folder: PathLike,
-    train: Any = None,
-    *,
-    model: Any = None,
-    holdout: Any = None,
-    unlabelled: Any = None,
-    against: Any = None,
-    init: Any = None,
-    surrogate: Any = None,
-    arch: Any = None,
-    features: PathLike | None = None,
-    trust: bool = False,
-    label: str | None = None,
-    layout: str | None = None,
-    encoding: str | None = None,
-    device: str = "cpu",
-    **objects: Any,
-) -> Verification:
-    """Recompute a certificate, or a record of `holdout` or `analyze`, trusting no number in it.
-
-    The result is true only if all was recomputed and agrees. Its `status` is "verified", "failed"
-    or "incomplete", `reason` says why not, and `unchecked` lists what no computation can show.
-
-    A certificate needs `train`. A record needs the data and models that it was made with, each by
-    the same keyword; the `data` of `holdout` is `holdout` here.
-
-    Args:
-        folder: What `out` named. No code from it is run without `trust`.
-        train: The same rows in the same order, in any format.
-        arch: The architecture, if it was the user's own: a module or file.py:factory.
-        features: A copy of the backbone, if it is not where it was.
-        trust: Load a file that can run code, such as a certified estimator's pickle.
-        label: A table's label column, if it is not named as it was.
-        layout: How images are stored, if not as they were.
-        encoding: A text table's encoding, if not UTF-8.
-        device: cpu or cuda.
-        **objects: Any other argument that a record could not store, such as `metrics` with a
-            `Loss` in it, `theorems`, or an array as `by`.
-    """
-    stored = read_result(result_file(folder))
-    objects |= {"model": model, "holdout": holdout, "unlabelled": unlabelled}
-    objects |= {"against": against, "init": init, "surrogate": surrogate}
-    given = {name: value for name, value in objects.items() if value is not None}
-    reading = {"arch": arch, "label": label, "layout": layout, "encoding": encoding}
-    reading["features"] = None if features is None else os.fspath(features)
-    if isinstance(stored, Holdout | Report):
-        given |= {name: x for name, x in {"train": train, **reading}.items() if x is not None}
-        if isinstance(stored, Holdout):
-            from genbound._holdout.holdout import holdout as run
-
-            return verify_record(stored, run, {**given, "trust": trust})
-        from genbound._analyze.analyze import analyze
-
-        return verify_record(stored, analyze, {**given, "trust": trust, "device": device})
-    if not isinstance(stored, Certificate):
-        raise InputError(f"{folder} is of kind {stored.kind!r}, which verify cannot recompute.")
-    from genbound._certify.recompute import verify_certificate
-
-    return verify_certificate(stored, train, trust=trust, device=device, **reading, **given)

@@ -78,7 +78,7 @@ def test_from_the_command_line(cli, held, train, pipeline, tmp_path, monkeypatch
         (["guarantees", 3, "value"], 0.01),
         (["guarantees", 2, "subset"], "sex=Other"),
         (["rules", 0, "met"], True),
-        (["assumptions"], []),
+        (["assumed"], [{"code": "copied-rows", "message": ""}]),
         (["model"], None),
         (["record"], None),
         (["record", "options", "tries"], 1),
@@ -105,7 +105,7 @@ def test_an_estimator_in_memory_is_known_by_its_parameters(held, tmp_path):
     table.to_csv(tmp_path / "a.csv", index=False)
     again = pickle.loads(pickle.dumps(forest))
     found = verify(tmp_path / "r", model=again, holdout=tmp_path / "a.csv")
-    assert found and found.value == result.value and "Not passed" in str(found)
+    assert found and found.value == result.value and "recall[bad]>=0.9 is " in str(found)
     again.estimators_[0].tree_.threshold[0] += 1e-12
     assert verify(tmp_path / "r", model=again, holdout=table).status == "failed"
 
@@ -179,7 +179,7 @@ def test_a_record_replaces_only_a_record(cli, scored, tmp_path):
         holdout(errors=errors, samples=10, out=tmp_path / "r")
     assert verify(tmp_path / "r") and genbound.load(tmp_path / "r").errors == 2
     with pytest.raises(InputError, match="Unknown metric"):
-        holdout(scored, prediction="p", metrics="f1", out=tmp_path / "r")
+        holdout(scored, prediction="p", metrics="f7", out=tmp_path / "r")
     counts = ["holdout", "--errors", 3, "--samples", 10, "--out"]
     assert cli(*counts, tmp_path / "r", "--html", tmp_path / "r" / "record.json").status == 2
     assert genbound.load(tmp_path / "r").errors == 2
@@ -187,12 +187,55 @@ def test_a_record_replaces_only_a_record(cli, scored, tmp_path):
     assert cli(*counts, tmp_path).status == 2 and (tmp_path / "record.json").read_text() == "mine"
 
 
-def test_the_stored_sample_verifies():
-    folder = Path(__file__).parents[1] / "samples" / "record"
-    assert verify(folder, holdout=folder / "rows.csv")
-    stored = genbound.load(folder)
-    assert str(holdout(folder / "rows.csv", **stored.record.options)) == str(stored)
-    assert genbound.load(folder.parent / "plan.json").samples == 1390
+SAMPLES = Path(__file__).parents[1] / "samples"
+RELEASED = SAMPLES / "records" / "0.1.0"
+INPUTS = json.loads((RELEASED / "inputs.json").read_text())
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_a_record_of_an_earlier_release_verifies(name):
+    given = {keyword: RELEASED / file for keyword, file in INPUTS[name].items()}
+    if name == "loss":
+        given["metrics"] = [
+            Loss(lambda y, p: np.where(y == p, 0, np.where(y == "yes", 5, 1)), 0, 5)
+        ]
+    found = verify(RELEASED / f"{name}.json", **given)
+    assert found, found.reason
+    stored = json.loads((RELEASED / f"{name}.json").read_text())
+    assert found.value == pytest.approx(stored["guarantees"][0]["value"])
+    evidence = {"leaky": ["copied-from-train"]}.get(name, [])
+    assert [note.code for note in found.evidence] == evidence
+
+
+def test_new_evidence_meets_no_requirement():
+    given = {keyword: RELEASED / file for keyword, file in INPUTS["leaky"].items()}
+    found = verify(RELEASED / "leaky.json", require=0.9, **given)
+    assert found.status == "verified" and not found and "do not rely" in str(found)
+
+
+def test_the_other_stored_samples_open():
+    assert verify(SAMPLES / "record", holdout=SAMPLES / "record" / "rows.csv")
+    assert genbound.load(SAMPLES / "plan.json").samples == 1390
+
+
+def test_another_release_may_have_other_warnings_options_and_wording(scored, tmp_path):
+    holdout(scored, prediction="p", out=tmp_path, **ASKED)
+    edit(tmp_path, "warnings", to=[{"code": "since-dropped", "message": "Forged."}])
+    edit(tmp_path, "assumptions", to=[{"code": "iid", "message": "Forged."}])
+    edit(tmp_path, "record", "options", "since_dropped", to=1)
+    found = verify(tmp_path, holdout=scored)
+    assert found and "Forged" not in str(found) and "independent" in str(found)
+
+
+def test_float32_scores_verify_from_a_text_file(scored, tmp_path):
+    rows = scored[["loan"]].assign(
+        s=np.float32(np.sin(range(len(scored))) + (scored.loan == "good"))
+    )
+    holdout(rows, label="loan", score="s", threshold=0.5, out=tmp_path / "r")
+    rows.to_csv(tmp_path / "a.csv", index=False)
+    rows.to_csv(tmp_path / "b.csv", index=False, float_format="%.3f")
+    assert verify(tmp_path / "r", holdout=tmp_path / "a.csv")
+    assert "precision" in verify(tmp_path / "r", holdout=tmp_path / "b.csv").reason
 
 
 def test_a_requirement_on_a_record_holds_in_every_subgroup(cli, tmp_path):

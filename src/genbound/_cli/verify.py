@@ -1,60 +1,52 @@
 """`genbound verify`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
-from genbound._base.files import check_outputs
-from genbound._certify.names import ARTEFACTS
-from genbound._cli import options
-from genbound._cli.output import check_require, emit, gate
+from genbound._base.options import Options, entry_point
+from genbound._cli import options as flags
+from genbound._cli.output import Gated
+from genbound._cli.status import INCOMPLETE, MISSED
 
-_STATUS = {"failed": 1, "incomplete": 3}
-
-Again = Annotated[
-    Path | None, Option(help="As it was given.", rich_help_panel="What a record was made with")
-]
+_INPUTS = "What the result was made from"
+Again = Annotated[Path | None, Option(help="The file that was given.", rich_help_panel=_INPUTS)]
 
 
+@entry_point(without=["assume"])
 def command(
     folder: Annotated[
-        Path, Argument(metavar="DIR", help="The --out of certify, holdout or analyze.")
+        Path, Argument(metavar="DIR", help="The folder that certify, holdout or analyze wrote.")
     ],
-    train: Annotated[Path | None, Option(help="The training data, as it was given.")] = None,
+    train: Annotated[
+        Path | None, Option(help="The training data.", rich_help_panel=_INPUTS)
+    ] = None,
+    holdout: Annotated[
+        Path | None, Option(help="The held-out data.", rich_help_panel=_INPUTS)
+    ] = None,
     model: Again = None,
-    holdout: Again = None,
     unlabelled: Again = None,
     against: Again = None,
+    prediction: Again = None,
+    score: Again = None,
+    value: Again = None,
+    judge: Again = None,
     init: Again = None,
     surrogate: Again = None,
-    arch: Annotated[
-        str | None, Option(help="file.py:factory, if the architecture was the user's own.")
+    fit: Annotated[
+        str | None, Option(help="The training function, as file.py:name.", rich_help_panel=_INPUTS)
     ] = None,
-    features: Annotated[
-        str | None, Option(help="A copy of the backbone, if it is not where it was.")
-    ] = None,
-    trust: options.Trust = False,
-    label: options.Label = None,
-    layout: options.Layout = None,
-    encoding: options.Encoding = None,
-    device: options.Device = "cpu",
-    require: options.Require = None,
-    json: options.Json = None,
-) -> None:
+    device: flags.Device = "cpu",
+    require: flags.Require = None,
+    **options: Unpack[Options],
+) -> Gated:
     """Recompute a certificate or a record from its model and data, trusting no number in it."""
-    flags = {name: value for name, value in locals().items() if name not in ("require", "json")}
-    from genbound._results.result import FOLDER_FILES
-    from genbound._verify import load, verify
+    given = {name: x for name, x in locals().items() if name != "options"}
+    from genbound._verify import verify
 
-    check_require(require)
-    paths = [value for value in flags.values() if isinstance(value, Path)]
-    check_outputs(json, inputs=[*paths, *(folder / name for name in (*FOLDER_FILES, *ARTEFACTS))])
-    result = verify(**flags)
-    emit(result, json=json)
-    if not result:
-        raise Exit(_STATUS[result.status])
-    proved = result.value if result.metric == "error" else None
-    if proved is not None and result.of == "record":  # A rule must hold in every subgroup.
-        proved = max(one.value for one in load(folder).guarantees if one.metric == "error")
-    gate(proved, require)
+    result = verify(**given, **options)
+    if result.status == "verified":
+        return Gated(result, result.missed)
+    status = MISSED if result.status == "failed" else INCOMPLETE
+    return Gated(result, [f"Not verified: {result.status}."], status)

@@ -21,10 +21,11 @@ Data = Sample | Table
 _HEAD, _MOST_ROWS, _MOST_VALUES, _MOST_COLUMNS = 5000, 100_000, 2**23, 128
 _ENTITY = (
     "(patient|person|participant|customer|client|user|speaker|author|writer|respondent|student"
-    "|employee|member|household|account|session|visit|encounter)"
+    "|employee|household|account|session|encounter)"
 )
 _ITEM = (
-    "(subject|doc|document|question|prompt|problem|sample|example|case|test|item|image|clip|row)"
+    "(subject|member|visit|doc|document|question|prompt|problem|sample|example|case|test|item"
+    "|image|clip|row)"
 )
 _ID = "(id|idx|uid|uuid|guid|no|nr|number|key|hash)"
 _SURE_ID = re.compile(
@@ -121,8 +122,12 @@ def _is_nested(column: Any) -> bool:
 def _is_fine(column: Any) -> bool:
     """Whether a column holds fractions or sentences, which seldom repeat by chance."""
     if column.dtype.kind == "f":
-        return bool((column.to_numpy(float, na_value=0) % 1 > 0).any())
+        return _has_fractions(column.to_numpy(float, na_value=0))
     return column.dtype.kind == "O" and _sentences(column.iloc[:100].tolist()).mean() > 0.5
+
+
+def _has_fractions(values: Array) -> bool:
+    return bool((np.floor(values) < values).any())
 
 
 def _sentences(cells: Sequence[Any]) -> Array:
@@ -248,7 +253,7 @@ def _classes(labels: list[Array]) -> Array | None:
     if not labels:
         return None
     cells = np.concatenate(labels)
-    if cells.dtype.kind == "f" and (cells % 1 > 0).any():
+    if cells.dtype.kind == "f" and _has_fractions(cells):
         return None
     return np.asarray(pd.factorize(cells.astype(str), sort=True)[0])
 

@@ -138,7 +138,15 @@ _GROUPS = {
 }
 _GROUPED = {code: sentence for sentence, codes in _GROUPS.items() for code in codes}
 # These hold unless somebody sets out to cheat, so an honest user has nothing to do about them.
-_TECHNICAL = ("random-split", "one-draw", "one-posterior", "fixed-classes", "wording")
+_TECHNICAL = (
+    "random-split",
+    "one-draw",
+    "one-posterior",
+    "fixed-classes",
+    "listed-classes",
+    "own-loss",
+    "wording",
+)
 
 
 def confidence_explained(delta: float) -> str:
