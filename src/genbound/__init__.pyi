@@ -26,6 +26,7 @@ from ._train.bound_loss import BoundLoss as BoundLoss
 from ._train.regularizers import SpectralPenalty as SpectralPenalty
 from ._train.regularizers import SpectralProjection as SpectralProjection
 from ._train.result import Training as Training
+from ._train.robust import RobustLoss as RobustLoss
 from ._train.train import train as train
 from ._verify import load as load
 from ._verify import verify as verify

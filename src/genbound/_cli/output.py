@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -103,35 +103,12 @@ def check_views(views: Mapping[str, PathLike], out: Path | None) -> None:
             raise InputError(f"Cannot write {view}: --out needs that name. Choose another.")
 
 
-def check_beside_record(
-    folder: Path | None, *outputs: PathLike | None, inputs: Iterable[PathLike | None]
-) -> None:
-    """As `check_outputs`, for a command that may also store a record in `folder`."""
-    from genbound._results.result import RECORD_FILE
-
-    for output in outputs:
-        if folder and output and os.path.realpath(output) == os.path.realpath(folder):
-            raise InputError(f"{output} is the record's folder. Name a file.")
-    check_outputs(folder and folder / RECORD_FILE, *outputs, inputs=inputs)
-
-
 def check_require(require: float | None) -> None:
     """Before long work, refuse a `--require` that is no error rate."""
     if require is not None and not 0 < require <= 1:
         raise InputError(
             f"--require must be above 0 and at most 1, as in 0.05 for 5 %, not {require:g}."
         )
-
-
-def gate(value: float | None, require: float | None) -> None:
-    """Exit with status 1 unless the proved `value` (`None` if there is none) meets `--require`."""
-    from genbound._results import numbers
-
-    if require is None or (value is not None and value <= require):
-        return
-    proved = "no bound applies" if value is None else f"the bound is {numbers.upper(value, 6)}"
-    print(f"genbound: --require {require} was missed: {proved}.", file=sys.stderr)
-    raise typer.Exit(MISSED)
 
 
 def emit(

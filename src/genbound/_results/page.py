@@ -82,12 +82,10 @@ class Page:
     assumed: Sequence[Note] = ()
     """The refusals that the user overrode. They stand directly under the headline."""
     warnings: Sequence[str] = ()
-    screen: Sequence[Section] = ()
     sections: Sequence[Section] = ()
     """The first table that the page shows is also the table for LaTeX."""
     assumptions: Sequence[Note | str] = ()
     sources: Sequence[str] = ()
-    appendix: Sequence[Section] = ()
     on_request: Sequence[Plot] = ()
     """Figures too many to draw, which `Result.figure` gives by name."""
     date: str | None = None
@@ -95,8 +93,7 @@ class Page:
 
     def part(self, *shown: str) -> list[Section]:
         """The sections that are shown in any of these ways, and are not empty."""
-        old = [*self.screen] * ("terminal" in shown) + [*self.appendix] * ("appendix" in shown)
-        return [x for x in [*(x for x in self.sections if x.shown in shown), *old] if x]
+        return [section for section in self.sections if section and section.shown in shown]
 
     @property
     def plots(self) -> dict[str, Plot]:
@@ -145,6 +142,7 @@ _TECHNICAL = (
     "fixed-classes",
     "listed-classes",
     "own-loss",
+    "rounding-allowance",
     "wording",
 )
 
