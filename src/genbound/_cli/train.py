@@ -1,107 +1,75 @@
 """`genbound train`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from typer import Option
 
-from genbound._base.files import check_outputs
-from genbound._cli import options
-from genbound._cli.output import emit
+from genbound._base.options import Options, entry_point
+from genbound._cli.options import Device, Seed
 
-_REGULARISER, _OPTIMISER = "Regulariser", "Optimiser"
+if TYPE_CHECKING:
+    from genbound._train.result import Training
 
 
+def _loss(text: str) -> Any:
+    return Option(help=text, rich_help_panel="What to train for")
+
+
+def _optimiser(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Optimiser")
+
+
+@entry_point(without=("weights", "trust", "input_shape", "output", "threshold", "positive"))
 def command(
     train: Annotated[Path, Option(help="The data to train on.")],
-    out: Annotated[Path, Option(help="NAME.onnx. The initialisation goes to NAME.init.onnx.")],
+    out: Annotated[
+        Path, Option(help="The model's file, NAME.onnx. Its starting weights go to NAME.init.onnx.")
+    ],
     test: Annotated[Path | None, Option(help="Data on which to measure the error.")] = None,
-    arch: options.Arch = "mlp",
-    features: options.Features = None,
-    no_bias: options.NoBias = False,
-    normalize: Annotated[
-        bool,
-        Option("--normalize", help="Centre each example, scale it to 1.", rich_help_panel="Model"),
-    ] = False,
-    regularize: Annotated[
-        str,
-        Option(help="none, l1, l2, spectral, projection or bound.", rich_help_panel=_REGULARISER),
-    ] = "none",
-    strength: Annotated[
+    radius: Annotated[
         float | None,
-        Option(help="Its weight; for projection, 1/logit scale.", rich_help_panel=_REGULARISER),
+        _loss("Train to withstand changes of the stored input up to this Euclidean distance."),
+    ] = None,
+    regularize: Annotated[str, _loss("none, l1, l2, spectral, projection or bound.")] = "none",
+    strength: Annotated[
+        float | None, _loss("The penalty's weight. For projection, the logits are divided by it.")
     ] = None,
     penalty: Annotated[
-        str | None,
-        Option(
-            help="spectral: sum, log-lipschitz or log-complexity.", rich_help_panel=_REGULARISER
-        ),
+        str | None, _loss("For spectral: sum, log-lipschitz or log-complexity.")
     ] = None,
     limit: Annotated[
-        float | None,
-        Option(help="projection: each layer's largest norm (1).", rich_help_panel=_REGULARISER),
+        float | None, _loss("For projection: the largest norm of a layer, by default 1.")
     ] = None,
     bound: Annotated[
         str | None,
-        Option(
-            help="bound: pac-bayes-sharpness, frobenius, pac-bayes-margin or covering.",
-            rich_help_panel=_REGULARISER,
-        ),
+        _loss("For bound: pac-bayes-sharpness, frobenius, pac-bayes-margin or covering."),
     ] = None,
-    epochs: Annotated[int, Option(help="Passes over the data.", rich_help_panel=_OPTIMISER)] = 10,
+    normalize: Annotated[
+        bool, Option("--normalize", help="Centre each example, and scale it to norm 1.")
+    ] = False,
+    epochs: Annotated[
+        int | None, _optimiser("Passes over the data: 10, or 20 for an orthogonal network.")
+    ] = None,
     batch_size: Annotated[
-        int, Option(help="Examples in a step.", rich_help_panel=_OPTIMISER)
-    ] = 128,
-    optimizer: Annotated[
-        str, Option(help="adam, adamw or sgd.", rich_help_panel=_OPTIMISER)
-    ] = "adam",
-    lr: Annotated[
-        float, Option(help="The first learning rate.", rich_help_panel=_OPTIMISER)
-    ] = 1e-3,
-    weight_decay: Annotated[
-        float | None, Option(help="0.01 for adamw, otherwise 0.", rich_help_panel=_OPTIMISER)
+        int | None, _optimiser("Examples in a step: 128, or up to 500 for an orthogonal network.")
     ] = None,
-    label: options.Label = None,
-    classes: options.Classes = None,
-    layout: options.Layout = None,
-    scale: options.Scale = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    encoding: options.Encoding = None,
-    seed: options.Seed = 0,
-    device: options.Device = "cpu",
-    json: options.Json = None,
-) -> None:
-    """Train a classifier with a regulariser, ready for analyze --init."""
-    from genbound._train import train as training
+    optimizer: Annotated[
+        str | None, _optimiser("adam (the default), adamw, sgd, or muon (for orthogonal networks).")
+    ] = None,
+    lr: Annotated[
+        float | None,
+        _optimiser("The largest learning rate: 0.001, or 0.01 for an orthogonal network."),
+    ] = None,
+    weight_decay: Annotated[
+        float | None, _optimiser("By default 0.01 for adamw, and otherwise 0.")
+    ] = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    **options: Unpack[Options],
+) -> "Training":
+    """Train a classifier that has small bounds, or that is provably robust."""
+    given = {name: value for name, value in locals().items() if name != "options"}
+    from genbound._train.train import train as run
 
-    check_outputs(out, training.init_path(out), json, inputs=[train, test])
-    result = training.train(
-        train,
-        out=out,
-        arch=arch or "mlp",
-        regularize=regularize,
-        strength=strength,
-        penalty=penalty,
-        limit=limit,
-        bound=bound,
-        normalize=normalize,
-        features=features,
-        no_bias=no_bias,
-        epochs=epochs,
-        batch_size=batch_size,
-        optimizer=optimizer,
-        lr=lr,
-        weight_decay=weight_decay,
-        test=test,
-        label=label,
-        classes=classes,
-        layout=layout,
-        scale=scale,
-        mean=mean,
-        std=std,
-        encoding=encoding,
-        seed=seed,
-        device=device,
-    )
-    emit(result, json=json)
+    return run(**given, **options)

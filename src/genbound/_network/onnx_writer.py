@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,34 +17,23 @@ from torch import Tensor, nn
 
 from genbound._base.errors import blame
 from genbound._base.version import __version__
+from genbound._data.shaping import Preprocessing
 from genbound._models.model import MARK, BackboneRecord
 
 PREPROCESSED = "genbound_preprocessed"
 _SCALED = "genbound_standardized"
 
 
-class Declared(Protocol):
-    """Preprocessing that the user declared fixed in advance: `(x·scale − mean)/std`."""
-
-    @property
-    def scale(self) -> float: ...
-    @property
-    def mean(self) -> tuple[float, ...]: ...
-    @property
-    def std(self) -> tuple[float, ...]: ...
-    @property
-    def is_identity(self) -> bool: ...
-
-
 def to_onnx(
     module: nn.Module,
     input_shape: Sequence[int],
     *,
-    preprocessing: Declared | None = None,
+    preprocessing: Preprocessing | None = None,
     classes: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     fixed: int = 0,
     backbone: BackboneRecord | None = None,
+    regularize: str = "none",
 ) -> bytes:
     """`module` in eval mode as ONNX, from `input` (float32, any batch size) to `logits`.
 
@@ -69,6 +58,8 @@ def to_onnx(
         metadata["genbound.preprocessing"] = values
     if backbone is not None:
         metadata[MARK] = asdict(backbone)
+    if regularize != "none":
+        metadata["genbound.regularize"] = regularize
     if classes is not None:
         metadata["genbound.classes"] = list(classes)
     if columns is not None:

@@ -10,11 +10,10 @@ from torch.nn import functional
 
 from genbound._base.errors import InputError, check_choice, check_count, check_positive
 from genbound._network.layers import head_difference
-from genbound._network.margins import margins
+from genbound._network.margins import class_logits, margins
 from genbound._network.network import Network
 from genbound._network.noise import last_rows, noisy_logits
-from genbound._train.live import LiveNetwork, logs
-from genbound._train.loop import class_logits
+from genbound._train.live import LiveNetwork, check_logits, logs
 from genbound.theory import NotApplicable, _complexity
 from genbound.theory._complexity import has_bias
 from genbound.theory._kl import kl_inverse
@@ -142,7 +141,7 @@ class BoundLoss:
         self._model, self._live, self._steps = model, LiveNetwork(model, input_shape, init), 0
         self._sharpness = SharpnessLoss(self._live, n) if bound == SHARPNESS else None
         with self._live.full_precision(), torch.no_grad():
-            _check_logits(self._live.network())
+            check_logits(self._live.network())
         if bound == "frobenius":
             try:
                 self._log_constant = math.log(_complexity.frobenius_constant(self._live.graph))
@@ -214,16 +213,3 @@ class BoundLoss:
             graph, norms, biases, distances, logs(sizes.max()), _EPSILON, torch
         )
         return root_kl - math.log(2) / 2  # Pinsker's inequality: kl⁻¹(q, c) ≤ q + √(c/2).
-
-
-def _check_logits(network: Network) -> None:
-    """Refuse a model whose outputs do not differ from one another as its logits do."""
-    if network.ending is None:
-        return
-    logits = torch.linspace(1, 2, network.nodes[-1].size)[None]
-    outputs = class_logits(network.ending.function(logits))
-    if not torch.allclose(outputs.diff(), class_logits(logits).diff(), atol=1e-4):
-        raise InputError(
-            "The model ends in a softmax or sigmoid, which hides its margins. Return the logits "
-            "while training."
-        )

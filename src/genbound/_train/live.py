@@ -20,6 +20,7 @@ from genbound._models.kinds.module import unwrap
 from genbound._network.affine import Affine, Dense, Diagonal, Embedding
 from genbound._network.census import NO_LAYERS, Census, not_training, take_census
 from genbound._network.layers import reference_layers
+from genbound._network.margins import class_logits
 from genbound._network.network import Network, no_rule
 from genbound._network.ops import NoRuleError, Shape
 from genbound._network.readers.torch_reader import trace
@@ -260,6 +261,19 @@ def logs(values: Tensor | Sequence[Tensor]) -> Tensor:
     """Logarithms of norms, finite with finite gradients even at zero."""
     stacked = values if isinstance(values, Tensor) else torch.stack(list(values))
     return stacked.clamp_min(_TINY).log()
+
+
+def check_logits(network: Network) -> None:
+    """Refuse a model whose outputs do not differ from one another as its logits do."""
+    if network.ending is None:
+        return
+    logits = torch.linspace(1, 2, network.nodes[-1].size)[None]
+    outputs = class_logits(network.ending.function(logits))
+    if not torch.allclose(outputs.diff(), class_logits(logits).diff(), atol=1e-4):
+        raise InputError(
+            "The model ends in a softmax or sigmoid, which hides its margins. Return the logits "
+            "while training."
+        )
 
 
 def _references(network: Network, init: nn.Module) -> Sequence[Affine | None]:

@@ -29,12 +29,13 @@ from genbound._models.torch.zoo import LOGIT_SCALE, LONGEST_SIDE
 from genbound._network.margins import class_logits as class_logits
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-OPTIMIZERS = ("adam", "adamw", "sgd")
+OPTIMIZERS = ("adam", "adamw", "sgd", "muon")
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "one-cycle": lambda done: min(0.04 + 4.8 * done, (1 - done) / 0.8),
 }
+_MUON_RATE = 30  # Muon's learning rate over that of AdamW beside it.
 
 
 class DivergedError(InputError):
@@ -69,6 +70,10 @@ class Settings:
         if not 0 <= self.momentum < 1:
             raise InputError(f"momentum must be at least 0 and below 1, not {self.momentum!r}.")
         open_device(self.device)
+
+    def steps(self, rows: int) -> int:
+        """The number of steps in a run on this many rows."""
+        return self.epochs * math.ceil(rows / self.batch_size)
 
 
 def usual_decay(optimizer: str) -> float:
@@ -116,7 +121,7 @@ def fit(
     history, stop = _resume(checkpoint, identity, module, optimizer)
     # Batches of near-equal size: a last batch of one row would break BatchNorm.
     batches = math.ceil(len(x) / settings.batch_size)
-    steps = settings.epochs * batches
+    steps = settings.steps(len(x))
     left = range(len(history) * batches, steps)
     counter = track(left, description) if progress else iter(left)
 
@@ -170,7 +175,44 @@ def _optimizer(
         return torch.optim.SGD(
             groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay
         )
-    return torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
+    kind = _Muon if settings.optimizer == "muon" else torch.optim.AdamW
+    return kind(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
+
+
+class _Muon(torch.optim.AdamW):
+    """Muon (Jordan et al. 2024) for every matrix but the last one, and AdamW for the rest.
+
+    Muon steps along the momentum with its singular values evened out. torch's own version does
+    that in bfloat16, which most processors run many times more slowly than float32.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        matrices = [
+            (x, group) for group in self.param_groups for x in group["params"] if x.ndim > 1
+        ]
+        for weight, group in matrices[:-1]:
+            if weight.grad is None:
+                continue
+            # AdamW passes over a parameter that has no gradient.
+            gradient, weight.grad = weight.grad, None
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            update = gradient.lerp(momentum.lerp_(gradient, 0.1), 0.9).flatten(1)
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(_newton_schulz(update).reshape_as(weight), alpha=_MUON_RATE * group["lr"])
+        return super().step(closure)  # type: ignore[no-untyped-call]
+
+
+def _newton_schulz(matrix: Tensor) -> Tensor:
+    """The matrix with its singular values brought near 1, by three steps of Muon's polynomial."""
+    if len(matrix) > matrix.shape[1]:
+        return _newton_schulz(matrix.T).T
+    matrix = matrix / matrix.norm().clamp_min(1e-30)
+    for _ in range(3):
+        gram = matrix @ matrix.T
+        terms = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        matrix = torch.addmm(matrix, terms, matrix, beta=3.4445)
+    return matrix
 
 
 def _check_finite(module: nn.Module, history: list[float]) -> None:

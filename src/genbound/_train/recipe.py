@@ -1,11 +1,10 @@
 """Training in memory with a named regulariser: what `train` and studies share."""
 
 import copy
-import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import ArrayLike
@@ -13,9 +12,12 @@ from torch import Tensor, nn
 
 from genbound._base.errors import InputError, argument, blame, check_choice, check_positive
 from genbound._models.torch import zoo
+from genbound._network.margins import class_logits
+from genbound._network.normalize import Normalize
 from genbound._train.bound_loss import BOUNDS, BoundLoss
-from genbound._train.loop import Loss, Settings, class_logits, cross_entropy, fit
+from genbound._train.loop import Loss, Settings, cross_entropy, fit
 from genbound._train.regularizers import PENALTIES, SpectralPenalty, SpectralProjection
+from genbound._train.robust import RobustLoss, fit_orthogonal
 from genbound.theory._sharpness import SHARPNESS
 
 REGULARIZERS = ("none", "l1", "l2", "spectral", "projection", "bound")
@@ -42,8 +44,11 @@ class TrainingRecipe(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        zoo.parse(self.arch)
         check_choice("regularizer", self.regularize, REGULARIZERS)
+        if self.orthogonal and self.regularize != "none":
+            raise InputError(
+                f"The norms of an orthogonal network are fixed. Leave out {argument('regularize')}."
+            )
         if self.strength is not None:
             check_positive("strength", self.strength, or_zero=self.regularize != "projection")
         if self.penalty is not None:
@@ -52,6 +57,11 @@ class TrainingRecipe(Settings):
             check_positive("limit", self.limit)
         if self.bound is not None:
             check_choice("bound", self.bound, BOUNDS)
+
+    @property
+    def orthogonal(self) -> bool:
+        """Whether the architecture is one whose layers are kept orthogonal."""
+        return zoo.parse(self.arch).family in zoo.ORTHOGONAL
 
     def check_used(self) -> None:
         """Refuse a setting that this regulariser would ignore. A study's grid may hold some."""
@@ -80,13 +90,14 @@ def train_arrays(
     recipe: TrainingRecipe,
     *,
     model: nn.Module | None = None,
+    radius: float | None = None,
     after_epoch: Callable[[nn.Module, int, float], object] | None = None,
     progress: bool = True,
 ) -> Trained:
     """Build and train a model on examples `x` and output indices `y`.
 
-    `model` is the result of `build`, if the caller has it. `after_epoch(model, epochs, loss)`
-    returns `True` to stop.
+    `model` is the result of `build`, if the caller has it. With a `radius`, in the units of `x`,
+    the loss is the robust one. `after_epoch(model, epochs, loss)` returns `True` to stop.
     """
     inputs, labels = torch.as_tensor(x, dtype=torch.float32), torch.as_tensor(y, dtype=torch.int64)
     if model is None:
@@ -97,7 +108,15 @@ def train_arrays(
     if len(front):
         with torch.no_grad():
             inputs = torch.cat([front(rows.to(recipe.device)) for rows in inputs.split(256)])
+    hook = after_epoch and (lambda epochs, loss: after_epoch(model, epochs, loss))
+    if recipe.orthogonal:
+        losses = fit_orthogonal(
+            body, inputs, labels, radius or 0, recipe, after_epoch=hook, progress=progress
+        )
+        return Trained(model.cpu().eval(), init, losses)
     loss, projection = _objective(recipe, body, _split(init, recipe)[1], inputs, classes)
+    if radius is not None:
+        loss = RobustLoss(body, inputs.shape[1:], radius, warmup=recipe.steps(len(inputs)) or 1)
     losses = fit(
         body,
         inputs,
@@ -105,12 +124,27 @@ def train_arrays(
         recipe,
         loss=loss,
         after_step=projection,
-        after_epoch=after_epoch and (lambda epochs, loss: after_epoch(model, epochs, loss)),
+        after_epoch=hook,
         progress=progress,
     )
     if projection is not None and losses:
         projection(proven=True)
     return Trained(model.cpu().eval(), init, losses)
+
+
+def usual_settings(arch: str, rows: int) -> dict[str, Any]:
+    """How to optimise this architecture, where that differs from the defaults of `Settings`."""
+    if zoo.parse(arch).family not in zoo.ORTHOGONAL:
+        return {}
+    # A step has a large cost that does not depend on the batch, so batches are large.
+    batch_size = min(500, max(16, rows // 100))
+    return {
+        "epochs": 20,
+        "batch_size": batch_size,
+        "optimizer": "muon",
+        "lr": 0.01,
+        "schedule": "one-cycle",
+    }
 
 
 def build(recipe: TrainingRecipe, shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -121,7 +155,7 @@ def build(recipe: TrainingRecipe, shape: tuple[int, ...], classes: int) -> nn.Mo
         classes,
         features=recipe.features,
         bias=not recipe.no_bias,
-        normalize=recipe.normalize,
+        normalize=Normalize() if recipe.normalize else None,
         seed=recipe.seed,
     )
     with blame(f"{recipe.arch} does not run on examples of shape {shape}"), torch.no_grad():
@@ -154,7 +188,7 @@ def _objective(
         # Measured from zero, training wears the random start away, which would act as more noise.
         start = None if bound == SHARPNESS and not zoo.parse(recipe.arch).file else init
         trade = _STRENGTHS.get(bound) if recipe.strength is None else recipe.strength
-        warmup = recipe.epochs * math.ceil(len(x) / recipe.batch_size) // 4
+        warmup = recipe.steps(len(x)) // 4
         return BoundLoss(
             model, shape, len(x), bound=bound, init=start, strength=trade, warmup=warmup
         ), None

@@ -49,6 +49,12 @@ def training_page(record: Training) -> Page:
         if counts
     ]
     command = f"genbound analyze {shlex.quote(record.model)} --init {shlex.quote(record.init)}"
+    next_step = f"For bounds: {command} --train DATA"
+    if radius := record.settings.get("radius"):
+        next_step = (
+            f"For a bound under attack: genbound holdout TEST_DATA --model "
+            f"{shlex.quote(record.model)} --metric 'robust-error[{radius:g}]'"
+        )
     settings = [(name, str(value)) for name, value in record.settings.items() if value is not None]
     return Page(
         title=f"Training of {record.model}",
@@ -58,8 +64,9 @@ def training_page(record: Training) -> Page:
             f"Wrote {record.model}, with {numbers.counted(record.parameters, 'parameter')}, and "
             "its initialisation. Both take the data as stored.",
             *([f"It predicts the column {record.label!r}."] if record.label else []),
-            f"For bounds: {command} --train DATA",
+            next_step,
         ],
+        assumed=record.assumed,
         warnings=[note.message for note in record.warnings],
         sections=[Section(title="Settings", table=Table(("Setting", "Value"), "ll", settings))],
     )
