@@ -16,25 +16,32 @@ from genbound._train.live import LiveNetwork, check_logits, logs
 from genbound._train.loop import Settings, are_photographs, augment, fit, mirror_keeps_class
 from genbound.theory._complexity import log_lipschitz
 
-_OVERSHOOT = 1.12
+_OVERSHOOT = 1.17
 """The loss asks for a little more than the radius, so that unseen rows reach the radius too."""
-_LAST_POWER = 0.3
+_TEMPERATURE = 0.027
+"""How softly it asks, as a share of a typical input's distance from the mean input."""
+_LAST_POWER = 0.25
 """The exponent q that the generalised cross-entropy ends at."""
 _SPREAD = 0.25
 """The standard deviation that inputs are scaled to in training. The learning rate suits it."""
 
 
 def robust_cross_entropy(
-    logits: Tensor, y: Tensor, rows: Tensor, radius: Tensor | float, progress: float
+    logits: Tensor, x: Tensor, y: Tensor, rows: Tensor, radius: float, progress: float
 ) -> Tensor:
-    """Cross-entropy after each wrong logit gains what an attack within `radius` could give it.
+    """Cross-entropy on how far each row's certified distance to each class falls short of `radius`.
 
-    `rows` are the last layer's, and `radius` is a distance between that layer's inputs (Leino,
-    Wang and Fredrikson 2021). As `progress` goes from 0 to 1, the loss turns into the bounded
-    cross-entropy of Zhang and Sabuncu (2018), which spends less on rows that are out of reach.
+    The distance between two of the `rows` is the Lipschitz constant of the difference of their
+    logits. As `progress` goes from 0 to 1, the loss turns into the bounded cross-entropy of Zhang
+    and Sabuncu (2018), which spends less effort on rows that are out of reach.
     """
-    gains = _OVERSHOOT * radius * torch.cdist(rows, rows)[y]
-    losses = functional.cross_entropy(class_logits(logits) + gains, y, reduction="none")
+    logits, label = class_logits(logits), y[:, None]
+    constants = torch.cdist(rows, rows)[y].clamp_min(1e-12).scatter(1, label, 1.0)
+    distances = (logits.gather(1, label) - logits) / constants
+    # The radius stands in where a batch has no spread, as one of a single row has none.
+    spread = float(x.detach().var(0, correction=0).sum().sqrt()) or radius or 1.0
+    shortfalls = (_OVERSHOOT * radius - distances).scatter(1, label, 0.0)
+    losses = functional.cross_entropy(shortfalls / (_TEMPERATURE * spread), y, reduction="none")
     power = _LAST_POWER * progress
     return (-torch.expm1(-power * losses) / power if power else losses).mean()
 
@@ -42,8 +49,8 @@ def robust_cross_entropy(
 class RobustLoss:
     """A loss that trains for a small `robust-error[radius]`: `loss = criterion(x, y)`.
 
-    It is cross-entropy on the worst logits that an ℓ₂ attack within `radius` could cause, judged
-    by an estimate of the model's Lipschitz constant. It proves nothing itself: `holdout` does.
+    It divides each row's margins by an estimate of their Lipschitz constants, and pushes the
+    resulting distances past `radius`. It proves nothing itself: `holdout` does.
 
     Args:
         model: The module being trained. It must have a Lipschitz bound and end in a dense layer.
@@ -55,7 +62,7 @@ class RobustLoss:
     Examples:
         >>> model = nn.Linear(1, 2, bias=False)
         >>> _ = model.weight.data.copy_(torch.tensor([[-1.0], [1.0]]))
-        >>> x, y = torch.tensor([[3.0]]), torch.tensor([1])
+        >>> x, y = torch.tensor([[1.5], [-1.5]]), torch.tensor([1, 0])
         >>> bool(RobustLoss(model, (1,), 1.0)(x, y) < RobustLoss(model, (1,), 2.0)(x, y))
         True
     """
@@ -87,8 +94,10 @@ class RobustLoss:
             assert head is not None
             log_norms = logs(live.norm_estimates(live.layers(network), passes=2))
             before_head = log_lipschitz(live.graph, functional.pad(log_norms[:-1], (0, 1)), torch)
-            radius, progress = self._radius * before_head.exp(), min(1, self._steps / self._warmup)
-            return robust_cross_entropy(logits.float(), y.long(), head[0], radius, progress)
+            rows, progress = head[0] * before_head.exp(), min(1, self._steps / self._warmup)
+            return robust_cross_entropy(
+                logits.float(), x.float(), y.long(), rows, self._radius, progress
+            )
 
 
 def fit_orthogonal(
@@ -115,13 +124,14 @@ def fit_orthogonal(
         if isinstance(part, nn.Linear | nn.Conv2d)
     }
     model = nn.Sequential(*(twins.get(part, part) for part in parts))
+    head = list(twins.values())[-1]
     steps, done = settings.steps(len(x)), 0
 
     def loss(x: Tensor, y: Tensor) -> Tensor:
         nonlocal done
         done += 1
-        rows = twins[parts[-1]].weight  # type: ignore[index]
-        return robust_cross_entropy(model(x / unit), y, rows, radius / unit, done / steps)
+        logits = model(x / unit) * unit
+        return robust_cross_entropy(logits, x, y, head.weight, radius, done / steps)
 
     def store(epochs: int, loss: float) -> object:
         for layer, twin in twins.items():
