@@ -27,7 +27,7 @@ def table(tmp_path, monkeypatch):
 def test_train_then_analyze_gives_a_bound_below_guessing(cli, table):
     command = (
         "train --train data.csv --test data.csv --out m.onnx --arch mlp:16 --no-bias --normalize "
-        "--mean 7 --std 100 --regularize bound --lr 0.05 --json -"
+        "--mean 7 --std 100 --regularize bound --lr 0.05 --json - --assume copied-from-train"
     )
     run = cli(*command.split())
     assert run.status == 0, run.err
@@ -78,7 +78,6 @@ def test_each_penalty_lowers_what_it_names():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--out m.pt", ".onnx"),
         ("--regularize spectal", "Did you mean 'spectral'"),
         ("--regularize projection --strength 0", "positive"),
         ("--limit 2", "--regularize projection"),
@@ -86,6 +85,11 @@ def test_each_penalty_lowers_what_it_names():
         ("--arch cnn", "needs images"),
         ("--arch net.py:narrow", "does not run on examples of shape (4,)"),
         ("--arch net.py:three", "has 3 classes, but the data has 2"),
+        ("--test data.csv", "--assume copied-from-train"),
+        ("--radius -1", "positive"),
+        ("--radius 1 --normalize", "through --normalize"),
+        ("--radius 1 --regularize l2", "Leave out --regularize"),
+        ("--arch orthogonal:3", "must be even"),
         ("--test absent.csv", "no such file"),
         ("--json data.csv", "one of the inputs"),
         ("--optimizer ADAM", "Did you mean 'adam'"),
@@ -165,6 +169,11 @@ def test_the_two_files_are_replaced_together_or_not_at_all(tmp_path, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         write_pair((tmp_path / "a", b"new"), (tmp_path / "b", b"new"))
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == earlier
+
+
+def test_the_model_must_be_an_onnx_file():
+    with pytest.raises(genbound.InputError, match="an .onnx file"):
+        genbound.train(blobs(20), out="m.pt")
 
 
 def test_the_stored_sample_opens():
