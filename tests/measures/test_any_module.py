@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, prune
 
 import genbound
-from tests.models.test_census import ARCHITECTURES, architecture, true_norms
+from tests.models.test_found_layers import ARCHITECTURES, architecture, true_norms
 from tests.training.tasks import MergingAdapter, unchanged
 
 NEED_A_GRAPH = {"log_lipschitz", "log_spectral_complexity", "effective_depth", "path_norm"}

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from genbound import InputError, SpectralPenalty, SpectralProjection
-from tests.models.test_census import ARCHITECTURES, architecture, true_norms
+from tests.models.test_found_layers import ARCHITECTURES, architecture, true_norms
 from tests.training.tasks import MergingAdapter, unchanged
 
 

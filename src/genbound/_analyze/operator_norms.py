@@ -23,8 +23,8 @@ from genbound._models.model import UserModel, check_shape, parse_shape, select
 from genbound._models.opening import open_model
 from genbound._models.predictor import Predictor
 from genbound._models.torch.devices import open_device
-from genbound._network.census import ExampleError
-from genbound._network.layers import census_records, layer_records
+from genbound._network.found_layers import ExampleError
+from genbound._network.layers import found_records, layer_records
 from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
 from genbound._network.margins import margins
 from genbound._network.ops import NoRuleError, Shape
@@ -134,7 +134,7 @@ def _without_graph(
     if not isinstance(source, TorchModule):
         raise refusal
     try:
-        layers, others = census_records(source, shape, device, tight=tight, spectra=False)
+        layers, others = found_records(source, shape, device, tight=tight, spectra=False)
     except ExampleError:
         raise refusal from refusal.__cause__
     if not layers:

@@ -30,7 +30,7 @@ from genbound._models.predictor import Predictor, open_predictor
 from genbound._models.torch.devices import open_device
 from genbound._network.layers import (
     Reference,
-    census_records,
+    found_records,
     head_difference,
     layer_norms,
     layer_records,
@@ -143,13 +143,13 @@ class Subject:
     def layers(self) -> tuple[Layer, ...]:
         """The layers with their operator norms: the network's, or else a module's own."""
         if self.network is None:
-            return self._census[0]
+            return self._found_layers[0]
         return layer_records(self.network.to(self.device), tight=self.tight, spectra=True)
 
     @property
     def other_parameters(self) -> tuple[str, ...]:
         """For a module without a graph, the parameters that are in none of its layers."""
-        return self._census[1] if self.network is None else ()
+        return self._found_layers[1] if self.network is None else ()
 
     def lipschitz(self, *, as_stored: bool) -> Lipschitz:
         """Bounds on the Lipschitz constant, of the whole model or only of its graph."""
@@ -160,12 +160,12 @@ class Subject:
         return lipschitz_bounds(self.network.to(self.device), self.layers, steps, tight=self.tight)
 
     @cached_property
-    def _census(self) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
+    def _found_layers(self) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
         model = self.predictor.model
         if not isinstance(model, TorchModule) or model.batch:
             return (), ()
         example = self.predictor.first_feed.example()
-        return census_records(model, example, self.device, tight=self.tight, spectra=True)
+        return found_records(model, example, self.device, tight=self.tight, spectra=True)
 
     @cached_property
     def profile(self) -> Profile:

@@ -1,20 +1,16 @@
 """A network's layers as the theorems want them: their norms, and the reference weights W⁰."""
 
-import math
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from genbound._base.errors import InputError, argument
-from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._models.kinds.module import TorchModule
 from genbound._network.affine import Affine, Dense, Diagonal
-from genbound._network.census import take_census
-from genbound._network.margins import margins
+from genbound._network.found_layers import find_layers
 from genbound._network.network import Network
 from genbound._network.ops import SLACK, Reshape
 from genbound._results.result import Layer
@@ -22,12 +18,6 @@ from genbound.theory._profile import LayerNorms
 
 Reference = tuple[Affine | None, ...]
 """W⁰ for each layer. `None` is zero."""
-
-UNSEEN = Note("unseen-init", "The initialisation was drawn without the training data.")
-
-
-class UnmovedError(InputError):
-    """The model is still at its initialisation, or nearly so."""
 
 
 def reference_layers(network: Network, init: Network) -> Reference:
@@ -55,58 +45,21 @@ def reference_layers(network: Network, init: Network) -> Reference:
     return tuple(partners.get(layer) for layer in network.layers)
 
 
-def check_unseen(
-    network: Network, init: Network, reference: Reference, x: Tensor, y: Tensor
-) -> tuple[Note, ...]:
-    """Refuse an initialisation that is a copy of the model, and flag one that looks trained."""
-    pairs = [
-        (layer.unfolded or layer, start)
-        for layer, start in zip(network.layers, reference, strict=True)
-        if start is not None
-    ]
-    moved = math.hypot(*(float((a.weight - b.weight).norm()) for a, b in pairs))
-    size = math.hypot(*(float(a.weight.norm()) for a, _ in pairs))
-    trained, initial = (net.to(None, torch.float32)(x.float()) for net in (network, init))
-    change = float((trained - initial).norm() / trained.norm())
-    if moved <= 1e-6 * size or (moved < 0.05 * size and change < 0.1):
-        raise UnmovedError(
-            f"{argument('init')} is the trained model or nearly so, which would make the bounds "
-            "false. Give the weights that training started from, or leave it out."
-        )
-    right = float((margins(initial, y) > 0).double().mean())
-    chance = float(y.bincount().max()) / len(y)
-    fits = right > chance + max((1 - chance) / 2, 2 / math.sqrt(len(y)))
-    frozen = [a.name for a, b in pairs if a.weight.any() and torch.equal(a.weight, b.weight)]
-    if fits:
-        sign = f"is right on {right:.0%} of examples"
-    elif frozen:
-        sign = f"has the trained model's own {', '.join(frozen[:4])}"
-    elif moved < 0.05 * size:
-        sign = "is within 5 % of the trained weights"
-    else:
-        return ()
-    message = (
-        f"{argument('init')} {sign}. If it has seen the training data, the bounds that use it are "
-        "false."
-    )
-    return (Note("suspicious-init", message),)
-
-
 def layer_records(network: Network, *, tight: bool, spectra: bool) -> tuple[Layer, ...]:
     """Each layer with its proven operator norm and, if asked, its singular values."""
     layers = track(network.layers, "Layer norms", len(network.layers))
     return tuple(_record(layer, tight, spectra) for layer in layers)
 
 
-def census_records(
+def found_records(
     model: TorchModule, example: Any, device: torch.device, *, tight: bool, spectra: bool
 ) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
     """The same for a module that has no graph, and the names of its other parameters."""
     with model.running():
-        census = take_census(model.source, example)
-        sites = track(census.sites, "Layer norms", len(census.sites))
+        found = find_layers(model.source, example)
+        sites = track(found.sources, "Layer norms", len(found.sources))
         layers = (site.layer(model.source).detached().to(device, None) for site in sites)
-        return tuple(_record(layer, tight, spectra) for layer in layers), census.others
+        return tuple(_record(layer, tight, spectra) for layer in layers), found.others
 
 
 def _record(layer: Affine, tight: bool, spectra: bool) -> Layer:

@@ -17,7 +17,7 @@ from genbound._data.rows import join
 from genbound._models.kinds.module import Arguments, TorchModule
 from genbound._models.model import UserModel, select
 from genbound._network.affine import Affine
-from genbound._network.census import NO_LAYERS, Census, take_census
+from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers
 from genbound._network.margins import batch_rows, margins
 from genbound._network.network import evaluate, rewrite
 from genbound._network.ops import Activation
@@ -103,16 +103,16 @@ class ModuleProbe(MeasuredModel):
         self._no_graph = UndefinedError(f"it needs the whole graph ({subject.obstacle})")
         self._train, self._truth = subject.data.train, subject.trained_on.truth
         self._caller = _Caller(subject.predictor.model)
-        census = take_census(self._caller.module, subject.predictor.first_feed.example())
-        if not census.sites:
+        found = find_layers(self._caller.module, subject.predictor.first_feed.example())
+        if not found.sources:
             raise InputError(NO_LAYERS)
-        layers, w = _weights(self._caller.module, census, subject.device)
+        layers, w = _weights(self._caller.module, found, subject.device)
         reference: list[Affine | None] = [None] * len(layers)
         self._start = w
         if (init := subject.init) is not None:
             _check_alike(init, self._caller.module)
             with init.running():
-                reference[:], self._start = _weights(init.source, census, subject.device)
+                reference[:], self._start = _weights(init.source, found, subject.device)
         super().__init__(layers, reference, w, subject.data.train.n, options)
 
     @property
@@ -208,10 +208,10 @@ def _parameters(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _weights(
-    module: nn.Module, census: Census, device: torch.device
+    module: nn.Module, found: FoundLayers, device: torch.device
 ) -> tuple[list[Affine], Tensor]:
     """A module's layers, and all its parameters as one vector."""
-    layers = [layer.detached().to(device, None) for layer in census.layers(module, torch.float64)]
+    layers = [layer.detached().to(device, None) for layer in found.layers(module, torch.float64)]
     flat = [x.detach().flatten().to(device, torch.float64) for x in _parameters(module).values()]
     return layers, torch.cat(flat)
 

@@ -18,7 +18,7 @@ from torch.nn.utils import parametrize
 from genbound._base.errors import InputError, argument
 from genbound._models.kinds.module import unwrap
 from genbound._network.affine import Affine, Dense, Diagonal, Embedding
-from genbound._network.census import NO_LAYERS, Census, not_training, take_census
+from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers, not_training
 from genbound._network.layers import reference_layers
 from genbound._network.margins import class_logits
 from genbound._network.network import Network, no_rule
@@ -100,8 +100,8 @@ class LayerReader:
     """Made once, it gives the layers with the model's present weights, in float32."""
 
     def __init__(self, model: nn.Module, example: Any) -> None:
-        """`example` is the shape of one example, or a batch as `take_census` takes it."""
-        self.census: Census | None = None
+        """`example` is the shape of one example, or a batch as `find_layers` takes it."""
+        self.found: FoundLayers | None = None
         self._model, self._obstacle = model, "it was given a batch, not the shape of one input"
         self._build: Callable[..., Network] | None = None
         self._kept: Network | None = None
@@ -116,10 +116,10 @@ class LayerReader:
                 return
             except NoRuleError as error:
                 self._build, self._obstacle = None, str(error)
-        self.census = take_census(model, example)
-        if not self.census.sites:
+        self.found = find_layers(model, example)
+        if not self.found.sources:
             raise InputError(NO_LAYERS)
-        if tables := [(x.name, "embedding") for x in self.census.sites if x.form is Embedding]:
+        if tables := [(x.name, "embedding") for x in self.found.sources if x.form is Embedding]:
             self._obstacle = str(no_rule(tables))  # The trace only saw that floats are no tokens.
 
     def refresh(self) -> bool:
@@ -152,11 +152,11 @@ class LayerReader:
 
     def layers(self) -> Sequence[Affine]:
         """The layers, with or without a graph."""
-        if self.census is None:
+        if self.found is None:
             return self.network().layers
         # In training mode, reading a weight under `spectral_norm` would update its buffers.
         with not_training(self._model) if self._parametrized else nullcontext():
-            return self.census.layers(self._model, torch.float32)
+            return self.found.layers(self._model, torch.float32)
 
 
 def _parameters(model: nn.Module) -> tuple[list[object], list[object]]:
@@ -184,7 +184,7 @@ class LiveNetwork:
         self._powers: list[PowerIteration] = []
         self._references: Sequence[Affine | None] | None = None
         with self.full_precision():
-            if self.reading().census is None and init is not None:
+            if self.reading().found is None and init is not None:
                 self._references = _references(self.network(), init)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -8,13 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genbound._base.errors import InputError, argument, blame, summary, trying
+from genbound._base.errors import InputError, blame, summary, trying
 from genbound._base.notes import Note
 from genbound._data.labels import Array
 from genbound._data.rows import join
-from genbound._models.model import Convert, Path, UserModel, as_answers, choose_output, select
+from genbound._models.model import (
+    Convert,
+    Path,
+    UserModel,
+    as_answers,
+    find_output,
+    fitting_shape,
+    select,
+)
 from genbound._network.network import Network
 from genbound._network.ops import NoRuleError, Shape
+
+_TOLERANCE = 5e-4
 
 Capture = Callable[[Any, Path, Shape], Network]
 """From what a model is called with, the output that counts and one example's shape, its graph."""
@@ -22,7 +32,7 @@ Capture = Callable[[Any, Path, Shape], Network]
 
 @dataclass(frozen=True, kw_only=True)
 class ReadModel:
-    """A model on examples of one shape. Errors are never counted from it: see `_predictors`."""
+    """A model on examples of one shape. Errors are counted by a `Predictor`, never here."""
 
     source: UserModel
     input_shape: Shape
@@ -77,7 +87,9 @@ class ReadModel:
         return torch.tensor(as_answers(scores, len(rows)).reshape(len(rows), -1)[: len(x)])
 
 
-def without_data(source: UserModel, shapes: Sequence[Shape], reader: Capture) -> ReadModel:
+def without_data(
+    source: UserModel, shapes: Sequence[Shape], reader: Capture, output: str | int | None = None
+) -> ReadModel:
     """The model at its own input shape or the first of `shapes` that fits.
 
     Its example holds whole numbers only if the model takes no others.
@@ -89,50 +101,30 @@ def without_data(source: UserModel, shapes: Sequence[Shape], reader: Capture) ->
         for example in (np.full((2, *shape), 0.5, np.float32), np.ones((2, *shape), np.int64)):
             for convert in source.conversions(example):
                 with trying(errors):
-                    output, notes = choose_output(source.call(convert(example)), 2, None)
-                    found.append((convert, example, output, notes))
+                    found.append((convert, example, source.call(convert(example))))
                     return
         raise errors[0] if errors else ValueError("it takes no array of numbers")
 
     with source.running():
         shapes = [source.input_shape] if source.input_shape else shapes
         shape = fitting_shape(source.name, shapes, attempt)
-    convert, example, output, notes = found[0]
+    convert, example, returned = found[0]
+    with blame(f"{source.name} gives no scores"):
+        path = find_output(returned, 2, output)
     return ReadModel(
         source=source,
         input_shape=shape,
         convert=convert,
         example=example,
-        output=output,
+        output=path,
         reader=reader,
-        warnings=(*source.warnings, *notes),
+        warnings=source.warnings,
     )
-
-
-def fitting_shape(name: str, shapes: Sequence[Shape], attempt: Callable[[Shape], object]) -> Shape:
-    """The first of `shapes` on which a source that declares no input shape runs."""
-    if not shapes:
-        raise InputError(
-            f"{name} does not record the shape of its input. Give that of one example, as in "
-            f"{argument('input_shape', '3,32,32')}."
-        )
-    errors: list[Exception] = []
-    for shape in shapes:
-        with trying(errors):
-            attempt(shape)
-            return shape
-    raise InputError(
-        f"{name} does not run on examples of shape {shapes[0]}: {summary(errors[0])}. Check that "
-        f"the data is this model's, or give {argument('input_shape')} or {argument('layout')}."
-    ) from errors[0]
 
 
 def score_rows(scores: Tensor, rows: int) -> Tensor:
     """A module's output as one row of scores for each example."""
     return torch.tensor(as_answers(scores, rows).reshape(rows, -1))
-
-
-_TOLERANCE = 5e-4
 
 
 def captured(model: ReadModel) -> Network:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from genbound._base.errors import InputError
+from genbound._base.options import Options
 from genbound._data.source import Sample
 from genbound._models.kinds.estimator import Estimator
 from genbound._models.kinds.module import TorchModule
-from genbound._models.model import ModelOptions, UserModel
+from genbound._models.model import UserModel
 from genbound._models.opening import open_model
 from genbound._models.predictor import Predictor
 from genbound._models.torch.weights import DenseChain
@@ -27,13 +28,13 @@ NEEDS_NUMBERS = "the data holds text or missing values, and a graph needs finite
 _PROBE_ROWS = 16
 
 
-def read_model(source: Any, shapes: Sequence[Shape], options: ModelOptions) -> ReadModel:
+def read_model(source: Any, shapes: Sequence[Shape], options: Options) -> ReadModel:
     """Read a path, module, state dict or estimator where there is no data to try it on.
 
     `shapes` are those that one example might have, for a model that does not record its own.
     """
     opened = open_model(source, options, shapes)
-    return without_data(opened, shapes, _reader(opened))
+    return without_data(opened, shapes, _reader(opened), options.get("output"))
 
 
 def model_of(predictor: Predictor) -> ReadModel:
@@ -68,6 +69,8 @@ def model_of(predictor: Predictor) -> ReadModel:
 
 def read_network(predictor: Predictor, samples: Sequence[Sample]) -> Network:
     """The model's graph, checked against the model on the first rows. Else `NoRuleError`."""
+    if predictor.cut is not None and predictor.threshold is None:
+        raise NoRuleError("there is a rule for a threshold only on a model with one numeric output")
     with torch.no_grad():
         network = checked_network(model_of(predictor), first_rows(predictor, samples))
     return at_threshold(network, predictor.threshold)
@@ -88,8 +91,6 @@ def at_threshold(network: Network, threshold: float | None) -> Network:
 
     The threshold may have been tuned on the sample, so it joins the last bias as a weight.
     """
-    if threshold is not None and network.nodes[-1].size > 1:
-        raise NoRuleError("there is no rule for a threshold on a model with several outputs")
     if threshold is None or threshold == (0.5 if network.ending else 0):
         return network
     last = next(node for node in reversed(network.nodes) if not isinstance(node.op, Reshape))

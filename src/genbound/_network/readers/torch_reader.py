@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves
 from genbound._base.errors import summary, trying
 from genbound._models.kinds.module import Arguments, TorchModule, first_tensor, unwrap
 from genbound._models.model import Path, select
-from genbound._models.torch.devices import seeded
+from genbound._models.torch.devices import full_precision, seeded
 from genbound._network.builder import Builder
-from genbound._network.census import layer_name, not_training, stored_tensor
+from genbound._network.found_layers import layer_name, not_training, stored_tensor
 from genbound._network.network import Network, Node, assemble, no_rule
 from genbound._network.ops import NoRuleError, Shape
 from genbound._network.readers.model import Capture, ReadModel, without_data
@@ -259,7 +259,7 @@ def _export(
             seeded(0),
             _quiet(),
             torch.no_grad(),  # So that the model's own `no_grad` blocks leave no trace.
-            torch.autocast(like.device.type, enabled=False),
+            full_precision(),
         ):
             scores = _Scores(_unscripted(module, batch), None if rows else output)
             return torch.export.export(scores, (batch,), strict=False), count

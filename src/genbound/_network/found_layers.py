@@ -1,4 +1,4 @@
-"""A module's dense, convolutional and embedding layers, found by watching one call of it."""
+"""A module's dense, convolutional and embedding layers, found by recording one call of it."""
 
 import math
 import operator
@@ -159,7 +159,7 @@ USES: dict[Any, Callable[..., Iterator[Use]]] = {
 }
 
 
-# A module's dense, convolutional and embedding layers, found by watching one call of it.
+# A module's dense, convolutional and embedding layers, found by recording one call of it.
 #
 # It needs no graph, so it works whatever else the module does. Nothing is folded.
 
@@ -175,8 +175,8 @@ NO_LAYERS = (
 
 
 @dataclass(frozen=True, eq=False)
-class Formula:
-    """How a tensor comes from a module: stored at `path`, or by `function` from other formulas."""
+class TensorSource:
+    """How a tensor comes from a module: stored at `path`, or by `function` from other tensors."""
 
     path: str = ""
     function: Callable[..., Any] | None = None
@@ -187,23 +187,23 @@ class Formula:
         """The tensor, from the module's present weights."""
         if self.function is None:
             return stored_tensor(module, self.path)
-        args, kwargs = tree_map_only(Formula, lambda x: x.value(module), self.arguments)
+        args, kwargs = tree_map_only(TensorSource, lambda x: x.value(module), self.arguments)
         result: Tensor = tree_leaves(self.function(*args, **kwargs))[self.output]
         return result
 
     def paths(self) -> tuple[str, ...]:
         """The stored tensors that it is made of."""
-        parts = [x.paths() for x in tree_leaves(self.arguments) if isinstance(x, Formula)]
+        parts = [x.paths() for x in tree_leaves(self.arguments) if isinstance(x, TensorSource)]
         return tuple(dict.fromkeys(sum(parts, (self.path,) if self.path else ())))
 
 
 @dataclass(frozen=True)
-class Site:
+class LayerSource:
     """One layer of a module. It holds no tensor, so it serves a copy of the module as well."""
 
     name: str
-    weight: Formula
-    bias: Formula | None
+    weight: TensorSource
+    bias: TensorSource | None
     input_shape: Shape
     """For one example. A dense layer's is (positions, features), and an embedding's likewise."""
     form: Window | type[Dense]
@@ -227,10 +227,10 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Census:
+class FoundLayers:
     """A module's layers in order of use, and the names of the parameters that are in none."""
 
-    sites: tuple[Site, ...]
+    sources: tuple[LayerSource, ...]
     others: tuple[str, ...]
     """Such as LayerNorm's, position tables, 3-D kernels, and weights that the call did not use.
 
@@ -239,10 +239,10 @@ class Census:
 
     def layers(self, module: nn.Module, dtype: torch.dtype | None = None) -> list[Affine]:
         """Each layer with the module's present weights."""
-        return [site.layer(module, dtype) for site in self.sites]
+        return [source.layer(module, dtype) for source in self.sources]
 
 
-def take_census(module: nn.Module, example: Any) -> Census:
+def find_layers(module: nn.Module, example: Any) -> FoundLayers:
     """The layers that a module applies to `example`. The module is left as it was.
 
     `example` is a batch (a tensor, a tuple of arguments or a dictionary of keywords), or the
@@ -253,14 +253,14 @@ def take_census(module: nn.Module, example: Any) -> Census:
     for args, kwargs in _batches(module, example):
         rows = next((len(x) for x in tree_leaves((args, kwargs)) if getattr(x, "ndim", 0)), 1)
         with torch.no_grad(), not_training(module), seeded(0), parametrize.cached():
-            watch = _Watch(_stored(module))
+            recorder = _CallRecorder(_stored(module))
             failed = len(errors)
-            with trying(errors), watch:
+            with trying(errors), recorder:
                 module(*args, **kwargs)
             if len(errors) > failed:
                 continue
-            watch.stored |= _stored(module)  # Hooks make their weights during the call.
-        return _census(module, watch, rows)
+            recorder.stored |= _stored(module)  # Hooks make their weights during the call.
+        return _found_layers(module, recorder, rows)
     message = f"The model does not run on the example: {summary(errors[0])}."
     raise ExampleError(message) from errors[0]
 
@@ -304,16 +304,16 @@ def _stored(module: nn.Module) -> dict[Tensor, str]:
     return {x: path for path, x in reversed(named) if isinstance(x, Tensor)}
 
 
-class _Watch(TorchFunctionMode):
+class _CallRecorder(TorchFunctionMode):
     """Notes each call of a function that applies a weight, and how weights were computed."""
 
     def __init__(self, stored: dict[Tensor, str]) -> None:
         super().__init__()
         self.stored = stored
         self.calls: list[tuple[Callable[..., Iterator[Use]], Any, Any]] = []
-        self.strays: dict[Tensor, None] = {}
+        self.unregistered: dict[Tensor, None] = {}
         """Parameters that were read but are not the module's, such as those in a plain list."""
-        self._made: dict[Tensor, Formula] = {}
+        self._made: dict[Tensor, TensorSource] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -323,7 +323,7 @@ class _Watch(TorchFunctionMode):
             kwargs = kwargs | {"max_norm": None}  # It would rescale the table in place.
         result = func(*args, **kwargs)
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        self.strays |= {
+        self.unregistered |= {
             x: None for x in tensors if isinstance(x, nn.Parameter) and x not in self.stored
         }
         if func in USES:
@@ -334,18 +334,18 @@ class _Watch(TorchFunctionMode):
         elif tensors and all(map(self._is_weight, tensors)):
             for index, output in enumerate(tree_leaves(result)):
                 if isinstance(output, Tensor) and not self._is_weight(output):
-                    self._made[output] = Formula("", func, (args, kwargs), index)
-        if tensors and _writes(func):  # Its formula would be stale.
+                    self._made[output] = TensorSource("", func, (args, kwargs), index)
+        if tensors and _writes(func):  # Its recorded source would be stale.
             self._made.pop(tensors[0], None)
         return result
 
-    def formula(self, tensor: Tensor) -> Formula | None:
+    def source_of(self, tensor: Tensor) -> TensorSource | None:
         """How the module gives this tensor, unless it depends on the input."""
         if tensor in self.stored:
-            return Formula(self.stored[tensor])
+            return TensorSource(self.stored[tensor])
         if (made := self._made.get(tensor)) is None:
             return None
-        arguments = tree_map_only(Tensor, lambda x: self.formula(x) or x, made.arguments)
+        arguments = tree_map_only(Tensor, lambda x: self.source_of(x) or x, made.arguments)
         known = not any(isinstance(x, Tensor) for x in tree_leaves(arguments))
         return replace(made, arguments=arguments) if known else None
 
@@ -356,9 +356,9 @@ class _Watch(TorchFunctionMode):
         """An argument, with an activation's values let go and its shape kept."""
         if not isinstance(value, Tensor) or self._is_weight(value):
             return value
-        hollow = torch.empty(value.shape, device="meta")
-        vars(hollow).update(vars(value))
-        return hollow
+        shape_only = torch.empty(value.shape, device="meta")
+        vars(shape_only).update(vars(value))
+        return shape_only
 
 
 def _writes(func: Any) -> bool:
@@ -366,13 +366,13 @@ def _writes(func: Any) -> bool:
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
-def _census(module: nn.Module, watch: _Watch, rows: int) -> Census:
-    sites: dict[tuple[Any, ...], Site] = {}
+def _found_layers(module: nn.Module, recorder: _CallRecorder, rows: int) -> FoundLayers:
+    sources: dict[tuple[Any, ...], LayerSource] = {}
     names: Counter[str] = Counter()
-    for use in (use for uses, args, kwargs in watch.calls for use in uses(*args, **kwargs)):
-        weight = watch.formula(use.weight)
+    for use in (use for uses, args, kwargs in recorder.calls for use in uses(*args, **kwargs)):
+        weight = recorder.source_of(use.weight)
         key = id(use.weight), use.batch, repr(use.form), use.transposed
-        if weight is None or key in sites:
+        if weight is None or key in sources:
             continue
         # What a table of positions gives for one row serves the whole batch.
         examples = 1 if use.batch[0] == 1 and use.form is Embedding else rows
@@ -383,20 +383,25 @@ def _census(module: nn.Module, watch: _Watch, rows: int) -> Census:
         name = layer_name(weight.paths()[0])
         names[name] += 1
         name += f"#{names[name]}" if names[name] > 1 else ""
-        bias = None if use.bias is None else watch.formula(use.bias)
-        site = Site(name, weight, bias, shape, use.form, use.transposed)
+        bias = None if use.bias is None else recorder.source_of(use.bias)
+        source = LayerSource(name, weight, bias, shape, use.form, use.transposed)
         try:
             with torch.no_grad(), not_training(module):
-                site.layer(module)
+                source.layer(module)
         except NoRuleError:
             continue
-        sites[key] = site
-    strays = [f"an unregistered {' × '.join(map(str, x.shape)) or 1} weight" for x in watch.strays]
-    return Census(tuple(sites.values()), (*_others(module, list(sites.values())), *strays))
+        sources[key] = source
+    unregistered = [
+        f"an unregistered {' × '.join(map(str, x.shape)) or 1} weight"
+        for x in recorder.unregistered
+    ]
+    return FoundLayers(
+        tuple(sources.values()), (*_others(module, list(sources.values())), *unregistered)
+    )
 
 
-def _others(module: nn.Module, sites: Sequence[Site]) -> tuple[str, ...]:
-    paths = {path for x in sites for part in (x.weight, x.bias) if part for path in part.paths()}
+def _others(module: nn.Module, sources: Sequence[LayerSource]) -> tuple[str, ...]:
+    paths = {path for x in sources for part in (x.weight, x.bias) if part for path in part.paths()}
 
     def counted(name: str) -> bool:
         place, parametrised, rest = name.partition("parametrizations.")

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 
 import genbound
 from genbound._base.errors import InputError
-from genbound._network.census import take_census
+from genbound._network.found_layers import find_layers
 
 
 class Recurrent(nn.Module):
@@ -86,21 +86,21 @@ def true_norms(model, shape):
 
 
 def assert_true_norms(model, shape):
-    census, truth = take_census(model, shape), true_norms(model, shape)
+    found, truth = find_layers(model, shape), true_norms(model, shape)
     with torch.no_grad():
-        found = {layer.name: layer.norm() for layer in census.layers(model, torch.float64)}
-    assert found.keys() == truth.keys()
-    for name, (lower, upper) in found.items():
+        norms = {layer.name: layer.norm() for layer in found.layers(model, torch.float64)}
+    assert norms.keys() == truth.keys()
+    for name, (lower, upper) in norms.items():
         assert lower * (1 - 1e-9) <= truth[name] <= upper * (1 + 1e-9) <= 1.1 * truth[name], name
-    return census
+    return found
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_layer_has_its_true_norm_and_every_other_parameter_is_named(name):
     model, shape = architecture(name)
-    census = assert_true_norms(model, shape)
-    rest = sum(model.get_parameter(other).numel() for other in census.others)
-    counted = sum(layer.shape().parameters for layer in census.layers(model))
+    found = assert_true_norms(model, shape)
+    rest = sum(model.get_parameter(other).numel() for other in found.others)
+    counted = sum(layer.shape().parameters for layer in found.layers(model))
     assert counted + rest == sum(parameter.numel() for parameter in model.parameters())
 
 
@@ -132,12 +132,12 @@ class Computed(nn.Module):
 
 def test_computed_weights_stay_live_in_a_copy_of_the_module():
     model = Computed()
-    census = take_census(model, torch.ones(5, 3))
-    assert census.others == ("unused.weight",)
+    found = find_layers(model, torch.ones(5, 3))
+    assert found.others == ("unused.weight",)
     assert all(part.training for part in model.modules())
-    census, twin = pickle.loads(pickle.dumps(census)), Computed()
+    found, twin = pickle.loads(pickle.dumps(found)), Computed()
     for _ in range(2):
-        layers = census.layers(twin)
+        layers = found.layers(twin)
         sum(layer.weight.square().sum() for layer in layers).backward()
     names = ["left", "pruned", "normed", "cell.weight_ih", "cell.weight_hh", "cell.weight_hh#2"]
     assert [layer.name for layer in layers] == names
@@ -148,7 +148,7 @@ def test_computed_weights_stay_live_in_a_copy_of_the_module():
 
 def test_an_example_that_does_not_fit_is_refused():
     with pytest.raises(InputError, match="does not run on the example"):
-        take_census(nn.Linear(3, 2), (4,))
+        find_layers(nn.Linear(3, 2), (4,))
 
 
 @pytest.mark.parametrize(("name", "operation"), [("LSTM", "lstm"), ("Bert", "embedding")])
@@ -177,6 +177,6 @@ def test_weights_that_are_no_parameters_of_the_module_are_named():
         def forward(self, x):
             return self.listed[0](torch.einsum("bi,ij->bj", self.packed(self.first(x)), self.mixer))
 
-    census = take_census(torch.ao.quantization.quantize_dynamic(Hiding(), {"packed"}), (3,))
-    assert [site.name for site in census.sites] == ["first"]
-    assert census.others == ("mixer", "packed._packed_params", "an unregistered 2 × 4 weight")
+    found = find_layers(torch.ao.quantization.quantize_dynamic(Hiding(), {"packed"}), (3,))
+    assert [site.name for site in found.sources] == ["first"]
+    assert found.others == ("mixer", "packed._packed_params", "an unregistered 2 × 4 weight")
