@@ -172,7 +172,7 @@ def test_the_two_files_are_replaced_together_or_not_at_all(tmp_path, monkeypatch
 
 
 def test_the_model_must_be_an_onnx_file():
-    with pytest.raises(genbound.InputError, match="an .onnx file"):
+    with pytest.raises(genbound.InputError, match="onnx file"):
         genbound.train(blobs(20), out="m.pt")
 
 
