@@ -133,6 +133,19 @@ def test_only_a_search_or_default_settings_are_copied(model, name):
     assert genbound.analyze(model.fit(*TRAIN), TRAIN, unlabelled=NEW).surrogate.name.endswith(name)
 
 
+def test_the_users_own_training_is_the_surrogate_unless_it_ignores_its_rows():
+    sizes = []
+
+    def fit(x, y):
+        sizes.append(len(y))
+        return LogisticRegression(C=0.3).fit(x, y)
+
+    report = genbound.analyze(TREE, TRAIN, unlabelled=NEW, surrogate=genbound.Fit(fit))
+    assert sizes[-1] + report.surrogate.n == 400 and report.verdict.value < 0.3
+    with pytest.raises(InputError, match="other data than its arguments"):
+        genbound.analyze(TREE, TRAIN, unlabelled=NEW, surrogate=genbound.Fit(lambda x, y: TREE))
+
+
 def test_a_bound_that_the_training_errors_refute():
     """Both models are right on the new rows, which are the easy ones."""
     x = np.random.default_rng(0).normal(size=(4000, 2))

@@ -29,6 +29,7 @@ from genbound._base.text import listing, printable
 from genbound._certify import names
 from genbound._certify import surrogates as certified
 from genbound._certify.certificate import Certificate, load_certificate
+from genbound._certify.fit import Fit
 from genbound._data.classes import positions
 from genbound._data.labels import Array
 from genbound._models.evaluation import UNKNOWN, Answers, evaluate
@@ -104,6 +105,9 @@ def count_disagreement(
         given = _certificate_or_path(Path(given).expanduser())
     if given is None:
         other = _default(subject, seed, stored)
+    elif isinstance(given, Fit):
+        other = _answered("your training function", _learn(subject, seed, given), subject, seed)
+        other = replace(other, assumptions=(*other.assumptions, _APART))
     elif isinstance(given, Certificate):
         other = _from_certificate(given, subject, seed)
     else:
@@ -163,10 +167,11 @@ def _default(subject: Subject, seed: int, stored: SurrogateRecord | None) -> Ans
         if isinstance(copy, AnsweredSurrogate):
             return _at_share(copy, _FOR_THE_COPY)
         notes = (Note("other-surrogate", f"The surrogate is not a copy of {model.name}: {copy}."),)
+    recipe = _recipe_in(stored.name if stored else "") | (
+        {"features": features} if features else {}
+    )
     try:
-        learned = _learn(
-            subject, seed, None, arch=stored and _arch_in(stored.name), features=features
-        )
+        learned = _learn(subject, seed, None, **recipe)
     except InputError as error:
         raise InputError(
             f"No surrogate could be trained. {error} With {argument('surrogate')} you can give a "
@@ -235,12 +240,13 @@ def _changed_settings(estimator: Any) -> Iterator[tuple[str, Any]]:
 
 def _learn(subject: Subject, seed: int, learner: Any, **recipe: Any) -> certified.Surrogate:
     data = subject.data
-    assert data.train is not None
-    recipe.pop("arch", None)
+    assert data.all_train is not None
     return certified.learn_surrogate(
-        data.train,
+        data.all_train,
         learner,
         classes=subject.predictor.classes,
+        groups=data.train_groups,
+        given=data.given_train,
         seed=seed,
         device=str(subject.device),
         **recipe,
@@ -261,7 +267,8 @@ def _from_certificate(certificate: Certificate, subject: Subject, seed: int) -> 
         )
     verified = certified.open_surrogate(
         certificate,
-        data.train,
+        data.all_train,
+        groups=data.train_groups,
         trust=bool(subject.options.get("trust")),
         device=str(subject.device),
     )
@@ -296,12 +303,12 @@ def _architecture(certificate: Certificate) -> str:
     return kind if recipe.features in (None, "none") else f"{kind} on {recipe.features} features"
 
 
-def _arch_in(name: str) -> str | None:
-    """The architecture that `_architecture` named. Only a bare word is read, never a file."""
-    if name.startswith(_KINDS[names.TREES]):
-        return names.TREES
-    found = re.match(r"the network ([a-z]+)( on |$)", name)
-    return found[1] if found else None
+def _recipe_in(name: str) -> dict[str, str | None]:
+    """What `_architecture` named. A stored name must never lead to a file, so few are read."""
+    if name == _KINDS[names.TREES]:
+        return {"arch": names.TREES}
+    found = re.match(r"the network ([a-z]+(?::[\d,]+)?)(?: on (gabor|scattering) features)?$", name)
+    return {"arch": found[1], "features": found[2]} if found else {}
 
 
 def _never_trained_here(given: Any, subject: Subject) -> AnsweredSurrogate:
