@@ -203,6 +203,9 @@ def test_npz_members(tmp_path):
         open_sample(npz(tmp_path, x=X, y=Y.astype(object)))
     with pytest.raises(InputError, match="named x and y; it has 'arr_0', 'arr_1'"):
         open_sample(npz(tmp_path, arr_0=X, arr_1=Y))
+    assert examples(npz(tmp_path, x=X, y=Y, clean=Y % 2), label="clean").classes == ("0", "1")
+    with pytest.raises(InputError, match="label='claen' is none of"):
+        examples(tmp_path / "a.npz", label="claen")
     splits = {"x": X, "y": Y, "X_test": X[:4], "y_test": Y[:4]}
     for data in (npz(tmp_path, **splits), splits):
         with pytest.raises(InputError, match=r"'x', 'X_test'\. Choose with sheet="):
@@ -275,7 +278,7 @@ def test_what_an_image_folder_leaves_out_is_told(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("test-0.parquet", "several splits"), ("more.csv", "more.csv"), ("x.bin", "not a Parquet")],
+    [("test-0.parquet", "several-splits"), ("more.csv", "more.csv"), ("x.bin", "not a Parquet")],
 )
 def test_a_folder_of_parquet_parts_holds_nothing_else(tmp_path, name, message):
     FRAME.to_parquet(tmp_path / "train-0.parquet")

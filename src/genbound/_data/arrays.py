@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from genbound._base.errors import InputError, argument, blame
+from genbound._base.options import DataOptions
 from genbound._base.text import listing, quote, tidy
 from genbound._data.labels import Array, Place, cell_number, flat_labels, is_number
 from genbound._data.rows import (
@@ -51,7 +52,8 @@ def split_dictionary(
     item: Mapping[Any, Any], name: str, label: str | None, labelled: bool
 ) -> tuple[Any, Any, str | None]:
     """A dictionary's inputs, its labels and their key. A lone input comes without its key."""
-    keys = [label] if label in item else [key for key in item if key in _LABEL_KEYS]
+    named = label in item or (label is not None and labelled and len(item) > 2)
+    keys = [key for key in item if key in ((label,) if named else _LABEL_KEYS)]
     if labelled and (len(keys) != 1 or len(item) < 2):
         raise InputError(
             f"{name} gives a dictionary of {listing(map(str, item))}, and it is not clear which "
@@ -63,13 +65,18 @@ def split_dictionary(
 
 
 def choose_arrays(
-    name: str, keys: Sequence[str], sheet: str | None, labelled: bool, main: bool
+    name: str, keys: Sequence[str], options: DataOptions, labelled: bool, main: bool
 ) -> tuple[str, str | None]:
     """The keys of the examples and of their labels: x and y, or x_test and y_test, and so on."""
+    sheet, label = options.get("sheet"), options.get("label")
+    # Beside a lone pair of arrays, `label` is meant for a table that the call also reads.
+    if label is not None and label not in keys and main and len(keys) > 2:
+        raise InputError(f"{argument('label', label)} is none of {listing(keys)} in {name}.")
     folded = {key.lower(): key for key in keys}
     pairs = {}
     for key in filter(_EXAMPLES.search, keys):
         partner = _EXAMPLES.sub(lambda x: "y" if len(x[0]) == 1 else "labels", key, 1).lower()
+        partner = label.lower() if label in keys and label != key else partner
         if partner in folded or not labelled:
             pairs[key] = folded[partner] if labelled else None
     if not pairs:

@@ -17,6 +17,7 @@ from numpy.lib import format as npy
 from genbound._base.errors import InputError, blame
 from genbound._base.files import in_use
 from genbound._base.notes import Note
+from genbound._base.options import DataOptions
 from genbound._base.text import listing
 from genbound._data.arrays import choose_arrays
 from genbound._data.labels import Array, flat_labels
@@ -79,15 +80,15 @@ def _sample(name: str, x: _Stored, y: _Stored | None, notes: tuple[Note, ...] = 
     )
 
 
-def read_npz(path: Path, sheet: str | None, labelled: bool, main: bool) -> Sample:
+def read_npz(path: Path, options: DataOptions, labelled: bool, main: bool) -> Sample:
     """The arrays `x` and, if `labelled`, `y` of an .npz file. Nothing is unpickled."""
     with blame(f"{path} is truncated, or is not an .npz file"), zipfile.ZipFile(path) as archive:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-        x_key, y_key = choose_arrays(str(path), list(members), sheet, labelled, main)
+        x_key, y_key = choose_arrays(str(path), list(members), options, labelled, main)
         x = _npy(path, x_key, members.pop(x_key))
         y = None if y_key is None else _npy(path, y_key, members.pop(y_key))
     message = f"The arrays {listing(members)} of {path} were not read."
-    unused = members and labelled and sheet is None
+    unused = members and labelled and options.get("sheet") is None
     return _sample(str(path), x, y, (Note("unused-arrays", message),) if unused else ())
 
 

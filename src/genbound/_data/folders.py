@@ -69,16 +69,17 @@ def parquet_parts(path: Path) -> list[Path]:
     if first is None or not (_is_parquet(path / first) or any(path.glob("[!._]*.parquet"))):
         return []
     # pandas passes over the names that begin with an underscore, such as Spark's _temporary.
-    files = sorted(file for file in _files(path) if "/_" not in f"/{file}")
+    files = sorted((file for file in _files(path) if "/_" not in f"/{file}"), key=Path)
     if not any(_is_parquet(path / file) for file in files):
         return []
     splits = {
         x[1].lower(): file for file in files for x in map(_SPLIT.fullmatch, file.split("/")) if x
     }
-    if "train" in splits and len(splits) > 1:
-        raise InputError(
-            f"{path} holds several splits of the data: {listing(splits.values())}. Give the file "
-            "or folder of one of them."
+    if len(splits) > 1:
+        doubt(
+            "several-splits",
+            f"{path} holds the splits {listing(splits)}, which would be read as one table.",
+            "Give the file or folder of one of them.",
         )
     tables = [x for x in path.rglob("[!._]*") if x.suffix.lower() in (".csv", ".jsonl")]
     if tables:

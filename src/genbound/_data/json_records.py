@@ -12,7 +12,7 @@ from genbound._base.errors import InputError, argument, blame
 from genbound._base.notes import doubt
 from genbound._base.text import listing
 from genbound._data.rows import check_expansion
-from genbound._data.tables import FrameTable
+from genbound._data.tables import FrameTable, check_no_sheet
 
 # Where the logs of Inspect and promptfoo keep their records, each after a key that marks the log.
 _LOGS = {"eval": "samples", "evalId": "results.results", "config": "results.results"}
@@ -26,14 +26,18 @@ class JsonTable(FrameTable):
 
     in_file = True
 
-    def __init__(self, name: str, data: bytes, sheet: str | None, lines: bool) -> None:
+    def __init__(self, name: str, data: bytes, lines: bool, sheet: str | None, main: bool) -> None:
         self._data, self._by_line = data, lines and not data.lstrip().startswith(b"[")
         if not self._by_line:
             with blame(f"{name} is not valid JSON"):
                 text = data.decode().strip()
                 document, end = json.JSONDecoder().raw_decode(text)
             self._by_line = end < len(text)  # Spark and others give JSON Lines the suffix .json.
-        rows = self._lines(name) if self._by_line else _records(name, document, sheet)
+        if self._by_line or isinstance(document, list):
+            check_no_sheet(name, sheet, main)
+            rows = self._lines(name) if self._by_line else document
+        else:
+            rows = _records(name, document, sheet, main)
         if set(map(type, rows)) - {dict}:
             stray = next(row for row, record in enumerate(rows) if type(record) is not dict)
             raise InputError(
@@ -69,9 +73,7 @@ class JsonTable(FrameTable):
         return rows
 
 
-def _records(name: str, document: Any, sheet: str | None) -> list[Any]:
-    if isinstance(document, list):
-        return document
+def _records(name: str, document: Any, sheet: str | None, main: bool) -> list[Any]:
     arrays = dict(_arrays(document, ""))
     if sheet in arrays:
         return arrays[sheet]
@@ -83,7 +85,7 @@ def _records(name: str, document: Any, sheet: str | None) -> list[Any]:
     logs = [path for key, path in _LOGS.items() if key in document and path in arrays]
     if "eval" in document and "plan" in document and not logs:
         raise InputError(f"{name} is an Inspect log that was saved without its samples.")
-    if sheet is not None or not (logs or len(arrays) == 1):
+    if (sheet is not None and main) or not (logs or len(arrays) == 1):
         raise InputError(
             f"{name} holds records under {listing(arrays)}. Choose with {argument('sheet')}."
         )

@@ -13,7 +13,7 @@ from genbound._data.arrays import as_frame, choose_arrays, is_frame, read_pair, 
 from genbound._data.binary import is_idx, read_idx, read_npz
 from genbound._data.folders import parquet_parts, read_images, upright
 from genbound._data.source import Sample
-from genbound._data.tables import FrameTable, Table, table_sample
+from genbound._data.tables import FrameTable, Table, check_no_sheet, table_sample
 
 __all__ = ["Sample", "check_layout", "open_sample", "table_of"]
 
@@ -79,10 +79,11 @@ def table_of(
 ) -> Table | None:
     """A file or a frame as a table. `None` for arrays, pairs, images and loaders."""
     options = options or {}
+    label, sheet, encoding = options.get("label"), options.get("sheet"), options.get("encoding")
     if isinstance(data, Table):
         return data
     if is_frame(data):
-        _check_no_sheet(name, options, main)
+        check_no_sheet(name, sheet, main)
         return FrameTable(as_frame(data), name)
     if not isinstance(data, str | os.PathLike):
         return None
@@ -90,12 +91,11 @@ def table_of(
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"{path} is not an ordinary file. Data is read more than once: save it.")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    label, sheet, encoding = options.get("label"), options.get("sheet"), options.get("encoding")
     # Each reader of tables imports pandas and pyarrow, which other data does not need.
     if parts := parquet_parts(path):
         from genbound._data.parquet import ParquetTable
 
-        _check_no_sheet(path, options, main)
+        check_no_sheet(path, sheet, main)
         return ParquetTable(path, parts)
     if path.is_dir() or suffix == ".npz":
         return None
@@ -107,8 +107,8 @@ def table_of(
             return Workbook(path, label, sheet, main)
         text = read_utf8(path, encoding)
         if suffix in _JSON:
-            return JsonTable(str(path), text, sheet, lines=suffix != ".json")
-        _check_no_sheet(path, options, main)
+            return JsonTable(str(path), text, suffix != ".json", sheet, main)
+        check_no_sheet(path, sheet, main)
         return DelimitedTable(str(path), text, label)
     if is_idx(path):
         return None
@@ -124,11 +124,6 @@ def check_layout(layout: str | None) -> str | None:
     return None if layout is None else check_choice("layout", str(layout).lower(), ("nchw", "nhwc"))
 
 
-def _check_no_sheet(name: object, options: DataOptions, main: bool) -> None:
-    if main and options.get("sheet") is not None:
-        raise InputError(f"{name} has no sheets or arrays for {argument('sheet')} to choose from.")
-
-
 def _read(data: Any, options: DataOptions, name: str, labelled: bool, main: bool) -> Sample:
     """Any data but a table."""
     label, sheet, rotate = options.get("label"), options.get("sheet"), options.get("rotate")
@@ -136,13 +131,13 @@ def _read(data: Any, options: DataOptions, name: str, labelled: bool, main: bool
         rotate = check_choice("rotate", str(rotate).lower(), ("exif", "none"))
     path = existing(data) if isinstance(data, str | os.PathLike) else None
     if path and path.suffix.lower() == ".npz":
-        return read_npz(path, sheet, labelled, main)
+        return read_npz(path, options, labelled, main)
     if isinstance(data, Mapping) and "x" in data and "y" in data:
-        x_key, y_key = choose_arrays(name, list(map(str, data)), sheet, labelled, main)
+        x_key, y_key = choose_arrays(name, list(map(str, data)), options, labelled, main)
         with blame(f"Cannot read {name}"):
-            data = {"x": data[x_key]} | ({} if y_key is None else {"y": data[y_key]})
-    else:
-        _check_no_sheet(path or name, options, main)
+            x, y = data[x_key], None if y_key is None else data[y_key]
+        return replace(read_pair(upright(x, rotate, name), y, name), label=y_key)
+    check_no_sheet(path or name, sheet, main)
     if path:
         return read_images(path, rotate, labelled) if path.is_dir() else read_idx(path, labelled)
     if isinstance(data, Mapping):

@@ -305,6 +305,12 @@ def check_names(name: str, names: Sequence[str]) -> None:
         raise InputError(f"{name} has several columns named {listing(repeated)}. Rename them.")
 
 
+def check_no_sheet(name: object, sheet: str | None, main: bool) -> None:
+    """Refuse `sheet` for a call's main data if that has no parts to choose from."""
+    if main and sheet is not None:
+        raise InputError(f"{name} has no sheets or arrays for {argument('sheet')} to choose from.")
+
+
 def find_column(names: Sequence[str], name: object) -> int | None:
     """The position of the column of this name, or else of the only one that is spelt alike."""
     name = tidy(str(name))
