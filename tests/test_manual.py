@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-BLOCK = re.compile(r'^```(python|sh)(?: title="([^"]+)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(
+    r'^```(python|sh|\w+(?= title))(?: title="([^"]+)")?\n(.*?)^```', re.DOTALL | re.MULTILINE
+)
 
 
 def blocks(page):
-    """Python everywhere, and in a walk-through also its commands and the files that it saves."""
-    found = BLOCK.findall((ROOT / page).read_text(encoding="utf-8"))
-    return [block for block in found if block[0] == "python" or "walkthroughs" in page]
+    """The Python, the commands and the files that a page shows. A `text` block is not run."""
+    return BLOCK.findall((ROOT / page).read_text(encoding="utf-8"))
 
 
 PAGES = ["README.md", *(x.relative_to(ROOT).as_posix() for x in sorted(ROOT.glob("docs/**/*.md")))]

@@ -105,6 +105,13 @@ def test_predictions_are_compared_by_id_or_refused():
     assert found(rows.drop(columns="id"), train) == {"train-not-compared"}
 
 
+def test_held_out_rows_may_not_be_marked_as_training_rows():
+    rows = floats(100).assign(Split=["Train"] * 20 + ["test"] * 80)
+    assert codes(check_rows, open_sample(rows), held_out=True) == {"copied-from-train"}
+    assert codes(check_rows, open_sample(rows[20:]), held_out=True) == set()
+    assert codes(check_rows, open_sample(rows)) == set()
+
+
 def test_unlabelled_rows_must_be_like_the_training_rows():
     def found(rows):
         return codes(check_unlabelled, open_sample(rows, labelled=False), open_sample(train))

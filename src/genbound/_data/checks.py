@@ -1,6 +1,7 @@
 """The checks on rows that every command runs: evidence against an assumption is a refusal."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ from genbound._data.source import Sample
 from genbound._data.tables import find_column
 
 _SMALLEST_IMAGE = 64
+_SPLIT = re.compile(r"(data ?)?(split|set|subset|partition|fold|phase|stage|usage)( name| type)?")
 
 
 def check_rows(
@@ -29,6 +31,7 @@ def check_rows(
     train_groups: Membership | None = None,
     label: str | None = None,
     answers: Sequence[str] = (),
+    held_out: bool = False,
 ) -> tuple[Note, ...]:
     """Refuse rows that are copied, tied to each other or shared with `train`.
 
@@ -38,6 +41,8 @@ def check_rows(
     own = Columns.of(rows, label, answers)
     scan = Scan.of(own, own.telling(), groups)
     _check_ids(own, groups)
+    if held_out or answers or train is not None:
+        _check_split(own)
     notes = _check_copies(scan) if scan else ()
     if scan:
         _check_dependence(scan, own)
@@ -95,6 +100,22 @@ def _check_ids(own: Columns, groups: Membership | None) -> None:
                 f"The column {quote(name)} of {own.data.name} has only {len(values):,} different "
                 f"values in {len(codes):,} rows, and rows with the same id are not independent.",
                 f"To count each id once, pass {argument('group', name)}.",
+            )
+
+
+def _check_split(own: Columns) -> None:
+    """Refuse rows that should be new to the model, and that a column marks as training rows."""
+    for name in own.names:
+        words = title_words(name)
+        flag = words in ("is train", "is training", "in train")
+        if name == own.label or not (flag or _SPLIT.fullmatch(words)):
+            continue
+        values = {label_text(cell).casefold() for cell in set(own.cells(name).tolist())}
+        if values & ({"1", "true"} if flag else {"train", "training"}):
+            doubt(
+                "copied-from-train",
+                f"The column {quote(name)} of {own.data.name} marks some rows as training rows.",
+                f"Keep only the test rows. In holdout, {argument('where')} picks them.",
             )
 
 
