@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 import genbound
 from genbound import InputError
+from tests.predictors.test_own_counts import answers
 
 
 @pytest.fixture
@@ -133,6 +134,41 @@ def test_transformers_with_dictionaries_and_as_a_pipeline():
     pipeline = transformers.pipeline("text-classification", model, tokenizer=tokenizer)
     for labels in (MOODS, np.array(["SAD", "GLAD"])[MOODS]):
         assert errors(pipeline, pd.DataFrame({"sentence": SENTENCES, "label": labels})) == own
+    with pytest.raises(InputError, match=r"transformers\.pipeline"):
+        errors(model, (SENTENCES, MOODS))
+    extras = {**encoded, "idx": torch.arange(30), "sentence": SENTENCES}
+    assert errors(model, (extras, MOODS)) == own
+    config.id2label = {0: "crane", 1: "crane"}
+    assert errors(pipeline, (SENTENCES, MOODS)) == own and config.id2label[1] == "crane"
+    long = ([*SENTENCES, "bad " * 600], [*MOODS, 0])
+    with pytest.raises(InputError, match=r"row 30 .* too long"):
+        genbound.holdout(long, model=pipeline)
+    cut = pipeline.model(
+        **tokenizer(long[0][-1], truncation=True, max_length=512, return_tensors="pt")
+    )
+    found = answers(pipeline, long, "truncated-texts")
+    assert found.guesses[-1] == cut.logits.argmax()
+
+
+def test_a_lightning_module_gets_a_dictionary_as_its_forward_asks():
+    lightning = pytest.importorskip("pytorch_lightning")
+    rows, y = {"ids": torch.randint(9, (40, 3)), "mask": torch.rand(40, 3)}, np.arange(40) % 2
+
+    class Keywords(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.table, self.dropout = torch.nn.Embedding(9, 2), torch.nn.Dropout()
+
+        def forward(self, mask, ids):
+            return self.dropout(self.table(ids) * mask[..., None]).sum(1)
+
+    class Whole(Keywords):
+        def forward(self, batch):
+            return super().forward(**batch)
+
+    for model in (Keywords(), Whole()):
+        found = answers(model, (rows, y))
+        assert np.array_equal(found.guesses, Keywords.forward(model.eval(), **rows).argmax(1))
 
 
 @pytest.mark.parametrize(("units", "activation"), [(1, "sigmoid"), (1, None), (2, "softmax")])

@@ -249,6 +249,8 @@ def open_model(
         raise InputError(f"{name} is no checkpoint, so leave out {argument('weights')}.")
     if isinstance(source, UserModel):
         return source
+    if name == "predict" and hasattr(getattr(source, "__self__", None), "classes_"):
+        source = source.__self__  # The estimator knows its columns and categories.
     libraries, torch = library(source), sys.modules.get("torch")
     if {"keras", "tf_keras"} & libraries and hasattr(source, "predict_on_batch"):
         return KerasModel(source, name)

@@ -105,10 +105,11 @@ def booster_categories(model: Any, table: Any) -> Categories:
                 return dict(zip(found, stored, strict=True))
         if booster.pandas_categorical is None and text == typed:
             return {}
-        lost = [at for at in text if at not in typed and not stored] or list(range(table.shape[1]))
+        lost = [at for at in text if at not in typed and not stored]
+        lost = lost or [at for at in range(table.shape[1]) if at not in text] or text
     if lost:
         raise InputError(
-            "The booster does not record enough about its categories to match them with the "
+            "The booster was trained with categories, and does not record what they are for the "
             f"columns {listing(str(table.columns[at]) for at in lost)}. Pass a frame with the "
             "categorical types that it was trained on."
         )

@@ -1,7 +1,7 @@
 """Anything with scikit-learn's `predict`."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,11 @@ from genbound._models.kinds.booster import (
     real_names,
     with_category_types,
 )
+from genbound._models.kinds.function import any_form
 from genbound._models.model import (
     SINGLE_EPSILON,
     Categories,
+    Convert,
     UserModel,
     copied,
     is_text,
@@ -59,6 +61,11 @@ class Estimator(UserModel):
         width = getattr(estimator, "n_features_in_", None) or getattr(first, "n_features_in_", None)
         self.input_shape = (int(width),) if width and width > 0 else None
         self.candidates = _candidates(estimator)
+        # A class of the user's own that records nothing about its input is like a function.
+        records_input = self.columns or self.input_shape
+        self._like_function = not records_input and not type(first).__module__.startswith(
+            "sklearn."
+        )
 
     def own_decision(self) -> str:
         """Why the steps' weights do not show how it decides, if one has a method of the user's."""
@@ -71,6 +78,12 @@ class Estimator(UserModel):
                         "show how it decides"
                     )
         return ""
+
+    def table_forms(self, table: Rows) -> tuple[bool, ...]:
+        return (False, True) if self._like_function else (False,)
+
+    def conversions(self, rows: Rows) -> Sequence[Convert]:
+        return list(any_form(rows)) if self._like_function else [self.convert]
 
     def categories(self, table: Rows) -> Categories:
         found: Categories = {}
@@ -98,7 +111,8 @@ class Estimator(UserModel):
             if BOOSTERS & library(part):
                 frame.isetitem(positions, with_category_types(part, frame.iloc[:, positions]))
         numbers = all(isinstance(x, np.dtype) and x.kind in "biuf" for x in frame.dtypes)
-        return frame.to_numpy() if numbers and self.input_shape and not self.columns else frame
+        on_array = "sklearn" in library(first) and self.input_shape and not self.columns
+        return frame.to_numpy() if numbers and on_array else frame
 
     def call(self, argument: Any) -> Any:
         with warnings.catch_warnings():

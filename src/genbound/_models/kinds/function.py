@@ -18,18 +18,7 @@ class Function(UserModel):
         return (False, True)
 
     def conversions(self, rows: Rows) -> Iterator[Convert]:
-        yield copied
-        if not any(map(is_numeric, parts(rows))):
-            if is_text(rows) or getattr(rows, "ndim", 0) == 1:
-                yield sentences
-            return
-        # A function that wants tensors has imported torch by now, in the first call at the latest.
-        if uses_torch := "torch" in sys.modules:
-            yield _tensors
-        if is_numeric(rows) and rows.dtype != np.float32:
-            if uses_torch:
-                yield lambda x: _tensors(x.astype(np.float32))
-            yield lambda x: x.astype(np.float32 if x.dtype.kind == "f" else np.float64)
+        return any_form(rows)
 
     def call(self, argument: Any) -> Any:
         torch = sys.modules.get("torch")
@@ -42,6 +31,22 @@ class Function(UserModel):
         from genbound._models.kinds.last_operation import threshold_of
 
         return threshold_of(lambda: select(self.call(argument), output))
+
+
+def any_form(rows: Rows) -> Iterator[Convert]:
+    """The rows as they are; failing that as a list of sentences, as tensors, or as floats."""
+    yield copied
+    if not any(map(is_numeric, parts(rows))):
+        if is_text(rows) or getattr(rows, "ndim", 0) == 1:
+            yield sentences
+        return
+    # Code that wants tensors has imported torch by now, in the first call at the latest.
+    if uses_torch := "torch" in sys.modules:
+        yield _tensors
+    if is_numeric(rows) and rows.dtype != np.float32:
+        if uses_torch:
+            yield lambda x: _tensors(x.astype(np.float32))
+        yield lambda x: x.astype(np.float32 if x.dtype.kind == "f" else np.float64)
 
 
 def _tensors(rows: Rows) -> Any:
