@@ -1,7 +1,10 @@
 """A backbone's features, their store, and what is refused."""
 
+import hashlib
 import json
+import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,7 @@ import safetensors.torch
 import torch
 
 from genbound import InputError
+from genbound._base.files import file_sha256
 from genbound._data.arrays import read_pair
 from genbound._data.sample import open_sample
 from genbound._models.feature_store import without_store
@@ -75,8 +79,9 @@ def test_an_interrupted_run_keeps_what_it_did(vision, computed):
     assert len(computed) == 40
 
 
-def test_a_damaged_store_is_named(vision, cache):
+def test_the_store_is_private_and_named_if_damaged(vision, cache):
     features(vision, pictures(2)[0])
+    assert not next(cache.rglob("*.sqlite")).stat().st_mode & 0o077
     next(cache.rglob("*.sqlite")).write_bytes(b"not a database" * 100)
     with pytest.raises(InputError, match=r"Delete that file.*GENBOUND_CACHE"):
         features(vision, pictures(2)[0])
@@ -85,7 +90,12 @@ def test_a_damaged_store_is_named(vision, cache):
 def test_a_backbone_is_known_by_its_files_wherever_they_are(vision, tmp_path):
     record = open_backbone(vision, read_pair(pictures(2)[0], None, "x")).record
     moved = shutil.copytree(vision, tmp_path / "moved")
-    assert reopen_backbone(record, elsewhere=str(moved)).folder == moved
+    (moved / "README.txt").write_text("never loaded")
+    lines = (f"{file_sha256(moved / name)}  {name}\n" for name in sorted(os.listdir(moved)))
+    released = replace(record, sha256=hashlib.sha256("".join(lines).encode()).hexdigest())
+    (moved / "._config.json").write_text("a side file of macOS")
+    for known in (record, released):
+        assert reopen_backbone(known, elsewhere=str(moved)).folder == moved
     file = moved / "preprocessor_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"do_normalize": False}))
     with pytest.raises(InputError, match="are not those of the backbone"):

@@ -71,7 +71,7 @@ def test_columns_are_matched_by_name(loans):
     passing = Pipeline([("first", "passthrough"), ("last", LogisticRegression())]).fit(numbers, y)
     for model, rows in ((plain, x), (passing, numbers)):
         table = rows.iloc[:, ::-1].assign(label=y, remark=1)
-        report = genbound.analyze(model, table, table)
+        report = genbound.analyze(model, table, table, assume="copied-from-train")
         assert report.holdout.errors == report.train.errors == (model.predict(rows) != y).sum()
         assert "'remark'" in report.warnings[0].message
         assert ("vc" in report.bounds) == (model is passing)

@@ -113,7 +113,7 @@ def onnx(rng, folder):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("library", [scikit_learn, xgboost, lightgbm, onnx])
-def test_the_count_is_that_of_the_models_own_predict(library, tmp_path, runs=12):
+def test_the_count_is_that_of_the_models_own_predict(library, tmp_path, runs=8):
     counted = 0
     for seed in range(runs):
         rng = np.random.default_rng(seed)

@@ -81,9 +81,10 @@ def check_logits(name: str, scores: Array, is_positive: NDArray[np.bool_]) -> No
     if typical < -0.25 or (typical + noise < 0 and half_is_worse):
         return
     as_logit = np.mean((is_positive - (1 + np.tanh(scores / 2)) / 2) ** 2)
-    as_it_stands = np.mean((is_positive - scores.clip(0, 1)) ** 2)
+    fits_shares = scores.mean() < 1.1 and np.mean((is_positive - scores.clip(0, 1)) ** 2) < as_logit
     # A score on a larger scale, such as percent, predicts worse than a constant does.
-    if as_it_stands < as_logit or (typical > 1 and is_positive.var() < as_logit):
+    sure = typical > 8 or (typical > 1 and len(negatives) >= _FEWEST_MISSED)
+    if fits_shares or (sure and is_positive.var() < as_logit):
         doubt(
             "one-output",
             f"{name} gives one number for each row, and these numbers do not behave like logits.",
