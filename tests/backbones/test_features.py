@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -91,7 +90,9 @@ def test_a_backbone_is_known_by_its_files_wherever_they_are(vision, tmp_path):
     record = open_backbone(vision, read_pair(pictures(2)[0], None, "x")).record
     moved = shutil.copytree(vision, tmp_path / "moved")
     (moved / "README.txt").write_text("never loaded")
-    lines = (f"{file_sha256(moved / name)}  {name}\n" for name in sorted(os.listdir(moved)))
+    lines = (
+        f"{file_sha256(moved / name)}  {name}\n" for name in sorted(x.name for x in moved.iterdir())
+    )
     released = replace(record, sha256=hashlib.sha256("".join(lines).encode()).hexdigest())
     (moved / "._config.json").write_text("a side file of macOS")
     for known in (record, released):
