@@ -7,8 +7,8 @@ import scipy.sparse
 
 from genbound._base.errors import InputError
 from genbound._data.arrays import read_pair
-from genbound._data.classes import shared_classes
 from genbound._data.examples import model_inputs
+from genbound._data.labels import shared_classes
 from genbound._data.sample import open_sample
 from genbound._data.shaping import Preprocessing
 from tests.data.helpers import assert_gives, codes, examples

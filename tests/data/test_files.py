@@ -14,6 +14,7 @@ from PIL import ExifTags, Image
 
 from genbound._base.errors import InputError
 from genbound._data import rows as limits
+from genbound._data.digests import row_hashes
 from genbound._data.examples import as_numbers
 from genbound._data.sample import open_sample
 from tests.data.helpers import assert_gives, codes, examples, idx_bytes, write_idx
@@ -85,8 +86,8 @@ def test_every_format_gives_the_same_examples(tmp_path, monkeypatch, form):
     assert bound.digest() == plain.digest()
     batches = list(bound.batches(4))
     assert [len(batch.y) for batch in batches] == [4, 4, 1]
-    hashes = np.concatenate([batch.hashes for batch in batches])
-    np.testing.assert_array_equal(hashes, next(plain.batches(9)).hashes)
+    hashes = np.concatenate([row_hashes(batch.values) for batch in batches])
+    np.testing.assert_array_equal(hashes, row_hashes(FLAT))
 
 
 @pytest.mark.parametrize("form", ["npz", "idx", "memory map"])
@@ -101,7 +102,7 @@ def test_a_pass_holds_a_small_part_of_the_data(tmp_path, monkeypatch, form):
     }[form]()
     tracemalloc.start()
     try:
-        rows = sum(len(batch.hashes) for batch in examples(data).batches(16))
+        rows = sum(len(batch.y) for batch in examples(data).batches(16))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

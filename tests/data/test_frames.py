@@ -151,13 +151,10 @@ def test_an_option_that_does_not_apply_is_refused_for_the_main_data(write):
             assert open_sample(data, options, main=False).shape == (2,)
 
 
-def test_text_is_given_as_it_is_written(write, monkeypatch):
-    monkeypatch.setattr(limits, "CHUNK_VALUES", 1)
-    table = table_of(write("code,a,label\n" + "01,1,0\nNone,2,1\n,3,1\n" * 2))
-    for data, codes in [(table, "01 None - " * 2), (table.take(np.array([4, 0, 0])), "None 01 01")]:
-        assert (
-            rows(open_sample(data).with_text(["code"])).code.fillna("-").tolist() == codes.split()
-        )
+def test_text_is_given_as_it_is_written(write):
+    table = table_of(write("code,a,label\n01,1,0\nNone,2,1\n,3,1\n"))
+    assert open_sample(table).written("code").fillna("-").tolist() == ["01", "None", "-"]
+    assert open_sample(table.take(np.array([1, 0]))).written("code").tolist() == ["None", "01"]
 
 
 def test_a_column_of_outcomes_is_read_as_numbers(write):

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,10 @@ from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._base.text import tidy
 from genbound._data.arrays import numbers
-from genbound._data.classes import ClassList, choose_classes, output_indices
-from genbound._data.digests import row_hashes
-from genbound._data.labels import Array, encode
-from genbound._data.rows import Rows, chunk_rows, is_table
+from genbound._data.labels import Array, ClassList, choose_classes, encode, output_indices
+from genbound._data.rows import Rows, Sample, chunk_rows, is_table, shifted
 from genbound._data.sample import check_layout
 from genbound._data.shaping import Preprocessing, Shaping, plan_shaping
-from genbound._data.source import Sample, shifted
 
 _AS_STORED = Preprocessing()
 
@@ -36,11 +32,6 @@ class Batch:
     x: Array
     y: NDArray[np.int64]
     values: Array
-
-    @cached_property
-    def hashes(self) -> NDArray[np.uint64]:
-        """A hash of each example's values, whatever their dtype or file format."""
-        return row_hashes(self.values)
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,8 +19,7 @@ from genbound._base.notes import Note, doubt
 from genbound._base.progress import track
 from genbound._base.text import listing, quote, tidy
 from genbound._data.labels import Array
-from genbound._data.rows import check_size, chunk_rows
-from genbound._data.source import Sample, with_labels
+from genbound._data.rows import Sample, check_size, chunk_rows, with_labels
 
 _SIDE_FILE = re.compile(
     r"(?i)thumbs\.db|desktop\.ini|icon\r|(readme|licen[cs]e|notice)(\.rst)?|metadata\.parquet"

@@ -29,14 +29,18 @@ from genbound._data.labels import Array, flat_labels
 from genbound._data.rows import (
     GIB,
     MAX_STREAM_BYTES,
+    Chunk,
+    Sample,
+    check_counts,
     check_size,
     chunk_rows,
     count,
     each,
     example_shape,
+    numbered_row,
     parts,
+    shifted,
 )
-from genbound._data.source import Chunk, Sample, check_counts, numbered_row, shifted
 
 _BATCH, _LARGEST_BATCH = 64, 512
 

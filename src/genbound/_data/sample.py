@@ -9,10 +9,18 @@ from typing import Any, cast
 from genbound._base.errors import InputError, argument, blame, check_choice
 from genbound._base.files import existing
 from genbound._base.options import DataOptions
-from genbound._data.arrays import as_frame, choose_arrays, is_frame, read_pair, split_dictionary
-from genbound._data.binary import is_idx, read_idx, read_npz
+from genbound._data.arrays import (
+    as_frame,
+    choose_arrays,
+    is_frame,
+    is_idx,
+    read_idx,
+    read_npz,
+    read_pair,
+    split_dictionary,
+)
 from genbound._data.folders import parquet_parts, read_images, upright
-from genbound._data.source import Sample
+from genbound._data.rows import Sample
 from genbound._data.tables import FrameTable, Table, check_no_sheet, table_sample
 
 __all__ = ["Sample", "check_layout", "open_sample", "table_of"]
@@ -93,7 +101,7 @@ def table_of(
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     # Each reader of tables imports pandas and pyarrow, which other data does not need.
     if parts := parquet_parts(path):
-        from genbound._data.parquet import ParquetTable
+        from genbound._data.records import ParquetTable
 
         check_no_sheet(path, sheet, main)
         return ParquetTable(path, parts)
@@ -101,7 +109,7 @@ def table_of(
         return None
     if suffix in (*_DELIMITED, *_JSON, ".xlsx", ".xlsm"):
         from genbound._data.delimited import DelimitedTable, Workbook, read_utf8
-        from genbound._data.json_records import JsonTable
+        from genbound._data.records import JsonTable
 
         if suffix in (".xlsx", ".xlsm"):
             return Workbook(path, label, sheet, main)

@@ -13,8 +13,15 @@ from genbound._base.errors import InputError, argument, blame
 from genbound._base.notes import Note
 from genbound._base.text import fold, listing, quote, tidy
 from genbound._data.labels import Array, cell_number, flat_labels, label_text
-from genbound._data.rows import check_size, chunk_rows, join
-from genbound._data.source import Chunk, Sample, numbered_row, with_labels
+from genbound._data.rows import (
+    Chunk,
+    Sample,
+    check_size,
+    chunk_rows,
+    join,
+    numbered_row,
+    with_labels,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -319,14 +326,6 @@ def find_column(names: Sequence[str], name: object) -> int | None:
     folded = fold(name)
     alike = [position for position, title in enumerate(names) if fold(title) == folded]
     return alike[0] if len(alike) == 1 else None
-
-
-def choose_label(
-    table: Table, candidates: Sequence[int], label: str | None
-) -> tuple[int, tuple[Note, ...]]:
-    """The old form of `Table.label_column`."""
-    skip = [title for at, title in enumerate(table.columns) if at not in candidates]
-    return table.position(table.label_column(label, skip)), ()
 
 
 def _follow(cell: Any, path: str) -> Any:
