@@ -176,7 +176,10 @@ def test_a_graph_is_dropped_at_one_row_that_it_decides_otherwise():
     odd = x.copy()
     odd[250, 0] = 77
     for data in ({"train": (odd, y)}, {"train": (x, y), "holdout": (odd, y)}):
-        assert "row 250" in genbound.analyze(net, **data).not_applicable["covering"]
+        assert (
+            "row 250"
+            in genbound.analyze(net, **data, assume="copied-from-train").not_applicable["covering"]
+        )
 
 
 def test_an_estimator_with_its_own_predict_has_no_graph_even_where_they_agree():
@@ -302,10 +305,10 @@ def test_one_hot_targets_are_asked_about():
 def test_a_search_and_tries_share_delta():
     x, y = blobs(3000)
     search = GridSearchCV(LogisticRegression(), {"C": [1, 2, 3, 4]}, cv=2).fit(x, y)
-    report = genbound.analyze(search, (x, y), (x, y), tries=2)
+    report = genbound.analyze(search, (x, y), fresh := blobs(3000, seed=1), tries=2)
     alone = genbound.analyze(search.best_estimator_, (x, y), delta=0.05 / 8)
     assert report.bounds["vc"].value == alone.bounds["vc"].value < 1
-    halved = genbound.analyze(search, holdout=(x, y), delta=0.025)
+    halved = genbound.analyze(search, holdout=fresh, delta=0.025)
     assert report.verdict.value == halved.verdict.value
     assert sum(item.delta for item in report.deltas) == report.verdict.delta == 0.05
 

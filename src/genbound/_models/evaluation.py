@@ -28,8 +28,7 @@ TIE, UNKNOWN = -1, -2
 
 _SIGNED = Note(
     "one-output",
-    "The model's one output takes both signs, so it is no probability. It was read as a logit: the "
-    "second class above 0.",
+    "The model's one output is a logit, so a value above 0 means the second class.",
 )
 
 
@@ -115,7 +114,8 @@ _FEWEST_PROBED, _MOST_PROBED, _SHARE, _CALLS = 64, 512, 32, 8
 
 RANDOM = Note(
     "random-model",
-    "The model answers differently each time. The bound is for fresh noise on each example.",
+    "The model answers at random, so it was called once for each row. The bound is for its error "
+    "on average over that randomness.",
 )
 BATCHED = Note("batch-dependent", "The model's answer for a row depends on the rest of its batch.")
 
@@ -284,41 +284,40 @@ def evaluate(
 
 def _decided(predictor: Predictor, said: Answers, checked: bool) -> Answers:
     """The answers, with a class in place of each label or single score."""
-    model, given, threshold = predictor.model, said.guesses, predictor.threshold
-    if predictor.cut is not None:
-        threshold = predictor.cut
-    elif threshold is None and _are_labels(predictor, given):
-        guesses = _from_labels(predictor, given)
-        strays = given[guesses == UNKNOWN].astype(object)
-        message = f"On {len(strays):,} rows the model's answer is no label, and counts as an error."
-        notes = (Note("unknown-answers", message),) if len(strays) else ()
-        return replace(said, guesses=guesses, strays=strays, warnings=(*said.warnings, *notes))
-    elif threshold is None:
+    name, given = predictor.name, said.guesses
+    if (cut := predictor.cut) is not None:
+        scores, high = said.positive_scores, said.positive
+        if said.truth is not None:
+            check_score(name, scores, said.truth == high, cut if checked else None)
+        # They are compared in their own precision, as the model's user compares them.
+        guesses = np.where(scores > cut, high, 1 - high).astype(np.int32)
+        return replace(said, guesses=guesses, threshold=float(cut))
+    if predictor.threshold is not None or not _are_labels(predictor, given):
+        return _at_own_threshold(predictor, replace(said, scores=given))
+    guesses = _from_labels(predictor, given)
+    strays = given[guesses == UNKNOWN].astype(object)
+    message = f"On {len(strays):,} rows the model's answer is no label, and counts as an error."
+    notes = (Note("unknown-answers", message),) if len(strays) else ()
+    return replace(said, guesses=guesses, strays=strays, warnings=(*said.warnings, *notes))
+
+
+def _at_own_threshold(predictor: Predictor, said: Answers) -> Answers:
+    """One output, for which the user gave no threshold: a probability or a logit, or a refusal."""
+    model, scores, threshold = predictor.model, said.guesses, predictor.threshold
+    if threshold is None:
         for_second = predictor.positive == 1 or model.classes is not None
-        if len(predictor.classes) != 2 or not for_second or not given.min() < 0 < given.max():
-            raise unclear_output(predictor, given)
-        if model.one_output == "no logit":
-            evidence = f"The objective of {model.name} is not a logistic one."
-            doubt(
-                "one-output", evidence, f"Give its threshold, as in {argument('threshold', 0.5)}."
-            )
+        if len(said.classes) != 2 or not for_second or not scores.min() < 0 < scores.max():
+            raise unclear_output(predictor, scores)
         said, threshold = replace(said, assumptions=(_SIGNED,)), 0.0
-    if predictor.cut is None:
-        said = replace(said, scores=given)
-    # They are compared in their own precision, as the model's user compares them.
-    scores = said.positive_scores if predictor.cut is not None else given
-    high = said.positive if predictor.cut is not None else 1
-    guesses = np.where(scores > threshold, high, 1 - high).astype(np.int32)
-    if predictor.cut is None:
-        guesses[scores == threshold] = TIE
-    if said.truth is not None:
-        if predictor.cut is not None:
-            check_score(model.name, scores, said.truth == high, threshold if checked else None)
-        elif said.classes not in BINARY:
-            check_score(model.name, scores, said.truth == high, None)
-        if predictor.cut is None and threshold == 0 and model.one_output == "unknown":
-            check_logits(model.name, scores, said.truth == high)
-    return replace(said, guesses=guesses, threshold=float(threshold))
+    if threshold == 0 and model.one_output == "no logit":
+        evidence = f"{model.name} was not trained with a logistic objective, so it gives no logits."
+        doubt("one-output", evidence, f"Give its threshold, as in {argument('threshold', 0.5)}.")
+    elif threshold == 0 and model.one_output == "unknown" and said.truth is not None:
+        check_logits(model.name, scores, said.truth == 1)
+    if said.classes not in BINARY and said.truth is not None:
+        check_score(model.name, scores, said.truth == 1, None)
+    guesses = np.where(scores == threshold, TIE, scores > threshold).astype(np.int32)
+    return replace(said, guesses=guesses, threshold=threshold)
 
 
 def _pass(

@@ -74,7 +74,8 @@ def with_category_types(model: Any, frame: Any) -> Any:
         if column.dtype != "category":
             new = column[column.notna() & ~column.isin(known)].unique()
             known = known.append(pd.Index(new)) if len(new) else known
-            frame.isetitem(at, pd.Categorical.from_codes(known.get_indexer(column), known))
+            dtype = pd.CategoricalDtype(known)
+            frame.isetitem(at, pd.Categorical.from_codes(known.get_indexer(column), dtype=dtype))
     return frame
 
 

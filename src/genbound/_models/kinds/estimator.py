@@ -37,7 +37,7 @@ class Estimator(UserModel):
 
     def __init__(self, estimator: Any, name: str) -> None:
         super().__init__(estimator, name)
-        self.steps = list(_steps(estimator, ""))
+        self.steps = _steps(estimator)
         first, last = self.steps[0][1], self.steps[-1][1]
         classes = getattr(estimator, "classes_", None)
         if hasattr(estimator, "__sklearn_tags__"):
@@ -69,7 +69,7 @@ class Estimator(UserModel):
 
     def own_decision(self) -> str:
         """Why the steps' weights do not show how it decides, if one has a method of the user's."""
-        for part in _parts(self.source):
+        for _, part in _parts(self.source):
             own = [x for x in type(part).__mro__ if not x.__module__.startswith("sklearn.")]
             for method in _DECIDING:
                 if any(method in vars(x) for x in (part, *own)):
@@ -146,9 +146,7 @@ def _readers(estimator: Any, positions: list[int], titles: Any) -> Iterator[tupl
     if type(estimator).__name__ == "FrozenEstimator":
         members = [estimator.estimator]
     elif hasattr(estimator, "named_steps"):
-        steps = (
-            step for _, step in _steps(estimator, "") if type(step).__name__ != "SimpleImputer"
-        )
+        steps = (step for _, step in _steps(estimator) if type(step).__name__ != "SimpleImputer")
         members = [next(steps, None)]
     elif hasattr(estimator, "transformers_"):
         names = list(getattr(estimator, "feature_names_in_", ()))
@@ -176,27 +174,21 @@ def _readers(estimator: Any, positions: list[int], titles: Any) -> Iterator[tupl
         yield from _readers(member, positions, titles)
 
 
-def _steps(estimator: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The estimators that an input passes through, searches and nested pipelines opened."""
+def _parts(estimator: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The estimator, and each search, pipeline and step that an input passes through in it."""
+    yield name or type(estimator).__name__, estimator
     if hasattr(estimator, "best_estimator_"):
-        yield from _steps(estimator.best_estimator_, name)
+        yield from _parts(estimator.best_estimator_, name)
     elif hasattr(estimator, "named_steps"):
         for step_name, step in estimator.steps:
             if step not in (None, "passthrough"):
-                yield from _steps(step, step_name)
-    else:
-        yield name or type(estimator).__name__, estimator
+                yield from _parts(step, step_name)
 
 
-def _parts(estimator: Any) -> Iterator[Any]:
-    """The estimator, and each search, pipeline and step that an input passes through in it."""
-    yield estimator
-    if hasattr(estimator, "best_estimator_"):
-        yield from _parts(estimator.best_estimator_)
-    elif hasattr(estimator, "named_steps"):
-        for _, step in estimator.steps:
-            if step not in (None, "passthrough"):
-                yield from _parts(step)
+def _steps(estimator: Any) -> list[tuple[str, Any]]:
+    """The parts that do the work: searches and nested pipelines are opened."""
+    holders = ("best_estimator_", "named_steps")
+    return [(name, x) for name, x in _parts(estimator) if not any(hasattr(x, a) for a in holders)]
 
 
 def _candidates(estimator: Any) -> int:

@@ -108,7 +108,7 @@ class TorchModule(UserModel):
         """The inputs as `forward`'s arguments, or `TypeError`. A row's id has no place there."""
         forward = self.source.forward
         if isinstance(self.source, torch.jit.ScriptModule):
-            names = [x.name for x in forward.schema.arguments[1:]]  # type: ignore[attr-defined]
+            names = [x.name for x in forward.schema.arguments[1:]]
             kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
             signature = inspect.Signature([inspect.Parameter(x, kind, default=0) for x in names])
         else:

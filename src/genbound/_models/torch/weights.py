@@ -21,9 +21,6 @@ from genbound._base.options import Options
 from genbound._models.kinds.module import TorchModule, unwrap
 from genbound._models.model import Shape, fitting_shape
 from genbound._models.torch import zoo
-from genbound._network.builder import Builder
-from genbound._network.network import Network, assemble
-from genbound._network.ops import RELU
 
 State = dict[str, Tensor]
 
@@ -358,16 +355,3 @@ class DenseChain(nn.Module):
         for index, layer in enumerate(self.layers):
             x = layer(x.relu() if index else x)
         return x
-
-    def network(self) -> Network:
-        """Its graph in float64."""
-        layers: list[Any] = list(self.layers)
-        shape = (layers[0].in_features,)
-        builder = Builder(torch.float64, torch.device("cpu"), [])
-        x = builder.input(shape)
-        for index, (name, layer) in enumerate(zip(self.names, layers, strict=True)):
-            x = builder.apply(RELU, x) if index else x
-            builder.name = name
-            bias = None if layer.bias is None else layer.bias.detach()
-            x = builder.dense(x, layer.weight.detach(), bias)
-        return assemble(x, shape)
