@@ -1,9 +1,11 @@
 """The published ways to an operator norm, written from their papers, for `norms.py` to race.
 
-Both convolution methods work on the shortest torus that holds the zero-padded layer. They get three
+The first two convolution methods work on the shortest torus that holds the zero-padded layer. They get three
 savings that their papers lack: a stride becomes extra channels on a smaller torus, a 1 × 1 kernel
 needs a single frequency, and one of each two conjugate frequencies is skipped.
 """
+
+import math
 
 import torch
 from torch import Tensor
@@ -12,12 +14,18 @@ from torch.nn import functional
 BATCH_ENTRIES = {"cpu": 2**19, "cuda": 2**28}
 
 
+def without_stride(weight: Tensor, stride: int) -> Tensor:
+    """The same convolution at stride 1, with each phase of the stride as a channel of its own."""
+    kernel = weight.shape[-1]
+    phases = min(kernel, stride)
+    spare = -(-kernel // stride) * phases - kernel
+    return functional.pixel_unshuffle(functional.pad(weight.float(), (0, spare, 0, spare)), phases)
+
+
 def symbols(weight: Tensor, size: int, stride: int) -> tuple[Tensor, ...]:
     """Batches of the convolution's complex64 matrices, one matrix for each frequency."""
-    kernel = weight.shape[-1]
-    taps, phases = -(-kernel // stride), min(kernel, stride)
-    spare = taps * phases - kernel
-    split = functional.pixel_unshuffle(functional.pad(weight.float(), (0, spare, 0, spare)), phases)
+    split = without_stride(weight, stride)
+    kernel, taps = weight.shape[-1], split.shape[-1]
     side = 1 if taps == 1 else -(-(size + kernel // 2) // stride)
     # With so few taps, a product with the Fourier matrix is quicker than an FFT.
     turns = torch.outer(torch.arange(side), torch.arange(taps)).to(weight.device) / side
@@ -46,6 +54,25 @@ def gram_iteration(weight: Tensor, size: int, stride: int, steps: int = 6) -> fl
             log_scale = 2 * (log_scale + scale.log())
         best = max(best, float(((log_scale + frobenius(gram).log()) / 2**steps).max().exp()))
     return best
+
+
+def zero_padding_gram_iteration(weight: Tensor, size: int, stride: int, steps: int = 4) -> float:
+    """Delattre, Barthélemy and Allauzen (2024): a bound for zero padding at any size, in float32.
+
+    On an unbounded map the Gram matrix of a convolution is again one, whose kernel is the first
+    kernel's autocorrelation. After `steps` squarings, the largest absolute row sum bounds the norm.
+    The correlations go through the Fourier transform, which is far less work than direct ones.
+    """
+    kernel, log_scale = without_stride(weight, stride), 0.0
+    kernel = kernel if len(kernel) >= kernel.shape[1] else kernel.transpose(0, 1)
+    kernel = kernel.permute(2, 3, 0, 1)
+    for _ in range(steps):
+        scale, sides = float(kernel.norm()), (2 * len(kernel) - 1,) * 2
+        log_scale = 2 * (log_scale + math.log(scale))
+        spectrum = torch.fft.rfft2(kernel / scale, sides, dim=(0, 1)).contiguous()
+        kernel = torch.fft.irfft2(spectrum.mH @ spectrum, sides, dim=(0, 1))
+        kernel = torch.fft.fftshift(kernel, dim=(0, 1))
+    return math.exp((log_scale + math.log(kernel.abs().sum((0, 1, 3)).max())) / 2**steps)
 
 
 def frobenius(batch: Tensor) -> Tensor:

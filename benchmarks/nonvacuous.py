@@ -1,4 +1,4 @@
-"""Train for small norm bounds, and confirm them with `analyze`: docs/results/nonvacuous.md.
+"""Train for small norm bounds, and confirm them with `analyze`: docs/results/training.md.
 
     python -m benchmarks.nonvacuous FOLDER --out DIR [--rows halves-relu halves-linear ...]
     python -m benchmarks.nonvacuous --tiny

@@ -94,14 +94,15 @@ def resnet18(device: str, parts: list[str]) -> None:
     methods = {"genbound": lambda layer: conv_norm(*layer[1:])}
     if "tight" in parts:
         methods["tight"] = lambda layer: conv_norm(*layer[1:], tight=True)
-    methods["Gram iteration"] = partial(peer, baselines.gram_iteration)
+    methods["Gram 2023"] = partial(peer, baselines.gram_iteration)
+    methods["Gram 2024"] = partial(peer, baselines.zero_padding_gram_iteration)
     if "svd" in parts:
         methods["SVD"] = partial(peer, baselines.per_frequency_svd)
 
     layers = convolutions(network("resnet18", parts), device, fold=False)
     if device != "cpu":  # Load the GPU's libraries and kernels before timing.
         for layer in layers:
-            methods["genbound"](layer), methods["Gram iteration"](layer)
+            methods["genbound"](layer), methods["Gram 2023"](layer)
     print("ResNet-18: seconds, and how far above the best lower bound each method ends")
     print(f"{'layer':22}{'map':>4}{'lower':>10}", *(f"{name:>18}" for name in methods))
     totals, widest = dict.fromkeys(methods, 0.0), dict.fromkeys(methods, 0.0)
