@@ -1,8 +1,8 @@
 """The published ways to an operator norm, written from their papers, for `norms.py` to race.
 
-The first two convolution methods work on the shortest torus that holds the zero-padded layer. They get three
-savings that their papers lack: a stride becomes extra channels on a smaller torus, a 1 × 1 kernel
-needs a single frequency, and one of each two conjugate frequencies is skipped.
+The first two convolution methods work on the shortest torus that holds the zero-padded layer. They
+get three savings that their papers lack: a stride becomes extra channels on a smaller torus, a
+1 × 1 kernel needs a single frequency, and one of each two conjugate frequencies is skipped.
 """
 
 import math

@@ -2,8 +2,8 @@
 
     python -m benchmarks.regularizers [--mnist FOLDER] [--table FILE] [--tiny]
 
-FOLDER holds MNIST's four IDX files. Runs that the table lacks are added to it, so the script resumes
-after a kill: give a new --table to start afresh. With no folder it only prints the stored runs.
+FOLDER holds MNIST's four IDX files. Runs that the table lacks are added to it, so the script
+resumes after a kill. Give a new --table to start afresh. With no folder it prints the stored runs.
 """
 
 import argparse
