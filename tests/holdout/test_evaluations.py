@@ -103,6 +103,8 @@ def test_labels_only_where_two_models_differ_give_the_same_bound(rivals):
     assert holdout(few, **models).guarantees == every
     with pytest.raises(InputError, match="no other metric"):
         holdout(few, prediction="new", against="old", metrics="error", assume="random-labels")
+    with pytest.raises(InputError, match="every row needs its label"):
+        holdout(few, prediction="new", against="old", shares="a=0.5,b=0.3,c=0.2")
 
 
 def filled(path, rivals):

@@ -298,7 +298,7 @@ def test_counts_state_independence_and_pay_for_tries(cli):
         ("--prediction p --where sex", "--where split=test"),
         ("--prediction p --shares bad=0.1,good=0.1", "add up to 1"),
         ("--prediction p --by sex --subgroups Other", "No row has 'Other'"),
-        ("--prediction p --arch linear", "no use in this call"),
+        ("--prediction p --arch linear", "genbound runs itself"),
         (
             "--score s --where p=good --classes bad,good --where job=none --where loan=good "
             "--metric auc",

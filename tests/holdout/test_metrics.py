@@ -153,6 +153,12 @@ def test_a_chosen_threshold_claims_the_rule_and_no_more(scored, held, pipeline):
     assert other.passed and "random-split" in {note.code for note in other.assumptions}
 
 
+def test_a_threshold_that_is_chosen_on_groups_is_not_needlessly_low(scored):
+    asked = {"label": "loan", "score": "s", "threshold": "choose", "require": "recall[good]>=0.8"}
+    result = holdout(scored, group=np.arange(800) // 2, **asked)
+    assert result.passed and result.threshold > 0.4 and result.guarantees[0].n < 400 * 0.7
+
+
 def test_a_rival_may_have_its_own_threshold(scored):
     asked = {"label": "loan", "score": "s", "against": "old", "threshold": 0.5}
     table = scored.assign(old=100 * scored.s)

@@ -50,6 +50,7 @@ def test_adults_honest_split_needs_no_option(shared):
     def model(rows):
         return np.where(rows["capital_gain"] > 5000, ">50K", "<=50K")
 
-    assert not holdout(test, model=model, label="income", train=train).assumed
+    result = holdout(test, model=model, label="income", train=train, strict=True)
+    assert result.passed and {x.code for x in result.remarks} == {"shared-rows", "repeated-rows"}
     with pytest.raises(InputError, match="copied-from-train"):
         holdout(train, model=model, label="income", train=train)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from genbound._base.errors import InputError, argument
-from genbound._base.notes import Note, doubt, settle
+from genbound._base.notes import Note, ask, doubt, settle
 from genbound._base.options import Options
 from genbound._base.text import listing
 from genbound._data.checks import check_rows
@@ -31,86 +31,137 @@ Call = SimpleNamespace
 
 CHOOSE = "choose"
 _FALSE_ALARM = 1e-4
+_FOR_MODELS = [
+    "arch",
+    "features",
+    "no_bias",
+    "weights",
+    "input_shape",
+    "output",
+    "drop",
+    "rotate",
+    "scale",
+    "mean",
+    "std",
+]
 
 
 def read_answers(
     call: Call, held: HeldOut, gate: Gate, groups: Membership | None
 ) -> tuple[Outcomes, tuple[Note, ...]]:
-    """The outcomes, and what the checks on rows have to say. Questions come before any long run."""
-    keyword = next(
-        x for x in ("model", "prediction", "score", "value") if vars(call)[x] is not None
-    )
-    given, cut = vars(call)[keyword], call.threshold
-    if keyword == "value":
-        first: Any = held.answers(keyword, given, None)
-        if first.table is not held.table:
-            raise InputError(f"{argument('value')} names a column of the data.")
-        held.label = first.name
-    elif keyword != "model":
-        first = held.answers(keyword, given, call.answer_column)
-    rival: Any = None
-    if call.against is not None and (keyword == "value" or not held.is_model(call.against)):
-        like = (
-            first.name if keyword != "model" and call.answer_column is None else call.answer_column
-        )
-        tries = keyword == "value" and groups is not None and _is_id(held, groups)
-        rival = held.answers("against", call.against, like, tries=tries)
-    judge = None if call.judge is None else held.answers("judge", call.judge, None)
-    if call.answer_column is not None and not held.joined:
-        raise InputError(f"{argument('answer_column')} names a column of a second table. Give one.")
-    rival_cut = cut if call.against_threshold is None and cut != CHOOSE else call.against_threshold
-    if keyword == "model":
-        wanted = gate.needs("answers") or gate.needs("radii")
-        first = _open(held, given, held.options, gate, call.seed, answers=wanted)
-        # Beside a model, a column holds predictions unless something shows it to hold scores.
-        rival_cut = rival_cut if rival is None else call.against_threshold
-    if call.against is not None and rival is None:
-        options: Options = {**held.options, "output": None, "weights": None, "threshold": rival_cut}
-        wanted = gate.needs("answers", of_rival=True)
-        # With one seed, its noise on a row could be the first model's on another row.
-        rival = _open(held, call.against, options, gate, call.seed ^ 2**31, answers=wanted)
+    """The outcomes, and what the checks on rows have to say.
 
-    def read(source: "Column | Run", threshold: Any, *, is_rival: bool) -> Outcomes:
-        wanted = gate.needs("scores", of_rival=is_rival)
-        if not isinstance(source, Column):
-            radii = gate.needs("radii") and not is_rival
-            rows = source.outcomes(held, scores=wanted, radii=radii)
-            # The evaluator checks scores against the labels itself, but only if it has them all.
-            unchecked = rows.labelled is not None and rows.scores is not None
-            return _cut(rows, None, gate, needed=False) if unchecked else rows
-        if keyword == "value":
-            return columns.values(source, call.range, call.positive, blanks=not is_rival)
-        if keyword != "score" and not (is_rival and (wanted or threshold is not None)):
-            return _predicted(held, source, gate)
-        rows = columns.scores(_label(held, source), source, call.classes, call.positive)
-        needed = gate.needs("answers", of_rival=is_rival) and threshold != CHOOSE
-        return _cut(
-            rows, None if threshold == CHOOSE else threshold, gate, needed=needed, rival=is_rival
-        )
-
-    sources = [(first, cut, False), *([] if rival is None else [(rival, rival_cut, True)])]
-    found = {r: read(x, t, is_rival=r) for x, t, r in sources if isinstance(x, Column)}
-    stored = [x for x in (first, rival, judge) if isinstance(x, Column) and x.table is held.table]
-    notes = _check_rows(call, held, first, groups, [column.name for column in stored])
+    Columns are read and rows are checked first, so that every question comes before a model's run.
+    """
+    sources, judge = _open_sources(call, held, gate, groups)
+    found = {
+        at: _from_column(call, held, gate, source, rival=at > 0)
+        for at, source in enumerate(sources)
+        if isinstance(source, Column)
+    }
+    stored = [x.name for x in (*sources, judge) if isinstance(x, Column) and x.table is held.table]
+    notes = _check_rows(call, held, sources[0], groups, stored)
     settle()
-    found |= {r: read(x, t, is_rival=r) for x, t, r in sources if r not in found}
-    rows = replace(found[False], rival=found.get(True))
+    for at, source in enumerate(sources):
+        if not isinstance(source, Column):
+            found[at] = _from_model(held, gate, source, rival=at > 0)
+    if found[0].classes and any(metric.kind not in KINDS for metric in gate.metrics):
+        table, label = held.table, held.label or ""
+        spelt = held.arrays.known if table is None else table.column(label).to_numpy()
+        found = {at: replace(rows, given=spelt) for at, rows in found.items()}
+    rows = replace(found[0], rival=found.get(1))
     if judge is not None:
         rows = _with_judge(rows, judge, call, gate)
-    if rows.classes and any(metric.kind not in KINDS for metric in gate.metrics):
-        spelt = (
-            held.arrays.known
-            if held.table is None
-            else held.table.column(held.label or "").to_numpy()
-        )
-        rows = replace(
-            rows,
-            given=spelt,
-            rival=None if rows.rival is None else replace(rows.rival, given=spelt),
-        )
     _check_strays(rows, gate)
     _check_rival(rows)
     return rows, notes
+
+
+def _open_sources(
+    call: Call, held: HeldOut, gate: Gate, groups: Membership | None
+) -> tuple[list["Column | Run"], Column | None]:
+    """The first model's answers and any rival's, and the judge's.
+
+    Every column is set aside before a model is opened, so that none is taken for a feature.
+    """
+    first = rival = None
+    if call.value is not None:
+        first = held.named("value", call.value)
+        held.label = first.name
+    elif call.model is None:
+        keyword = "prediction" if call.score is None else "score"
+        first = held.answers(keyword, vars(call)[keyword], call.answer_column)
+    if call.against is not None and (call.value is not None or not held.is_model(call.against)):
+        like = call.answer_column or (first.name if first else None)
+        tries = call.value is not None and groups is not None and _is_id(held, groups)
+        rival = held.answers("against", call.against, like, tries=tries)
+    judge = None if call.judge is None else held.answers("judge", call.judge, None)
+    if call.answer_column is not None and not held.joined:
+        ask(f"{argument('answer_column')} names a column of a second table, and none is given.")
+    if first and (rival or call.against is None):
+        unused = [
+            x for x in _FOR_MODELS if vars(call)[x] is not None and vars(call)[x] is not False
+        ]
+        if unused and gate.stored is None:
+            ask(f"{argument(unused[0])} is for a model that genbound runs itself. Leave it out.")
+        return [first, rival] if rival else [first], judge
+    from genbound._holdout.models import Run  # A file of predictions needs none of its imports.
+
+    sources = [first or Run(held, call.model, held.options, gate, call.seed, rival=False)]
+    if call.against is not None:
+        threshold = _rival_threshold(call)
+        options: Options = {**held.options, "output": None, "weights": None, "threshold": threshold}
+        # With one seed, its noise on a row could be the first model's on another row.
+        sources.append(
+            rival or Run(held, call.against, options, gate, call.seed ^ 2**31, rival=True)
+        )
+    return sources, judge
+
+
+def _rival_threshold(call: Call) -> Any:
+    shared = call.against_threshold is None and call.threshold != CHOOSE
+    return call.threshold if shared else call.against_threshold
+
+
+def _from_column(call: Call, held: HeldOut, gate: Gate, column: Column, *, rival: bool) -> Outcomes:
+    if call.value is not None:
+        return columns.values(column, call.range, call.positive, blanks=not rival)
+    # A rival's column holds scores if the first model's does, or if the call needs them.
+    needed = call.against_threshold is not None or gate.needs("scores", of_rival=True)
+    if call.score is None and not (rival and needed):
+        return _predicted(held, column, gate)
+    rows = columns.scores(_label(held, column), column, call.classes, call.positive)
+    threshold = _rival_threshold(call) if rival else call.threshold
+    if threshold is None and rows.uncut and gate.needs("answers", of_rival=rival):
+        raise InputError(
+            f"Above which score does {rows.name} mean {rows.classes[rows.positive or 0]!r}? Say "
+            f"so, as in {argument('against_threshold' if rival else 'threshold', 0.5)}. If a high "
+            f"score means the other class, also give {argument('positive')}."
+        )
+    threshold = None if threshold == CHOOSE else threshold
+    if rows.positive is None and threshold is not None:
+        raise InputError(f"A threshold decides between two classes, not {len(rows.classes):,}.")
+    _check_score(rows, threshold, gate)
+    return rows if threshold is None else rows.cut_at(float(threshold))
+
+
+def _from_model(held: HeldOut, gate: Gate, run: "Run", *, rival: bool) -> Outcomes:
+    scores, radii = (gate.needs(what, of_rival=rival) for what in ("scores", "radii"))
+    rows = run.outcomes(held, scores=scores, radii=radii)
+    # The evaluator checks scores against the labels itself, but only if it has them all.
+    if rows.labelled is not None and rows.scores is not None:
+        _check_score(rows, run.predictor.cut if not run.uncut else None, gate)
+    return rows
+
+
+def _check_score(rows: Outcomes, threshold: float | None, gate: Gate) -> None:
+    if rows.positive is None:
+        return
+    positive, scores = rows.take(rows.labelled).ranking()
+    if rows.labelled is not None and all(metric.paired for metric in gate.metrics):
+        # Where two models differ, the worse one does rank backwards. Only the scale can tell.
+        positive, scores = np.zeros(len(rows), bool), rows.ranking()[1]
+    check_score(rows.name, scores, positive, threshold)
 
 
 def _is_id(held: HeldOut, groups: Membership) -> bool:
@@ -127,14 +178,6 @@ def check_threshold(keyword: str, threshold: Any) -> None:
         raise InputError(f"{argument(keyword)} must be a finite number{other}, not {threshold!r}.")
 
 
-def _open(
-    held: HeldOut, model: Any, options: Options, gate: Gate, seed: int, *, answers: bool
-) -> "Run":
-    from genbound._holdout.models import Run  # A file of predictions needs none of its imports.
-
-    return Run(held, model, options, gate, seed, answers=answers)
-
-
 def _label(held: HeldOut, column: Column) -> Column:
     label = held.labels()
     if (label.table, label.name) == (column.table, column.name):
@@ -146,7 +189,7 @@ def _predicted(held: HeldOut, column: Column, gate: Gate) -> Outcomes:
     """The outcomes of a column of predictions, which are classes or numbers."""
     label, classes, reads = _label(held, column), held.options.get("classes"), gate.reads
     if reads == "either":
-        texts = any(x.table.holds_text(x.table.position(x.name)) for x in (label, column))
+        texts = any(x.table.column(x.name).dtype.kind not in "biuf" for x in (label, column))
         reads = "classes" if texts or classes is not None else "numbers"
     if reads == "numbers":
         (truth, labelled), (guesses, _) = (
@@ -159,28 +202,6 @@ def _predicted(held: HeldOut, column: Column, gate: Gate) -> Outcomes:
     stored = gate.stored.guarantees if gate.stored else ()
     every = any(one.metric == "balanced-error" and one.bound is None for one in stored)
     return columns.predictions(label, column, classes, None if every else named)
-
-
-def _cut(
-    rows: Outcomes, threshold: float | None, gate: Gate, *, needed: bool, rival: bool = False
-) -> Outcomes:
-    """Apply a threshold to scores, unless they seem to be misread."""
-    if rows.positive is None and threshold is not None:
-        raise InputError(f"A threshold decides between two classes, not {len(rows.classes):,}.")
-    if threshold is None and needed and not rows.answers_known:
-        keyword = "against_threshold" if rival else "threshold"
-        raise InputError(
-            f"Above which score does {rows.name} mean {rows.classes[rows.positive or 0]!r}? Say "
-            f"so, as in {argument(keyword, 0.5)}. If a high score means the other class, also give "
-            f"{argument('positive')}."
-        )
-    if rows.positive is not None:
-        positive, scores = rows.take(rows.labelled).ranking()
-        if rows.labelled is not None and all(metric.paired for metric in gate.metrics):
-            # Where two models differ, the worse one does rank backwards. Only the scale can tell.
-            positive, scores = np.zeros(len(rows), bool), rows.ranking()[1]
-        check_score(rows.name, scores, positive, threshold)
-    return rows if threshold is None else rows.cut_at(float(threshold))
 
 
 def _with_judge(rows: Outcomes, judge: Column, call: Call, gate: Gate) -> Outcomes:
@@ -241,7 +262,15 @@ def _check_strays(rows: Outcomes, gate: Gate) -> None:
 
 def _check_rival(rows: Outcomes) -> None:
     """Refuse a second model that seems to be misread, which would flatter the first."""
-    if (rival := rows.rival) is None or rows.labelled is not None:
+    if (rival := rows.rival) is None:
+        return
+    scored = [x for x in (rows, rival) if x.scores is not None and x.positive is not None]
+    if len({x.classes[x.positive or 0] for x in scored}) > 1:
+        ask(
+            "The two models' scores are for different classes. Name one with "
+            f"{argument('positive')}."
+        )
+    if rows.labelled is not None:
         return
     if not rival.classes:
         tops = sorted(float(np.abs(x.guesses).max()) for x in (rows, rival))

@@ -270,9 +270,7 @@ def _auc(claim: Claim, rows: Outcomes, delta: float) -> Guarantee:
     estimate, rival = theorems.auc(positive, scores), None
     if claim.metric.paired:
         assert rows.rival is not None
-        their_positive, rival = rows.rival.ranking()
-        # With two classes, a score for the other class ranks the rows in reverse.
-        rival = rival if np.array_equal(positive, their_positive) else -rival
+        _, rival = rows.rival.ranking()
         estimate -= theorems.auc(positive, rival)
     value = theorems.auc_bound(positive, scores, delta, claim.side, rival=rival)
     return claim.guarantee("auc-blocks", value, estimate, len(rows), delta)

@@ -209,7 +209,9 @@ def values(column: Column, span: tuple[float, float], positive: Any, *, blanks: 
         found, filled = texts.cells() == label_text(positive), texts.filled
     else:
         found, filled = numbers(column, blanks=blanks)
-        found = found.astype(np.float64)
+        # On zeros and ones, Gaffke's bound is the binomial one, which is quicker.
+        flags = span == (0, 1) and ((found == 0) | (found == 1)).all()
+        found = found.astype(bool if flags else np.float64)
     if (outside := (found < span[0]) | (found > span[1])).any():
         raise column.refuse(
             outside,

@@ -13,9 +13,11 @@ import numpy as np
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, ask, doubt, vouched
 from genbound._base.text import fold, listing, quote
-from genbound._data.groups import Membership, distinct, open_groups, open_subgroups
+from genbound._data.groups import Membership, open_groups, open_subgroups
 from genbound._data.labels import Array, check_spellings, label_text
+from genbound._data.tables import Table
 from genbound._holdout.bounds import Cells, Design
+from genbound._holdout.draw import recognise_draw
 from genbound._holdout.gate import Gate, listed
 from genbound._holdout.metrics import KINDS, Metric
 from genbound._holdout.outcomes import Outcomes
@@ -23,7 +25,7 @@ from genbound._holdout.sources import HeldOut, blank_cells
 from genbound.theory._holdout import IID, UNSEEN
 
 _MOST_COLUMNS = 8
-_TRIES = ("epoch", "trial", "attempt", "repeat", "try", "rollout")
+_TRIES = ("epoch", "trial", "attempt", "repeat", "try", "rollout", "run", "seed")
 _NOT_PROVED = {
     ("sequential", "judge"): "the judge's rows are shuffled anew at each look",
     ("sequential", "choose"): "each look would choose another threshold",
@@ -95,25 +97,36 @@ def _membership(held: HeldOut, keyword: str, given: Any) -> Membership:
 
 def groups_of(held: HeldOut, group: Any) -> Membership | None:
     """The groups, if any. Repeated tries of one question must lie in one group."""
-    groups, table = None if group is None else _membership(held, "group", group), held.table
-    remedy = f"Name the column that identifies the question with {argument('group')}."
+    groups = None if group is None else _membership(held, "group", group)
+    if held.table is not None:
+        remedy = f"Name the column that identifies the question with {argument('group')}."
+        for evidence in _signs_of_tries(held.table, held.ids, groups):
+            doubt("repeated-ids", evidence, remedy)
+    return groups
+
+
+def _signs_of_tries(table: Table, ids: Sequence[str], groups: Membership | None) -> Iterator[str]:
+    import pandas as pd
+
+    units = np.arange(table.n) if groups is None else groups.codes
     # promptfoo gives each repeat of a test a number of its own, so only the prompt tells.
-    names = ["prompt.raw"] if table and table.find("testIdx") is not None else []
-    names += held.ids if len(held.ids) == 1 else []
-    for name in names:
-        if table and table.find(name) is not None:
-            _, codes = distinct(table.labels(name), table.n) or ((), np.zeros(0))
-            units = np.arange(table.n) if groups is None else groups.codes
-            if len(np.unique(codes * table.n + units)) > len(np.unique(codes)):
-                evidence = f"Rows that count as independent have the same {quote(name)}."
-                doubt("repeated-ids", evidence, remedy)
-    for name in table.columns if table and groups is None else ():
-        if table and fold(name) in _TRIES and not table.holds_text(table.position(name)):
+    is_promptfoo = table.find("testIdx") is not None and table.find("prompt.raw") is not None
+    names = [*ids, "prompt.raw"] if is_promptfoo else ids
+    codes = {name: pd.factorize(table.labels(name), use_na_sentinel=False)[0] for name in names}
+    for name, own in codes.items():
+        alone = name not in ids or len(ids) == 1
+        if alone and len(pd.unique(own * table.n + units)) > own.max() + 1:
+            yield f"Rows that count as independent have the same {quote(name)}."
+    if groups is not None:
+        return
+    sizes = [int(codes[name].max()) + 1 for name in ids]
+    if sum(size > 1 for size in sizes) > 1 and math.prod(sizes) == table.n:
+        yield f"The rows are every combination of {listing(ids)}, as repeated tries are."
+    for at, name in enumerate(table.columns):
+        if fold(name) in _TRIES and not table.holds_lists(at):
             counts = table.column(name).value_counts()
             if len(counts) > 1 and counts.min() == counts.max() > 1:
-                evidence = f"The column {quote(name)} shows {len(counts):,} tries of the same rows."
-                doubt("repeated-ids", evidence, remedy)
-    return groups
+                yield f"The column {quote(name)} shows {len(counts):,} tries of the same rows."
 
 
 def subgroups_of(held: HeldOut, by: Any, subgroups: Any, *, sequential: bool) -> list[Membership]:
@@ -133,14 +146,10 @@ def subgroups_of(held: HeldOut, by: Any, subgroups: Any, *, sequential: bool) ->
     items = subgroups.split(",") if isinstance(subgroups, str) else listed(subgroups, "subgroups")
     wanted: dict[str, list[str]] = {column.name: [] for column in columns}
     for item in map(str, items):
-        name, sign, value = item.partition("=")
-        if sign and name.strip() in wanted:
-            wanted[name.strip()].append(label_text(value))
-        else:
-            wanted[columns[0].name if len(columns) == 1 else ""] = [
-                *wanted[columns[0].name],
-                label_text(item),
-            ]
+        name, sign, value = item.strip().partition("=")
+        if not sign or name not in wanted:
+            name, value = columns[0].name if len(columns) == 1 else "", item
+        wanted.setdefault(name, []).append(label_text(value))
     if len(wanted) > len(columns) or not all(wanted.values()):
         raise InputError(
             "With several columns, list subgroups of each, and write each with its column, as in "
@@ -197,20 +206,21 @@ def settle_labels(
 ) -> tuple[Design, Array | None]:
     """What blank labels allow: the design, and the rows to count unless all do."""
     labelled = np.ones(len(rows), bool) if rows.labelled is None else rows.labelled
-    table, draw = held.whole, None
-    drawn = table is not None and "genbound_draw" in table.columns
-    judged = rows.verdicts is not None
+    table, draw, drawn, judged = held.whole, None, held.draw_columns, rows.verdicts is not None
     if rows.labelled is None and not drawn:
         return replace(design, labels="judged" if judged else "all"), None
+    blank = held.place(int(labelled.argmin()))
     differ = rows.differ() if rows.rival is not None and rows.classes else None
     if drawn:
-        from genbound._holdout.draw import recognise_draw
-
         assert table is not None and held.label is not None
         filled = ~blank_cells(table.labels(held.label))
         draw = recognise_draw(table, filled, None if differ is None else held.spread(differ))
         if draw and not draw.fixed_size and not design.sequential:
             second_look("The number of labels was not fixed before the first of them came in.")
+    if rows.labelled is not None and design.shares is not None:
+        raise InputError(
+            f"With {argument('shares')}, every row needs its label, but {blank} has none."
+        )
     compares = all(
         metric.paired and metric.kind in ("error", "accuracy") for metric in gate.metrics
     )
@@ -226,18 +236,17 @@ def settle_labels(
             "Only rows on which the two models differ have labels. Those serve error-difference "
             "and accuracy-difference, and no other metric, and take no judge."
         )
-    if rows.labelled is not None and (design.groups is not None or design.shares is not None):
+    if rows.labelled is not None and design.groups is not None:
         raise InputError(
-            f"With {argument('group' if design.shares is None else 'shares')}, every row needs its "
-            f"label, and {held.place(int(labelled.argmin()))} has none."
+            f"With {argument('group')}, every row needs its label, but {blank} has none."
         )
     if draw is None:
         doubt(
             "random-labels",
             f"{np.count_nonzero(~labelled):,} of the {len(rows):,} rows have no label, and nothing "
             "shows that the labelled rows were picked at random.",
-            f"The first is {held.place(int(labelled.argmin()))}. Fill the blanks in, or let "
-            "genbound's plan draw the rows to label.",
+            f"The first is {blank}. Fill the blanks in, or let genbound plan draw the rows to "
+            "label.",
         )
     if judged:
         return replace(design, labels="judged"), None
@@ -278,14 +287,17 @@ def check_classes(rows: Outcomes, gate: Gate, design: Design, *, listed: bool) -
                 f"{metric.name} needs rows of the class "
                 f"{quote(rows.classes[int(needed.argmin())])}, and no row has that label."
             )
-        if averaged and not listed and (design.sequential or rows.strays is not None):
-            why = "must stay the same at each look" if design.sequential else "are not clear"
-            why += "" if design.sequential else ": some answers are no row's label"
-            if gate.stored is None:
-                ask(
-                    f"{metric.name} averages over the classes, which {why}. List them with "
-                    f"{argument('classes')}."
-                )
+        unsure = design.sequential or (rows.strays is not None and gate.stored is None)
+        if averaged and unsure and not listed:
+            why = (
+                "must be the same at each look"
+                if design.sequential
+                else "may include answers that no row has as its label"
+            )
+            ask(
+                f"{metric.name} averages over the classes, which {why}. List them with "
+                f"{argument('classes')}."
+            )
         if metric.kind == "precision" and rows.verdicts is not None and rows.ties is not None:
             ask(f"A judge cannot help with {metric.name} where the model's scores tie.")
 

@@ -32,7 +32,7 @@ from genbound.theory._guarantee import Guarantee
 from genbound.theory._means import rate_bound
 
 _SOURCES = ("model", "prediction", "score", "value")
-_FOR_MODELS = ("arch", "features", "no_bias", "weights", "input_shape", "output", "drop", "rotate")
+_CHECKS_PASSED = ("repeated-rows", "shared-rows", "index-column")
 _WITH_COUNTS = ("errors", "samples", "metrics", "require", "tries", "delta", "strict", "sequential")
 _HARMLESS = ("out", "assume", "seed", "trust")
 _CURVE_STEPS = 20
@@ -199,7 +199,8 @@ def _holdout(
         *(note for one in both for note in one.assumptions),
         *([_RANDOM_SPLIT] if shuffled else []),
     ]
-    warnings = (*notes, *(note for one in both for note in one.warnings), *result.warnings)
+    said = (*notes, *(note for one in both for note in one.warnings), *result.warnings)
+    said = tuple(Note(x.code, printable(x.message)) for x in dict.fromkeys(said))
     result = replace(
         result,
         errors=int(rows.wrong.sum()) if rows.answers_known and labelled is None else None,
@@ -220,7 +221,8 @@ def _holdout(
         labelled=labelled,
         judge=_judge_summary(rows, gate, call.judge),
         assumptions=tuple(dict.fromkeys(conditions)),
-        warnings=tuple(Note(x.code, printable(x.message)) for x in dict.fromkeys(warnings)),
+        warnings=tuple(note for note in said if note.code not in _CHECKS_PASSED),
+        remarks=tuple(note for note in said if note.code in _CHECKS_PASSED),
     )
     return _gated(result, call, gate)
 
@@ -253,7 +255,6 @@ def _check_arguments(call: Call, given: Sequence[str], *, counts: bool, lenient:
         "against_threshold": not paired or source == "value",
         "positive": source == "prediction" and not paired,
         **dict.fromkeys(("label", "classes", "threshold"), source == "value"),
-        **dict.fromkeys((*_FOR_MODELS, "scale", "mean", "std"), source != "model" and not paired),
     }
     for name in given:
         if useless.get(name) and not lenient:

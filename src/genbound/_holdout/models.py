@@ -26,10 +26,10 @@ class Run:
     """A model that is open and has been tried on a few rows, but not yet run on all."""
 
     def __init__(
-        self, held: HeldOut, model: Any, options: Options, gate: Gate, seed: int, *, answers: bool
+        self, held: HeldOut, model: Any, options: Options, gate: Gate, seed: int, *, rival: bool
     ) -> None:
-        """`answers` says whether any metric needs its answers, and not only its scores."""
-        choose = (threshold := options.get("threshold")) is not None and isinstance(threshold, str)
+        answers = gate.needs("answers", of_rival=rival) or gate.needs("radii", of_rival=rival)
+        choose = isinstance(threshold := options.get("threshold"), str)
         uncut = choose or (threshold is None and not answers)
         options = {**options, "threshold": None} if choose else options
         self.seed, self.label, self.filled = seed, None, None

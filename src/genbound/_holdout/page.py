@@ -51,6 +51,7 @@ def holdout_page(result: Holdout) -> Page:
         _proved(result, metrics, on_page=True),
         _proved(result, metrics, on_page=False) if len(result.guarantees) > 1 else Section(),
         Section(title="Robustness at other radii", plots=_curve(result)),
+        Section(title="Seen, and found harmless", items=[note.message for note in result.remarks]),
         Section(title="What the words mean", items=[*meanings, confidence_explained(result.delta)]),
         Section(
             title="How the chance of failure is shared",
@@ -122,7 +123,7 @@ def _phrase(metric: str) -> str:
     kind, inside, suffix = split_name(metric)
     phrase = KINDS[kind].phrase.format(inside) if kind in KINDS else f"the average {kind}"
     if suffix == "difference":
-        return f"{phrase.rstrip(',')}, minus that of the second model,"
+        return f"the difference in {phrase.rstrip(',')} (first model minus second)"
     return f"the largest gap between subgroups in {phrase}" if suffix else phrase
 
 
@@ -161,7 +162,7 @@ def _why(result: Holdout, rule: Requirement) -> str:
     asked = f"the rule asks for {_WORDS[_side(rule)]} {_number(rule.metric, rule.limit)}"
     if rule.outcome == "undecided":
         return f"it is only proved that {_claim(worst)}, and {asked}"
-    others = " (the worst subgroup)" if rule.met and worst.subset is not None else ""
+    others = ", the worst subgroup" if rule.met and worst.subset is not None else ""
     return f"{_claim(worst)}{others}, and {asked}"
 
 
@@ -197,7 +198,9 @@ def _summary(result: Holdout) -> list[str]:
     if result.against:
         lines[0] += f" The second model is {result.against}."
     plain = first.metric == "error" and result.errors is not None and not result.group
-    if len(result.guarantees) == 1 and not (plain and first.bound in (None, "binomial")):
+    if len(result.guarantees) == 1 and not (
+        plain and first.bound in (None, "binomial", "sequential")
+    ):
         lines[0] += f" The measured {first.metric} is {_number(first.metric, first.estimate)}."
     if result.threshold is not None:
         lines.append(f"A score above the threshold {result.threshold!r} means '{result.positive}'.")
@@ -211,7 +214,7 @@ def _summary(result: Holdout) -> list[str]:
             for x in result.judge.labels_alone
         )
         lines.append(
-            f"The judge, {result.judge.column}, agrees with "
+            f"The judge in the column {result.judge.column} agrees with "
             f"{numbers.percent(result.judge.agreement)} of the labels. From the labels alone, "
             f"{alone}."
         )
@@ -255,7 +258,8 @@ def _next_steps(result: Holdout) -> list[str]:
         )
     if result.voided_by:
         steps.append(
-            f"Resolve {', '.join(result.voided_by)}, or leave out {argument('strict', True)}."
+            f"Remove the cause of {' and '.join(result.voided_by)}, or leave out "
+            f"{argument('strict', True)}."
         )
     return steps
 

@@ -100,6 +100,8 @@ class Holdout(Result):
     tries: int = 1
     assumptions: tuple[Note, ...]
     warnings: tuple[Note, ...] = ()
+    remarks: tuple[Note, ...] = ()
+    """What was seen and found harmless, such as rows that repeat by chance. `strict` allows it."""
     assumed: tuple[Note, ...] = ()
     """The refusals that the user overrode with `assume`."""
     record: Record | None = None

@@ -22,6 +22,8 @@ from genbound.theory._metrics import false_positive_threshold, learning_rows, re
 _RATES = ("recall", "false-positive-rate")
 _FROM_RATES = (*_RATES, "error", "accuracy", "balanced-error", "precision", "f1", "auc")
 _CANDIDATES = 100
+_ENOUGH_SLACKS = 2.0
+"""A margin of twice a bound's slack covers the chance in both parts of the rows."""
 
 
 def anchor(gate: Gate, design: Design) -> Rule | None:
@@ -84,7 +86,10 @@ def learning_part(rows: Outcomes, design: Design) -> Array:
 
 
 def by_search(gate: Gate, budget: Budget, rows: Outcomes, design: Design) -> float:
-    """The threshold at which these rows meet their worst rule by the most standard errors."""
+    """The threshold that is likeliest to meet every rule on new rows.
+
+    Of those that are nearly sure to, it is the one with the least balanced error.
+    """
     assert rows.scores is not None
     finite = rows.scores[np.isfinite(rows.scores)]
     if not len(finite):
@@ -94,7 +99,7 @@ def by_search(gate: Gate, budget: Budget, rows: Outcomes, design: Design) -> flo
     parts = (finite[rows.truth[np.isfinite(rows.scores)] == label] for label in (0, 1))
     quantiles = [np.quantile(x, levels, method="lower") for x in parts if len(x)]
 
-    def room(threshold: float) -> float:
+    def merit(threshold: float) -> tuple[float, float]:
         cut = rows.cut_at(threshold)
         margins = [
             -np.inf
@@ -105,6 +110,7 @@ def by_search(gate: Gate, budget: Budget, rows: Outcomes, design: Design) -> flo
             for one in budget.prove(gate.claim_of(rule), cut, design)
             if one.n or one.subset is None
         ]
-        return min(margins)
+        errors = np.bincount(cut.truth, cut.wrong) / np.maximum(np.bincount(cut.truth), 1)
+        return min(_ENOUGH_SLACKS, *margins), -float(errors.sum())
 
-    return float(max(np.unique(np.concatenate(quantiles)).tolist(), key=room))
+    return float(max(np.unique(np.concatenate(quantiles)).tolist(), key=merit))
