@@ -18,7 +18,7 @@ def _flag(panel: str, text: str, *names: str) -> Any:
 
 
 @entry_point()
-def command(
+def command(  # type: ignore[misc]
     data: Annotated[
         Path | None,
         Argument(
@@ -122,7 +122,7 @@ def command(
     out: Annotated[
         Path | None, _flag("Output", "Store a record in this folder, for verify to recompute.")
     ] = None,
-    **options: Unpack[Options],  # type: ignore[misc]
+    **options: Unpack[Options],
 ) -> Gated:
     """Bound a model's error, recall, AUC or other metric from test data, and gate on it."""
     flags = {**locals(), **options}

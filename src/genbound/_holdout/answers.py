@@ -31,19 +31,10 @@ Call = SimpleNamespace
 
 CHOOSE = "choose"
 _FALSE_ALARM = 1e-4
-_FOR_MODELS = [
-    "arch",
-    "features",
-    "no_bias",
-    "weights",
-    "input_shape",
-    "output",
-    "drop",
-    "rotate",
-    "scale",
-    "mean",
-    "std",
-]
+_FOR_MODELS = (
+    *("arch", "features", "no_bias", "weights", "input_shape", "output"),
+    *("drop", "rotate", "scale", "mean", "std"),
+)
 
 
 def read_answers(

@@ -126,8 +126,8 @@ def gap(
     for cells in columns:
         lowers = guarantees(Claim(base, "lower"), rows, design, cells, each)
         uppers = guarantees(Claim(base, "upper"), rows, design, cells, each)
-        ends = ([one.value for one in bounds] for bounds in (lowers, uppers))
-        values.append(theorems.gap_bound(*ends, claim.side))
+        least, most = ([one.value for one in bounds] for bounds in (lowers, uppers))
+        values.append(theorems.gap_bound(least, most, claim.side))
         strict = uppers if base.side == "upper" else lowers
         measured = [one.estimate for one in strict if one.estimate is not None]
         estimates += [max(measured) - min(measured)] if len(measured) > 1 else []

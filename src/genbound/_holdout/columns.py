@@ -10,10 +10,16 @@ import numpy as np
 from genbound._base.errors import InputError, argument, blame
 from genbound._base.notes import Note, doubt
 from genbound._base.text import fold, listing, quote
-from genbound._data.classes import parse_classes, positions
 from genbound._data.groups import distinct
-from genbound._data.labels import Array, check_spellings, in_order, label_text
-from genbound._data.rows import MAX_CLASSES
+from genbound._data.labels import (
+    MAX_CLASSES,
+    Array,
+    check_spellings,
+    in_order,
+    label_text,
+    parse_classes,
+    positions,
+)
 from genbound._holdout.outcomes import TIE, UNKNOWN, Outcomes
 from genbound._holdout.sources import Column
 
@@ -143,7 +149,7 @@ def scores(label: Column, column: Column, classes: Any, positive: Any) -> Outcom
         names = listed or tuple(map(str, range(values.shape[-1])))
         if values.shape[1:] != (len(names),):
             raise InputError(f"Each cell of {quote(column.name)} needs {len(names)} scores.")
-        if (blank := np.isnan(values).any(axis=1)).any():
+        if (blank := np.isnan(values.max(axis=1))).any():
             raise _missing(column, blank)
         ties = (values == values.max(axis=1, keepdims=True)).sum(axis=1) > 1
         guesses = np.where(ties, TIE, values.argmax(axis=1))

@@ -106,7 +106,7 @@ class Budget:
 
     def of(self, claim: Claim) -> list[tuple[Cells, float]]:
         """The ways in which the rows are split for a claim, each with its δ."""
-        splits = {None: ALL_ROWS, **self.columns}.items()
+        splits = [(None, ALL_ROWS), *self.columns.items()]
         keyed = (((claim.metric.name, claim.side, name), cells) for name, cells in splits)
         return [(cells, self.deltas[key]) for key, cells in keyed if key in self.deltas]
 

@@ -43,7 +43,7 @@ _RANDOM_SPLIT = Note(
 
 
 @entry_point()
-def holdout(
+def holdout(  # type: ignore[misc]
     data: Any = None,
     *,
     model: Any = None,
@@ -73,7 +73,7 @@ def holdout(
     delta: float = 0.05,
     seed: int = 0,
     out: PathLike | None = None,
-    **options: Unpack[Options],  # type: ignore[misc]
+    **options: Unpack[Options],
 ) -> Holdout:
     """Bound a model's metrics from test data that was not used to train, tune or select it.
 

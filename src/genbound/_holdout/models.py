@@ -106,7 +106,7 @@ class Run:
             return rows
         ties, stray = answers.guesses == TIE, answers.guesses == UNKNOWN
         strays = np.full(len(rows), None, object)
-        if stray.any():
+        if answers.strays is not None:
             strays[stray] = [label_text(answer) or "nan" for answer in answers.strays]
         two = len(classes) == 2
         rows = replace(

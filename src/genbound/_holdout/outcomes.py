@@ -9,8 +9,7 @@ import numpy as np
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._base.text import listing, quote
-from genbound._data.classes import positions
-from genbound._data.labels import Array, label_text
+from genbound._data.labels import Array, label_text, positions
 
 TIE, UNKNOWN = -1, -2
 """In place of a class: two scores are the largest, or the answer names no class."""

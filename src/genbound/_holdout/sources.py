@@ -19,9 +19,8 @@ from genbound._data.arrays import is_frame
 from genbound._data.digests import of_rows
 from genbound._data.groups import check_order, distinct
 from genbound._data.labels import Array, check_spellings, label_text
-from genbound._data.rows import take
+from genbound._data.rows import numbered_row, take
 from genbound._data.sample import Sample, open_sample, table_of
-from genbound._data.source import numbered_row
 from genbound._data.tables import FrameTable, Table
 from genbound._holdout.draw import DRAW_COLUMNS
 from genbound._results.result import Fingerprint
@@ -251,7 +250,9 @@ def _alone(cells: Array, name: str, title: str) -> Column:
 def _conditions(where: Any) -> dict[str, str]:
     items = where.items() if isinstance(where, Mapping) else None
     texts = [] if where is None else [where] if isinstance(where, str) else where
-    pairs = list(items if items is not None else (str(text).split("=", 1) for text in texts))
+    pairs: list[Any] = list(
+        items if items is not None else (str(text).split("=", 1) for text in texts)
+    )
     if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
         raise InputError(
             f"{argument('where')} takes a column and a value, as in "
