@@ -253,6 +253,10 @@ def test_colour_images_reach_either_layout(tmp_path):
     x = np.random.default_rng(0).integers(0, 256, (9, 5, 6, 3), dtype=np.uint8)
     assert_gives(examples(images(tmp_path, x)), x.transpose(0, 3, 1, 2), Y)
     assert_gives(examples(tmp_path, input_shape=(5, 6, 3)), x, Y)
+    with pytest.raises(InputError, match=r"flattened in two ways.*layout='nchw'"):
+        examples(tmp_path, input_shape=(90,))
+    flat = x.transpose(0, 3, 1, 2).reshape(9, -1)
+    assert_gives(examples(tmp_path, input_shape=(90,), layout="nchw"), flat, Y)
 
 
 def test_sixteen_bit_images_keep_their_values(tmp_path):

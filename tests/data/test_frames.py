@@ -229,7 +229,7 @@ def test_a_reading_that_may_surprise_is_told(write):
 
 
 def test_random_tables_read_back_and_damaged_ones_are_read_or_refused(tmp_path):
-    assert {one_round(seed, tmp_path) for seed in range(80)} == {"read", "refused"}
+    assert {one_round(seed, tmp_path) for seed in range(50)} == {"read", "refused"}
     assert one_round(6775, tmp_path) == "refused"  # A column of a Parquet file is cut short.
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from genbound._data.arrays import numbers
 from genbound._data.labels import Array, ClassList, choose_classes, encode, output_indices
 from genbound._data.rows import Rows, Sample, chunk_rows, is_table, shifted
 from genbound._data.sample import check_layout
-from genbound._data.shaping import Preprocessing, Shaping, plan_shaping
+from genbound._data.shaping import Preprocessing, Shaping
 
 _AS_STORED = Preprocessing()
 
@@ -134,15 +134,7 @@ def bind(
     named = None if model_columns is None else tuple(map(str, model_columns))
     try:
         as_numbers(sample, sample.first, 0)  # Refuses text now, not in the middle of the work.
-        shaping = plan_shaping(
-            sample.name,
-            sample.shape,
-            sample.columns,
-            sample.layout,
-            tuple(input_shape),
-            named,
-            preprocessing,
-        )
+        shaping = sample.shaping(input_shape, named, preprocessing)
         names, notes = choose_classes(sample, outputs, classes, model_classes)
         output_indices(sample, names, sample.known_labels)
     except InputError as error:
@@ -165,8 +157,8 @@ def model_inputs(
         raise InputError(
             f"{name} has shape {target}, that of one example. Pass a batch, as in x[None]."
         )
-    stored = name, sample.shape, sample.columns, sample.layout or check_layout(layout)
-    shaping = plan_shaping(*stored, target, model_columns, _AS_STORED)
+    sample = replace(sample, layout=sample.layout or check_layout(layout), decoded=False)
+    shaping = sample.shaping(target, model_columns, _AS_STORED)
     values = np.concatenate([as_numbers(sample, rows, at) for at, rows, _ in sample.chunks()])
     return shaping.finish(shaping.arrange(values), name, sample.place)
 

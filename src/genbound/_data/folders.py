@@ -151,6 +151,7 @@ def read_images(folder: Path, rotate: str | None, labelled: bool) -> Sample:
         lambda: with_labels(pieces(), labels),
         labels,
         layout="nchw",
+        decoded=True,
         notes=tuple(notes),
         place=lambda row: quote(files[row]),
         uneven=uneven if len(sizes) > 1 else None,

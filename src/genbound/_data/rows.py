@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genbound._base.errors import InputError
-from genbound._base.notes import Note
+from genbound._base.errors import InputError, argument
+from genbound._base.notes import Note, doubt
 from genbound._base.progress import track
 from genbound._data.labels import (
     MAX_CLASSES,  # noqa: F401
@@ -24,7 +24,7 @@ from genbound._data.labels import (
     encode,
     in_order,
 )
-from genbound._data.shaping import channels_last
+from genbound._data.shaping import Preprocessing, Shaping, channels_last, plan_shaping
 
 Rows = Any
 Chunk = tuple[Rows, Array | None]
@@ -178,6 +178,8 @@ class Sample:
     """Columns that say which subgroup or group a row is in. They too stay in the frames."""
     uneven: str | None = None
     """Why the rows do not make one array, where that is known without a pass."""
+    decoded: bool = False
+    """Whether genbound, and not the user, put the channels of these pictures first."""
     written: Callable[[str], Any] | None = None
     """For a text file, a whole column as it is written there, indexed as the frames are."""
 
@@ -226,6 +228,25 @@ class Sample:
     def _checked(self, labels: Collection[str]) -> tuple[str, ...]:
         check_spellings(labels, f"the labels of {self.name}")
         return in_order(labels)
+
+    def shaping(
+        self,
+        input_shape: Sequence[int],
+        model_columns: Sequence[str] | None,
+        preprocessing: Preprocessing,
+    ) -> Shaping:
+        """How the examples become a model's input, or a refusal that says why they do not fit."""
+        stored, target = (self.name, self.shape, self.columns, self.layout), tuple(input_shape)
+        plan = plan_shaping(*stored, target, model_columns, preprocessing)
+        if self.decoded and len(self.shape) == 3 and self.shape[0] == 3 and len(target) == 1:
+            doubt(
+                "channel-order",
+                f"The model takes flat rows, and the colour pictures in {self.name} can be "
+                "flattened in two ways. PyTorch's was used, one channel after the other.",
+                f"If that is right, pass {argument('layout', 'nchw')}. If the model learnt from "
+                "Pillow's or OpenCV's arrays, save the pictures as such arrays in an .npz file.",
+            )
+        return plan
 
     def without_labels(self) -> "Sample":
         """The same rows as unlabelled data."""

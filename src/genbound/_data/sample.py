@@ -79,7 +79,9 @@ def open_sample(
         sample = _read(data, options, name, labelled, main)
     if not labelled and sample.known is not None:
         sample = sample.without_labels()
-    return replace(sample, layout=layout) if layout and not sample.layout else sample
+    if layout and (sample.layout is None or (sample.decoded and layout == sample.layout)):
+        sample = replace(sample, layout=layout, decoded=False)
+    return sample
 
 
 def table_of(
