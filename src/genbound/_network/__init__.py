@@ -5,8 +5,8 @@ and check it against the model itself. Its operations are in `ops` (without weig
 (with weights). An operation without a rule raises `NoRuleError`, and `found_layers` can then still
 list a module's single layers.
 
-The rest computes with a graph. `norms` proves each layer's operator norm, `layers` collects the
-norms for the theorems, and `lipschitz` combines them. `margins` runs the graph on data,
-`robustness` turns margins and constants into certified radii, and `noise` perturbs the weights.
-`onnx_writer` goes the other way, from a module to a file.
+The rest computes with a graph. `norms` proves each layer's operator norm, `lipschitz` combines the
+norms, and `layers` gives the theorems what they need of each layer. `margins` runs the graph on
+data, and `robustness` turns margins and constants into certified radii. `onnx_writer` goes the
+other way, from a module to a file.
 """

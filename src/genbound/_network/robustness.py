@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._data.examples import Examples
+from genbound._data.rows import Sample
 from genbound._data.sample import open_sample
-from genbound._data.source import Sample
 from genbound._models.evaluation import Answers, evaluate
 from genbound._models.predictor import Predictor, open_predictor
 from genbound._models.torch.devices import evaluating, open_device

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from genbound._base.errors import InputError, check_choice, check_count, check_positive
-from genbound._network.layers import head_difference
+from genbound._network.layers import head_difference, last_rows, noisy_logits
 from genbound._network.margins import class_logits, margins
 from genbound._network.network import Network
-from genbound._network.noise import last_rows, noisy_logits
 from genbound._train.live import LiveNetwork, check_logits, logs
 from genbound.theory import NotApplicable, _complexity
 from genbound.theory._complexity import has_bias

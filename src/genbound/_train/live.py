@@ -4,16 +4,14 @@ Power iteration approaches a norm from below, so these estimates never feed a bo
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.utils import parametrize
 
 from genbound._base.errors import InputError, argument
 from genbound._models.kinds.module import unwrap
@@ -28,6 +26,9 @@ from genbound.theory._profile import Graph
 
 _FIRST_PASSES = 40
 _STIR = 1e-3
+_TINY = 1e-20
+
+Batch = Tensor | Sequence[Tensor] | Mapping[str, Any]
 
 
 def shapes_of(layer: Affine) -> tuple[Shape, Shape]:
@@ -93,102 +94,34 @@ def _unit(vector: Tensor) -> Tensor:
     return unit
 
 
-Batch = Tensor | Sequence[Tensor] | Mapping[str, Any]
-
-
-class LayerReader:
-    """Made once, it gives the layers with the model's present weights, in float32."""
-
-    def __init__(self, model: nn.Module, example: Any) -> None:
-        """`example` is the shape of one example, or a batch as `find_layers` takes it."""
-        self.found: FoundLayers | None = None
-        self._model, self._obstacle = model, "it was given a batch, not the shape of one input"
-        self._build: Callable[..., Network] | None = None
-        self._kept: Network | None = None
-        self._names, self._tensors = _parameters(model)
-        self._parametrized = any(map(parametrize.is_parametrized, model.modules()))
-        if isinstance(example, Sequence) and all(isinstance(size, Integral) for size in example):
-            example = tuple(map(int, example))
-            try:
-                with not_training(model):
-                    self._build = trace(model, example)
-                self.network()
-                return
-            except NoRuleError as error:
-                self._build, self._obstacle = None, str(error)
-        self.found = find_layers(model, example)
-        if not self.found.sources:
-            raise InputError(NO_LAYERS)
-        if tables := [(x.name, "embedding") for x in self.found.sources if x.form is Embedding]:
-            self._obstacle = str(no_rule(tables))  # The trace only saw that floats are no tokens.
-
-    def refresh(self) -> bool:
-        """Take note of parameters that were moved or replaced. Says if the reading still holds."""
-        names, tensors = _parameters(self._model)
-        if tensors != self._tensors:
-            self._kept, self._tensors = None, tensors
-        return names == self._names
-
-    def network(self) -> Network:
-        """The graph. Without one, `InputError` names the operation in the way."""
-        if self._build is None:
-            raise InputError(
-                f"This needs a Lipschitz bound, and the model has none: {self._obstacle}. "
-                "SpectralProjection and the penalty 'sum' work without one."
-            )
-        if self._kept is not None:
-            return self._kept
-        network = self._build(torch.float32)
-        # Where nothing was folded, the layers hold the parameters themselves and stay up to date.
-        tensors = [t for layer in network.layers for t in (layer.weight, layer.bias)]
-        if all(t is None or isinstance(t, nn.Parameter) for t in tensors):
-            self._kept = network
-        return network
-
-    @cached_property
-    def graph(self) -> Graph:
-        """The graph as the theorems see it."""
-        return self.network().graph()
-
-    def layers(self) -> Sequence[Affine]:
-        """The layers, with or without a graph."""
-        if self.found is None:
-            return self.network().layers
-        # In training mode, reading a weight under `spectral_norm` would update its buffers.
-        with not_training(self._model) if self._parametrized else nullcontext():
-            return self.found.layers(self._model, torch.float32)
-
-
-def _parameters(model: nn.Module) -> tuple[list[object], list[object]]:
-    """The parameters' names and shapes, and which tensors they are."""
-    named = list(model.named_parameters())
-    return [(name, x.shape) for name, x in named], [(id(x), x.dtype, x.device) for _, x in named]
-
-
-_TINY = 1e-20
-
-
 class LiveNetwork:
     """Gives a model's present layers in float32, as `operator_norms` lists them.
 
-    Gradients flow from them to the model's parameters. The model is read anew in a copy, and when
-    its parameters change their names or shapes, as in pruning. Nothing here feeds a bound: power
-    iteration approaches a norm from below.
+    They come from the model's graph or, if it has none, from recording one call. Gradients flow
+    from them to the model's parameters. The model is read anew in a copy, and when its parameters
+    change their names or shapes, as in pruning.
     """
 
     def __init__(self, model: nn.Module, input_shape: Any, init: nn.Module | None = None) -> None:
+        """`input_shape` may also be a batch, as `find_layers` takes it."""
         if not isinstance(model, nn.Module):
             raise InputError(f"Training needs an nn.Module, not a {type(model).__name__}.")
         self.model, self._example = unwrap(model), input_shape
-        self._reading: LayerReader | None = None
         self._powers: list[PowerIteration] = []
         self._references: Sequence[Affine | None] | None = None
+        self._names: list[object] | None = None
+        self._tensors: list[object] = []
+        self._build: Callable[..., Network] | None = None
+        self._kept: Network | None = None
+        self._found: FoundLayers | None = None
         with self.full_precision():
-            if self.reading().found is None and init is not None:
+            self._refresh()
+            if self._found is None and init is not None:
                 self._references = _references(self.network(), init)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_reading": None}
+        # The graph is bound to this very model, so a copy has to read its own.
+        return vars(self) | dict.fromkeys(("_names", "_build", "_kept", "_graph", "_found"))
 
     @contextmanager
     def full_precision(self) -> Iterator[None]:
@@ -202,20 +135,66 @@ class LiveNetwork:
         ):
             yield
 
-    def reading(self) -> LayerReader:
-        """How the model's layers are found."""
-        if self._reading is None or not self._reading.refresh():
-            self._reading = LayerReader(self.model, self._example)
-        return self._reading
+    def network(self) -> Network:
+        """The model as it now is. Without a graph, `InputError` names the operation in the way."""
+        self._refresh()
+        if self._build is None:
+            raise InputError(
+                f"This needs a Lipschitz bound, and the model has none: {self._obstacle}. "
+                "SpectralProjection and the penalty 'sum' work without one."
+            )
+        network = self._kept or self._build(torch.float32)
+        # Where nothing was folded, the layers hold the parameters themselves and stay up to date.
+        tensors = (x for layer in network.layers for x in (layer.weight, layer.bias))
+        if self._kept is None and all(x is None or isinstance(x, nn.Parameter) for x in tensors):
+            self._kept = network
+        return network
 
     @property
     def graph(self) -> Graph:
-        """The model's graph. Without one, `InputError` names the operation in the way."""
-        return self.reading().graph
+        """The model's graph as the theorems see it."""
+        self._refresh()
+        self._graph: Graph | None = self._graph or self.network().graph()
+        return self._graph
 
-    def network(self) -> Network:
-        """The model as it now is. Without a graph, `InputError` names the operation in the way."""
-        return self.reading().network()
+    def plain_layers(self) -> Sequence[Affine]:
+        """The layers, with or without a graph."""
+        self._refresh()
+        if self._found is None:
+            return self.network().layers
+        # In training mode, reading a weight under `spectral_norm` would update its buffers.
+        with not_training(self.model):
+            return self._found.layers(self.model, torch.float32)
+
+    def _refresh(self) -> None:
+        """Notice parameters that were renamed, resized, replaced or moved since the last call."""
+        named = list(self.model.named_parameters())
+        names: list[object] = [(name, x.shape) for name, x in named]
+        tensors: list[object] = [(id(x), x.dtype, x.device) for _, x in named]
+        if tensors != self._tensors:
+            self._kept, self._tensors = None, tensors
+        if names != self._names:
+            self._read()
+            self._names = names
+
+    def _read(self) -> None:
+        self._build = self._kept = self._graph = self._found = None
+        example, self._obstacle = self._example, "it was given a batch, not the shape of one input"
+        if isinstance(example, Sequence) and all(isinstance(size, Integral) for size in example):
+            example = tuple(map(int, example))
+            try:
+                build = trace(self.model, example)
+                build(torch.float32)
+            except NoRuleError as error:
+                self._obstacle = str(error)
+            else:
+                self._build = build
+                return
+        self._found = find_layers(self.model, example)
+        if not self._found.sources:
+            raise InputError(NO_LAYERS)
+        if tables := [(x.name, "embedding") for x in self._found.sources if x.form is Embedding]:
+            self._obstacle = str(no_rule(tables))  # The trace only saw that floats are no tokens.
 
     def batch_norm_after(self, layer: Affine) -> nn.Module | None:
         """The BatchNorm that was folded into this dense layer or convolution from behind."""
@@ -226,7 +205,7 @@ class LiveNetwork:
 
     def layers(self, network: Network | None = None) -> list[Affine]:
         """The layers, with no gradient to shrink a filter that BatchNorm will scale back."""
-        layers = list(self.reading().layers() if network is None else network.layers)
+        layers = list(self.plain_layers() if network is None else network.layers)
         for i, layer in enumerate(layers):
             norm = self.batch_norm_after(layer) if torch.is_grad_enabled() else None
             if norm is not None and norm.training and layer.unfolded is not None:

@@ -26,7 +26,7 @@ from genbound._base.files import PathLike, write_file
 from genbound._base.progress import track
 from genbound._models.torch.devices import open_device, seeded
 from genbound._models.torch.zoo import LOGIT_SCALE, LONGEST_SIDE
-from genbound._network.margins import class_logits as class_logits
+from genbound._network.margins import class_logits
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 OPTIMIZERS = ("adam", "adamw", "sgd", "muon")

@@ -153,7 +153,7 @@ class SpectralProjection:
         trainable = [name for name, x in self._live.model.named_parameters() if x.requires_grad]
         if trainable != self._handled or not self._handles:
             with torch.enable_grad():
-                self._handles = [self._handle(layer) for layer in self._live.reading().layers()]
+                self._handles = [self._handle(layer) for layer in self._live.plain_layers()]
             self._handled = trainable
         return self._handles
 

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from genbound._base.errors import InputError, check_count, check_positive
 from genbound._models.torch.zoo import shift_kernel
+from genbound._network.layers import last_rows
 from genbound._network.margins import class_logits
-from genbound._network.noise import last_rows
 from genbound._train.live import LiveNetwork, check_logits, logs
 from genbound._train.loop import Settings, are_photographs, augment, fit, mirror_keeps_class
 from genbound.theory._complexity import log_lipschitz

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genbound._network.norms.dense import factor_below, gram, proven_level
+from genbound._network.norms.dense import factor_below, gram, proven_level, slack
 from genbound._network.norms.kernel import Axis, Indices, Kernel
-from genbound._network.norms.rounding import slack
 
 SMALLEST_BLOCK = 64
 FLOPS_PER_ENTRY, FLOPS_PER_BLOCK = 150, 4e6

@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from genbound._network.norms.banded import affordable_plan, banded_bound
-from genbound._network.norms.dense import lanczos, noise
-from genbound._network.norms.kernel import ConvGeometry, Kernel, kernel_of
-from genbound._network.norms.rounding import (
+from genbound._network.norms.dense import (
     Interval,
+    lanczos,
     largest_entry,
+    noise,
     normalized,
     rescaled,
     times_power_of_two,
 )
+from genbound._network.norms.kernel import ConvGeometry, Kernel, kernel_of
 from genbound._network.norms.torus import (
     Frequencies,
     Ring,

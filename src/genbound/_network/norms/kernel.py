@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from genbound._base.errors import InputError
-from genbound._network.norms.rounding import largest_entry, normalized
+from genbound._network.norms.dense import largest_entry, normalized
 
 PaddingMode = Literal["zeros", "circular", "reflect", "replicate"]
 

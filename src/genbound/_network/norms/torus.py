@@ -10,9 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._network.norms.dense import Search, batch_entries, factor_below, gram, proven_level
+from genbound._network.norms.dense import (
+    Search,
+    batch_entries,
+    factor_below,
+    gram,
+    proven_level,
+    slack,
+)
 from genbound._network.norms.kernel import Axis, Kernel
-from genbound._network.norms.rounding import slack
 
 
 class Frequencies(NamedTuple):

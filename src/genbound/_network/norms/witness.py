@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._network.norms.dense import gain, lanczos, noise
+from genbound._network.norms.dense import gain, lanczos, noise, slack
 from genbound._network.norms.kernel import Axis, Kernel
-from genbound._network.norms.rounding import slack
 from genbound._network.norms.torus import Ring, Wave
 
 FEW_STEPS, MOST_STEPS = 16, 200

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from genbound._base.errors import InputError
 from genbound._base.options import Options
-from genbound._data.source import Sample
+from genbound._data.rows import Sample
 from genbound._models.kinds.estimator import Estimator
 from genbound._models.kinds.module import TorchModule
 from genbound._models.model import UserModel
@@ -21,9 +21,16 @@ from genbound._network.affine import Affine
 from genbound._network.builder import Builder
 from genbound._network.network import Network, assemble, no_rule
 from genbound._network.ops import RELU, NoRuleError, Reshape, Shape
-from genbound._network.readers.model import Capture, ReadModel, checked_network, without_data
+from genbound._network.readers.model import (
+    Capture,
+    ReadModel,
+    captured,
+    checked_network,
+    without_data,
+)
 from genbound._network.readers.torch_reader import module_reader
 
+__all__ = ["ReadModel", "captured", "checked_network"]
 NEEDS_NUMBERS = "the data holds text or missing values, and a graph needs finite numbers"
 _PROBE_ROWS = 16
 
