@@ -13,10 +13,9 @@ from genbound._data import evidence
 from genbound._data.examples import as_numbers
 from genbound._data.groups import Membership
 from genbound._data.labels import Array, label_text
-from genbound._data.rows import take
+from genbound._data.rows import Sample, take
 from genbound._data.scan import Columns, Data, Scan, title_words
 from genbound._data.shaping import Preprocessing
-from genbound._data.source import Sample
 from genbound._data.tables import find_column
 
 _SMALLEST_IMAGE = 64

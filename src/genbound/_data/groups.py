@@ -7,7 +7,7 @@ import numpy as np
 
 from genbound._base.errors import InputError, argument
 from genbound._data.labels import Array, in_order, label_text
-from genbound._data.source import numbered_row
+from genbound._data.rows import numbered_row
 from genbound._data.tables import Table
 
 MOST_SUBGROUPS = 10_000

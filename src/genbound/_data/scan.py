@@ -12,8 +12,7 @@ from genbound._base.text import tidy
 from genbound._data.digests import row_hashes
 from genbound._data.groups import Membership
 from genbound._data.labels import Array
-from genbound._data.rows import Rows, count, is_numeric, is_sparse, is_table, parts, take
-from genbound._data.source import Sample
+from genbound._data.rows import Rows, Sample, count, is_numeric, is_sparse, is_table, parts, take
 from genbound._data.tables import Table, find_column
 
 Data = Sample | Table
