@@ -24,6 +24,7 @@ def test_lm_evaluation_harness_logs_are_joined_by_their_ids(cli, tmp_path):
     new, old = log("new.jsonl", 80, range(100)), log("old.jsonl", 60, range(99, -1, -1))
     flags = ["holdout", new, "--value", "exact_match", "--json", "-"]
     assert "--group" in cli(*flags).err
+    assert "--where filter=" in cli(*flags, "--group", "doc_id").err
     flags += ["--where", "filter=strict"]
     assert json.loads(cli(*flags).out)["value"] == pytest.approx(beta.ppf(0.05, 80, 21), rel=1e-4)
     run = cli(*flags, "--against", old, "--id", "doc_id", "--out", tmp_path / "r")

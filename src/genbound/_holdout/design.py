@@ -26,6 +26,8 @@ from genbound.theory._holdout import IID, UNSEEN
 
 _MOST_COLUMNS = 8
 _TRIES = ("epoch", "trial", "attempt", "repeat", "try", "rollout", "run", "seed")
+_RUNS = {"doc_id": "filter", "testIdx": "promptIdx"}
+"""In the logs of lm-evaluation-harness and promptfoo, the columns of the question and the run."""
 _NOT_PROVED = {
     ("sequential", "judge"): "the judge's rows are shuffled anew at each look",
     ("sequential", "choose"): "each look would choose another threshold",
@@ -127,6 +129,21 @@ def _signs_of_tries(table: Table, ids: Sequence[str], groups: Membership | None)
             counts = table.column(name).value_counts()
             if len(counts) > 1 and counts.min() == counts.max() > 1:
                 yield f"The column {quote(name)} shows {len(counts):,} tries of the same rows."
+
+
+def check_one_run(held: HeldOut) -> None:
+    """Refuse to average over several ways of answering that one log holds side by side."""
+    for mark, name in _RUNS.items():
+        table = held.table
+        if table and {mark, name} <= set(table.columns) and name not in held.aside:
+            values = open_subgroups(name, table, table.n).values
+            if len(values) > 1:
+                doubt(
+                    "several-runs",
+                    f"The log has {len(values):,} values of {quote(name)}, and they are averaged.",
+                    f"Pick one of {listing(values)}, as in "
+                    f"{argument('where', f'{name}={values[0]}')}.",
+                )
 
 
 def subgroups_of(held: HeldOut, by: Any, subgroups: Any, *, sequential: bool) -> list[Membership]:

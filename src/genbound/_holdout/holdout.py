@@ -24,8 +24,9 @@ from genbound._holdout.bounds import ALL_ROWS, OPPOSITE, Claim, Design, guarante
 from genbound._holdout.gate import Budget, Gate, judge, listed, open_gate
 from genbound._holdout.metrics import Loss, check_range, open_metric, split_name
 from genbound._holdout.outcomes import Outcomes
+from genbound._holdout.page import too_small
 from genbound._holdout.record import recorded
-from genbound._holdout.result import Holdout, Judge, too_small
+from genbound._holdout.result import Holdout, Judge
 from genbound._holdout.sources import HeldOut
 from genbound._results.result import RECORD_FILE, read_document
 from genbound.theory._guarantee import Guarantee
@@ -171,6 +172,7 @@ def _holdout(
     held = HeldOut(call.data, options, call.where, listed(call.id, "id"))
     by = designs.subgroups_of(held, call.by, call.subgroups, sequential=call.sequential)
     groups = designs.groups_of(held, call.group)
+    designs.check_one_run(held)
     for column in by:
         if len(column.values) < 2 and any(metric.form == "gap" for metric in gate.metrics):
             ask(f"A gap needs two subgroups, and {column.name} has only one value.")

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from genbound._base.errors import argument, blame
 from genbound._base.text import shorten
 from genbound._holdout.metrics import KINDS, split_name
-from genbound._holdout.result import Holdout, Requirement, too_small
 from genbound._results import figures as drawing
 from genbound._results import numbers
 from genbound._results.figures import GUESSING, INK, Style
@@ -15,6 +14,8 @@ from genbound.theory._guarantee import Guarantee, Side
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+    from genbound._holdout.result import Holdout, Requirement
 
 _SUBSETS_ON_SCREEN, _SUBSETS_IN_PLOT, _SUBSETS_ON_PAGE, _PLOTS = 9, 21, 501, 12
 _WORDS = {"upper": "at most", "lower": "at least"}
@@ -37,7 +38,7 @@ _SOURCES = {
 }
 
 
-def holdout_page(result: Holdout) -> Page:
+def holdout_page(result: "Holdout") -> Page:
     """The page of a result."""
     metrics, first = _worst_first(result), result.guarantees[0]
     rules = [f"{rule.rule} is {rule.outcome}: {_why(result, rule)}." for rule in result.rules]
@@ -84,12 +85,17 @@ def holdout_page(result: Holdout) -> Page:
     )
 
 
-def missed(result: Holdout) -> list[str]:
+def missed(result: "Holdout") -> list[str]:
     """A line for each reason why the result did not pass."""
     rules = [f"{x.rule} is {x.outcome}: {_why(result, x)}." for x in result.rules if not x.met]
     return rules + [
         f"{argument('strict', True)} does not allow {code}." for code in result.voided_by
     ]
+
+
+def too_small(guarantee: Guarantee) -> bool:
+    """Whether it rests on so few draws that even a flawless model could not beat a coin."""
+    return 0.5**guarantee.n >= guarantee.delta
 
 
 def _in_percent(metric: str) -> bool:
@@ -145,17 +151,17 @@ def _claim(one: Guarantee) -> str:
     return f"{_phrase(one.metric)} is {_bound(one)}{place}"
 
 
-def _side(rule: Requirement) -> Side:
+def _side(rule: "Requirement") -> Side:
     return "lower" if rule.rule.rpartition("=")[0].endswith(">") else "upper"
 
 
-def _deciding(result: Holdout, rule: Requirement) -> Guarantee | None:
+def _deciding(result: "Holdout", rule: "Requirement") -> Guarantee | None:
     """The worst of a rule's guarantees."""
     own = [x for x in result.guarantees if (x.metric, x.side) == (rule.metric, _side(rule))]
     return max(own, key=_badness, default=None)
 
 
-def _why(result: Holdout, rule: Requirement) -> str:
+def _why(result: "Holdout", rule: "Requirement") -> str:
     """What decides a rule, in words."""
     if (worst := rule.disproved_by or _deciding(result, rule)) is None:
         return "it has no guarantee"
@@ -166,7 +172,7 @@ def _why(result: Holdout, rule: Requirement) -> str:
     return f"{_claim(worst)}{others}, and {asked}"
 
 
-def _headline(result: Holdout) -> str:
+def _headline(result: "Holdout") -> str:
     confidence = f"{numbers.confidence(result.delta)} confidence"
     for rule in sorted(result.rules, key=lambda rule: rule.outcome != "broken"):
         if rule.outcome == "broken":
@@ -184,7 +190,7 @@ def _headline(result: Holdout) -> str:
     return f"With {confidence} {_claim(result.guarantees[0])}."
 
 
-def _summary(result: Holdout) -> list[str]:
+def _summary(result: "Holdout") -> list[str]:
     first, rows = result.guarantees[0], numbers.counted(result.n, "held-out row")
     if result.where:
         rows += f" with {result.where}"
@@ -234,7 +240,7 @@ def _summary(result: Holdout) -> list[str]:
     return lines
 
 
-def _next_steps(result: Holdout) -> list[str]:
+def _next_steps(result: "Holdout") -> list[str]:
     steps, unit = [], "labelled group" if result.group else "label"
     for rule in result.rules:
         if rule.outcome == "broken":
@@ -268,7 +274,7 @@ def _badness(one: Guarantee) -> float:
     return one.value if one.side == "upper" else -one.value
 
 
-def _worst_first(result: Holdout) -> list[list[Guarantee]]:
+def _worst_first(result: "Holdout") -> list[list[Guarantee]]:
     """Each claim's guarantees: that for all rows, the subgroups from the worst, the too small."""
     claims: dict[tuple[str, str], list[Guarantee]] = {}
     for one in result.guarantees:
@@ -279,7 +285,7 @@ def _worst_first(result: Holdout) -> list[list[Guarantee]]:
     ]
 
 
-def _proved(result: Holdout, claims: list[list[Guarantee]], *, on_page: bool) -> Section:
+def _proved(result: "Holdout", claims: list[list[Guarantee]], *, on_page: bool) -> Section:
     most = _SUBSETS_ON_PAGE if on_page else _SUBSETS_ON_SCREEN
     rows = [
         (
@@ -304,7 +310,7 @@ def _proved(result: Holdout, claims: list[list[Guarantee]], *, on_page: bool) ->
     )
 
 
-def _plot(result: Holdout, own: Sequence[Guarantee]) -> Plot:
+def _plot(result: "Holdout", own: Sequence[Guarantee]) -> Plot:
     """One row for each subset. A bound that misses a limit has a colour and a shape of its own."""
     first, shown = own[0], own[:_SUBSETS_IN_PLOT]
     limits = [x.limit for x in result.rules if (x.metric, _side(x)) == (first.metric, first.side)]
@@ -351,7 +357,7 @@ def _plot(result: Holdout, own: Sequence[Guarantee]) -> Plot:
     return Plot(name, name, caption, draw, 1.3 + 0.23 * max(len(shown), 2))
 
 
-def _curve(result: Holdout) -> list[Plot]:
+def _curve(result: "Holdout") -> list[Plot]:
     """The bound on the robust error against the radius."""
     asked = [x for x in result.guarantees if split_name(x.metric)[0] == "robust-error"]
     asked = [x for x in asked if x.subset is None and x.side == "upper"]

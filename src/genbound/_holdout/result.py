@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from genbound._base.notes import Note
+from genbound._holdout.page import holdout_page
 from genbound._results.page import Page
 from genbound._results.result import Record, Result
 from genbound.theory._guarantee import Guarantee, Spent
@@ -148,16 +149,9 @@ class Holdout(Result):
         return flat | {"passed": float(self.passed)}
 
     def _page(self) -> Page:
-        from genbound._holdout.page import holdout_page
-
         return holdout_page(self)
 
 
 def _flat(name: str) -> str:
     worded = re.sub("[<>]=?", lambda sign: _SIGNS[sign[0]], name)
     return re.sub(r"[^\w-]+", "_", worded.replace("]-", "-")).strip("_")[:110]
-
-
-def too_small(guarantee: Guarantee) -> bool:
-    """Whether it rests on so few draws that even a flawless model could not beat a coin."""
-    return 0.5**guarantee.n >= guarantee.delta
