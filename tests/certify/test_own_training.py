@@ -110,6 +110,18 @@ def test_a_function_takes_tokens_text_and_tables(method, tmp_path):
     assert (found.predict(frame[["mass", "dose", "year"]]) == frame.label).mean() > 0.9
 
 
+def test_a_function_gets_its_labels_as_they_were_given():
+    x, y = tensors()
+
+    def fit(x, targets):
+        assert (targets.dtype, targets.shape[1:]) == (torch.float32, (1,))
+        layer = nn.Linear(4, 1, bias=False)
+        layer.weight.data = (2 * targets - 1).T @ x / len(x)
+        return layer
+
+    assert genbound.certify(train=(x, y.float()[:, None]), fit=fit, threshold=0).value < 0.1
+
+
 def careless_functions(x, y):
     trained, rng = loop(x, y), np.random.default_rng(0)
     return {

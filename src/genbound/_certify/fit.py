@@ -2,15 +2,17 @@
 
 import random
 import runpy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy import stats
+from torch import Tensor
 
 from genbound._base.errors import InputError, argument, blame
 from genbound._base.files import existing
@@ -20,7 +22,7 @@ from genbound._certify.job import CertifyJob, LabelledTensors
 from genbound._certify.names import IGNORED_ARGUMENTS
 from genbound._certify.predicting import class_places, typed_labels
 from genbound._data.labels import Array
-from genbound._data.rows import Rows, each, is_numeric, is_table, parts
+from genbound._data.rows import Rows, each, is_numeric, is_table, take
 from genbound._models.evaluation import evaluate
 from genbound._models.torch.devices import seeded
 
@@ -40,17 +42,30 @@ class Fit:
     function: Callable[[Any, Any], Any] | str
 
 
-def open_fit(
-    fit: Any, given: Any, classes: tuple[str, ...], seed: int
-) -> Callable[[Rows, NDArray[np.int64]], Any]:
-    """The function as a map from rows and classes to a model. It gets them in the form `given`."""
+def open_fit(fit: Any, given: Any, job: CertifyJob) -> Callable[[Rows, NDArray[np.int64]], Any]:
+    """The function as a map from rows and classes to a model.
+
+    It gets both in the form of `given`, which is the training data as the user passed it.
+    """
     function = _function(fit.function if isinstance(fit, Fit) else fit)
-    labels = typed_labels(classes)
+    like_x, like_y = _examples_and_labels(given, len(job.stored.y))
+    # Any row of a class serves to spell that class as the user does.
+    present, first = np.unique(job.stored.y.numpy(), return_index=True)
+    spelt = typed_labels(job.recipe.classes)
 
     def call(x: Rows, y: NDArray[np.int64]) -> Any:
-        arguments = _as_given(x, labels[y], given)
-        with _all_seeded(seed), blame(f"The training function fails on {len(y):,} rows"):
-            model = function(*arguments)
+        if like_y is not None:
+            labels = take(like_y, first[np.searchsorted(present, y)])
+        elif is_table(x):
+            import pandas as pd
+
+            labels = pd.Series(spelt[y], name=job.label)
+        else:
+            labels = _like(like_x, spelt[y])
+        if hasattr(labels, "iloc"):
+            labels = labels.set_axis(x.index if hasattr(x, "iloc") else range(len(y)))
+        with _all_seeded(job.recipe.seed), blame(f"The training function fails on {len(y):,} rows"):
+            model = function(each(partial(_like, like_x), x), labels)
         if model is None:
             raise InputError("The training function returned nothing. It must return its model.")
         return model
@@ -74,33 +89,22 @@ def _function(fit: Any) -> Callable[[Any, Any], Any]:
     return function
 
 
-def _as_given(x: Rows, labels: Array, given: Any) -> tuple[Any, Any]:
-    """Tensors for a user who gave tensors or a Dataset, and a Series beside a frame."""
-    if isinstance(given, tuple | list) and len(given) == 2:
-        like_x, like_y = given
-    elif isinstance(given, dict):
-        like_x = like_y = given
-    else:
-        loader = isinstance(given, torch.utils.data.Dataset | torch.utils.data.DataLoader)
-        like_x = like_y = torch.empty(0) if loader else None
-    if _has_tensor(like_x):
-        x = each(lambda part: torch.from_numpy(part) if is_numeric(part) else part, x)
-    if _has_tensor(like_y) and is_numeric(labels):
-        return x, torch.from_numpy(labels)
-    if isinstance(like_y, list):
-        return x, labels.tolist()
-    if is_table(x) and not isinstance(like_y, np.ndarray):
-        import pandas as pd
-
-        return x, pd.Series(labels, index=x.index)
-    return x, labels
+def _examples_and_labels(given: Any, n: int) -> tuple[Tensor | None, Any]:
+    """A tensor of the user's if their examples are tensors, and their labels if given apart."""
+    if isinstance(given, torch.utils.data.Dataset | torch.utils.data.DataLoader):
+        return torch.empty(0), None
+    x, y = given if isinstance(given, tuple | list) and len(given) == 2 else (given, None)
+    inputs = x.values() if isinstance(x, Mapping) else x if isinstance(x, tuple | list) else [x]
+    indexed = isinstance(y, Tensor | np.ndarray | list) or hasattr(y, "iloc")
+    tensor = next((part for part in inputs if isinstance(part, Tensor)), None)
+    return tensor, y if indexed and len(y) == n else None
 
 
-def _has_tensor(given: Any) -> bool:
-    inputs = (
-        list(given.values()) if hasattr(given, "keys") and hasattr(given, "data") else parts(given)
-    )
-    return any(isinstance(part, torch.Tensor) for part in inputs)
+def _like(tensor: Tensor | None, rows: Rows) -> Rows:
+    """Numbers as a tensor beside the user's own, if they gave one."""
+    if tensor is None or not is_numeric(rows):
+        return rows
+    return torch.from_numpy(rows).to(tensor.device)
 
 
 @contextmanager
@@ -133,10 +137,14 @@ def train_after_trial(job: CertifyJob) -> None:
     if vouched(IGNORED_ARGUMENTS):
         train(job, job.stored.take(learning))
         return
-    compared = job.stored.take(job.positions(job.split[-1])[:_COMPARED_ROWS])
+    others = job.positions(job.split[-1])
+    if job.groups is not None:  # The tests below need independent rows.
+        others = others[np.unique(job.groups[others.numpy()], return_index=True)[1]]
+    compared, present = job.stored.take(others[:_COMPARED_ROWS]), job.stored.y.unique()
     few = job.stored.take(learning[_trial_rows(job.stored.y[learning].numpy())])
+    renamed = present.roll(-1)[torch.searchsorted(present, few.y)]
     try:
-        train(job, LabelledTensors(few.x, (few.y + 1) % len(job.recipe.classes), few.hashes))
+        train(job, replace(few, y=renamed))
         with recomputing():  # A model with renamed classes looks wrong, and should.
             trial = _answers(job, compared)
     except InputError as error:

@@ -77,9 +77,9 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
         yield from getattr(value, "__dict__", {}).items()
 
 
-# The fitted state of these estimators is weights, thresholds and averages.
+# The fitted state of these estimators is weights, averages, and thresholds between two values.
 _ROW_FREE = (
-    *("xgboost.", "lightgbm.", "sklearn.tree.", "sklearn.ensemble.", "sklearn.linear_model."),
+    *("sklearn.tree.", "sklearn.ensemble.", "sklearn.linear_model."),
     *("sklearn.neural_network.", "sklearn.naive_bayes.", "sklearn.discriminant_analysis."),
     *("sklearn.pipeline.", "sklearn.compose.", "sklearn.multiclass.", "sklearn.dummy."),
     *("sklearn.model_selection.", "sklearn.preprocessing._label.", "sklearn.decomposition._pca."),
@@ -113,6 +113,8 @@ def _is_row_free(part: Any) -> bool:
     if name.startswith("sklearn.preprocessing._encoders."):
         known = getattr(part, "categories_", ())
         return not any(isinstance(x, int | float) and x == x for own in known for x in own.tolist())
+    if name.startswith("sklearn.ensemble._hist"):  # As in XGBoost, a threshold is a row's own cell.
+        return False
     if name == "sklearn.impute._base.SimpleImputer":
         return bool(part.strategy in ("mean", "constant"))
     return name.startswith(_ROW_FREE)

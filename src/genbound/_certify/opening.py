@@ -404,7 +404,7 @@ def open_job(
         near=near,
     )
     if request.fit is not None:
-        job.fit = open_fit(request.fit, request.given, recipe.classes, recipe.seed)
+        job.fit = open_fit(request.fit, request.given, job)
     if source.arch is None and request.options.get("features") is None:
         job = suited_to_photographs(job)
     notes = list(dict.fromkeys([*notes, *reading.notes]))

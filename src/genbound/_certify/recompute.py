@@ -1,8 +1,9 @@
 """`genbound.verify`, for a certificate."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
@@ -138,7 +139,7 @@ def _verified(
     sample, groups = open_training_data(
         train, recipe.group if group is None else group, options, record
     )
-    trainer = None if fit is None else open_fit(fit, train, recipe.classes, recipe.seed)
+    trainer = None if fit is None else partial(open_fit, fit, train)
     return verify_sample(record, sample, groups, open_device(device), options, model, trainer)
 
 
@@ -149,7 +150,7 @@ def verify_sample(
     device: torch.device,
     options: Options,
     model: Any = None,
-    fit: Any = None,
+    trainer: Callable[[CertifyJob], Any] | None = None,
 ) -> tuple[Verification, CertifyJob | None]:
     """What `verify` finds and, if the certificate holds, the job that it was recomputed from."""
     code = is_code(record.recipe.arch)
@@ -157,7 +158,8 @@ def verify_sample(
     try:
         with recomputing() as evidence, asking([note.code for note in record.assumed]):
             job = _job(record, sample, groups, device, options.get("features"))
-            job.module, job.options, job.model, job.fit = module, options, model, fit
+            job.module, job.options, job.model = module, options, model
+            job.fit = None if trainer is None else trainer(job)
             notes = _find_model(record, job)
             warnings = check_rows(sample, groups=groups)
             found = _recompute(record, job, sample)
