@@ -14,9 +14,9 @@ import time
 import numpy as np
 import torch
 
-from genbound._certify.methods import posterior as monte_carlo
+from genbound._certify.methods import pac_bayes as monte_carlo
 from genbound._certify.methods.offsets import space_of
-from genbound._certify.methods.posterior import Draws, Posterior
+from genbound._certify.methods.pac_bayes import Draws, Posterior
 from genbound._certify.opening import CertifyRequest, open_job
 from genbound._data.sample import open_sample
 from genbound.theory._certificates import monte_carlo_upper

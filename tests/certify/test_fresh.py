@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import genbound
-from genbound._certify.layers import fresh_copy
+from genbound._certify.modules import fresh_copy
 from tests.certify.conftest import blobs
 
 

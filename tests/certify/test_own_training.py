@@ -18,7 +18,7 @@ from torch import nn
 import genbound
 from genbound import Gaussian, InputError
 from genbound._certify.methods.offsets import space_of
-from genbound._certify.methods.posterior import Posterior
+from genbound._certify.methods.pac_bayes import Posterior
 from genbound._certify.opening import CertifyRequest, open_job
 from genbound._certify.proving import learn
 from genbound._data.sample import open_sample
@@ -270,3 +270,29 @@ def test_a_bad_gaussian_is_refused(means, stds, said):
     with pytest.raises(InputError, match=said):
         own = Gaussian(means, stds)
         genbound.certify(nn.Linear(4, 2), tensors(), prior=own, posterior=own)
+
+
+def test_the_robust_error_of_a_linear_rule_is_that_of_its_exact_distances():
+    (x, y), seen = tensors(), set()
+
+    def fit(x, y):
+        seen.update(x[:, 0].tolist())
+        return loop(x, y)
+
+    found = genbound.certify(train=(x, y), fit=fit, radius=0.5, require=0.001)
+    unseen = torch.tensor([value not in seen for value in x[:, 0].tolist()])
+    leads = found.model(x).diff(dim=1)[:, 0] * (2 * y - 1)
+    distances = leads / found.model.weight.diff(dim=0).norm()
+    assert found.terms["errors"] == (distances[unseen] <= 0.5).sum() > (leads[unseen] <= 0).sum()
+    assert found.guarantees[0].metric == "robust-error[0.5]" and found.passed is False
+
+
+@pytest.mark.parametrize("arch", ["orthogonal:8", "linear"])
+def test_a_network_is_trained_for_a_radius_in_the_units_of_the_data(arch, tmp_path):
+    x, y = blobs(400)
+    found = genbound.certify(train=(100 * x, y), radius=50, arch=arch, out=tmp_path)
+    # No classifier does better than Φ(0.5 − 2), which is 0.067.
+    assert 0.067 < found.value < 0.17
+    assert genbound.verify(tmp_path, (100 * x, y)).metric == "robust-error[50]"
+    with pytest.raises(InputError, match="Lipschitz"):
+        genbound.certify(train=(x, y), radius=1, features="random")

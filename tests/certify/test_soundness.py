@@ -18,13 +18,13 @@ from genbound._certify import names
 from genbound._certify.counting import count, shortfall
 from genbound._certify.folder import certificate_folder
 from genbound._certify.job import learn_start
-from genbound._certify.layers import find_layers
 from genbound._certify.methods import compression as code
 from genbound._certify.methods import pick_to_learn
 from genbound._certify.methods import pick_to_learn as learners
 from genbound._certify.methods.offsets import space_of
+from genbound._certify.methods.pac_bayes import Draws, Posterior
 from genbound._certify.methods.pick_to_learn import KernelLearner
-from genbound._certify.methods.posterior import Draws, Posterior
+from genbound._certify.modules import find_layers
 from genbound._certify.split import RULES, shuffle
 from genbound._train import loop
 from genbound.theory._certificates import integer_price

@@ -10,9 +10,9 @@ import pytest
 import genbound
 from genbound._certify import encoding, job, split
 from genbound._certify import split as settings
-from genbound._certify.methods import pick_to_learn, recursive, single_draw
+from genbound._certify.methods import pac_bayes as monte_carlo
+from genbound._certify.methods import pick_to_learn, recursive
 from genbound._certify.methods import pick_to_learn as learners
-from genbound._certify.methods import posterior as monte_carlo
 from genbound._models.torch import zoo
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -25,7 +25,7 @@ def retuned(monkeypatch):
     for home, name, value in [
         (monte_carlo, "_WORK", 1e6),
         (monte_carlo, "_BATCH_ROWS", 7),
-        (single_draw, "_WORK", 1),
+        (monte_carlo, "_SINGLE_DRAW_WORK", 1),
         (recursive, "_ROWS_FOR_MORE_STAGES", (20, 40)),
         (split, "_ONE_IN", 4),
         (job, "_MANY_COLUMNS", 1),

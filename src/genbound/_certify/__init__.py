@@ -7,7 +7,7 @@ alone. `certify` does both steps and `verify` repeats the second, so the two can
 - certify.py, opening.py, sources.py: from the user's arguments to a job, or to a refusal.
 - split.py, encoding.py: which rows learn and which certify, and how a raw table becomes numbers.
 - fit.py, gaussian.py: the user's own training function, and the user's own posterior.
-- layers.py, modules.py, fitted.py: a copy of the user's model that has learned nothing.
+- modules.py, fitted.py: a copy of the user's model that has learned nothing.
 - counting.py, predicting.py: a predictor's errors, and its answers on new rows.
 - proving.py, recompute.py: the claims of a certificate, and their comparison with stored ones.
 - certificate.py, recipe.py, names.py, folder.py, page.py: what is stored and shown.

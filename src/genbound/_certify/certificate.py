@@ -74,10 +74,16 @@ class Certificate(Result):
 
     model_fingerprint: Fingerprint | None = None
     """What identifies the user's own model, where `verify` may be given it."""
+    require: float | None = None
 
     # These are unannotated, so that they are no fields.
     _folder = cast("Path | None", None)
     _predictor = cast("StoredPredictor | None", None)
+
+    @property
+    def passed(self) -> bool | None:
+        """Whether the bound is at most `require`. `None` if nothing was required."""
+        return None if self.require is None else self.value <= self.require
 
     @property
     def model(self) -> Any:

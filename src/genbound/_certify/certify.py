@@ -1,5 +1,6 @@
 """`genbound.certify`."""
 
+import numbers
 import os
 from contextlib import nullcontext
 from dataclasses import replace
@@ -52,6 +53,7 @@ def certify(
     epochs: int | None = None,
     passes: int | None = None,
     tries: int = 1,
+    require: float | None = None,
     test: Any = None,
     out: PathLike | None = None,
     keep_rows: bool = False,
@@ -82,6 +84,7 @@ def certify(
         epochs: Passes over the rows in each stage of training.
         passes: Monte Carlo passes over the certifying rows.
         tries: How many runs, listed beforehand, the best will be kept of. Each takes δ/`tries`.
+        require: The certificate's `passed` says whether the bound is at most this.
         test: Data to measure the predictor on. It never enters the certificate.
         out: A folder to write the certificate to. A run that was killed resumes from it.
         keep_rows: Let the certificate's files hold training rows and rare values, as a kernel
@@ -103,6 +106,11 @@ def certify(
     delta, place = check_delta(delta), open_device(device)
     if train is None:
         raise InputError(f"Give the data to learn from and to certify on: {argument('train')}.")
+    if require is not None and not (isinstance(require, numbers.Real) and 0 < require <= 1):
+        raise InputError(
+            f"{argument('require')} must be an error rate above 0 and at most 1, as in 0.05 for "
+            f"5 %, not {require!r}."
+        )
     if (features := options.get("features")) is not None:
         options["features"] = os.fspath(features)
     request = CertifyRequest(
@@ -138,13 +146,20 @@ def certify(
     settle()
     inputs = [train, test, model, prior, near, init]
     with nullcontext() if out is None else certificate_folder(out, inputs) as job.folder:
-        certificate = issue(job, replace(reading, notes=(*reading.notes, *warnings)), unseen)
+        certificate = issue(
+            job, replace(reading, notes=(*reading.notes, *warnings)), unseen, require
+        )
         if job.folder is not None:
             job.folder.write(certificate.to_dict(), certificate._files)
     return certificate
 
 
-def issue(job: CertifyJob, train: IdentifiedRows, test: IdentifiedRows | None) -> Certificate:
+def issue(
+    job: CertifyJob,
+    train: IdentifiedRows,
+    test: IdentifiedRows | None,
+    require: float | None = None,
+) -> Certificate:
     """Do the job's long work, and make its certificate."""
     learn(job)
     assessment, deltas = assess(job, job.delta)
@@ -170,6 +185,7 @@ def issue(job: CertifyJob, train: IdentifiedRows, test: IdentifiedRows | None) -
         neighbour=distances(job, assessment),
         warnings=tuple(dict.fromkeys(warnings)),
         assumed=assumed(),
+        require=require and float(require),
         recipe=job.recipe,
         label=job.label,
         data_sha256=train.digest,
@@ -189,6 +205,9 @@ def rehearse(job: CertifyJob) -> None:
         network = job.start()
         if job.module is not None or job.recipe.arch == names.GRAPH:
             _check_written(job, network.to(job.device), job.export(network))
+        if job.recipe.radius is not None and not job.is_orthogonal:  # Is there a Lipschitz bound?
+            trial = replace(job, files={names.MODEL: job.export(network)})
+            trial.stored_shortfalls(job.stored.take(torch.arange(2)))
 
 
 def _check_written(job: CertifyJob, network: torch.nn.Module, content: bytes) -> None:

@@ -26,8 +26,16 @@ from genbound._certify import names
 from genbound._certify.counting import in_batches, predictor_shortfalls, shortfall
 from genbound._certify.encoding import TableEncoding
 from genbound._certify.folder import CertificateFolder
-from genbound._certify.layers import find_layers, fresh_copy
-from genbound._certify.modules import GraphModule, Logits, Rescale, bare, open_onnx, packed
+from genbound._certify.modules import (
+    GraphModule,
+    Logits,
+    Rescale,
+    bare,
+    find_layers,
+    fresh_copy,
+    open_onnx,
+    packed,
+)
 from genbound._certify.names import IncompleteError
 from genbound._certify.predicting import as_sample, graph_predictor, users_predictor
 from genbound._certify.recipe import CertificateRecipe, Part, Rules
@@ -48,6 +56,8 @@ from genbound._train.loop import (
     fit_photonet,
     photonet_epochs,
 )
+from genbound._train.recipe import usual_settings
+from genbound._train.robust import RobustLoss, fit_orthogonal
 from genbound.theory._guarantee import Ledger, Spent
 
 T = TypeVar("T")
@@ -138,13 +148,18 @@ class CertifyJob:
         recipe = self.recipe
         needless = recipe.features in WAVELETS or recipe.supplied is not None
         wanted = not needless and (recipe.preprocessing is None or recipe.arch == names.KERNEL)
-        wanted &= recipe.arch not in (names.TREES, *names.USERS_MODELS)
+        wanted &= recipe.arch not in (names.TREES, *names.USERS_MODELS) and not self.is_orthogonal
         return self.settings.resolve("standardise", wanted, lambda _: True)
 
     @property
     def has_network(self) -> bool:
         """Whether the predictor is a network that starts from some weights."""
         return self.recipe.arch not in names.NO_NETWORKS
+
+    @property
+    def is_orthogonal(self) -> bool:
+        """Whether the network is one that keeps distances, which a standardiser would distort."""
+        return self.recipe.arch.partition(":")[0] in zoo.ORTHOGONAL
 
     @property
     def starts_trained(self) -> bool:
@@ -437,7 +452,7 @@ def suited_to_photographs(job: CertifyJob) -> CertifyJob:
     The split does not depend on the model, so the rows that are read here never certify.
     """
     shape = job.recipe.input_shape
-    if not job.recipe.prior_fraction or not is_image(shape):
+    if not job.recipe.prior_fraction or not is_image(shape) or job.recipe.radius:
         return job
     rows = job.positions(job.split[0])
     if not are_photographs(job.stored.x[rows[:_PHOTONET_ROWS]]):
@@ -458,9 +473,21 @@ def learn_start(job: CertifyJob) -> None:
         epochs = job.settings.resolve("start_epochs", job.recipe.epochs or photonet_epochs(x))
         seed, checkpoint = job.recipe.seed, job.checkpoint("start")
         fit_photonet(network, x, y, epochs=epochs, seed=seed, checkpoint=checkpoint)
+    elif job.is_orthogonal:
+        usual = usual_settings(job.recipe.arch, len(y))
+        usual["epochs"] = job.settings.resolve("start_epochs", job.recipe.epochs or usual["epochs"])
+        settings = Settings(**usual, seed=job.recipe.seed, device=str(job.device))
+        fit_orthogonal(network, x, y.to(x.device), _training_radius(job, x), settings)
     else:
         _fit_by_adam(job, network, x, y)
     job.keep_start(network)
+
+
+def _training_radius(job: CertifyJob, x: Tensor) -> float:
+    """The radius in the units of the learning rows `x`, roughly. The proof does not use it."""
+    stored = job.stored.x[job.positions(job.split[0])]
+    gain = x[:_PHOTONET_ROWS].var(0).sum() / stored[:_PHOTONET_ROWS].var(0).sum()
+    return (job.recipe.radius or 0) * float(gain.sqrt().nan_to_num(1))
 
 
 def _fit_by_adam(job: CertifyJob, network: nn.Module, x: Tensor, y: Tensor) -> None:
@@ -481,4 +508,8 @@ def _fit_by_adam(job: CertifyJob, network: nn.Module, x: Tensor, y: Tensor) -> N
     def loss(x: Tensor, y: Tensor) -> Tensor:
         return nn.functional.cross_entropy(class_logits(network(x)), y, label_smoothing=0.1)
 
+    if job.recipe.radius is not None:
+        radius, steps = _training_radius(job, x), settings.steps(len(y))
+        fit(network, x, y, settings, loss=RobustLoss(network, job.shape, radius, warmup=steps))
+        return
     fit(network, x, y, settings, loss=loss, checkpoint=job.checkpoint("start"))

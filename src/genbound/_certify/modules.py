@@ -1,18 +1,27 @@
-"""The small modules that `certify` puts around a network."""
+"""Any torch module: what `certify` puts around it, finding its layers, and a fresh copy of it."""
 
+import copy
 import math
 import tempfile
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from genbound._base.errors import InputError, blame
+from genbound._certify.counting import check_steady
 from genbound._data.shaping import Preprocessing
+from genbound._models.torch import zoo
+from genbound._models.torch.devices import seeded
 from genbound._network.affine import Diagonal
 from genbound._network.network import Network, Node, rewrite
 from genbound._network.ops import Mapped, Shape
@@ -152,3 +161,273 @@ def open_onnx(name: str, content: bytes, shape: Shape) -> ReadModel:
         path = Path(folder, name)
         path.write_bytes(content)
         return read_onnx(path, [shape])
+
+
+# Finding the dense and convolutional layers of any module, and running it with others in place.
+#
+# Calls are intercepted as torch makes them, so a layer is found however the module is written. A
+# parameter that is used twice, or in any other way, belongs to no layer and keeps its value.
+
+
+_AFFINE = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
+_PROBE_ROWS = 16
+_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+
+
+@dataclass(frozen=True)
+class LayerUse:
+    """One use of a layer. `options` are a convolution's stride, padding, dilation and groups."""
+
+    function: Callable[..., Tensor]
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    options: dict[str, Any]
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.function(x, weight, bias, **self.options)
+
+    def each(self, weights: Tensor, biases: Tensor | None) -> Tensor:
+        """The layer with its own weight and bias for each row of the batch."""
+        rows, x = len(self.x), self.x
+        if self.function is functional.linear:
+            result: Tensor = x.reshape(rows, -1, x.shape[-1]) @ weights.mT
+            result = result if biases is None else result + biases[:, None]
+            return result.reshape(*x.shape[:-1], -1)
+        options = self.options | {"groups": rows * self.options.get("groups", 1)}
+        bias = None if biases is None else biases.flatten()
+        result = self.function(x.flatten(0, 1)[None], weights.flatten(0, 1), bias, **options)
+        return result.reshape(rows, -1, *result.shape[2:])
+
+
+@dataclass(frozen=True)
+class MovableLayer:
+    """A layer that each example passes exactly once."""
+
+    names: tuple[str, ...]
+    """Of its weight and, if it has one, its bias."""
+    outputs: int
+    positions: int
+    """The places at which one example meets it."""
+    dense: bool
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """What a probe finds in a module."""
+
+    layers: tuple[MovableLayer, ...]
+    has_head: bool
+    """Whether the last layer gives the logits."""
+    gives_probabilities: bool
+    multiplications: int
+    """For one example, in all dense and convolutional layers."""
+
+
+class _Interceptor(TorchFunctionMode):
+    def __init__(
+        self, handle: Callable[[LayerUse], Tensor], uses: Counter[int] | None = None
+    ) -> None:
+        super().__init__()
+        self.handle, self.uses = handle, uses
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _AFFINE:
+            named = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+            x, weight, bias = named.pop("input"), named.pop("weight"), named.pop("bias", None)
+            result = self.handle(LayerUse(func, x, weight, bias, named))
+        else:
+            result = func(*args, **kwargs)
+        if self.uses is not None and any(True for _ in tensors_in(result)):
+            self.uses.update(map(id, tensors_in([args, list(kwargs.values())])))
+        return result
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested lists and tuples."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def run_with(
+    module: nn.Module,
+    layers: Sequence[MovableLayer],
+    x: Tensor,
+    apply: Callable[[int, LayerUse], Tensor],
+) -> Tensor:
+    """`module(x)`, with `apply(i, call)` in place of `layers[i]`."""
+    waiting = {id(module.get_parameter(layer.names[0])): i for i, layer in enumerate(layers)}
+    known = set(waiting)
+
+    def handle(call: LayerUse) -> Tensor:
+        if id(call.weight) not in known:
+            return call(call.x, call.weight, call.bias)
+        if id(call.weight) not in waiting:
+            raise InputError("How often the model uses a layer depends on its input. Use holdout.")
+        return apply(waiting.pop(id(call.weight)), call)
+
+    with _Interceptor(handle):
+        logits: Tensor = module(x)
+    return logits
+
+
+def find_layers(module: nn.Module, shape: Sequence[int]) -> LayerSummary:
+    """Probe a module, in eval mode on the CPU, with random rows.
+
+    Every bound treats examples one at a time, so a module whose answer for one row depends on
+    chance or on the other rows is refused.
+    """
+    with seeded(0), torch.no_grad(), blame(f"The model does not run on shape {tuple(shape)}"):
+        x = torch.rand(_PROBE_ROWS, *shape)
+        x[::2] *= 5  # The rows that are also run apart stand among others unlike them.
+        check_steady(module, x)
+        whole, part = _probe(module, x[:5]), _probe(module, x[1:4:2].contiguous())
+    layers = tuple(layer for layer in whole.layers if layer in part.layers)
+    has_head = whole.has_head and layers[-1:] == whole.layers[-1:]
+    return LayerSummary(layers, has_head, whole.gives_probabilities, whole.multiplications)
+
+
+def _probe(module: nn.Module, x: Tensor) -> LayerSummary:
+    calls: list[tuple[LayerUse, Tensor]] = []
+    uses: Counter[int] = Counter()
+
+    def handle(call: LayerUse) -> Tensor:
+        result = call(call.x, call.weight, call.bias)
+        calls.append((call, result.clone()))
+        return result
+
+    with _Interceptor(handle, uses):
+        logits = module(x.clone())
+    logits = logits.reshape(len(x), -1)
+    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    layers, multiplications, last = [], 0, None
+    for call, result in calls:
+        outputs = result.numel() // len(x)
+        multiplications += outputs * call.weight[0].numel()
+        own = [id(tensor) for tensor in (call.weight, call.bias) if tensor is not None]
+        batched = len(call.x) == len(x) and call.x.ndim >= call.weight.ndim
+        if batched and all(key in names and uses[key] == 1 for key in own):
+            dense = call.function is functional.linear
+            positions = outputs // len(call.weight)
+            layers.append(MovableLayer(tuple(names[key] for key in own), outputs, positions, dense))
+            last = result.reshape(len(x), -1)
+
+    single = logits.shape[1] == 1
+    if last is None or last.shape != logits.shape:
+        has_head = squashed = False
+    else:
+        squashed = torch.allclose(last.sigmoid(), logits) or torch.allclose(last.softmax(1), logits)
+        shifted = not single and torch.allclose(last.softmax(1), logits.softmax(1))
+        has_head = squashed or shifted or torch.allclose(last, logits)
+    sums_to_one = bool((logits >= 0).all()) and torch.allclose(logits.sum(1), torch.ones(len(x)))
+    return LayerSummary(tuple(layers), has_head, squashed or sums_to_one, multiplications)
+
+
+# A copy of the user's module that has forgotten its training, or a refusal where it has not.
+#
+# Copying a module does not copy what its functions close over, and initialising it afresh reaches
+# only its registered parameters. So the copy is watched as it runs, and every tensor that it reads
+# must be accounted for.
+
+
+class SurvivingWeightsError(InputError):
+    """The copy still reads a weight of the model that it was copied from."""
+
+
+@dataclass(frozen=True)
+class FreshCopy:
+    """The copy, in eval mode on the CPU."""
+
+    module: nn.Module
+    kept: tuple[str, ...]
+    """What it holds or reads that the seed does not give, and that data may therefore have set."""
+
+
+def fresh_copy(module: nn.Module, seed: int, shape: Sequence[int]) -> FreshCopy:
+    """`module`, initialised from `seed` alone and tried on examples of `shape`."""
+    fresh, other = (zoo.reinitialize(module, x).eval() for x in (seed, seed + 1))
+    trained = [
+        x.detach() for x in module.parameters() if not nn.parameter.is_lazy(x) and _varies(x)
+    ]
+    audit = _TensorAudit(other, trained)
+    with seeded(0), torch.no_grad():
+        x = torch.rand(2, *shape)
+        audit.know(x)
+        with audit:
+            other(x)
+        trainee = copy.deepcopy(other).train()
+        audit.know_all(trainee)
+        # A branch that only training takes is watched too. Training itself reports other faults.
+        with suppress(RuntimeError, ValueError), audit:
+            trainee(x)
+    if audit.survivor is not None:  # The model may have caught the error itself.
+        raise audit.survivor
+    pairs = zip(fresh.named_parameters(), other.parameters(), strict=True)
+    unmoved = [name for (name, a), b in pairs if _varies(a) and a.equal(b)]
+    return FreshCopy(fresh, (*zoo.kept_buffers(module), *unmoved, *dict.fromkeys(audit.outside)))
+
+
+class _TensorAudit(TorchDispatchMode):
+    """Sorts the tensors that a module reads, before the operation that reads them can run."""
+
+    def __init__(self, module: nn.Module, trained: list[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.trained = trained
+        self.known: dict[int, Tensor] = {}  # Held, so that no other tensor takes their address.
+        self.attributes: set[int] = set()
+        self.outside: list[str] = []
+        self.survivor: SurvivingWeightsError | None = None
+        self.know_all(module)
+
+    def know(self, tensor: Tensor) -> None:
+        self.known[_address(tensor)] = tensor
+
+    def know_all(self, module: nn.Module) -> None:
+        for tensor in module.parameters():
+            self.know(tensor)
+        plain = (x for layer in module.modules() for x in vars(layer).values())
+        held = [*module.buffers(), *(x for x in plain if isinstance(x, Tensor))]
+        self.attributes |= set(map(_address, held))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in tensors_in([args, list((kwargs or {}).values())]):
+            if _address(tensor) not in self.known:
+                self._sort(tensor)
+        result = func(*args, **kwargs or {})
+        for tensor in tensors_in(result):
+            self.know(tensor)
+        return result
+
+    def _sort(self, tensor: Tensor) -> None:
+        shape = " × ".join(map(str, tensor.shape)) or "1"
+        if isinstance(tensor, nn.Parameter) or any(_is_copy(tensor, x) for x in self.trained):
+            self.survivor = SurvivingWeightsError(
+                f"A new copy of the model still reads one of the old weights ({shape}), and so "
+                "keeps what it has learned. That happens where forward reaches a layer through a "
+                "lambda, a closure, a decorator, a global or a plain list. Make each layer an "
+                "attribute or part of an nn.ModuleList, and call it through self."
+            )
+            raise self.survivor
+        if tensor.numel() > 1 and _address(tensor) not in self.attributes:
+            self.outside.append(f"a {shape} array that forward reads")
+        self.know(tensor)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _varies(tensor: Tensor) -> bool:
+    return tensor.numel() > 1 and bool((tensor != tensor.flatten()[0]).any())
+
+
+def _is_copy(tensor: Tensor, weight: Tensor) -> bool:
+    if _address(tensor) == _address(weight):
+        return True
+    shapes = (tensor, tensor.T) if tensor.ndim == 2 else (tensor,)
+    dense = tensor.layout == torch.strided
+    return dense and any(x.shape == weight.shape and x.to(weight).equal(weight) for x in shapes)

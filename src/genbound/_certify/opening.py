@@ -24,6 +24,7 @@ from genbound._certify.encoding import (
     read_cells,
 )
 from genbound._certify.fit import open_fit
+from genbound._certify.fitted import is_estimator, takes_raw_tables
 from genbound._certify.gaussian import Gaussian, pack
 from genbound._certify.job import (
     CertifyJob,
@@ -32,9 +33,8 @@ from genbound._certify.job import (
     Method,
     suited_to_photographs,
 )
-from genbound._certify.methods.holdout import is_estimator, takes_raw_tables
 from genbound._certify.methods.own_posterior import check_fixed_state
-from genbound._certify.methods.posterior import MOST_PASSES
+from genbound._certify.methods.pac_bayes import MOST_PASSES
 from genbound._certify.predicting import in_column_order
 from genbound._certify.proving import METHODS
 from genbound._certify.recipe import ANSWER_OPTIONS, DATA_OPTIONS, CertificateRecipe
@@ -189,6 +189,11 @@ class CertifyRequest:
                 check_count(argument(name), value, *limits)
         if self.radius is not None:
             check_positive(argument("radius"), self.radius)
+            if self.options.get("features") not in (None, "none"):
+                raise InputError(
+                    f"{argument('radius')} needs a Lipschitz bound, and {argument('features')} "
+                    "has none. Leave one of them out."
+                )
 
     def _check_start(self) -> None:
         near, init, prior, posterior = map(argument, ("near", "init", "prior", "posterior"))
@@ -432,6 +437,8 @@ def _recipe(
     arch, features = source.arch, source.features or "none"
     # With groups, the number of rows depends on the groups that certify, so no default may use it.
     n = sample.n if groups is None else len(groups.values)
+    if arch is None and request.radius is not None:
+        arch = "orthogonal"
     if arch in (None, names.KERNEL):
         data = DataSummary(
             n=n,
@@ -500,6 +507,11 @@ def _needs_encoding(recipe: CertificateRecipe, sample: Sample, source: sources.S
         return False
     if source.estimator is not None and takes_raw_tables(source.estimator):
         return False
+    if recipe.radius is not None:
+        raise InputError(
+            f"{sample.name} has text or missing cells, between which there is no distance. "
+            f"{argument('radius')} needs numbers."
+        )
     if source.module is None and source.read is None and recipe.preprocessing is None:
         return True
     fixed = "declared preprocessing" if recipe.preprocessing else "a model of your own"

@@ -13,10 +13,9 @@ from genbound._certify.job import Assessment, CertifyJob, LabelledTensors, Metho
 from genbound._certify.methods.compression import COMPRESSION
 from genbound._certify.methods.holdout import HOLDOUT
 from genbound._certify.methods.own_posterior import OWN_POSTERIOR
-from genbound._certify.methods.pac_bayes import PAC_BAYES
+from genbound._certify.methods.pac_bayes import PAC_BAYES, SINGLE_DRAW
 from genbound._certify.methods.pick_to_learn import PICK_TO_LEARN
 from genbound._certify.methods.recursive import RECURSIVE
-from genbound._certify.methods.single_draw import SINGLE_DRAW
 from genbound._certify.recipe import CertificateRecipe, Part, Rules
 from genbound._network.onnx_writer import to_onnx
 from genbound._network.robustness import Radii

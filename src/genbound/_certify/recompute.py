@@ -16,9 +16,9 @@ from genbound._base.version import __version__
 from genbound._certify import names
 from genbound._certify.encoding import RowEncoder, TableEncoding, fit_encoding, stored_stage
 from genbound._certify.fit import note_skipped_trial, open_fit
+from genbound._certify.fitted import unfitted
 from genbound._certify.gaussian import drawn_parameters
 from genbound._certify.job import LEARNED_APART, Assessment, CertifyJob, is_code
-from genbound._certify.methods.holdout import unfitted
 from genbound._certify.names import ForgedError, IncompleteError
 from genbound._certify.opening import (
     CertifyRequest,

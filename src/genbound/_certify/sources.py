@@ -19,18 +19,25 @@ from genbound._base.files import existing
 from genbound._base.notes import doubt
 from genbound._base.options import Options
 from genbound._certify import names
+from genbound._certify.fitted import is_estimator, unfitted
 from genbound._certify.gaussian import fixed_state, unpack
 from genbound._certify.job import Assessment, CertifyJob, LabelledTensors
-from genbound._certify.layers import SurvivingWeightsError, fresh_copy
-from genbound._certify.methods.holdout import is_estimator, unfitted
 from genbound._certify.methods.own_posterior import errors_at
-from genbound._certify.modules import GraphModule, Rescale, bare, packed
+from genbound._certify.modules import (
+    GraphModule,
+    Rescale,
+    SurvivingWeightsError,
+    bare,
+    fresh_copy,
+    packed,
+)
 from genbound._certify.proving import baseline_error
 from genbound._certify.recipe import Neighbour
 from genbound._data.digests import of_model
 from genbound._data.shaping import Preprocessing
 from genbound._models.kinds import onnx_model as onnx_file
 from genbound._models.kinds.module import unwrap
+from genbound._models.model import fitting_shape
 from genbound._models.torch import zoo
 from genbound._models.torch.devices import seeded
 from genbound._models.torch.features import WAVELETS, build_features
@@ -38,7 +45,7 @@ from genbound._models.unseen import sign_of_having_seen
 from genbound._network.network import Network
 from genbound._network.onnx_writer import to_onnx
 from genbound._network.ops import NoRuleError, Shape
-from genbound._network.readers.model import ReadModel, checked_network, fitting_shape, score_rows
+from genbound._network.readers.model import ReadModel, checked_network, score_rows
 from genbound._network.readers.read import read_model
 from genbound._results import numbers
 from genbound._results.result import Counts, Fingerprint

@@ -7,7 +7,7 @@ from typer import Option
 
 from genbound._base.options import Options, entry_point
 from genbound._cli.options import Delta, Device, Require, Seed
-from genbound._cli.output import Gated, check_require, missed_limit
+from genbound._cli.output import Gated, missed_limit
 
 
 def _method(text: str, *names: str) -> Any:
@@ -40,6 +40,10 @@ def command(
         str | None,
         Option(help="A column that says which rows belong together, such as a patient's id."),
     ] = None,
+    radius: Annotated[
+        float | None,
+        Option(help="Bound the share of inputs that a change of this ℓ₂ size can make wrong."),
+    ] = None,
     prior_fraction: Annotated[
         float, _method("The share of rows that train the model or its prior, and so do not count.")
     ] = 0.0,
@@ -69,7 +73,6 @@ def command(
 ) -> Gated:
     """Train a model, and prove a bound on its error."""
     arguments = dict(locals())
-    check_require(arguments.pop("require"))
     from genbound._certify.certify import certify
 
     certificate = certify(**arguments.pop("options"), **arguments)

@@ -17,7 +17,7 @@ from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._certify.counting import in_batches
 from genbound._certify.job import CertifyJob
-from genbound._certify.layers import LayerSummary, LayerUse, MovableLayer, find_layers, run_with
+from genbound._certify.modules import LayerSummary, LayerUse, MovableLayer, find_layers, run_with
 from genbound._network.margins import class_logits
 from genbound._train.loop import Settings, fit
 from genbound.theory import kl_inverse

@@ -29,7 +29,7 @@ from genbound._certify.gaussian import (
     unpack,
 )
 from genbound._certify.job import Assessment, CertifyJob, LabelledTensors, Method
-from genbound._certify.methods.posterior import ONE_POSTERIOR, check_passes, resolve_passes
+from genbound._certify.methods.pac_bayes import ONE_POSTERIOR, check_passes, resolve_passes
 from genbound._certify.split import stream
 from genbound._data.classes import positions
 from genbound._models.kinds.module import inference, unwrap

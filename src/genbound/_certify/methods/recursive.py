@@ -17,9 +17,9 @@ from genbound._base.notes import Note
 from genbound._certify import names
 from genbound._certify.counting import count
 from genbound._certify.job import Assessment, CertifyJob, Method
-from genbound._certify.methods import posterior as monte_carlo
+from genbound._certify.methods import pac_bayes as monte_carlo
 from genbound._certify.methods.offsets import space_of
-from genbound._certify.methods.posterior import (
+from genbound._certify.methods.pac_bayes import (
     ONE_POSTERIOR,
     Posterior,
     Sampler,
