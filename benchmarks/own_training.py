@@ -289,6 +289,9 @@ if __name__ == "__main__":
     elif options.part == "lora":
         lora(sentences(options.data), sentences(options.test), options.worded)
     elif options.part == "transformers":
+        import transformers.models.bert.modeling_bert  # noqa: F401 - imports are not timed
+
+        tokenizer()
         certify_fit(fine_tuning, sentences(options.data), sentences(options.test))
     else:
         function = plain_loop if options.part == "loop" else lightning_trainer

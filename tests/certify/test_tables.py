@@ -78,7 +78,7 @@ def test_no_certifying_row_reaches_the_encoding_not_even_by_the_type_of_its_colu
     changed.iloc[job.positions(job.split[-1]).numpy(), :3] = ["Accra", "unknown", 1e9]
 
     def encoding(table):
-        sample = open_sample(table, label="paid")
+        sample = open_sample(table, {"label": "paid"})
         cells, y = read_cells(sample, None, 3), job.stored.y.numpy()
         return fit_encoding(None, cells, y, job.recipe, job.rules, ResolvedSettings())
 
@@ -193,7 +193,7 @@ def test_estimators_that_no_bound_holds_for_are_refused():
 
 
 def test_a_surrogate_gives_its_bound_at_any_delta(issued_raw):
-    sample = open_sample(people(600), label="paid")
+    sample = open_sample(people(600), {"label": "paid"})
     pool = open_sample(people(50, seed=3).iloc[:, :3], labelled=False)
     for surrogate in (
         open_surrogate(issued_raw, sample),
@@ -203,7 +203,7 @@ def test_a_surrogate_gives_its_bound_at_any_delta(issued_raw):
         assert surrogate.bound(0.001) == binomial_upper(errors, 300, 0.001)
         assert np.mean(surrogate.predict(pool) == people(50, seed=3)["paid"]) > 0.85
     with pytest.raises(genbound.InputError, match="does not verify"):
-        open_surrogate(issued_raw, open_sample(people(600, seed=1), label="paid"))
+        open_surrogate(issued_raw, open_sample(people(600, seed=1), {"label": "paid"}))
 
 
 @pytest.mark.parametrize("doses", [("1,5", "2,5"), ("1 500", "2 500"), ("−0,25", "1.234,5")])

@@ -18,7 +18,7 @@ from genbound._base.errors import InputError
 from genbound._base.notes import vouched
 from genbound._base.progress import track
 from genbound._certify.recipe import Rules
-from genbound._data.source import Sample
+from genbound._data.rows import Sample
 from genbound._models.evaluation import BATCHED, RANDOM, Probe, evaluate
 from genbound._models.model import SINGLE_EPSILON
 from genbound._models.predictor import Predictor

@@ -20,9 +20,8 @@ from genbound._certify.recipe import CertificateRecipe, Rules
 from genbound._certify.split import ResolvedSettings, roles, shuffle
 from genbound._data.examples import as_numbers, features_of
 from genbound._data.labels import Array, Place, cell_number, label_text, number_values
-from genbound._data.rows import Rows, is_numeric, is_sparse, is_table, join
+from genbound._data.rows import Rows, Sample, is_numeric, is_sparse, is_table, join
 from genbound._data.shaping import Preprocessing, plan_shaping
-from genbound._data.source import Sample
 
 # A raw table, cell by cell: each is a number, a text or missing, whatever its column's type.
 #

@@ -141,6 +141,7 @@ def train_after_trial(job: CertifyJob) -> None:
     if job.groups is not None:  # The tests below need independent rows.
         others = others[np.unique(job.groups[others.numpy()], return_index=True)[1]]
     compared, present = job.stored.take(others[:_COMPARED_ROWS]), job.stored.y.unique()
+    compared = compared.take(compared.short_texts_first())
     few = job.stored.take(learning[_trial_rows(job.stored.y[learning].numpy())])
     renamed = present.roll(-1)[torch.searchsorted(present, few.y)]
     try:

@@ -17,8 +17,7 @@ from genbound._base.progress import track
 from genbound._base.text import listing
 from genbound._certify import names
 from genbound._certify.modules import packed
-from genbound._data.rows import join, take
-from genbound._data.source import Sample
+from genbound._data.rows import Sample, join, take
 from genbound._models.predictor import Predictor
 
 _OUTWARD = 1 + 1e-12

@@ -40,9 +40,8 @@ from genbound._certify.names import IncompleteError
 from genbound._certify.predicting import as_sample, graph_predictor, users_predictor
 from genbound._certify.recipe import CertificateRecipe, Part, Rules
 from genbound._certify.split import RULES, ResolvedSettings, roles, shuffle
-from genbound._data.rows import take
+from genbound._data.rows import Sample, take
 from genbound._data.shaping import Preprocessing
-from genbound._data.source import Sample
 from genbound._models.predictor import Predictor
 from genbound._models.torch import zoo
 from genbound._models.torch.features import WAVELETS, build_features, is_image
@@ -88,6 +87,12 @@ class LabelledTensors:
         return LabelledTensors(
             take(self.x, positions.numpy()), self.y[positions], self.hashes[positions.numpy()]
         )
+
+    def short_texts_first(self) -> Tensor:
+        """An order in which batches of sentences need little padding. Other rows keep theirs."""
+        if not (isinstance(self.x, list) and all(isinstance(row, str) for row in self.x)):
+            return torch.arange(len(self.y))
+        return torch.tensor([len(row) for row in self.x]).argsort(stable=True)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -192,7 +197,9 @@ class CertifyJob:
 
     def stored_shortfalls(self, rows: LabelledTensors) -> Tensor:
         """The shortfalls of that model."""
-        return predictor_shortfalls(*self.predictor(rows), self.rules, self.recipe.radius)
+        order = rows.short_texts_first()
+        called = self.predictor(rows.take(order))
+        return predictor_shortfalls(*called, self.rules, self.recipe.radius)[order.argsort()]
 
     def ledger(self, delta: float | None = None) -> tuple[Ledger, tuple[Spent, ...]]:
         """This try's part of δ, which is by default the job's, and what the other tries take."""

@@ -25,8 +25,7 @@ from genbound._models.torch.devices import seeded
 from genbound._network.affine import Diagonal
 from genbound._network.network import Network, Node, rewrite
 from genbound._network.ops import Mapped, Shape
-from genbound._network.readers.model import ReadModel
-from genbound._network.readers.onnx_reader import read_onnx
+from genbound._network.readers.read import ReadModel, read_model
 
 
 class Rescale(nn.Module):
@@ -160,7 +159,7 @@ def open_onnx(name: str, content: bytes, shape: Shape) -> ReadModel:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, name)
         path.write_bytes(content)
-        return read_onnx(path, [shape])
+        return read_model(path, [shape], {})
 
 
 # Finding the dense and convolutional layers of any module, and running it with others in place.

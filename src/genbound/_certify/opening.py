@@ -40,15 +40,13 @@ from genbound._certify.proving import METHODS
 from genbound._certify.recipe import ANSWER_OPTIONS, DATA_OPTIONS, CertificateRecipe
 from genbound._certify.split import RULES, ResolvedSettings
 from genbound._data.arrays import is_frame
-from genbound._data.classes import choose_classes, output_indices
 from genbound._data.digests import of_rows, row_hashes
 from genbound._data.examples import bind, features_of
 from genbound._data.groups import Membership, check_order, open_groups
-from genbound._data.labels import encode
-from genbound._data.rows import is_table, join
+from genbound._data.labels import choose_classes, encode, output_indices
+from genbound._data.rows import Sample, is_table, join, shifted
 from genbound._data.sample import open_sample, table_of
 from genbound._data.shaping import Preprocessing
-from genbound._data.source import Sample, shifted
 from genbound._models.kinds.module import unwrap
 from genbound._models.model import possible_shapes
 from genbound._models.torch.backbones import (

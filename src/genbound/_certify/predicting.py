@@ -26,13 +26,11 @@ from genbound._certify.names import ForgedError, IncompleteError
 from genbound._certify.recipe import ANSWER_OPTIONS, CertificateRecipe
 from genbound._certify.split import stream
 from genbound._data.arrays import is_frame, read_pair
-from genbound._data.classes import positions
 from genbound._data.examples import model_inputs
-from genbound._data.labels import Array, label_text
-from genbound._data.rows import Rows, is_table
+from genbound._data.labels import Array, label_text, positions
+from genbound._data.rows import Rows, Sample, is_table
 from genbound._data.sample import open_sample
 from genbound._data.shaping import find_columns
-from genbound._data.source import Sample
 from genbound._models.evaluation import evaluate
 from genbound._models.feature_store import without_store
 from genbound._models.kinds.onnx_model import OnnxModel

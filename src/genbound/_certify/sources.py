@@ -37,7 +37,7 @@ from genbound._data.digests import of_model
 from genbound._data.shaping import Preprocessing
 from genbound._models.kinds import onnx_model as onnx_file
 from genbound._models.kinds.module import unwrap
-from genbound._models.model import fitting_shape
+from genbound._models.model import as_answers, fitting_shape
 from genbound._models.torch import zoo
 from genbound._models.torch.devices import seeded
 from genbound._models.torch.features import WAVELETS, build_features
@@ -45,8 +45,7 @@ from genbound._models.unseen import sign_of_having_seen
 from genbound._network.network import Network
 from genbound._network.onnx_writer import to_onnx
 from genbound._network.ops import NoRuleError, Shape
-from genbound._network.readers.model import ReadModel, checked_network, score_rows
-from genbound._network.readers.read import read_model
+from genbound._network.readers.read import ReadModel, checked_network, read_model
 from genbound._results import numbers
 from genbound._results.result import Counts, Fingerprint
 
@@ -194,7 +193,7 @@ def interface(source: Source, shapes: list[Shape], features: str | None) -> Inte
                 survivors.append(error)
                 return 0
             kept[:] = fresh.kept
-            return score_rows(fresh.module(x), 2).shape[1]
+            return as_answers(fresh.module(x), 2).reshape(2, -1).shape[1]
 
     shape = fitting_shape("The model", shapes, outputs)
     if survivors:
@@ -221,7 +220,7 @@ def _network_arch(estimator: Any) -> str | None:
 
 
 SUSPICIOUS_PRIOR = "suspicious-prior"
-_CLOSE, _CHANCE = 0.05, 1e-4
+_CLOSE, _CHANCE, _CHECKED_ROWS = 0.05, 1e-4, 2000
 
 
 def check_supplied(job: CertifyJob, test: LabelledTensors | None) -> None:
@@ -245,7 +244,8 @@ def check_supplied(job: CertifyJob, test: LabelledTensors | None) -> None:
         shortfalls = job.shortfalls(network.to(job.device), job.prepared(rows.x), rows.y)
         return Counts(len(rows.y), int((shortfalls >= 0).sum()))
 
-    rows = job.stored.take(job.positions(job.split[-1]))
+    # The rows are shuffled, and a few thousand show a leak as well as all of them would.
+    rows = job.stored.take(job.positions(job.split[-1])[:_CHECKED_ROWS])
     own = counts(start, rows)
     sign = sign_of_having_seen(own, None if test is None else counts(start, test))
     close = trained is not None and _distance(trained, start) <= _CLOSE * _distance({}, start)

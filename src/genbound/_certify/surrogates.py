@@ -21,7 +21,7 @@ from genbound._certify.predicting import StoredPredictor
 from genbound._certify.proving import assess
 from genbound._certify.recompute import verify_sample
 from genbound._data.groups import Membership
-from genbound._data.source import Sample
+from genbound._data.rows import Sample
 from genbound._models.torch.devices import open_device
 
 

@@ -1,7 +1,9 @@
 """Weights as offsets from a start, and their training on the bound itself.
 
-A weight is w = centre + unit · 2^(j/2) · z, with one integer j for each layer. The training need
-not be exact, since the certificate is computed anew.
+A weight is w = centre + unit · 2^(j/2) · z, with one integer j for each layer. The centre and the
+units owe nothing to the certifying rows. PAC-Bayes puts the prior N(0, 1) on each z and pays for j.
+Compression makes each z an integer and writes it down with j. The training need not be exact, since
+the certificate is computed anew.
 """
 
 import copy
@@ -21,12 +23,6 @@ from genbound._certify.modules import LayerSummary, LayerUse, MovableLayer, find
 from genbound._network.margins import class_logits
 from genbound._train.loop import Settings, fit
 from genbound.theory import kl_inverse
-
-# Weights as offsets from a start: w = centre + unit · 2^(j/2) · z, with one integer j a layer.
-#
-# The centre and the units owe nothing to the certifying rows. PAC-Bayes puts the prior N(0, 1) on
-# each z and pays for j; compression makes each z an integer and writes it down with j.
-
 
 Pair = tuple[Tensor, Tensor | None]
 

@@ -31,7 +31,7 @@ from genbound._certify.gaussian import (
 from genbound._certify.job import Assessment, CertifyJob, LabelledTensors, Method
 from genbound._certify.methods.pac_bayes import ONE_POSTERIOR, check_passes, resolve_passes
 from genbound._certify.split import stream
-from genbound._data.classes import positions
+from genbound._data.labels import positions
 from genbound._models.kinds.module import inference, unwrap
 from genbound._models.opening import load_model
 from genbound.theory._certificates import maurer_bound
