@@ -11,7 +11,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
 import genbound
@@ -67,7 +67,9 @@ def encoding(rng, impute=False):
 
 def scikit_learn(rng, folder):
     x, y = random_table(rng, VALUES)
-    if rng.random() < 0.3:
+    if rng.random() < 0.2:
+        x, model = plain(x), make_pipeline(FunctionTransformer(pd.DataFrame.copy), encoding(rng))
+    elif rng.random() < 0.3:
         model = HistGradientBoostingClassifier(max_iter=5, learning_rate=1, min_samples_leaf=2)
     else:
         x, model = plain(x), encoding(rng, impute=rng.random() < 0.5)

@@ -66,6 +66,8 @@ def test_stray_answers_are_kept_as_given_and_never_quoted():
     assert "ask Jane" in found.strays and "Jane" not in str(found.warnings)
     with pytest.raises(InputError, match="another spelling or numbering"):
         answers(lambda rows: (rows[:, 1] > 0.7) * 1, (x, y + 1))
+    with pytest.raises(InputError, match="may be scores"):
+        answers(lambda rows: (rows[:, 1] ** 2).astype(int), (x, y))
 
 
 @pytest.mark.parametrize("scale", [1, 100])
@@ -116,6 +118,9 @@ def test_a_batch_dependent_model_is_judged_only_if_it_is_called_row_by_row():
 
     with pytest.raises(InputError, match="one row at a time"):
         genbound.holdout((x, y), model=top_half)
+    in_training = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
+    with pytest.raises(InputError, match="one row at a time"):
+        answers(lambda rows: in_training(rows), (x, y))
     assert answers(top_half, (x, y), "batch-dependent").guesses.all()
 
 

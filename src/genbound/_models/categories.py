@@ -4,7 +4,7 @@ A text file keeps no types: the postcode "01067" reads as a number, and the cate
 missing value. Most encoders would take both for unseen categories, and answer without an error.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import pandas as pd
 
 from genbound._base.errors import InputError
 from genbound._base.text import quote
+from genbound._models.model import Categories
 
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
 WAY_ON = "Pass a frame, or a Parquet file, with the column types that the model was fitted on."
@@ -19,15 +20,14 @@ WAY_ON = "Pass a frame, or a Parquet file, with the column types that the model 
 
 def kind_of(values: Any) -> str:
     """What a column or a list holds, apart from missing values."""
-    kind = pd.api.types.infer_dtype(pd.Series(values).dropna(), skipna=True)
+    present = pd.Series(list(values) if isinstance(values, set) else values).dropna()
+    kind = pd.api.types.infer_dtype(present) if len(present) else "missing"
     if kind in ("datetime", "datetime64"):
         return "dates"
     return "numbers" if kind in _NUMBERS else "text" if kind == "string" else f"{kind} values"
 
 
-def restored(
-    frame: Any, known: Mapping[int, Sequence[Any]], written: Mapping[int, Any], name: str
-) -> Any:
+def restored(frame: Any, known: Categories, written: Mapping[int, Any], name: str) -> Any:
     """The frame with the categories that `known` lists for each position, or a refusal.
 
     `written` holds whole columns of a text file, as they are written there.
@@ -35,6 +35,11 @@ def restored(
     frame = frame.copy(deep=False)
     for at, values in known.items():
         column = frame.iloc[:, at]
+        if isinstance(values, set):
+            if at in written and kind_of(column) != "numbers":
+                cells = written[at].loc[frame.index]
+                frame.isetitem(at, cells.where(cells.isin(values), column))
+            continue
         if at in written:
             cells = written[at].loc[frame.index]
             misread = cells.isin(values) | (column.notna() & (kind_of(column) != "text"))

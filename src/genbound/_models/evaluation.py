@@ -1,6 +1,7 @@
 """The one evaluator: a pass of the model itself over a sample, and the class that it picks."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -93,12 +94,15 @@ def _from_labels(predictor: Predictor, answers: Array) -> Classes:
         index = numbers
     unknown = [text for text in texts if text not in index]
     misspelt = {text.casefold() for text in unknown} & {name.casefold() for name in index}
-    if unknown and (misspelt or unknown == texts or numbers.keys() >= set(texts)):
+    scores = len(classes) == 2 and len(unknown) > 2 and answers.dtype.kind in "iu"
+    if unknown and (misspelt or scores or unknown == texts or numbers.keys() >= set(texts)):
         doubt(
             "unknown-answers",
-            f"{model.name} gives answers that may be the labels in another spelling or numbering.",
-            f"It answers {listing(unknown, 5)}, and the labels are {listing(classes)}. Make the "
-            f"two agree. If it counts the classes from 0, list them with {argument('classes')}.",
+            f"{model.name} gives answers that may be scores, or the labels in another spelling or "
+            "numbering.",
+            f"It answers {listing(unknown, 5)}, and the labels are {listing(classes)}. If it "
+            f"counts the classes from 0, list them with {argument('classes')}. For scores, give "
+            f"{argument('threshold')}.",
         )
     found: Classes = np.array([index.get(text, UNKNOWN) for text in texts], np.int32)[codes]
     return found
@@ -326,7 +330,7 @@ def _pass(
     """A pass in batches or, if the answers turn out to depend on the batch, row by row."""
     with predictor.model.running():
         result = _one_pass(predictor, feed, sample, None, measure, keep)
-        if result is BATCHED:
+        if result is BATCHED or (result is RANDOM and _normalises_batches(feed)):
             remedy = "A bound would only hold if, in use, you call it on one row at a time."
             doubt(BATCHED.code, BATCHED.message, remedy)
             settle()
@@ -334,6 +338,16 @@ def _pass(
             result = _one_pass(predictor, feed, sample, result, measure, keep)
     assert isinstance(result, Answers)
     return result
+
+
+def _normalises_batches(feed: Feed) -> bool:
+    """Whether a call runs BatchNorm in training mode, which dropout would hide from the probe."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    run: list[Any] = []
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda x, _: run.append(x)):
+        feed.model.call(feed.example())
+    return any(x.training and "BatchNorm" in type(x).__name__ for x in run)
 
 
 def arguments(predictor: Predictor, sample: Sample, title: str) -> Iterator[tuple[slice, Any]]:

@@ -195,7 +195,10 @@ Convert = Callable[[Rows], Any]
 """From rows to a model's argument. It makes a copy, which the model is free to change."""
 
 Categories = dict[int, Any]
-"""For each categorical column, by its position, the values that a model was fitted on."""
+"""For each categorical column, by its position, the values that a model was fitted on.
+
+They are a set where the model may change the column before it looks them up.
+"""
 
 SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 

@@ -21,7 +21,7 @@ from genbound._data.classes import (
 )
 from genbound._data.examples import Examples, as_numbers, bind, features_of
 from genbound._data.labels import Array, label_text
-from genbound._data.rows import Rows, count, is_numeric, is_sparse, is_table, join
+from genbound._data.rows import Rows, count, is_numeric, is_table, join
 from genbound._data.sample import open_sample
 from genbound._data.shaping import Preprocessing, Shaping, find_columns, plan_shaping
 from genbound._data.source import Sample
@@ -209,7 +209,7 @@ class Predictor:
         if is_numeric(first) or reshaped or not self.preprocessing.is_identity:
             forms: tuple[bool, ...] = (True,)
         else:
-            forms = model.table_forms(first) if is_table(first) or is_sparse(first) else (False,)
+            forms = model.table_forms(first) if getattr(first, "ndim", 0) > 1 else (False,)
         if False in forms:
             yield from (Feed(model, picked, None, x) for x in model.conversions(first))
         if True not in forms or any(_from_a_library(error) for _, error in failures[earlier:]):

@@ -87,7 +87,14 @@ class Estimator(UserModel):
 
     def categories(self, table: Rows) -> Categories:
         found: Categories = {}
-        for part, positions in _readers(self.source, list(range(table.shape[1])), table.columns):
+        place = {title: at for at, title in enumerate(table.columns)}
+        # An earlier step may have changed what a later one gets, so its categories are only hints.
+        for _, step in self.steps[1:]:
+            names = list(getattr(step, "feature_names_in_", ()))
+            for part, positions in _readers(step, list(range(len(names))), names) if names else ():
+                listed = zip(positions, getattr(part, "categories_", ()), strict=False)
+                found |= {place[names[at]]: set(x) for at, x in listed if names[at] in place}
+        for part, positions in _readers(self.source, list(place.values()), table.columns):
             if BOOSTERS & library(part):
                 own = booster_categories(part, table.iloc[:, positions])
             else:
@@ -161,6 +168,8 @@ def _readers(estimator: Any, positions: list[int], titles: Any) -> Iterator[tupl
         members = [part for _, part in estimator.transformer_list]
     elif hasattr(estimator, "calibrated_classifiers_"):
         members = [part.estimator for part in estimator.calibrated_classifiers_]
+    elif type(estimator).__name__ == "OneVsRestClassifier":
+        members = estimator.estimators_[:1]
     elif hasattr(estimator, "named_estimators_"):
         members = list(estimator.named_estimators_.values())
     elif hasattr(estimator, "best_estimator_"):
