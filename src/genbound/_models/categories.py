@@ -15,7 +15,7 @@ from genbound._base.text import quote
 from genbound._models.model import Categories
 
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
-WAY_ON = "Pass a frame, or a Parquet file, with the column types that the model was fitted on."
+_WAY_ON = "Pass a frame, or a Parquet file, with the column types that the model was fitted on."
 
 
 def kind_of(values: Any) -> str:
@@ -34,36 +34,31 @@ def restored(frame: Any, known: Categories, written: Mapping[int, Any], name: st
     """
     frame = frame.copy(deep=False)
     for at, values in known.items():
-        column = frame.iloc[:, at]
-        if isinstance(values, set):
-            if at in written and kind_of(column) != "numbers":
-                cells = written[at].loc[frame.index]
-                frame.isetitem(at, cells.where(cells.isin(values), column))
-            continue
-        if at in written:
+        column, direct = frame.iloc[:, at], not isinstance(values, set)
+        if at in written and (direct or kind_of(column) != "numbers"):
             cells = written[at].loc[frame.index]
             misread = cells.isin(values) | (column.notna() & (kind_of(column) != "text"))
             column = cells.where(misread, column.astype(cells.dtype).where(column.notna()))
             frame.isetitem(at, column)
-        if fault := _fault(column, pd.Series(values, dtype=object), at in written):
-            raise InputError(f"The column {quote(str(column.name))} of {name} {fault}. {WAY_ON}")
+        if fault := _fault(column, pd.Series(list(values), dtype=object), at in written, direct):
+            raise InputError(f"The column {quote(str(column.name))} of {name} {fault}. {_WAY_ON}")
     return frame
 
 
-def _fault(column: Any, known: Any, from_text: bool) -> str:
+def _fault(column: Any, known: Any, from_text: bool, direct: bool) -> str:
     """Why the model would not recognise the column's values, if it would not."""
     if column.dtype == "category":
         column = column.astype(object)
     present, gaps = column.dropna(), column[column.isna()]
     if not present.empty and known.notna().any():
         found, wanted = kind_of(present), kind_of(known)
-        if found != wanted and not wanted.startswith("mixed"):
+        if found != wanted and (direct or wanted == "dates") and not wanted.startswith("mixed"):
             return f"holds {found}, but the model's categories for it are {wanted}"
-        if found == "numbers":
+        if found == wanted == "numbers":
             unseen = present[~present.isin(known)].to_numpy(np.float32)
             if np.isin(unseen[unseen % 1 != 0], known.dropna().to_numpy(np.float32)).any():
                 return "holds the model's categories in another precision"
-    blanks = {x if x is None or isinstance(x, str) else "NaN" for x in known[known.isna()]}
+    blanks = {None if x is None else "NaN" for x in known[known.isna()]}
     lost_none = None in blanks and (from_text or "NaN" not in blanks)
     if (lost_none and any(x is not None for x in gaps)) or (
         from_text and len(gaps) and known.isin([""]).any()

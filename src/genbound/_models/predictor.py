@@ -23,7 +23,7 @@ from genbound._data.examples import Examples, as_numbers, bind, features_of
 from genbound._data.labels import Array, label_text
 from genbound._data.rows import Rows, count, is_numeric, is_table, join
 from genbound._data.sample import open_sample
-from genbound._data.shaping import Preprocessing, Shaping, find_columns, plan_shaping
+from genbound._data.shaping import Preprocessing, Shaping, find_columns
 from genbound._data.source import Sample
 from genbound._models.model import (
     Convert,
@@ -217,8 +217,7 @@ class Predictor:
         other_width = is_table(first) and math.prod(shapes[0]) != math.prod(picked.shape)
         for shape in [picked.shape, *shapes] if other_width and not model.input_shape else shapes:
             try:
-                stored = picked.name, picked.shape, picked.columns, picked.layout
-                plan = plan_shaping(*stored, shape, columns, self.preprocessing)
+                plan = picked.shaping(shape, columns, self.preprocessing)
                 shaped = plan.shaped(plan.arrange(as_numbers(picked, first, 0)))
             except InputError as error:
                 failures.append((None, error))
@@ -456,7 +455,7 @@ def _positive(predictor: Predictor, classes: tuple[str, ...], asks: bool) -> int
     if given is None:
         if asks and classes not in BINARY:
             raise InputError(
-                f"Say which of the classes {listing(classes)} the threshold is for, as in "
+                f"Say which of the classes {listing(classes)} a high score stands for, as in "
                 f"{argument('positive', classes[0])}."
             )
         return 1
@@ -473,9 +472,12 @@ def _classes(
 ) -> tuple[tuple[str, ...], tuple[Note, ...]]:
     model, first, settings = predictor.model, predictor.first_feed.first, predictor.settings
     labelled, given = [x for x in samples if x.known is not None], settings.get("classes")
-    if single and given is None and settings.get("positive") is not None and not model.classes:
-        found = shared_classes(*labelled)
-        given = found if len(found) == 2 else None
+    if single and given is None and not model.classes:
+        # Two names of classes need no order: `positive` says whose score it is.
+        found, named_one = shared_classes(*labelled), settings.get("positive") is not None
+        if len(found) == 2 and (named_one or (one_output and found not in BINARY)):
+            given = found
+            _positive(predictor, found, asks=True)
     if first.ndim > 1 or one_output:
         outputs = first.shape[1] if first.ndim > 1 else 1
     else:
