@@ -26,12 +26,14 @@ ENCODER, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 48
 
 
 def small_cnn():
+    """For images of 28 × 28 pixels."""
+
     def block(inputs, outputs):
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
         return convolution, nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.ReLU()
 
     body = nn.Sequential(*block(1, 16), *block(16, 32), *block(32, 64), nn.Flatten())
-    head = nn.LazyLinear(128), nn.ReLU(), nn.Linear(128, 10)
+    head = nn.Linear(576, 128), nn.ReLU(), nn.Linear(128, 10)
     return nn.Sequential(body, *head).to(memory_format=torch.channels_last)
 
 
@@ -44,7 +46,6 @@ def distorted(x):
 
 def plain_loop(x, y, epochs=5):
     network = small_cnn()
-    network(x[:2])
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
     steps = epochs * math.ceil(len(y) / 128)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 8e-3, total_steps=steps)
@@ -65,7 +66,6 @@ def lightning_trainer(x, y):
         def __init__(self):
             super().__init__()
             self.network = small_cnn()
-            self.network(x[:2])
 
         def forward(self, x):
             return self.network(x)

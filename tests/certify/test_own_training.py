@@ -237,7 +237,7 @@ def test_a_posterior_over_a_part_of_a_module_needs_the_rest_unchanged(tmp_path):
     with pytest.raises(InputError, match="shares its tensors"):
         genbound.certify(model, train, init=model.state_dict(), **both)
 
-    descend(model.requires_grad_(True), *train, steps=1)
+    descend(model.requires_grad_(True), *train, steps=1).zero_grad()
     assert "not the model" in genbound.verify(tmp_path, train, model=model).reason
     with pytest.raises(InputError, match=r"out\.weight.* differ"):
         genbound.certify(model, train, init=init, **both)

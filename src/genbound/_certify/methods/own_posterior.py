@@ -52,12 +52,19 @@ def check_fixed_state(module: nn.Module, posterior: Gaussian, init: Any, trust: 
         if init is not None:
             _compare_with_init(fixed, init, trust)
             return
-    if trained := [name for name, x in fixed.items() if x.grad is not None and x.grad.any()]:
+    # BatchNorm updates its statistics in training even where its parameters are frozen.
+    unfrozen = [
+        name
+        for name, x in fixed.items()
+        if x.requires_grad or x.grad is not None or (name.endswith("num_batches_tracked") and x)
+    ]
+    if unfrozen:
         doubt(
             "trained-outside-posterior",
-            f"Parameters outside the posterior hold gradients: {listing(trained, 5)}.",
-            "If they learned from these rows, the bound would be false. Put them in the prior and "
-            f"the posterior, or show with {argument('init')} that they did not change.",
+            f"Parts of the model outside the posterior are not frozen: {listing(unfrozen, 5)}.",
+            "If they learned from these rows, the bound would be false. Put all trained parameters "
+            "in the prior and the posterior, or give the weights from before training as "
+            f"{argument('init')} to show that the rest did not change.",
         )
 
 
