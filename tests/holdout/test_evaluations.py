@@ -106,6 +106,9 @@ def test_labels_only_where_two_models_differ_give_the_same_bound(rivals):
         holdout(few, prediction="new", against="old", metrics="error", assume="random-labels")
     with pytest.raises(InputError, match="every row needs its label"):
         holdout(few, prediction="new", against="old", shares="a=0.5,b=0.3,c=0.2")
+    for picked in ({"by": "label"}, {"by": few.label.str.upper()}, {"where": "label=a"}):
+        with pytest.raises(InputError, match="which rows were labelled"):
+            holdout(few, label="label", classes="a,b,c", prediction="new", against="old", **picked)
 
 
 def filled(path, rivals):
@@ -124,6 +127,8 @@ def test_a_draw_of_plans_is_recognised_and_a_larger_one_is_a_second_look(rivals,
     truth = holdout(rivals, **pair).guarantees[0].estimate
     assert result.labelled == result.guarantees[0].n == 100 and truth < result.value < truth + 0.1
     assert verify(tmp_path / "r", holdout=tmp_path / "a.csv")
+    with pytest.raises(InputError, match="which rows were labelled"):
+        holdout(tmp_path / "a.csv", where="to_label=yes", **pair)
     genbound.plan(tmp_path / "a.csv", budget=150, out=tmp_path / "b.csv", **drawn)
     with pytest.raises(InputError, match="sequential=True"):
         holdout(filled(tmp_path / "b.csv", rivals), **pair)

@@ -159,6 +159,13 @@ def test_a_threshold_that_is_chosen_on_groups_is_not_needlessly_low(scored):
     assert result.passed and result.threshold > 0.4 and result.guarantees[0].n < 400 * 0.7
 
 
+def test_a_class_counts_even_if_all_its_rows_went_to_choosing_the_threshold():
+    y, asked = np.arange(300) == 0, {"threshold": "choose", "shares": {0: 0.7, 1: 0.3}}
+    for seed in range(8):
+        table = pd.DataFrame({"label": y * 1, "s": np.random.default_rng(seed).random(300) + y / 2})
+        assert holdout(table, score="s", require=0.1, **asked).value > 0.25
+
+
 def test_a_rival_may_have_its_own_threshold(scored):
     asked = {"label": "loan", "score": "s", "against": "old", "threshold": 0.5}
     table = scored.assign(old=100 * scored.s)

@@ -221,13 +221,15 @@ def _check_rows(
             train = open_sample(
                 train, reading, name="the training data", labelled=False, inputs=inputs, main=False
             )
-        return check_rows(sample, groups=groups, train=train)
+        return check_rows(sample, groups=groups, train=train, held_out=True)
     if train is not None:
         table = table_of(train, reading, name="the training data", main=False)
         train = table or open_sample(train, reading, name="the training data", main=False)
     label = None if call.value is not None else held.label
     answers = [*(answers or [held.label or ""]), *held.draw_columns]
-    found = check_rows(held.table, groups=groups, train=train, label=label, answers=answers)
+    found = check_rows(
+        held.table, groups=groups, train=train, label=label, answers=answers, held_out=True
+    )
     return (*held.table.notes, *found)
 
 

@@ -296,9 +296,12 @@ def _by_shares(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Gu
     shares = np.zeros(len(rows.classes))
     shares[[rows.index(label) for label in design.shares]] = list(design.shares.values())
     if metric.kind != "precision" and metric.form != "f1":
-        # Any other condition reads only the label, so it keeps or drops whole classes.
-        counted = rows if metric.condition is None else rows.take(metric.condition(rows))
-        weights = shares * (np.bincount(counted.truth, minlength=len(shares)) > 0)
+        # Any other condition reads only the label, so it keeps or drops whole classes. It is put to
+        # each class, since one that has no rows here must still count.
+        weights, counted = shares, rows
+        if metric.condition is not None:
+            weights = shares * metric.condition(replace(rows, truth=np.arange(len(shares))))
+            counted = rows.take(metric.condition(rows))
         value, estimate = _weighted(metric.values(counted), counted, weights, claim, design, delta)
         return claim.guarantee("weighted", value, estimate, len(counted), delta)
     labels = rows.classes if metric.label is None else [metric.label]

@@ -17,7 +17,6 @@ from genbound._data.groups import Membership, open_groups, open_subgroups
 from genbound._data.labels import Array, check_spellings, label_text
 from genbound._data.tables import Table
 from genbound._holdout.bounds import Cells, Design
-from genbound._holdout.draw import recognise_draw
 from genbound._holdout.gate import Gate, listed
 from genbound._holdout.metrics import KINDS, Metric
 from genbound._holdout.outcomes import Outcomes
@@ -218,6 +217,28 @@ def open_shares(shares: Any) -> dict[str, float] | None:
     return dict(found)
 
 
+def check_label_free(held: HeldOut, rows: Outcomes, by: Sequence[Membership]) -> None:
+    """Refuse to pick rows by something that only the labelled ones have, such as the label."""
+    tied = [name for name in (*held.where, *(x.name for x in by)) if held.is_drawn(name)]
+    if rows.labelled is not None:
+        for column in by:
+            missing = np.array([not value for value in column.values] + [True])[column.codes]
+            tied += [column.name] if missing[~rows.labelled].all() else []
+    table = held.whole
+    if (
+        held.where
+        and table
+        and held.label
+        and (blank := blank_cells(table.labels(held.label))).any()
+    ):
+        tied += [name for name in held.where if blank_cells(table.labels(name))[blank].all()]
+    if tied:
+        raise InputError(
+            f"The column {quote(tied[0])} depends on which rows were labelled, so the rows that it "
+            f"picks are no fair sample. Leave it out of {argument('where')} and {argument('by')}."
+        )
+
+
 def settle_labels(
     held: HeldOut, rows: Outcomes, gate: Gate, design: Design
 ) -> tuple[Design, Array | None]:
@@ -229,6 +250,8 @@ def settle_labels(
     blank = held.place(int(labelled.argmin()))
     differ = rows.differ() if rows.rival is not None and rows.classes else None
     if drawn:
+        from genbound._holdout.draw import recognise_draw
+
         assert table is not None and held.label is not None
         filled = ~blank_cells(table.labels(held.label))
         draw = recognise_draw(table, filled, None if differ is None else held.spread(differ))
@@ -277,7 +300,8 @@ def second_look(evidence: str) -> None:
     doubt(
         "second-look",
         f"{evidence} Adding labels after a look at the result voids a bound for a fixed size.",
-        f"Use {argument('sequential', True)}, which allows any number of looks.",
+        f"Use {argument('sequential', True)}, which allows any number of looks. Next time, use it "
+        "from the first.",
     )
 
 
@@ -285,6 +309,7 @@ def check_classes(rows: Outcomes, gate: Gate, design: Design, *, listed: bool) -
     """Refuse metrics that the classes do not allow. `listed` ones were known beforehand."""
     seen = rows.truth if rows.labelled is None else rows.truth[rows.labelled]
     sizes = np.bincount(seen, minlength=len(rows.classes)) if rows.classes else np.zeros(0)
+    tied = any(own is not None and own.ties is not None for own in (rows, rows.rival))
     if design.shares is not None:
         named = np.isin(np.arange(len(sizes)), [rows.index(label) for label in design.shares])
         if (named != (sizes > 0)).any() or len(design.shares) != named.sum():
@@ -315,8 +340,8 @@ def check_classes(rows: Outcomes, gate: Gate, design: Design, *, listed: bool) -
                 f"{metric.name} averages over the classes, which {why}. List them with "
                 f"{argument('classes')}."
             )
-        if metric.kind == "precision" and rows.verdicts is not None and rows.ties is not None:
-            ask(f"A judge cannot help with {metric.name} where the model's scores tie.")
+        if metric.kind == "precision" and rows.verdicts is not None and tied:
+            ask(f"A judge cannot help with {metric.name} where a model's scores tie.")
 
 
 def _check_scores(metric: Metric, rows: Outcomes) -> None:

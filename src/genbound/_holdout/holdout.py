@@ -183,6 +183,7 @@ def _holdout(
         sequential=bool(call.sequential),
         listed=call.subgroups is not None,
     )
+    designs.check_label_free(held, rows, by)
     design, counted = designs.settle_labels(held, rows, gate, design)
     designs.check_classes(rows, gate, design, listed=call.classes is not None or rows.fixed_classes)
     labelled = None if rows.labelled is None else int(rows.labelled.sum())

@@ -197,8 +197,8 @@ KINDS = {
         "",
         lambda _: Metric(side="lower", form="auc", needs="scores"),
         "the AUC",
-        "the chance that a positive case scores higher than a negative one: 0.5 for guessing, and "
-        "1 for a perfect ranking",
+        "the chance that a positive case scores higher than a negative one, where a tie counts a "
+        "half. It is 0.5 for guessing, and 1 for a perfect ranking",
         percent=False,
     ),
     "top-error": Kind(

@@ -259,8 +259,8 @@ def _next_steps(result: "Holdout") -> list[str]:
         steps.append(
             "Add the new rows to these, and run the same command again."
             if result.sequential
-            else "Adding rows until a rule passes would void the guarantee. Test on fresh rows, or "
-            f"add rows and use {argument('sequential', True)} from now on."
+            else "Adding rows until a rule passes would void the guarantee. Test on fresh rows, "
+            f"and use {argument('sequential', True)} from the start to allow for more."
         )
     if result.voided_by:
         steps.append(

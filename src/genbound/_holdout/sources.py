@@ -21,8 +21,7 @@ from genbound._data.groups import check_order, distinct
 from genbound._data.labels import Array, check_spellings, label_text
 from genbound._data.rows import numbered_row, take
 from genbound._data.sample import Sample, open_sample, table_of
-from genbound._data.tables import FrameTable, Table
-from genbound._holdout.draw import DRAW_COLUMNS
+from genbound._data.tables import FrameTable, Table, find_column
 from genbound._results.result import Fingerprint
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".gz", ".eval")
@@ -49,6 +48,14 @@ class HeldOut:
     def __init__(self, data: Any, options: Options, where: Any, ids: Sequence[str]) -> None:
         self.data, self.options, self.ids = data, options, ids
         self.whole = table_of(data, options, name="the held-out data")
+        self.draw_columns: list[str] = []
+        """The columns that `plan` added."""
+        if self.whole is not None:
+            from genbound._holdout import draw  # Imports pandas, which counts do not need.
+
+            if draw.DRAW_COLUMNS[1] in self.whole.columns:
+                self.whole = draw.unescaped(self.whole)
+                self.draw_columns = [x for x in draw.DRAW_COLUMNS if x in self.whole.columns]
         self.where = _conditions(where)
         self.kept = _matching(self._table("where"), self.where) if self.where else None
         self.table = self.whole if self.kept is None else self._table("where").take(self.kept)
@@ -57,9 +64,6 @@ class HeldOut:
         self.label: str | None = None
         """The column of the labels or values, once it is known."""
         self.joined = False
-        drawn = self.whole is not None and DRAW_COLUMNS[1] in self.whole.columns
-        self.draw_columns = [x for x in DRAW_COLUMNS if drawn and x in self._table("").columns]
-        """The columns that `plan` added."""
         for keyword, names in {"where": self.where, "id": ids}.items():
             for name in names:
                 self.named(keyword, name)
@@ -73,6 +77,10 @@ class HeldOut:
     def n(self) -> int:
         """The number of rows."""
         return (self.table or self.arrays).n
+
+    def is_drawn(self, name: str) -> bool:
+        """Whether `plan` added this column."""
+        return find_column(self.draw_columns, name) is not None
 
     def place(self, row: int) -> str:
         """Where a row stands, in the user's terms."""
