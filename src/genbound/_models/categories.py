@@ -20,35 +20,42 @@ _WAY_ON = "Pass a frame, or a Parquet file, with the column types that the model
 
 def kind_of(values: Any) -> str:
     """What a column or a list holds, apart from missing values."""
-    present = pd.Series(list(values) if isinstance(values, set) else values).dropna()
+    present = pd.Series(values).dropna()
     kind = pd.api.types.infer_dtype(present) if len(present) else "missing"
     if kind in ("datetime", "datetime64"):
         return "dates"
     return "numbers" if kind in _NUMBERS else "text" if kind == "string" else f"{kind} values"
 
 
-def restored(frame: Any, known: Categories, written: Mapping[int, Any], name: str) -> Any:
-    """The frame with the categories that `known` lists for each position, or a refusal.
+def restored(frame: Any, categories: Categories, written: Mapping[int, Any], name: str) -> Any:
+    """The frame with the values and types that the model knows, or a refusal.
 
     `written` holds whole columns of a text file, as they are written there.
     """
     frame = frame.copy(deep=False)
-    for at, values in known.items():
-        column, direct = frame.iloc[:, at], not isinstance(values, set)
-        if at in written and (direct or kind_of(column) != "numbers"):
+    for at, known in categories.items():
+        column = frame.iloc[:, at]
+        if at in written and (known.direct or kind_of(column) != "numbers"):
             cells = written[at].loc[frame.index]
-            misread = cells.isin(values) | (column.notna() & (kind_of(column) != "text"))
+            misread = cells.isin(known.values) | (column.notna() & (kind_of(column) != "text"))
             column = cells.where(misread, column.astype(cells.dtype).where(column.notna()))
-            frame.isetitem(at, column)
-        if fault := _fault(column, pd.Series(list(values), dtype=object), at in written, direct):
+        distinct = pd.Series(list(column.unique()), dtype=object)
+        if fault := _fault(
+            distinct, pd.Series(known.values, dtype=object), at in written, known.direct
+        ):
             raise InputError(f"The column {quote(str(column.name))} of {name} {fault}. {_WAY_ON}")
+        if known.typed and column.dtype != "category":
+            # The library matches these to its own by value, and decides what an unseen one means.
+            own = pd.Index(known.values)
+            unseen = column[column.notna() & ~column.isin(own)].unique()
+            dtype = pd.CategoricalDtype(own.append(pd.Index(unseen)) if len(unseen) else own)
+            column = pd.Categorical.from_codes(dtype.categories.get_indexer(column), dtype=dtype)
+        frame.isetitem(at, column)
     return frame
 
 
 def _fault(column: Any, known: Any, from_text: bool, direct: bool) -> str:
-    """Why the model would not recognise the column's values, if it would not."""
-    if column.dtype == "category":
-        column = column.astype(object)
+    """Why the model would not recognise a column with these distinct values, if it would not."""
     present, gaps = column.dropna(), column[column.isna()]
     if not present.empty and known.notna().any():
         found, wanted = kind_of(present), kind_of(known)

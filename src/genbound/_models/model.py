@@ -194,11 +194,20 @@ Shape = tuple[int, ...]
 Convert = Callable[[Rows], Any]
 """From rows to a model's argument. It makes a copy, which the model is free to change."""
 
-Categories = dict[int, Any]
-"""For each categorical column, by its position, the values that a model was fitted on.
 
-They are a set where the model may change the column before it looks them up.
-"""
+@dataclass(frozen=True)
+class Known:
+    """The values of a categorical column that a model was fitted on."""
+
+    values: Any
+    typed: bool = False
+    """Whether the model needs the column to have pandas's type for categories."""
+    direct: bool = True
+    """Whether it looks up the column as it is, with no earlier step that may change it."""
+
+
+Categories = dict[int, Known]
+"""By the column's position."""
 
 SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 

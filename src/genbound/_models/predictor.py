@@ -322,7 +322,7 @@ def _picked(model: UserModel, sample: Sample, pick: Callable[[Rows], Rows]) -> S
     titles = tuple(tidy(str(title)) for title in frame.columns)
     with blame(f"The columns of {sample.name} do not fit {model.name}"):
         known = model.categories(frame)
-    text = [at for at, values in known.items() if kind_of(values) == "text"]
+    text = [at for at, x in known.items() if kind_of(x.values) == "text"]
     own = [tidy(str(title)) for title in sample.first.columns]
     found = zip(text, find_columns(own, [titles[at] for at in text]), strict=True)
     written = {at: sample.written(own[x]) for at, x in found if sample.written and x is not None}

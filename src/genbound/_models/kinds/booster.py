@@ -9,7 +9,7 @@ from typing import Any
 from genbound._base.errors import InputError
 from genbound._base.text import listing
 from genbound._data.rows import Rows, is_table
-from genbound._models.model import Categories, Path, UserModel, copied, library
+from genbound._models.model import Categories, Known, Path, UserModel, library
 
 BOOSTERS = {"xgboost", "lightgbm"}
 _PROBABILITIES = ("binary:logistic", "reg:logistic", "binary:hinge", "binary", "cross_entropy")
@@ -40,9 +40,6 @@ class Booster(UserModel):
     def categories(self, table: Rows) -> Categories:
         return booster_categories(self.source, table)
 
-    def convert(self, rows: Rows) -> Any:
-        return with_category_types(self.source, rows.copy()) if is_table(rows) else copied(rows)
-
     def call(self, argument: Any) -> Any:
         if not self.is_xgboost:
             return self.source.predict(argument)
@@ -65,20 +62,6 @@ def real_names(names: Sequence[Any]) -> tuple[str, ...] | None:
     return None if all(re.fullmatch(r"Column_\d+", text) for text in texts) else texts
 
 
-def with_category_types(model: Any, frame: Any) -> Any:
-    """Give a booster's categorical columns that type. Its library then matches them by value."""
-    import pandas as pd
-
-    for at, values in booster_categories(model, frame).items():
-        column, known = frame.iloc[:, at], pd.Index(values)
-        if column.dtype != "category":
-            new = column[column.notna() & ~column.isin(known)].unique()
-            known = known.append(pd.Index(new)) if len(new) else known
-            dtype = pd.CategoricalDtype(known)
-            frame.isetitem(at, pd.Categorical.from_codes(known.get_indexer(column), dtype=dtype))
-    return frame
-
-
 def booster_categories(model: Any, table: Any) -> Categories:
     """The categories that a booster or its estimator records, by the column's position."""
     typed = [at for at, dtype in enumerate(table.dtypes) if dtype == "category"]
@@ -91,7 +74,7 @@ def booster_categories(model: Any, table: Any) -> Categories:
             return {}
         if hasattr(booster, "get_categories") and not booster.get_categories().empty():
             stored = booster.get_categories(export_to_arrow=True).to_arrow()
-            return {at: stored[at][1].to_pandas() for at in wanted}
+            return {at: Known(stored[at][1].to_pandas(), typed=True) for at in wanted}
         # Without recorded categories, only the frame's own types say which code a value has.
         lost = [at for at in wanted if at not in typed and (booster.feature_names or at in text)]
     else:
@@ -103,7 +86,7 @@ def booster_categories(model: Any, table: Any) -> Categories:
         # LightGBM records the categories in order, but not the columns of ordered categories.
         for found in (typed, text, sorted({*text, *numbered})):
             if len(found) == len(stored) and set(text) <= set(found):
-                return dict(zip(found, stored, strict=True))
+                return {at: Known(x, typed=True) for at, x in zip(found, stored, strict=True)}
         if booster.pandas_categorical is None and text == typed:
             return {}
         lost = [at for at in text if at not in typed and not stored]

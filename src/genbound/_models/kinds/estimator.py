@@ -12,13 +12,13 @@ from genbound._models.kinds.booster import (
     BOOSTERS,
     booster_categories,
     real_names,
-    with_category_types,
 )
 from genbound._models.kinds.function import any_form
 from genbound._models.model import (
     SINGLE_EPSILON,
     Categories,
     Convert,
+    Known,
     UserModel,
     copied,
     is_text,
@@ -88,17 +88,20 @@ class Estimator(UserModel):
     def categories(self, table: Rows) -> Categories:
         found: Categories = {}
         place = {title: at for at, title in enumerate(table.columns)}
-        # An earlier step may have changed what a later one gets, so its categories are only hints.
         for _, step in self.steps[1:]:
             names = list(getattr(step, "feature_names_in_", ()))
             for part, positions in _readers(step, list(range(len(names))), names) if names else ():
                 listed = zip(positions, getattr(part, "categories_", ()), strict=False)
-                found |= {place[names[at]]: set(x) for at, x in listed if names[at] in place}
+                found |= {
+                    place[names[at]]: Known(x, direct=False)
+                    for at, x in listed
+                    if names[at] in place
+                }
         for part, positions in _readers(self.source, list(place.values()), table.columns):
             if BOOSTERS & library(part):
                 own = booster_categories(part, table.iloc[:, positions])
             else:
-                own = dict(enumerate(getattr(part, "categories_", ())))
+                own = dict(enumerate(map(Known, getattr(part, "categories_", ()))))
             found |= {positions[at]: values for at, values in own.items() if at < len(positions)}
         return found
 
@@ -114,9 +117,6 @@ class Estimator(UserModel):
         if not self.columns and not self.input_shape and is_text(rows):
             return sentences(rows)
         frame = rows.copy()
-        for part, positions in _readers(self.source, list(range(rows.shape[1])), rows.columns):
-            if BOOSTERS & library(part):
-                frame.isetitem(positions, with_category_types(part, frame.iloc[:, positions]))
         numbers = all(isinstance(x, np.dtype) and x.kind in "biuf" for x in frame.dtypes)
         on_array = "sklearn" in library(first) and self.input_shape and not self.columns
         return frame.to_numpy() if numbers and on_array else frame

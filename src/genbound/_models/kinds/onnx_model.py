@@ -28,6 +28,7 @@ from genbound._models.model import (
     MARK,
     BackboneRecord,
     Categories,
+    Known,
     Shape,
     UserModel,
     as_answers,
@@ -244,7 +245,7 @@ class OnnxModel(UserModel):
         listed = (x for node in nodes for a in node.attribute for x in a.strings)
         known = ["nan", *{x.decode(errors="replace") for x in listed}]
         one = len(self.inputs) == 1
-        return {at: known for at, title in enumerate(table.columns) if one or title in text}
+        return {at: Known(known) for at, title in enumerate(table.columns) if one or title in text}
 
     def convert(self, rows: Rows) -> Feeds:
         if len(self.inputs) > 1 and not (is_table(rows) or isinstance(rows, dict | tuple)):
