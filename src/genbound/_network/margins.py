@@ -63,8 +63,7 @@ def graph_margins(
     result = RowMargins(np.empty(examples.n), np.empty(examples.n))
     with evaluating():
         for rows, found in GraphPass(network, examples, epsilon, device).checked(answers):
-            margin = margins(found.logits, found.y) - found.allowance
-            margin = margin.cpu().numpy()
+            margin = (margins(found.logits, found.y) - found.allowance).cpu().numpy()
             result.margins[rows] = np.where(answers.wrong[rows], np.minimum(margin, 0), margin)
             result.input_norms[rows] = found.input_norms.cpu()
     return result

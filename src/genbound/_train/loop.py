@@ -200,7 +200,7 @@ class _Muon(torch.optim.AdamW):
             update = gradient.lerp(momentum.lerp_(gradient, 0.1), 0.9).flatten(1)
             weight.mul_(1 - group["lr"] * group["weight_decay"])
             weight.sub_(_newton_schulz(update).reshape_as(weight), alpha=_MUON_RATE * group["lr"])
-        return super().step(closure)  # type: ignore[no-untyped-call]
+        return super().step(closure)
 
 
 def _newton_schulz(matrix: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -108,7 +109,7 @@ def train_arrays(
     if len(front):
         with torch.no_grad():
             inputs = torch.cat([front(rows.to(recipe.device)) for rows in inputs.split(256)])
-    hook = after_epoch and (lambda epochs, loss: after_epoch(model, epochs, loss))
+    hook = partial(after_epoch, model) if after_epoch else None
     if recipe.orthogonal:
         losses = fit_orthogonal(
             body, inputs, labels, radius or 0, recipe, after_epoch=hook, progress=progress

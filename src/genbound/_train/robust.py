@@ -118,7 +118,7 @@ def fit_orthogonal(
     # Only the biases depend on the inputs' units, so the same settings serve bytes and floats.
     unit = float(x[:: 1 + len(x) // 4096].var(0).mean().sqrt().nan_to_num()) / _SPREAD or 1.0
     parts = list(network.to(settings.device).children())
-    twins = {
+    twins: dict[Any, _Reparametrized] = {
         part: _Reparametrized(part, unit, orthogonal=part is not parts[-1])
         for part in parts
         if isinstance(part, nn.Linear | nn.Conv2d)

@@ -92,7 +92,8 @@ def train(
     check_outputs(out, start, inputs=paths)
     samples = [open_sample(train, options, name="the training data")]
     given = {"epochs": epochs, "batch_size": batch_size, "optimizer": optimizer, "lr": lr}
-    chosen = usual_settings(arch, samples[0].n) | {k: x for k, x in given.items() if x is not None}
+    chosen = usual_settings(arch, samples[0].n)
+    chosen.update((name, value) for name, value in given.items() if value is not None)
     recipe = TrainingRecipe(
         arch=arch,
         features=None if features is None else os.fspath(features),
