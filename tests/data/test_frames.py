@@ -250,3 +250,13 @@ def test_a_row_may_be_longer_than_a_cell(write):
     assert table_of(write(f"a,b\n{row}\n")).columns == ("a", "b")
     with pytest.raises(InputError, match=r"line 2.*limit"):
         table_of(write(f'a,b\n"{row}",1\n'))
+
+
+@pytest.mark.parametrize(
+    ("more", "code"),
+    [("id,a,label", "repeated-header"), ("Total,,9", "summary-row"), ("9,45,9", "summary-row")],
+)
+def test_a_frame_with_a_row_that_is_no_example_is_refused(more, code):
+    text = "id,a,label\n" + "".join(f"{at},5,1\n" for at in range(9)) + more
+    with pytest.raises(InputError, match=f"row 9 .*assume='{code}'"):
+        table_of(pd.read_csv(io.StringIO(text)))

@@ -8,6 +8,7 @@ import torch
 from torch.utils import data as td
 
 from genbound._base.errors import InputError
+from genbound._data.loaders import check_sampler_order
 from genbound._data.sample import open_sample
 from tests.data.helpers import assert_gives, codes, examples
 
@@ -142,3 +143,11 @@ def test_labels_beyond_the_first_batch_count():
 def test_what_is_not_a_sample_is_refused(data, message):
     with pytest.raises(InputError, match=message):
         examples(data, outputs=3).arrays()
+
+
+def test_values_for_each_row_need_a_sampler_that_keeps_the_order():
+    check_sampler_order("group", td.DataLoader(ITEMS, shuffle=True))
+    check_sampler_order("group", td.DataLoader(ITEMS, sampler=td.SubsetRandomSampler([1, 4, 7])))
+    for sampler in (td.SubsetRandomSampler([4, 1, 7]), [4, 1, 7]):
+        with pytest.raises(InputError, match=r"group=.*Subset\(dataset, indices\)"):
+            check_sampler_order("group", td.DataLoader(ITEMS, sampler=sampler))

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt
-from genbound._base.text import listing, quote, tidy
-from genbound._data.labels import GROUP_MARKS, NUMBER_FORMS, Array, is_number, number_values
+from genbound._base.text import listing, quote
+from genbound._data.labels import GROUP_MARKS, NUMBER_FORMS, Array, is_number
 from genbound._data.tables import Table
 
 Cells = Any  # A column of Arrow strings.
@@ -32,9 +32,6 @@ _TRUTH = pa.array(["false", "true"])
 _FRACTION = re.compile(r"-?(0\.\d+|\d+\.(\d\d?|\d{4,}))")  # Its point cannot group thousands.
 _FIRST = 50  # Cells that are tried before a whole column is.
 _HEAD = 100
-_SUMMARY = re.compile(
-    r"(?i)\W*((grand |sub-?)?total\w*|sum(me|a)?|gesamt|mean|average|avg|overall|all)\b"
-)
 SHEET_ERRORS = ["#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!"]
 
 
@@ -58,7 +55,7 @@ class TextTable(Table):
         super().__init__(name, len(cells[0]) if cells else 0, titles, notes)
         self._cells, self._titles, self._separator = cells, titles, separator
         self._readings: dict[int, Readings] = {}
-        self._check_rows()
+        self.check_rows()
 
     def written(self, name: str) -> "pd.Series[Any]":
         cells = self._cells[at := self.position(name)]
@@ -95,52 +92,20 @@ class TextTable(Table):
             notes.append(Note("number-format", message))
         return tuple(notes)
 
-    def _check_rows(self) -> None:
-        """Doubt a row that is no example: the header again, a row of units, or a row of totals."""
-        head = [cells[:_HEAD].to_pylist() for cells in self._cells]
-        if len(head) > 1 and isinstance(last := self._titles[-1], str):
-            row = pc.index(self._cells[-1], last).as_py()
-            same = row >= 0 and sum(map(str.__eq__, map(tidy, self._row(row)), self.columns))
-            if same >= max(2, len(head) - 1):
-                evidence = f"{self.name}, {self.place(row)} repeats the header."
-                doubt("repeated-header", evidence, "If files were joined, keep only the first.")
+    def check_rows(self) -> None:
+        super().check_rows()
+        head = (cells[:_HEAD].to_pylist() for cells in self._cells)
         above = [first for first, *rest in head if len(rest) > 9 and all(map(is_number, rest))]
         if len(above) > 1 and not any(map(is_number, above)) and any(map(is_text, above)):
             evidence = f"{self.name}, {self.place(0)} has text above each column of numbers."
             doubt("summary-row", evidence, "If it is a second line of the header, remove it.")
-        for row in sorted({0, *range(max(0, self.n - 5), self.n)}):
-            if self._is_summary(row):
-                evidence = f"{self.name}, {self.place(row)} looks like a row of totals or averages."
-                doubt("summary-row", evidence, "Remove such rows, or they count as examples.")
 
-    def _is_summary(self, row: int) -> bool:
-        """Whether a row is headed by a word such as Total, or most of its numbers are sums."""
-        cells, usual = self._row(row), self._row(self.n // 2)
-        at = next(at for at, cell in enumerate(cells) if cell.strip())
-        # The word may also be a category or begin a sentence, so it is not enough by itself.
-        word = len(cells[at]) < 25 and _SUMMARY.match(cells[at])
-        word = word and pc.sum(pc.equal(self._cells[at], cells[at])).as_py() == 1
-        gaps = any(not x.strip() and y.strip() for x, y in zip(cells, usual, strict=True))
-        if word and (is_number(usual[at]) or (gaps and len(cells[at].split()) < 3)):
-            return True
-        numbers = {at: max(x) for at, cell in enumerate(cells) if (x := number_values(cell))}
-        large = [at for at, x in numbers.items() if x > max([1, *number_values(usual[at])])]
-        if not (word or (row == self.n - 1 and 2 * len(large) >= len(numbers))):
-            return False
-        sums = sum(self._sums_up(row, at, bool(word)) for at in (numbers if word else large))
-        return sums > 0 and 2 * sums + bool(word) > len(numbers)
+    def _rows_with(self, position: int, text: str) -> Array:
+        return np.flatnonzero(pc.equal(self._cells[position], text))
 
-    def _sums_up(self, row: int, position: int, or_mean: bool) -> bool:
-        """Whether a cell is the sum of the rest of its column, and hardly by chance."""
-        if not (found := self._read(position)):
-            return False
-        values = next(iter(found.values())).to_numpy(float, na_value=0)
-        rest = np.delete(values, row)
-        with np.errstate(all="ignore"):
-            if np.count_nonzero(rest) < 5 or rest.min() < 0 or not rest.sum() > 2 * rest.max():
-                return False
-            wanted = [rest.sum(), rest.mean()] if or_mean and np.ptp(rest) else [rest.sum()]
-            return bool(np.isclose(values[row], wanted, 1e-6, 0).any())
+    def _floats(self, position: int) -> Array:
+        found = self._read(position)
+        return next(iter(found.values())).to_numpy(float) if found else np.zeros(self.n)
 
     def _row(self, row: int) -> list[str]:
         return [column[row].as_py() for column in self._cells]

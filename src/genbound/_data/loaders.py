@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch.utils import data as td
 
-from genbound._base.errors import InputError, blame
+from genbound._base.errors import InputError, argument, blame
 from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._data.arrays import as_rows, off_device, read_pair, split_dictionary, to_array
@@ -91,6 +91,7 @@ def read_loader(
         return _spooled(data, unpack)
     stream = isinstance(data.dataset, td.IterableDataset)
     indices, notes = ((), ()) if stream else _indices(data, name)
+    indices = indices if isinstance(indices, range) else sorted(indices)
     if type(data).__iter__ is not td.DataLoader.__iter__:  # A subclass that does more than load.
         if data.drop_last:
             raise InputError(f"{name} may drop its last rows. Make it with drop_last=False.")
@@ -124,6 +125,18 @@ def read_loader(
     return Sample(name, len(indices), example_shape(x), read, y, notes=notes)
 
 
+def check_sampler_order(keyword: str, data: Any) -> None:
+    """Refuse a value for each row of a loader whose sampler has an order of its own."""
+    if isinstance(data, td.DataLoader) and not isinstance(data.dataset, td.IterableDataset):
+        indices = _indices(data, "the loader")[0]
+        if (np.diff(indices) < 0).any():
+            raise InputError(
+                f"{argument(keyword)} has a value for each row, but the loader's sampler lists its "
+                "rows out of order, so it is not clear which value is whose. Pass "
+                "torch.utils.data.Subset(dataset, indices), and the values in that order."
+            )
+
+
 def _is_dataset(data: Any, unpack: _Unpacker) -> bool:
     """Whether the items of `data` are single examples."""
     if isinstance(data, list | tuple):
@@ -148,7 +161,7 @@ def _stack(items: Sequence[Any]) -> Any:
 
 
 def _indices(loader: Any, name: str) -> tuple[Sequence[int], tuple[Note, ...]]:
-    """The items of the dataset that a loader covers, in order."""
+    """The items of the dataset that a loader covers, in its order unless it shuffles them all."""
     batches = loader.batch_sampler
     custom = batches is not None and type(batches) is not td.BatchSampler
     sampler = loader.sampler if batches is None or custom else batches.sampler
@@ -165,17 +178,17 @@ def _indices(loader: Any, name: str) -> tuple[Sequence[int], tuple[Note, ...]]:
             return range(total), ()
         if type(sampler) is td.SubsetRandomSampler:
             sampler = sampler.indices
-        drawn: set[int] = set()
+        drawn: dict[int, None] = {}
         for group in batches if custom else sampler:
             for index in np.ravel(group).tolist():
                 if index in drawn:
                     raise unfair
-                drawn.add(index)
+                drawn[index] = None
     message = (
         f"The sampler of {name} covers {len(drawn):,} of its dataset's {total:,} rows, and only "
         "those were used."
     )
-    return sorted(drawn), (Note("sampler-subset", message),) if len(drawn) < total else ()
+    return list(drawn), (Note("sampler-subset", message),) if len(drawn) < total else ()
 
 
 def _random_state() -> list[Any]:

@@ -56,6 +56,7 @@ class JsonTable(FrameTable):
         with blame(f"{name} cannot be read as a table"):
             frame = pd.DataFrame(rows)
         super().__init__(frame, name)
+        self.check_rows()
 
     def place(self, row: int) -> str:
         if not self._by_line:

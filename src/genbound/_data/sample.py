@@ -94,7 +94,9 @@ def table_of(
         return data
     if is_frame(data):
         check_no_sheet(name, sheet, main)
-        return FrameTable(as_frame(data), name)
+        table = FrameTable(as_frame(data), name)
+        table.check_rows()
+        return table
     if not isinstance(data, str | os.PathLike):
         return None
     path = existing(data)

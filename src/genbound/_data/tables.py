@@ -10,9 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from genbound._base.errors import InputError, argument, blame
-from genbound._base.notes import Note
+from genbound._base.notes import Note, doubt
 from genbound._base.text import fold, listing, quote, tidy
-from genbound._data.labels import Array, cell_number, flat_labels, label_text
+from genbound._data.labels import (
+    Array,
+    cell_number,
+    flat_labels,
+    is_number,
+    label_text,
+    number_values,
+)
 from genbound._data.rows import (
     Chunk,
     Sample,
@@ -32,6 +39,9 @@ LABEL_NAMES = ("label", "labels", "class", "target", "ytrue", "truelabel", "grou
 _NAMELESS = re.compile(r"|unnamed:0(\.\d+)?|indexlevel\d+")
 _INDEX_NAMES = ("index", "idx", "id", "row", "rowid", "rownames", "no", "no.", "nr", "nr.", "#")
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
+_SUMMARY = re.compile(
+    r"(?i)\W*((grand |sub-?)?total\w*|sum(me|a)?|gesamt|mean|average|avg|overall|all)\b"
+)
 _NESTED = (list, tuple, dict, np.ndarray)
 _TRUTHS = {"False": 0.0, "True": 1.0}
 # Inspect grades an answer as correct, partly correct, incorrect or not given.
@@ -179,6 +189,61 @@ class Table(ABC):
         """Refuse, or remark on, what this choice of columns leaves in doubt."""
         return ()
 
+    def check_rows(self) -> None:
+        """Doubt a row that is no example: the header again, or a row of totals."""
+        if len(self.stored) > 1 and self.has_names(self.stored):
+            for row in self._rows_with(self.stored[-1], self.columns[-1])[:1].tolist():
+                same = sum(map(str.__eq__, map(tidy, self._row(row)), self.columns))
+                if same >= max(2, len(self.stored) - 1):
+                    evidence = f"{self.name}, {self.place(row)} repeats the header."
+                    doubt("repeated-header", evidence, "If files were joined, keep only the first.")
+        for row in sorted({0, *range(max(0, self.n - 5), self.n)}):
+            if self._is_summary(row):
+                evidence = f"{self.name}, {self.place(row)} looks like a row of totals or averages."
+                doubt("summary-row", evidence, "Remove such rows, or they count as examples.")
+
+    def _is_summary(self, row: int) -> bool:
+        """Whether a row is headed by a word such as Total, or most of its numbers are sums."""
+        cells, usual = self._row(row), self._row(self.n // 2)
+        at = next((at for at, cell in enumerate(cells) if cell.strip()), 0)
+        # The word may also be a category or begin a sentence, so it is not enough by itself.
+        word = len(cells[at]) < 25 and _SUMMARY.match(cells[at])
+        word = word and len(self._rows_with(at, cells[at])) == 1
+        gaps = any(not x.strip() and y.strip() for x, y in zip(cells, usual, strict=True))
+        if word and (is_number(usual[at]) or (gaps and len(cells[at].split()) < 3)):
+            return True
+        numbers = {at: max(x) for at, cell in enumerate(cells) if (x := number_values(cell))}
+        large = [at for at, x in numbers.items() if x > max([1, *number_values(usual[at])])]
+        if not (word or (row == self.n - 1 and 2 * len(large) >= len(numbers))):
+            return False
+        sums = sum(self._sums_up(row, at, bool(word)) for at in (numbers if word else large))
+        return sums > 0 and 2 * sums + bool(word) > len(numbers)
+
+    def _sums_up(self, row: int, position: int, or_mean: bool) -> bool:
+        """Whether a cell is the sum of the rest of its column, and hardly by chance."""
+        values = np.nan_to_num(self._floats(position))
+        rest = np.delete(values, row)
+        with np.errstate(all="ignore"):
+            if np.count_nonzero(rest) < 5 or rest.min() < 0 or not rest.sum() > 2 * rest.max():
+                return False
+            wanted = [rest.sum(), rest.mean()] if or_mean and np.ptp(rest) else [rest.sum()]
+            return bool(np.isclose(values[row], wanted, 1e-6, 0).any())
+
+    def _row(self, row: int) -> list[str]:
+        """A row's cells as text. A cell that is neither text nor a number is empty."""
+        return [_as_text(self._column(at).iloc[row]) for at in self.stored]
+
+    def _rows_with(self, position: int, text: str) -> Array:
+        column = self._column(position)
+        if not self.holds_text(position) or self.holds_lists(position):
+            return np.zeros(0, int)
+        return np.flatnonzero((column == text).to_numpy(bool, na_value=False))
+
+    def _floats(self, position: int) -> Array:
+        if self.holds_text(position):
+            return np.zeros(self.n)
+        return self._column(position).to_numpy(float, na_value=np.nan)
+
     def _candidates(self, skip: Collection[str], inputs: Collection[str] | None) -> list[str]:
         """The columns that have no other known use than to hold the labels."""
         used = {*map(self.position, skip), *self.row_numbers(None)}
@@ -261,6 +326,9 @@ class FrameTable(Table):
     def has_names(self, positions: Sequence[int]) -> bool:
         return any(isinstance(self._frame.columns[at], str) for at in positions)
 
+    def _row(self, row: int) -> list[str]:
+        return list(map(_as_text, self._frame.iloc[row]))
+
     def _column(self, position: int) -> "pd.Series[Any]":
         return self._frame.iloc[:, position]
 
@@ -326,6 +394,12 @@ def find_column(names: Sequence[str], name: object) -> int | None:
     folded = fold(name)
     alike = [position for position, title in enumerate(names) if fold(title) == folded]
     return alike[0] if len(alike) == 1 else None
+
+
+def _as_text(cell: object) -> str:
+    if isinstance(cell, str):
+        return cell
+    return label_text(cell) if isinstance(cell, int | float | np.number | np.bool_) else ""
 
 
 def _follow(cell: Any, path: str) -> Any:
