@@ -93,6 +93,13 @@ def test_training_rows_are_found_in_any_form(form):
     assert codes(check_rows, open_sample((form(x[600:]), y[600:])), train=train) == set()
 
 
+def test_training_rows_are_found_whatever_the_types_of_their_columns():
+    rows = floats(300).assign(code=np.arange(300) % 7, day=pd.date_range("2020", periods=300))
+    saved = rows.assign(day=rows.day.dt.strftime("%d/%m/%Y"))
+    train = open_sample(rows.astype({"code": "category"}))
+    assert codes(check_rows, open_sample(saved[:100]), train=train) == {"copied-from-train"}
+
+
 def test_predictions_are_compared_by_id_or_refused():
     def found(rows, train):
         rows, train = FrameTable(rows, "rows"), FrameTable(train, "train")

@@ -60,13 +60,15 @@ class Columns:
         features = [x for x in names if x not in apart]
         without_ids = [x for x in features if not _SURE_ID.fullmatch(title_words(x))]
         features = without_ids if without_ids or answers else features
-        return cls(data, first, names, tuple(features), label, tuple(answers))
+        return cls(data, _uncoded(first), names, tuple(features), label, tuple(answers))
 
     def chunks(self, names: Sequence[str] | None) -> Iterator[tuple[Rows, Array | None]]:
         positions = [self.names.index(name) for name in names or ()]
         if isinstance(self.data, Table):
-            return ((frame, None) for frame in self.data.frames(positions))
-        return ((x.iloc[:, positions] if names else x, y) for _, x, y in self.data.chunks())
+            return ((_uncoded(frame), None) for frame in self.data.frames(positions))
+        return (
+            (_uncoded(x.iloc[:, positions] if names else x), y) for _, x, y in self.data.chunks()
+        )
 
     def cells(self, name: str) -> Array:
         if isinstance(self.data, Table):
@@ -89,9 +91,19 @@ class Columns:
             return self.features if self.names else None, other.features if other.names else None
         pairs = [(name, find_column(other.features, name)) for name in self.features]
         shared = [(name, other.features[at]) for name, at in pairs if at is not None]
-        if not shared and not self.answers and len(self.features) == len(other.features):
+        # Dates or codes that one side holds as text would make every row differ.
+        shared = [(one, two) for one, two in shared if self._kind(one) == other._kind(two)]
+        if (
+            not any(at is not None for _, at in pairs)
+            and not self.answers
+            and len(self.features) == len(other.features)
+        ):
             return self.features, other.features
         return [name for name, _ in shared], [name for _, name in shared]
+
+    def _kind(self, name: str) -> str:
+        kind = str(self.first.dtypes.iloc[self.names.index(name)].kind)
+        return "f" if kind in "biuf" else kind
 
     def ids(self) -> dict[str, bool]:
         """The columns that are named like ids, and whether each surely is one."""
@@ -111,6 +123,18 @@ class Columns:
 def title_words(title: str) -> str:
     """A name such as `patientID` or `patient_id` as its words, `patient id`."""
     return " ".join(re.findall(r"[a-z0-9]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", title).lower()))
+
+
+def _uncoded(rows: Rows) -> Rows:
+    """The rows with each categorical column as its values, which is how a text file gives it."""
+    if not is_table(rows):
+        return rows
+    coded = {name: x.categories.dtype for name, x in rows.dtypes.items() if x == "category"}
+    return (
+        rows.astype({name: float if x.kind in "biuf" else object for name, x in coded.items()})
+        if coded
+        else rows
+    )
 
 
 def _is_nested(column: Any) -> bool:
