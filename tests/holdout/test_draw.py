@@ -61,6 +61,10 @@ def test_more_or_fewer_labels_than_the_budget_are_no_fixed_size(rows, tmp_path):
     assert genbound.plan(frame[::-1], budget=80, out=tmp_path / "more.csv").extended
     assert list(read(tmp_path / "more.csv").label) == list(frame.label)
     assert not recognised(filled(tmp_path / "more.csv")).fixed_size
+    elsewhere = frame.rename(columns={"label": "human"})
+    with pytest.raises(genbound.InputError, match="Name its column of labels"):
+        genbound.plan(elsewhere, budget=80, out=tmp_path / "other.csv")
+    assert genbound.plan(elsewhere.assign(label=""), budget=80, out=tmp_path / "other.csv").extended
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,11 @@ def draw_rows(
     if (earlier := _read_marks(table)) is not None:
         places, draw = earlier
         _check_complete(table, places, draw, differ)
+        if position is None:
+            raise InputError(
+                f"{table.name} holds a draw, but no column {quote(label)}. Name its column of "
+                f"labels with {argument('label')}."
+            )
         order, pool = np.argsort(places), draw.pool
         frame = frame.drop(columns=list(DRAW_COLUMNS), errors="ignore")
     else:
@@ -90,7 +95,9 @@ def draw_rows(
             f"does not pick. Name a new column for the labels with {argument('label')} or, to "
             f"extend an earlier draw, give its filled-in file and a larger {argument('budget')}."
         )
-    fixed_size = not len(done) and (earlier is None or earlier[1].fixed_size)
+    # Labels for an earlier draw may stand in any column, so a new budget counts as a second look.
+    unchanged = earlier is None or (earlier[1].fixed_size and earlier[1].budget == budget)
+    fixed_size = unchanged and not len(done)
     draw = Draw(table.n, pool, budget, fixed_size)
     frame[label] = labels
     frame = frame.iloc[order].reset_index(drop=True)
