@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import multinomial
 
 from genbound import InputError
-from genbound.theory import _gaffke, binomial_upper, gaffke_upper
+from genbound.theory import _means, binomial_upper, gaffke_upper
 
 
 def exact_tail(losses, point):
@@ -31,7 +31,7 @@ def test_the_tail_at_the_bound_is_just_below_delta(n, scale, delta):
 
 
 def test_too_few_nodes_cost_only_tightness(monkeypatch):
-    monkeypatch.setattr(_gaffke, "_MOST_NODES", 1)
+    monkeypatch.setattr(_means, "_MOST_NODES", 1)
     for losses in ([0.1, 0.2], [0.001, 0.002, 0.003], [0.5, 0.7, 0.99]):
         assert exact_tail(losses, gaffke_upper(losses, 0.05)) <= 0.05
 
@@ -48,7 +48,7 @@ def test_rounding_to_a_grid_costs_under_a_hundredth_of_the_slack(monkeypatch):
     losses = np.random.default_rng(0).beta(2, 5, 50_000)
     rounded = gaffke_upper(losses, 0.05)
     assert gaffke_upper(losses[::-1], 0.05) == rounded
-    monkeypatch.setattr(_gaffke, "_MOST_VALUES", 10**6)
+    monkeypatch.setattr(_means, "_MOST_VALUES", 10**6)
     exact = gaffke_upper(losses, 0.05)
     assert exact < rounded < exact + (exact - losses.mean()) / 100
 

@@ -8,9 +8,9 @@ import pytest
 from scipy import integrate, optimize, special, stats
 
 from genbound import InputError
-from genbound.theory import _disagreement, binomial_upper
-from genbound.theory._disagreement import disagreement_bound
+from genbound.theory import _holdout, binomial_upper
 from genbound.theory._head import HeadTerms, head_bound, noisy_margin_losses
+from genbound.theory._holdout import disagreement_bound
 
 
 @pytest.mark.parametrize("classes", [2, 3, 10, 200])
@@ -81,17 +81,17 @@ def _chance_of_failure(n, m, delta):
 
 
 def test_the_joint_bound_covers_every_pair_of_rates(monkeypatch):
-    monkeypatch.setattr(_disagreement, "least_log_n", lambda *_: 0)
-    monkeypatch.setattr(_disagreement, "_joint_levels", cache(_disagreement._joint_levels))
+    monkeypatch.setattr(_holdout, "least_log_n", lambda *_: 0)
+    monkeypatch.setattr(_holdout, "_joint_levels", cache(_holdout._joint_levels))
     assert 0.05 < _chance_of_failure(12, 16, 0.2) <= 0.2
-    monkeypatch.setattr(_disagreement, "_joint_levels", lambda _: [0.5])
+    monkeypatch.setattr(_holdout, "_joint_levels", lambda _: [0.5])
     assert _chance_of_failure(12, 16, 0.2) > 0.2
 
 
 @pytest.mark.parametrize("delta", [1e-9, 0.05, 0.4, 0.99])
 def test_the_joint_levels_spend_no_more_than_delta(delta):
     """The area of the pairs of uniform p-values that no pair of levels covers."""
-    levels = _disagreement._joint_levels(delta)
+    levels = _holdout._joint_levels(delta)
     edges = np.array([0, *levels, 1])
     middles, widths = (edges[1:] + edges[:-1]) / 2, np.diff(edges)
     pairs = zip(levels, reversed(levels), strict=True)

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from genbound import InputError, theory
-from genbound.theory._kl import kl_inverse_estimate
+from genbound.theory._binomial import kl_inverse_estimate
 from genbound.theory._margins import log_price, log_round_down, log_round_up
 
 mp = mpmath.mp.clone()

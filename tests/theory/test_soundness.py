@@ -17,7 +17,7 @@ from genbound.theory import (
     _pac_bayes_spectral,
     _vc,
 )
-from genbound.theory._verdict import BOUNDS
+from genbound.theory._registry import BOUNDS
 from tests.theory.profiles import dense_profile
 
 DELTA = 0.1

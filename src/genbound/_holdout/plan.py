@@ -17,7 +17,7 @@ from genbound._base.version import __version__
 from genbound._results import numbers
 from genbound._results.page import Page, Section, Table
 from genbound._results.result import Result
-from genbound.theory._kl import binary_kl
+from genbound.theory._binomial import binary_kl
 
 _MOST_SAMPLES = 10**12
 _LEAST_GAP = 1e-3
@@ -71,7 +71,7 @@ class Plan(Result):
     differing: int | None = None
     """How many rows it was drawn from, if only from those on which two models differ."""
     extended: bool = False
-    """Whether it extends a draw that already had labels."""
+    """Whether it extends an earlier draw."""
     escaped: int = 0
     """How many cells got a leading apostrophe, so that a spreadsheet does not run them."""
 

@@ -6,13 +6,12 @@ proof is in docs/theory/. A theorem reads no file and runs no model, and it roun
 | Files | Hold |
 |---|---|
 | `_guarantee` | `Guarantee`, the one type of claim, and `Ledger`, which shares out δ |
-| `_binomial`, `_gaffke`, `_kl` | The inequalities that most others are built on |
-| `_means`, `_metrics`, `_holdout` | Bounds from held-out rows, for every metric |
+| `_binomial`, `_means` | Bounds on a rate and on a mean, which most others are built on |
+| `_metrics` | F1, AUC, gaps, thresholds, and bounds from few labels |
 | `_certificates` | The inequalities behind `certify` |
-| `_disagreement`, `_head`, `_sharpness` | Bounds whose terms `analyze` gets by running a model |
-| `_vc`, `_covering`, `_frobenius`, `_pac_bayes_*` | One bound each, from a network's `Profile` |
+| `_holdout`, `_head`, `_sharpness` | Bounds whose terms `analyze` gets by running a model |
+| `_vc`, `_rademacher`, `_pac_bayes_*` | Bounds from a network's `Profile`, listed in `_registry` |
 | `_profile`, `_complexity`, `_margins`, `_summary` | What those bounds share |
-| `_verdict` | Those bounds by name |
 """
 
 import lazy_loader

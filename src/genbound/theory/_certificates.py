@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from genbound._base.errors import check_count, check_delta
-from genbound.theory._kl import kl_inverse
+from genbound.theory._binomial import kl_inverse
 
 _OUTWARD = 1 + 1e-12
 

@@ -10,9 +10,8 @@ from scipy.special import log_ndtr, ndtr
 
 from genbound._base.errors import InputError, check_count, check_delta, check_nonnegative
 from genbound._base.notes import Note
-from genbound.theory._binomial import binomial_upper
+from genbound.theory._binomial import binomial_upper, kl_inverse
 from genbound.theory._guarantee import Ledger
-from genbound.theory._kl import kl_inverse
 from genbound.theory._margins import Floats
 from genbound.theory._profile import Bound
 from genbound.theory._summary import curve, guessing, least_log_n, log_sample_sizes, make_bound

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import rel_entr
 
+from genbound.theory._binomial import kl_inverse, kl_inverse_estimate
 from genbound.theory._complexity import (
     Noise,
     log_activations,
@@ -16,7 +17,6 @@ from genbound.theory._complexity import (
     margin_lipschitz,
     walk,
 )
-from genbound.theory._kl import kl_inverse, kl_inverse_estimate
 from genbound.theory._margins import Floats, Losses, log_of, log_price, log_round_down, log_round_up
 from genbound.theory._profile import Bound, Graph, Profile
 from genbound.theory._summary import (

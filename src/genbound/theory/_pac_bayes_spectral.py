@@ -18,8 +18,8 @@ from genbound._base.errors import (
     check_positive,
     check_share,
 )
+from genbound.theory._binomial import kl_inverse
 from genbound.theory._complexity import has_bias, log_augmented_frobenius, log_chain_gain, plus
-from genbound.theory._kl import kl_inverse
 from genbound.theory._margins import Floats, Losses, log_of, log_price, log_round_down
 from genbound.theory._profile import Bound, NotApplicable, Profile
 from genbound.theory._summary import LN10, Explanation, MarginTheorem, exp

@@ -100,11 +100,6 @@ class NoiseCosts:
     xp: Any = np
 
     @property
-    def ending(self) -> LastLayers:
-        """The same as `last`."""
-        return self.last
-
-    @property
     def early(self) -> int:
         """The number of layers before the last ones, whose noise is bounded over a ball."""
         return len(self.graph.layers) - self.last.layers
@@ -236,6 +231,3 @@ def sharpness_value(
         loss, float(posterior.kl + posterior.price), n, ledger.spend("the rest")
     )
     return true_loss / float(posterior.divisor)
-
-
-Ending, Tolerance, dense_ending = LastLayers, NoiseCosts, dense_last_layers
