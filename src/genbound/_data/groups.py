@@ -54,6 +54,10 @@ def open_groups(group: Any, table: Table | None, n: int) -> Membership:
 
 def check_order(keyword: str, given: Any, data: Any) -> None:
     """Refuse a pandas column of the data's own rows in another order. Values go by position."""
+    if hasattr(data, "sampler") and given is not None and not isinstance(given, str):
+        from genbound._data.loaders import check_sampler_order  # Imports torch.
+
+        check_sampler_order(keyword, data)
     rows = data[0] if isinstance(data, tuple | list) and data else data
     if not (hasattr(given, "iloc") and hasattr(rows, "iloc")) or len(given) != len(rows):
         return
