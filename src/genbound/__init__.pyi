@@ -1,7 +1,7 @@
 from . import theory as theory
 from ._analyze.analyze import analyze as analyze
 from ._analyze.operator_norms import operator_norms as operator_norms
-from ._analyze.profile import profile as profile
+from ._analyze.theorems import profile as profile
 from ._analyze.result import Norms as Norms
 from ._analyze.result import Report as Report
 from ._analyze.tracker import Tracker as Tracker

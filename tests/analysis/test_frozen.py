@@ -89,6 +89,12 @@ def test_the_tracker_gives_the_bounds_of_analyze_and_pays_for_each_count():
         assert second[f"log10_uncapped/{name}"] == bound.log10_uncapped
 
 
+def test_a_tracker_starts_on_an_untrained_output_that_ranks_backwards():
+    x, model = task()[0], nn.Linear(6, 1)
+    y = (model(x)[:, 0] < model(x).median()).long()
+    assert genbound.Tracker(model, (x, y))()["bound/vc"] == 1
+
+
 def test_a_tracker_gives_no_bound_for_a_second_choice_of_trained_layers():
     x, y = task()
     model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))

@@ -75,14 +75,16 @@ def diagnosis(record: "Report") -> Section:
             "can be lower than that. Check the preprocessing, or train the model further."
         ]
     else:
-        name = min(bounds, key=lambda name: _needed(bounds[name]))
+        # The rows that a skipped count would need are a best case, so the other bounds go first.
+        measured = [name for name in bounds if bounds[name].terms.get("passes") != 0]
+        name = min(measured or bounds, key=lambda name: _needed(bounds[name]))
         lines = [_shortfall(name, bounds[name], n), *_cause(record, name, bounds)]
     title = "Why the training data alone proves nothing here"
     return Section(title=title, remarks=[" ".join(lines)], shown="everywhere")
 
 
 _NEAR_GUESSING = 0.8
-_WITHIN_REACH = 1.0
+_WITHIN_REACH = 0.5
 """Regularising can shrink a complexity term by about this many powers of ten."""
 
 
@@ -96,7 +98,9 @@ def _shortfall(name: str, bound: Bound, n: int) -> str:
     if not bound.vacuous:
         return f"The best bound, {name}, beats a random guess but not the commonest class."
     needed = numbers.count_power(max(bound.log10_samples_needed, math.log10(n)))
-    return f"The nearest bound, {name}, would need about {needed} training rows, not {n:,}."
+    return (
+        f"The nearest bound, {name}, would need about {needed} training rows, and there are {n:,}."
+    )
 
 
 def _cause(record: "Report", name: str, bounds: dict[str, Bound]) -> list[str]:
@@ -112,24 +116,29 @@ def _cause(record: "Report", name: str, bounds: dict[str, Bound]) -> list[str]:
         ]
     if not record.layers:
         return []
-    # A complexity term falls as 1/√n, so it is too large by the root of the shortfall in rows.
-    excess = (_needed(nearest) - math.log10(record.train.n)) / 2
+    lines = []
     if name == "vc":
         layer = max(record.layers, key=lambda layer: layer.parameters)
         total = sum(layer.parameters for layer in record.layers)
-        return [
+        lines.append(
             f"It counts the {total:,} parameters, of which layer {layer.name} has "
-            f"{layer.parameters:,}. Only a smaller network would lower it."
-        ]
+            f"{layer.parameters:,}, so only a smaller network would lower it."
+        )
+        others = [other for other in bounds if other != "vc" and bounds[other].log10_factors]
+        if not others:
+            return lines
+        name = min(others, key=lambda other: _needed(bounds[other]))
+        nearest = bounds[name]
+    # A complexity term falls as 1/√n, so it is too large by the root of the shortfall in rows.
+    excess = (_needed(nearest) - math.log10(record.train.n)) / 2
     # The count of noisy errors has no factors, but it prices the same noise as this bound does.
     explained = nearest if nearest.log10_factors else bounds.get("pac-bayes-margin", nearest)
-    lines = []
     if found := factors(explained):
         factor = max(found, key=found.__getitem__)
         steepest = max(record.layers, key=lambda layer: layer.norm_upper)
         lines.append(
-            f"Its largest factor is “{factor}” ({numbers.nearest_power(found[factor])}), and layer "
-            f"{steepest.name} has the largest norm ({numbers.upper(steepest.norm_upper, 3)})."
+            f"In {name}, the largest factor is “{factor}” ({numbers.nearest_power(found[factor])}), "
+            f"and layer {steepest.name} has the largest norm ({numbers.upper(steepest.norm_upper, 3)})."
         )
     if len(explained.layer_shares) == len(record.layers) > 1:
         share, heaviest = max(
@@ -139,7 +148,7 @@ def _cause(record: "Report", name: str, bounds: dict[str, Bound]) -> list[str]:
     if 0 < excess <= _WITHIN_REACH:
         lines.append(
             f"The complexity would have to shrink {numbers.nearest_power(excess, 2)}-fold, which "
-            "a narrower network or a stronger penalty on that layer may achieve."
+            "fewer units or a stronger penalty on the weights may achieve."
         )
     elif excess > _WITHIN_REACH:
         lines.append("With this many rows, regularising this network is unlikely to close the gap.")

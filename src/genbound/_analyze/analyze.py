@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from genbound._analyze.data import open_before_data, open_data
-from genbound._analyze.profile import check_theorems, own_bounds
 from genbound._analyze.result import Margins, Report
 from genbound._analyze.subject import Subject, counts_of, open_subject
 from genbound._analyze.theorems import (
@@ -22,8 +21,10 @@ from genbound._analyze.theorems import (
     Theorems,
     apply_theorems,
     built_in_names,
+    check_theorems,
     kept_delta,
     least_bound,
+    own_bounds,
     share_delta,
 )
 from genbound._base.errors import InputError, argument, check_count, check_delta, check_positive

@@ -132,7 +132,7 @@ def _check(samples: dict[str, Sample], groups: dict[str, Membership]) -> tuple[N
     for role, sample in samples.items():
         own = {"groups": groups.get(role), "train_groups": groups.get("train")}
         if role == "holdout":
-            notes += check_rows(sample, train=train, **own)
+            notes += check_rows(sample, train=train, held_out=True, **own)
         elif role == "unlabelled" and train is not None:
             notes += check_unlabelled(sample, train, **own)
     return tuple(notes)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from genbound._analyze.cutting import Cut, find_cut, read_tail
 from genbound._analyze.data import Data
 from genbound._analyze.frozen import shared_weights
-from genbound._analyze.initialisation import UNSEEN, Start, compare_with_start
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt, settle
 from genbound._base.options import Options
@@ -28,6 +28,7 @@ from genbound._models.model import UserModel
 from genbound._models.opening import open_model
 from genbound._models.predictor import Predictor, open_predictor
 from genbound._models.torch.devices import open_device
+from genbound._models.unseen import fits_all, sign_of_having_seen
 from genbound._network.layers import (
     Reference,
     found_records,
@@ -37,7 +38,7 @@ from genbound._network.layers import (
     reference_layers,
 )
 from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
-from genbound._network.margins import RowMargins, graph_margins
+from genbound._network.margins import RowMargins, batch_rows, graph_margins, margins
 from genbound._network.network import Network
 from genbound._network.ops import SLACK, NoRuleError
 from genbound._network.readers.model import checked_network
@@ -69,6 +70,43 @@ class Applied(NamedTuple):
 
 class Withdrawn(NotApplicable):
     """A bound was given up after a look at the data, so it keeps its share of δ."""
+
+
+_UNSEEN = Note("unseen-init", "The initialisation never saw the training data.")
+
+_SAME, _NEAR = 1e-6, 0.05
+_MOST_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Start:
+    """How a model compares with its initialisation."""
+
+    moved: float = math.inf
+    """The distance between their weights, as a share of the trained weights' norm."""
+    sign: str = ""
+    """What the initialisation's answers give away."""
+
+    @property
+    def same(self) -> bool:
+        """Whether the weights differ by no more than rounding."""
+        return self.moved <= _SAME
+
+    @property
+    def near(self) -> bool:
+        """Whether the initialisation has nearly the trained weights."""
+        return self.moved < _NEAR
+
+    def check(self) -> None:
+        """Refuse an initialisation that shows a sign of having seen the training rows."""
+        remedy = f"Give the weights that training started from, or leave {argument('init')} out."
+        if self.same:
+            raise InputError(f"{argument('init')} is the trained model itself. {remedy}")
+        sign = f"is within {_NEAR * 100:.0f} % of the trained weights" if self.near else self.sign
+        if sign:
+            evidence = f"{argument('init')} {sign}, so it seems to have seen the training data."
+            doubt("suspicious-init", evidence, remedy)
+        settle()
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,7 +286,7 @@ def open_subject(
         # Rows in groups are not independent, so they give no test of significance.
         tested = samples[:1] if data.group else samples
         examples = [features.get(sample) or predictor.examples(sample) for sample in tested]
-        compared = compare_with_start(network, initial, reference, *examples)
+        compared = _compare_with_start(network, initial, reference, *examples)
     assumptions, warnings = _notes(predictor, reading, answers)
     return Subject(
         predictor=predictor,
@@ -283,7 +321,7 @@ def _notes(
     if cut is not None:
         assumptions.append(_FROZEN)
     if reading.initial is not None or (cut is not None and cut.weights):
-        assumptions.append(UNSEEN)
+        assumptions.append(_UNSEEN)
     if network is not None and network.ending:
         warnings.append(network.ending.note)
     if not (predictor.model.preprocesses or stages) and predictor.first_feed.shaping is not None:
@@ -371,3 +409,58 @@ def _margins(
         except InputError as error:
             raise NoRuleError(NEEDS_NUMBERS) from error
     return found[train]
+
+
+@torch.no_grad()
+def _compare_with_start(
+    network: Network,
+    initial: Network,
+    reference: Reference,
+    train: Examples,
+    fresh: Examples | None = None,
+) -> Start:
+    """Compare the weights, and count the initialisation's errors on training and `fresh` rows."""
+    pairs = [
+        ((layer.unfolded or layer).weight, start.weight)
+        for layer, start in zip(network.layers, reference, strict=True)
+        if start is not None
+    ]
+    if not pairs:
+        return Start()
+    moved = math.hypot(*(float((now - before).norm()) for now, before in pairs))
+    size = math.hypot(*(float(now.norm()) for now, _ in pairs))
+    quick, (x, y) = initial.to(None, torch.float32), _spaced_rows(train)
+    counts = _errors(quick, x, y)
+    other = fresh and _errors(quick, *_spaced_rows(fresh))
+    if other is None and fits_all(counts):
+        other = _errors_of_class_means(x.flatten(1), y)
+        # Where classes lie far apart, random weights often fit every row as well.
+        sign = "" if fits_all(other) else sign_of_having_seen(counts)
+    else:
+        sign = sign_of_having_seen(counts, other)
+    return Start(moved / size if size else math.inf, sign)
+
+
+def _spaced_rows(examples: Examples) -> tuple[Tensor, Tensor]:
+    stride, seen, inputs, labels = -(-examples.n // _MOST_ROWS), 0, [], []
+    for batch in examples.batches(256):
+        picked, seen = slice(-seen % stride, None, stride), seen + len(batch.y)
+        inputs.append(batch.x[picked].astype(np.float32))
+        labels.append(batch.y[picked])
+    return torch.from_numpy(np.concatenate(inputs)), torch.from_numpy(np.concatenate(labels))
+
+
+def _errors(network: Network, x: Tensor, y: Tensor) -> Counts:
+    rows = batch_rows(max(node.size for node in network.nodes), x.device)
+    logits = torch.cat([network(part) for part in x.reshape(-1, *network.input_shape).split(rows)])
+    return Counts(len(y), int((~(margins(logits, y) > 0)).sum()))
+
+
+def _errors_of_class_means(x: Tensor, y: Tensor) -> Counts:
+    """The errors on half of the rows of the nearest class mean, taken from the other half."""
+    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
+    taught, tested = order.chunk(2)
+    labels = y[taught].unique()
+    means = torch.stack([x[taught[y[taught] == label]].mean(0) for label in labels])
+    guesses = labels[torch.cdist(x[tested], means).argmin(1)]
+    return Counts(len(tested), int((guesses != y[tested]).sum()))

@@ -16,13 +16,22 @@ from genbound._analyze.operator_norms import gives_scores, own_margins
 from genbound._analyze.subject import Subject, open_subject
 from genbound._analyze.theorems import HEAD, Theorems
 from genbound._base.errors import InputError
-from genbound._base.notes import asking
+from genbound._base.notes import asking, doubt, recomputing
 from genbound._base.options import Options, entry_point
 from genbound._models.kinds.module import unwrap
 from genbound._models.torch.devices import seeded
 from genbound.theory._summary import REFERENCE
 
 _LEVELS = (10, 50, 90)
+# The one output of a network that has hardly been trained often looks misread. That must not stop
+# the training, so such a call only goes without bounds.
+_OF_SCORES = (
+    "one-output",
+    "score-backwards",
+    "score-is-confidence",
+    "threshold-scale",
+    "all-positive",
+)
 
 
 class Tracker:
@@ -76,26 +85,39 @@ class Tracker:
         self._model, self._options = model, options
         self._reading: dict[str, Any] = {"init": init, "device": device, "tight": tight}
         self._trained_layers: list[str] | None = None
+        self._calls = 0
         self.history: list[dict[str, float]] = []
 
     def __call__(self) -> dict[str, float]:
         """Analyse the model now, and add the result to `history`."""
-        with asking(self._options.get("assume")), seeded(self._request.seed):
-            subject = open_subject(self._model, self._data, self._options, **self._reading)
+        assume = self._options.get("assume")
+        with asking(assume), seeded(self._request.seed):
+            with recomputing() as evidence, asking(assume):
+                subject = open_subject(self._model, self._data, self._options, **self._reading)
+            for note in evidence:
+                if note.code not in _OF_SCORES:
+                    doubt(note.code, note.message)
+                elif self._calls and not subject.start.near:
+                    warnings.warn(f"{note.message} So this call's bounds are 1.", stacklevel=2)
+            self._calls += 1
             assert subject.trained_on is not None
             values = {"train_error": subject.trained_on.wrong.mean()}
             values |= {f"norm/{layer.name}": layer.norm_upper for layer in subject.layers}
-            values |= self._bounds(subject) if subject.network else _without_graph(subject)
+            values |= (
+                self._bounds(subject, bool(evidence))
+                if subject.network
+                else _without_graph(subject)
+            )
         finite = {key: float(x) for key, x in values.items() if x is not None and math.isfinite(x)}
         self.history.append(finite)
         return dict(finite)
 
-    def _bounds(self, subject: Subject) -> dict[str, Any]:
+    def _bounds(self, subject: Subject, misread: bool) -> dict[str, Any]:
         # Early in training a model is rightly near its initialisation, so that is no refusal here.
         if not subject.start.near:
             subject.start.check()
         # The shares 1/(t(t + 1)) of the calls t = 1, 2, … add up to one.
-        call = len(self.history) + 1
+        call = self._calls
         report = report_on(subject, replace(self._request, draws_shared_by=call * (call + 1)))
         for note in report.warnings:
             if note.code == "theorem-failed":
@@ -105,7 +127,7 @@ class Tracker:
             for name, bound in report.bounds.items()
             if not (subject.start.near and (name == HEAD or REFERENCE in bound.assumptions))
         }
-        comparable = self._same_trained_layers(subject)
+        comparable = self._same_trained_layers(subject) and not misread
         return {
             "log10_lipschitz": report.log10_lipschitz_upper,
             "lipschitz_after_preprocessing": report.lipschitz_after_preprocessing,

@@ -6,12 +6,14 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from genbound._base.text import sentence
 from genbound._results import numbers
 from genbound._results.page import Page, Section, Table, Tile, sources
 from genbound._study.figures import (
+    UNCAPPED,
     best_plot,
     bounds_plots,
     deviation,
@@ -21,7 +23,6 @@ from genbound._study.figures import (
     overview_plots,
     ranking_plot,
     study_margins_plot,
-    value_of,
 )
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ def study_page(record: Study) -> Page:
     scores = [score for score in record.scores if score.kendall_tau]
     unranked = [measure_name(score.measure) for score in record.scores if not score.kendall_tau]
     best = scores[0] if scores else None
+    measures = (score.measure for score in record.scores if not score.measure.startswith(UNCAPPED))
+    leading = list(islice(measures, _MEASURES_BESIDE_SETTINGS))
     ranking = Section(
         title="Which measures predict the gap",
         plots=[*ranking_plot(record), *best_plot(record), *study_margins_plot(record)],
@@ -79,9 +82,9 @@ def study_page(record: Study) -> Page:
                 ),
                 shown="terminal",
             ),
-            replace(_means(record, done, _SETTINGS_ON_SCREEN), shown="terminal"),
+            replace(_means(record, done, _SETTINGS_ON_SCREEN, []), shown="terminal"),
             ranking if scores else replace(ranking, title="Margins"),
-            replace(_means(record, done, _RUNS_ON_PAGE), plots=errors_plots(record)),
+            replace(_means(record, done, _RUNS_ON_PAGE, leading), plots=errors_plots(record)),
             Section(title="What each setting does to the bounds", plots=bounds_plots(record)),
             Section(title="Failed runs", items=_failures(record.runs), shown="everywhere"),
             Section(
@@ -181,17 +184,16 @@ def _failures(runs: Sequence[Run]) -> list[str]:
     return lines + numbers.left_out(len(reasons) - _FAILURES, "reason")
 
 
-def _means(record: Study, done: Sequence[Run], room: int) -> Section:
+def _means(record: Study, done: Sequence[Run], room: int, best: Sequence[str]) -> Section:
     """For each combination of settings, the mean and the deviation over its runs."""
     groups: dict[str, list[Run]] = {}
     for run in done:
         name = ", ".join(f"{axis} {run.settings.get(axis)}" for axis in record.axes)
         groups.setdefault(name or "all runs", []).append(run)
-    best = [score.measure for score in record.scores[:_MEASURES_BESIDE_SETTINGS]]
     rows = []
     for name, runs in list(groups.items())[:room]:
         errors = zip(*((run.train_error, run.test_error, run.gap) for run in runs), strict=True)
-        measured = (_spread([value_of(run, key) for run in runs]) for key in best)
+        measured = (_spread([run.measures.get(key) for run in runs]) for key in best)
         rows.append((name, f"{len(runs):,}", *(_spread(x, 100) for x in errors), *measured))
     header = ("Setting", "Runs", "Training error, %", "Test error, %", "Gap, %", *best)
     return Section(

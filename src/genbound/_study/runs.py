@@ -115,7 +115,7 @@ def open_dataset(
     description = data.model_dump(include={"classes", "scale", "mean", "std"})
     reading: Any = data.model_dump(exclude={"train", "test"}, exclude_defaults=True)
     samples = [open_sample(locate(folder, path), reading) for path in (data.train, data.test)]
-    checked = *check_rows(samples[0]), *check_rows(samples[1], train=samples[0])
+    checked = *check_rows(samples[0]), *check_rows(samples[1], train=samples[0], held_out=True)
     if backbone is None:
         train, test = Dataset(samples[0], samples[1], description).bind()
         contents = [train.digest(), test.digest()]

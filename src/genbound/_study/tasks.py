@@ -15,9 +15,8 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from genbound._analyze.analyze import report_on
-from genbound._analyze.profile import check_theorems
 from genbound._analyze.result import Margins
-from genbound._analyze.theorems import Request, Theorems
+from genbound._analyze.theorems import Request, Theorems, check_theorems
 from genbound._base.errors import InputError, blame, summary
 from genbound._base.notes import Note, asking
 from genbound._base.text import listing, one_line
