@@ -352,5 +352,5 @@ def test_cuda_agrees_with_the_cpu(cuda):
 
 
 def test_every_measure_is_in_the_manual():
-    page = (Path(__file__).parents[2] / "docs/measures.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/theory/measures.md").read_text(encoding="utf-8")
     assert [name for name in MEASURES if f"`{name.removesuffix('_reshaped')}`" not in page] == []

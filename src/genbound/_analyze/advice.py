@@ -137,8 +137,9 @@ def _cause(record: "Report", name: str, bounds: dict[str, Bound]) -> list[str]:
         factor = max(found, key=found.__getitem__)
         steepest = max(record.layers, key=lambda layer: layer.norm_upper)
         lines.append(
-            f"In {name}, the largest factor is “{factor}” ({numbers.nearest_power(found[factor])}), "
-            f"and layer {steepest.name} has the largest norm ({numbers.upper(steepest.norm_upper, 3)})."
+            f"In {name}, the largest factor is “{factor}” "
+            f"({numbers.nearest_power(found[factor])}). Layer {steepest.name} has the largest norm "
+            f"({numbers.upper(steepest.norm_upper, 3)})."
         )
     if len(explained.layer_shares) == len(record.layers) > 1:
         share, heaviest = max(

@@ -126,11 +126,12 @@ def _grouping(group: Any, roles: list[str]) -> Mapping[str, Any]:
 
 
 def _check(samples: dict[str, Sample], groups: dict[str, Membership]) -> tuple[Note, ...]:
-    train, notes = samples.get("train"), []
+    train = samples.get("train")
+    notes: list[Note] = []
     if train is not None:
         notes += check_rows(train, groups=groups.get("train"))
     for role, sample in samples.items():
-        own = {"groups": groups.get(role), "train_groups": groups.get("train")}
+        own: dict[str, Any] = {"groups": groups.get(role), "train_groups": groups.get("train")}
         if role == "holdout":
             notes += check_rows(sample, train=train, held_out=True, **own)
         elif role == "unlabelled" and train is not None:

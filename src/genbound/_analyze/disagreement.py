@@ -226,7 +226,8 @@ def _changed_settings(estimator: Any) -> Iterator[tuple[str, Any]]:
         defaults = {
             key: parameter.default
             for kind in reversed(type(part).__mro__)
-            for key, parameter in inspect.signature(kind.__init__).parameters.items()
+            if "__init__" in vars(kind)
+            for key, parameter in inspect.signature(vars(kind)["__init__"]).parameters.items()
         }
         for key, value in part.get_params(deep=False).items():
             default = defaults.get(key)
@@ -330,7 +331,8 @@ def _never_trained_here(given: Any, subject: Subject) -> AnsweredSurrogate:
     on_train, guesses = (
         np.where(x.guesses < 0, UNKNOWN, places[x.guesses]) for x in (tested, said)
     )
-    fresh = data.independent_holdout and counts_of(evaluate(predictor, data.independent_holdout))
+    held = data.independent_holdout
+    fresh = counts_of(evaluate(predictor, held)) if held else None
     counts = counts_of(tested)
     sign = sign_of_having_seen(counts, fresh)
     if not sign and counts.errors and np.array_equal(on_train, trained.guesses):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from genbound._analyze.result import Norms
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
-from genbound._base.options import ModelOptions, entry_point
+from genbound._base.options import ModelOptions, Options, entry_point
 from genbound._base.text import printable
 from genbound._base.version import __version__
 from genbound._data.shaping import Preprocessing
@@ -66,14 +66,14 @@ def own_margins(predictor: Predictor, sample: Sample, truth: NDArray[Any]) -> ND
 
 
 @entry_point(without=("output", "threshold", "positive"))
-def operator_norms(
+def operator_norms(  # type: ignore[misc]
     model: Any,
     input_shape: str | Sequence[int] | None = None,
     *,
     tight: bool = False,
     seed: int = 0,
     device: str | torch.device = "cpu",
-    **options: Unpack[ModelOptions],  # type: ignore[misc]
+    **options: Unpack[ModelOptions],
 ) -> Norms:
     """A proven upper and a witnessed lower bound on each layer's norm, at its real input size.
 
@@ -93,9 +93,10 @@ def operator_norms(
         InputError: The model cannot be read, or has neither a Lipschitz bound nor such layers.
     """
     place, shapes = open_device(device), parse_shape(input_shape)
-    source = open_model(model, options, shapes)
+    opening = cast(Options, options)
+    source = open_model(model, opening, shapes)
     try:
-        found = read_model(source, shapes, options)
+        found = read_model(source, shapes, opening)
     except InputError as error:
         if not shapes:
             raise

@@ -294,8 +294,8 @@ def open_subject(
         data=data,
         device=place,
         tight=tight,
-        trained_on=answers.get(train),
-        held=answers.get(data.holdout),
+        trained_on=answers[train] if train else None,
+        held=answers[data.holdout] if data.holdout else None,
         init=start,
         assumptions=assumptions,
         warnings=tuple(dict.fromkeys((*warnings, *data.notes))),
@@ -431,7 +431,7 @@ def _compare_with_start(
     size = math.hypot(*(float(now.norm()) for now, _ in pairs))
     quick, (x, y) = initial.to(None, torch.float32), _spaced_rows(train)
     counts = _errors(quick, x, y)
-    other = fresh and _errors(quick, *_spaced_rows(fresh))
+    other = None if fresh is None else _errors(quick, *_spaced_rows(fresh))
     if other is None and fits_all(counts):
         other = _errors_of_class_means(x.flatten(1), y)
         # Where classes lie far apart, random weights often fit every row as well.

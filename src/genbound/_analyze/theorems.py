@@ -111,7 +111,7 @@ def _apply(name: str, subject: Subject, request: Request, delta: float, proved: 
     if name == DISAGREEMENT:
         if subject.data.unlabelled is None:
             raise NotApplicable(f"it needs new rows without labels ({argument('unlabelled')})")
-        earlier = stored and stored.surrogate
+        earlier = stored.surrogate if stored else None
         proved.disagreement = count_disagreement(subject, request.surrogate, seed, earlier)
         return Applied(proved.disagreement.bound)
     if name == HEAD:

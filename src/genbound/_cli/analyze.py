@@ -52,7 +52,7 @@ def command(
     from genbound._analyze.analyze import analyze
 
     report = analyze(**flags, **options)
-    missed = missed_limit(report.verdict and report.verdict.value, require)
+    missed = missed_limit(report.verdict.value if report.verdict else None, require)
     if report.passed is False and not missed:
         missed = ["--strict was missed: there is a warning, an --assume, or no bound."]
     return Gated(report, missed)

@@ -27,6 +27,7 @@ def command(
 ) -> object:
     """Compute complexity measures, which compare networks and bound nothing."""
     flags = {name: value for name, value in locals().items() if name != "options"}
+    flags["extra"] = extra or ()
     from genbound._study.measures import measures
 
-    return measures(**flags | {"extra": extra or ()}, **options)
+    return measures(**flags, **options)
