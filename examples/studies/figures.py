@@ -1,4 +1,4 @@
-"""Draw the figures of docs/results/findings.md from the example studies, and print its tables.
+"""Draw the figures of docs/results/training.md from the example studies, and print its tables.
 
 Usage: python examples/studies/figures.py RESULTS IMAGES
 

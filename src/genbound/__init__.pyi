@@ -1,9 +1,9 @@
 from . import theory as theory
 from ._analyze.analyze import analyze as analyze
 from ._analyze.operator_norms import operator_norms as operator_norms
-from ._analyze.theorems import profile as profile
 from ._analyze.result import Norms as Norms
 from ._analyze.result import Report as Report
+from ._analyze.theorems import profile as profile
 from ._analyze.tracker import Tracker as Tracker
 from ._base.errors import InputError as InputError
 from ._base.version import __version__ as __version__
