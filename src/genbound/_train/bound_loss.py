@@ -14,8 +14,8 @@ from genbound._network.margins import class_logits, margins
 from genbound._network.network import Network
 from genbound._train.live import LiveNetwork, check_logits, logs
 from genbound.theory import NotApplicable, _complexity
+from genbound.theory._binomial import kl_inverse
 from genbound.theory._complexity import has_bias
-from genbound.theory._kl import kl_inverse
 from genbound.theory._sharpness import SHARPNESS, LastLayers, NoiseCosts, dense_last_layers
 
 _NOISY_EPSILON = 0.1  # The chance that the loss misses an error.
