@@ -294,5 +294,7 @@ if __name__ == "__main__":
         tokenizer()
         certify_fit(fine_tuning, sentences(options.data), sentences(options.test))
     else:
+        if options.part == "lightning":
+            import lightning  # noqa: F401 - imports are not timed
         function = plain_loop if options.part == "loop" else lightning_trainer
         certify_fit(function, images(options.data, "train"), images(options.data, "t10k"))

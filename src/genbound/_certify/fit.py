@@ -18,7 +18,7 @@ from genbound._base.errors import InputError, argument, blame
 from genbound._base.files import existing
 from genbound._base.notes import doubt, recomputing, settle, vouched
 from genbound._certify import names
-from genbound._certify.job import CertifyJob, LabelledTensors
+from genbound._certify.job import CertifyJob, LabelledTensors, Trainer
 from genbound._certify.names import IGNORED_ARGUMENTS
 from genbound._certify.predicting import class_places, typed_labels
 from genbound._data.labels import Array
@@ -27,7 +27,10 @@ from genbound._models.evaluation import evaluate
 from genbound._models.torch.devices import seeded
 
 _TRIAL_ROWS, _TRIAL_ONE_IN, _COMPARED_ROWS = 128, 64, 256
-_CHANCE, _NO_BETTER = 1e-4, 0.01
+_TRIALS, _CHANCE, _NO_BETTER = 3, 1e-4, 0.01
+
+_Said = tuple[Array, Any]
+"""A model's class for each row, and each row's largest score or its label."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,10 @@ class Fit:
     function: Callable[[Any, Any], Any] | str
 
 
-def open_fit(fit: Any, given: Any, job: CertifyJob) -> Callable[[Rows, NDArray[np.int64]], Any]:
-    """The function as a map from rows and classes to a model.
+def open_fit(fit: Any, given: Any, job: CertifyJob) -> Trainer:
+    """The function as a map from rows, their classes and a seed to a model.
 
-    It gets both in the form of `given`, which is the training data as the user passed it.
+    It gets rows and labels in the form of `given`, the training data as the user passed it.
     """
     function = _function(fit.function if isinstance(fit, Fit) else fit)
     like_x, like_y = _examples_and_labels(given, len(job.stored.y))
@@ -53,7 +56,7 @@ def open_fit(fit: Any, given: Any, job: CertifyJob) -> Callable[[Rows, NDArray[n
     present, first = np.unique(job.stored.y.numpy(), return_index=True)
     spelt = typed_labels(job.recipe.classes)
 
-    def call(x: Rows, y: NDArray[np.int64]) -> Any:
+    def call(x: Rows, y: NDArray[np.int64], seed: int) -> Any:
         if like_y is not None:
             labels = take(like_y, first[np.searchsorted(present, y)])
         elif is_table(x):
@@ -64,7 +67,7 @@ def open_fit(fit: Any, given: Any, job: CertifyJob) -> Callable[[Rows, NDArray[n
             labels = _like(like_x, spelt[y])
         if hasattr(labels, "iloc"):
             labels = labels.set_axis(x.index if hasattr(x, "iloc") else range(len(y)))
-        with _all_seeded(job.recipe.seed), blame(f"The training function fails on {len(y):,} rows"):
+        with _all_seeded(seed), blame(f"The training function fails on {len(y):,} rows"):
             model = function(each(partial(_like, like_x), x), labels)
         if model is None:
             raise InputError("The training function returned nothing. It must return its model.")
@@ -97,7 +100,7 @@ def _examples_and_labels(given: Any, n: int) -> tuple[Tensor | None, Any]:
     inputs = x.values() if isinstance(x, Mapping) else x if isinstance(x, tuple | list) else [x]
     indexed = isinstance(y, Tensor | np.ndarray | list) or hasattr(y, "iloc")
     tensor = next((part for part in inputs if isinstance(part, Tensor)), None)
-    return tensor, y if indexed and len(y) == n else None
+    return tensor, y if y is not None and indexed and len(y) == n else None
 
 
 def _like(tensor: Tensor | None, rows: Rows) -> Rows:
@@ -121,10 +124,10 @@ def _all_seeded(seed: int) -> Iterator[None]:
         np.random.set_state(before[1])
 
 
-def train(job: CertifyJob, rows: LabelledTensors) -> None:
+def train(job: CertifyJob, rows: LabelledTensors, attempt: int = 0) -> None:
     """Make the job's model the one that the function returns for these rows."""
     assert job.fit is not None
-    job.model = job.fit(rows.x, rows.y.numpy())
+    job.model = job.fit(rows.x, rows.y.numpy(), (job.recipe.seed + attempt) % 2**32)
 
 
 def train_after_trial(job: CertifyJob) -> None:
@@ -144,10 +147,14 @@ def train_after_trial(job: CertifyJob) -> None:
     compared = compared.take(compared.short_texts_first())
     few = job.stored.take(learning[_trial_rows(job.stored.y[learning].numpy())])
     renamed = present.roll(-1)[torch.searchsorted(present, few.y)]
+    trials: list[_Said] = []
+    y = compared.y.numpy()
     try:
-        train(job, replace(few, y=renamed))
-        with recomputing():  # A model with renamed classes looks wrong, and should.
-            trial = _answers(job, compared)
+        # A random initialisation can be right by luck, but hardly from several seeds in a row.
+        while not trials or (len(trials) < _TRIALS and _beats_chance(trials[-1][0], y)):
+            train(job, replace(few, y=renamed), attempt=len(trials))
+            with recomputing():  # A model with renamed classes looks wrong, and should.
+                trials.append(_answers(job, compared))
     except InputError as error:
         raise InputError(
             f"{error} This was a trial on a few rows with their classes renamed, which checks "
@@ -155,7 +162,7 @@ def train_after_trial(job: CertifyJob) -> None:
             "skips it."
         ) from error
     train(job, job.stored.take(learning))
-    if sign := _sign_of_other_rows(trial, _answers(job, compared), compared.y.numpy()):
+    if sign := _sign_of_other_rows(trials, _answers(job, compared), y):
         doubt(
             IGNORED_ARGUMENTS,
             f"The training function was also given {len(few.y):,} rows with their classes "
@@ -182,21 +189,25 @@ def _trial_rows(y: NDArray[np.int64]) -> Array:
     )
 
 
-def _answers(job: CertifyJob, rows: LabelledTensors) -> tuple[Array, Array | None]:
-    """The model's classes for the rows, and each row's largest score if it gives scores."""
+def _answers(job: CertifyJob, rows: LabelledTensors) -> _Said:
     predictor, sample = job.predictor(rows)
     answers = evaluate(predictor, sample, lambda x: x.max(1) if x.ndim > 1 else x)
     return class_places(answers.guesses, predictor.classes, job.recipe), answers.measured
 
 
-def _sign_of_other_rows(trial: tuple[Array, Any], real: tuple[Array, Any], y: Array) -> str:
-    if all(map(np.array_equal, trial, real)) and len(set(real[1].tolist())) > 1:
+def _beats_chance(guesses: Array, y: Array) -> bool:
+    """Whether more are right than if the guesses had nothing to do with the labels."""
+    by_chance = float(np.mean(guesses[:, None] == y))
+    return bool(stats.binom.sf((guesses == y).sum() - 1, len(y), by_chance) < _CHANCE)
+
+
+def _sign_of_other_rows(trials: list[_Said], real: _Said, y: Array) -> str:
+    if all(map(np.array_equal, trials[0], real)) and len(set(real[1].tolist())) > 1:
         return "gives the very same answers as the real one"
-    right, real_right = trial[0] == y, real[0] == y
-    # This is how often it would be right if its answers had nothing to do with the labels.
-    by_chance = float(np.mean(trial[0][:, None] == y))
-    knows = stats.binom.sf(right.sum() - 1, len(y), by_chance) < _CHANCE
+    worst = min((guesses for guesses, _ in trials), key=lambda guesses: (guesses == y).sum())
+    right, real_right = worst == y, real[0] == y
     lost, won = int((real_right & ~right).sum()), int((right & ~real_right).sum())
+    knows = _beats_chance(trials[-1][0], y)
     if knows and stats.binom.sf(lost - 1, lost + won, 0.5) > _NO_BETTER:
         return f"is still right on {right.sum()} of {len(y)} other rows, as often as the real one"
     return ""

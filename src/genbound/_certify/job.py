@@ -60,6 +60,8 @@ from genbound._train.robust import RobustLoss, fit_orthogonal
 from genbound.theory._guarantee import Ledger, Spent
 
 T = TypeVar("T")
+Trainer = Callable[[Any, NDArray[np.int64], int], Any]
+"""The user's training function, as a map from rows, their classes and a seed to a model."""
 
 LEARNED_APART = Note(
     "learned-apart",
@@ -113,8 +115,7 @@ class CertifyJob:
     """The user's own architecture."""
     estimator: Any = None
     """The user's own estimator, unfitted."""
-    fit: Callable[[Any, NDArray[np.int64]], Any] | None = None
-    """The user's training function, as a map from rows and their classes to a model."""
+    fit: Trainer | None = None
     model: Any = None
     """The user's own model, once it is trained."""
     options: Options = field(default_factory=Options)

@@ -154,7 +154,7 @@ class CertifyRequest:
             names.FIT: (argument("fit"), ["model", "arch", "prior", "posterior", "near"]),
             names.GAUSSIAN: (argument("posterior"), ["arch", "near", "prior_fraction"]),
             names.TREES: (argument("arch", names.TREES), ["prior", "radius"]),
-        }.get(arch, (argument("arch", arch), []))
+        }.get(arch or "", (argument("arch", arch), []))
         if arch in names.NO_NETWORKS:
             takes: Callable[[Method], bool] = lambda x: arch in x.learners  # noqa: E731
             _require(method or self.checked_method(), f"{what} is a learner", takes)

@@ -75,6 +75,8 @@ def architecture(model: Any, shapes: list[Shape], options: Options) -> Source:
     if model is None:
         return Source(arch=arch, module=own_module(arch, shapes[0]))
     if is_estimator(model):
+        if arch not in (None, names.ESTIMATOR):
+            raise InputError(f"The estimator gives the model. Leave out {argument('arch', arch)}.")
         arch = None if arch == names.ESTIMATOR else _network_arch(model)
         return (
             Source(arch=arch) if arch else Source(arch=names.ESTIMATOR, estimator=unfitted(model))

@@ -50,10 +50,6 @@ def command(
     epochs: Annotated[int | None, _method("Epochs in each stage of training.")] = None,
     passes: Annotated[int | None, _method("Monte Carlo passes over the rows.")] = None,
     tries: Annotated[int, _method("How many runs you will make before keeping the best.")] = 1,
-    arch: Annotated[
-        str | None,
-        _model("trees, kernel, linear, mlp:600,600, cnn, photonet, orthogonal or file.py:factory."),
-    ] = None,
     prior: Annotated[
         Path | None, _model("A model to start from, which never saw the data.")
     ] = None,
@@ -71,7 +67,10 @@ def command(
     require: Require = None,
     **options: Unpack[Options],
 ) -> Gated:
-    """Train a model, and prove a bound on its error."""
+    """Train a model, and prove a bound on its error.
+
+    Here --arch may also be trees or kernel. Without it, the shape of the data decides.
+    """
     arguments = dict(locals())
     from genbound._certify.certify import certify
 
