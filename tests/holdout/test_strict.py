@@ -54,3 +54,39 @@ def test_adults_honest_split_needs_no_option(shared):
     assert result.passed and {x.code for x in result.remarks} == {"shared-rows", "repeated-rows"}
     with pytest.raises(InputError, match="copied-from-train"):
         holdout(train, model=model, label="income", train=train)
+
+
+def test_training_rows_in_the_same_file_are_compared_unasked(scored):
+    table = scored.assign(
+        case=np.arange(800) // 4, split=np.where(np.arange(800) % 2, "test", "train")
+    )
+    asked = {"label": "loan", "prediction": "p", "where": "split=test"}
+    assert holdout(table[["loan", "p", "split"]], **asked).n == 400
+    with pytest.raises(InputError, match="shared-groups"):
+        holdout(table, group="case", **asked)
+    copied = pd.concat([scored.assign(split="train"), scored[:200].assign(split="test")])
+    with pytest.raises(InputError, match="copied-from-train"):
+        holdout(copied, **asked)
+
+
+@pytest.mark.parametrize("gap", ["nan", "NULL", "\\N", "-1"])
+def test_a_mark_for_a_missing_value_is_no_class_that_is_answered_right(gap):
+    y = np.arange(1000) % 2
+    table = pd.DataFrame({"label": y, "p": y ^ (np.arange(1000) % 7 == 0)}).astype(str)
+    table[:300] = gap
+    with pytest.raises(InputError, match="missing-labels"):
+        holdout(table, prediction="p")
+
+
+def test_ordinary_mix_ups_are_refused(scored):
+    table = scored.assign(
+        logit=np.log(scored.s / (1 - scored.s)),
+        verdict=["safe", "unsafe", "unsafe S1", "safe"] * 200,
+    )
+    for words, asked in {
+        "against_threshold=": {"label": "loan", "score": "s", "against": "logit", "threshold": 0.5},
+        "both the labels": {"label": "loan", "prediction": table.loan},
+        "only begin with": {"value": "verdict", "positive": "unsafe"},
+    }.items():
+        with pytest.raises(InputError, match=words):
+            holdout(table, **asked)

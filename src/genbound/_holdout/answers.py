@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from genbound._base.errors import InputError, argument
-from genbound._base.notes import Note, ask, doubt, settle
+from genbound._base.notes import Note, ask, doubt, recomputing, settle
 from genbound._base.options import Options
 from genbound._base.text import listing
 from genbound._data.checks import check_rows
 from genbound._data.groups import Membership
 from genbound._data.sample import open_sample, table_of
+from genbound._data.tables import Table
 from genbound._holdout import columns
 from genbound._holdout.gate import Gate
 from genbound._holdout.metrics import KINDS
@@ -65,6 +66,8 @@ def read_answers(
         rows = _with_judge(rows, judge, call, gate)
     _check_strays(rows, gate)
     _check_rival(rows)
+    if call.against_threshold is None:
+        _check_one_scale(rows)
     return rows, notes
 
 
@@ -171,7 +174,7 @@ def check_threshold(keyword: str, threshold: Any) -> None:
 
 def _label(held: HeldOut, column: Column) -> Column:
     label = held.labels()
-    if (label.table, label.name) == (column.table, column.name):
+    if (label.table, label.name) == (column.table, column.name) or label.name == column.copy_of:
         raise InputError(f"{label.name!r} is given as both the labels and the answers to them.")
     return label
 
@@ -213,24 +216,35 @@ def _check_rows(
 ) -> tuple[Note, ...]:
     """The checks on rows, on what the model gets or else on the table."""
     reading: Options = {**held.options, "label": held.label}
-    train: Any = call.train
-    if not isinstance(first, Column) or held.table is None:
-        sample = held.arrays if isinstance(first, Column) else first.sample
-        if train is not None:
-            inputs = None if isinstance(first, Column) else first.predictor.model.columns
-            train = open_sample(
-                train, reading, name="the training data", labelled=False, inputs=inputs, main=False
-            )
-        return check_rows(sample, groups=groups, train=train, held_out=True)
-    if train is not None:
-        table = table_of(train, reading, name="the training data", main=False)
-        train = table or open_sample(train, reading, name="the training data", main=False)
-    label = None if call.value is not None else held.label
-    answers = [*(answers or [held.label or ""]), *held.draw_columns]
-    found = check_rows(
-        held.table, groups=groups, train=train, label=label, answers=answers, held_out=True
-    )
-    return (*held.table.notes, *found)
+    table, name = held.table if isinstance(first, Column) else None, "the training data"
+
+    def check(train: Any) -> tuple[Note, ...]:
+        if table is None:
+            sample = held.arrays if isinstance(first, Column) else first.sample
+            if train is not None:
+                inputs = None if isinstance(first, Column) else first.predictor.model.columns
+                train = open_sample(
+                    train, reading, name=name, labelled=False, inputs=inputs, main=False
+                )
+            return check_rows(sample, groups=groups, train=train, held_out=True)
+        if train is not None and not isinstance(train, Table):
+            opened = table_of(train, reading, name=name, main=False)
+            train = opened or open_sample(train, reading, name=name, main=False)
+        label = None if call.value is not None else held.label
+        apart = [*(answers or [held.label or ""]), *held.where, *held.draw_columns]
+        found = check_rows(
+            table, groups=groups, train=train, label=label, answers=apart, held_out=True
+        )
+        return (*table.notes, *found)
+
+    if call.train is None and (marked := held.training_rows()) is not None:
+        # Nobody asked for this comparison, so it is no fault if it cannot be made.
+        with recomputing() as evidence:
+            check(marked)
+        for note in evidence:
+            if note.code in ("copied-from-train", "shared-groups"):
+                doubt(note.code, note.message, "The same file marks those as training rows.")
+    return check(call.train)
 
 
 def _check_strays(rows: Outcomes, gate: Gate) -> None:
@@ -251,6 +265,19 @@ def _check_strays(rows: Outcomes, gate: Gate) -> None:
                 f"answers {listing(unused)}. If that is another spelling, the bound would be too "
                 "good. Spell the answers as the labels are spelt.",
             )
+
+
+def _check_one_scale(rows: Outcomes) -> None:
+    """Refuse to share a threshold between probabilities and scores of another kind."""
+    cut = [x for x in (rows, rows.rival) if x is not None and x.threshold == rows.threshold]
+    inside = {x.scores.min() >= 0 and x.scores.max() <= 1 for x in cut if x.scores is not None}
+    if rows.threshold is not None and len(inside) > 1:
+        doubt(
+            "threshold-scale",
+            "One model's scores lie from 0 to 1 and the other's do not, but they share a "
+            "threshold.",
+            f"Give the second model's own with {argument('against_threshold')}.",
+        )
 
 
 def _check_rival(rows: Outcomes) -> None:

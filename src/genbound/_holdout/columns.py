@@ -27,6 +27,8 @@ _FRACTION = re.compile(r"-?\d*[.,]\d+([eE][+-]?\d+)?|-?\d[eE]-\d+")
 _PAIRS = (("0", "1"), ("False", "True"), ("-1", "1"))
 _SYNONYMS = {"False": "0", "True": "1", "0": "False", "1": "True"}
 _OUTCOME = re.compile(r"exactmatch|em|acc|accnorm|accuracy|(is)?correct|success|pass(ed)?|match")
+_GAP = re.compile(r"nan|n/?a|#n/a|<na>|null|none|nil|\\n|\?|-", re.IGNORECASE)
+_SENTINELS = ("-1", "-99", "-100", "-999")
 _NO_CLASS = -3  # A verdict that equals no guess.
 
 
@@ -74,6 +76,26 @@ def _missing(column: Column, blank: Array) -> InputError:
     )
 
 
+def _doubt_gap(column: Column, text: str) -> None:
+    doubt(
+        "missing-labels",
+        f"A value in the column {quote(column.name)} seems to mean that the true one is missing.",
+        f"It is {quote(text)}. Fill those cells in, or leave them blank.",
+    )
+
+
+def _check_shared_gaps(labels: Texts, answers: Texts) -> None:
+    """Refuse a mark for a missing value that stands in both columns, and so counts as right."""
+    for text in set(labels.names) & set(answers.texts):
+        if _GAP.fullmatch(text) or text in _SENTINELS:
+            marked, answered = (x.codes == x.texts.index(text) for x in (labels, answers))
+            if (marked == answered).all() and not marked.all():
+                # A real class would be confused now and then, as the others are.
+                right = labels.cells()[~marked] == answers.cells()[~marked]
+                if right.mean() ** marked.sum() < 1e-6:
+                    _doubt_gap(labels.column, text)
+
+
 def open_labels(column: Column, classes: Any) -> tuple[Texts, tuple[str, ...] | None]:
     """The labels, which may be blank, and the classes if the user lists them."""
     listed = parse_classes(argument("classes"), classes)
@@ -82,6 +104,11 @@ def open_labels(column: Column, classes: Any) -> tuple[Texts, tuple[str, ...] | 
         raise InputError(f"{column.table.name}: the column {quote(column.name)} has no label yet.")
     if listed is None:
         check_spellings(labels.names, f"the column {column.name}")
+        others = [name for name in labels.names if not _GAP.fullmatch(name)]
+        if 0 < len(others) < len(labels.names) and all(
+            x.isdigit() or x in _SYNONYMS for x in others
+        ):
+            _doubt_gap(column, next(filter(_GAP.fullmatch, labels.names)))
     return labels, listed
 
 
@@ -114,6 +141,7 @@ def predictions(
         doubt("outcome-column", evidence, hint)
     if listed is None:
         check_spellings((*known, *answers.texts), f"the column {column.name} and the labels")
+        _check_shared_gaps(labels, answers)
     extra = answers.texts if named is None else set(answers.texts) & set(map(label_text, named))
     names = listed or in_order((*known, *extra))
     guesses = answers.indices(names, UNKNOWN)
@@ -212,6 +240,15 @@ def values(column: Column, span: tuple[float, float], positive: Any, *, blanks: 
         if label_text(positive) not in texts.names:
             evidence = f"No row of {column.title} has the value {quote(str(positive))}."
             doubt("no-positive", evidence, f"Its values are {listing(texts.names)}.")
+        longer = re.compile(rf"\W*{re.escape(label_text(positive))}\b.+", re.IGNORECASE)
+        if alike := list(filter(longer.fullmatch, texts.names)):
+            evidence = f"Some values of {column.title} only begin with the positive one."
+            doubt("similar-labels", evidence, f"{listing(alike, 5)} would count as 0.")
+        for text in texts.names:
+            if text not in (label_text(positive), "none") and (
+                _GAP.fullmatch(text) or text.lower() == "error"
+            ):
+                _doubt_gap(column, text)
         found, filled = texts.cells() == label_text(positive), texts.filled
     else:
         found, filled = numbers(column, blanks=blanks)

@@ -5,7 +5,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from genbound._data.tables import FrameTable, Table, find_column
 from genbound._results.result import Fingerprint
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".gz", ".eval")
+_TRAINING = ("train", "training")
 _TABLES_OR_MODELS = (".json", ".txt")
 
 
@@ -35,6 +36,8 @@ class Column:
     table: Table
     name: str
     title: str
+    copy_of: str | None = None
+    """The column of the data that an array was taken from, if it is named and filled alike."""
 
     def refuse(self, rows: Array, problem: str) -> InputError:
         """An error about the first of the marked rows."""
@@ -77,6 +80,16 @@ class HeldOut:
     def n(self) -> int:
         """The number of rows."""
         return (self.table or self.arrays).n
+
+    def training_rows(self) -> Table | None:
+        """The rows that `where` left out and that its column marks as training rows."""
+        for name, value in self.where.items():
+            table = self._table("where")
+            values, codes = distinct(table.labels(name), table.n) or ((), np.zeros(0))
+            marks = [at for at, text in enumerate(values) if text.casefold() in _TRAINING]
+            if marks and value.casefold() not in _TRAINING:
+                return table.take(np.flatnonzero(np.isin(codes, marks)))
+        return None
 
     def is_drawn(self, name: str) -> bool:
         """Whether `plan` added this column."""
@@ -156,7 +169,16 @@ class HeldOut:
         """
         if not isinstance(given, str | os.PathLike) and not is_frame(given):
             cells = self.aligned(keyword, given)
-            return _alone(cells, keyword, f"the array {argument(keyword)}")
+            array = _alone(cells, keyword, f"the array {argument(keyword)}")
+            name = getattr(given, "name", None)
+            known = self.table is not None and isinstance(name, str) and name in self.table.columns
+            if (
+                known
+                and self.table
+                and np.array_equal(self.table.labels(str(name)), array.table.labels(keyword))
+            ):
+                return replace(array, copy_of=name)
+            return array
         if isinstance(given, str) and not self._is_file(given):
             column, sign, value = given.partition("=")
             if not sign or like is None or self._table(keyword).find(given) is not None:
