@@ -17,7 +17,7 @@ from genbound._analyze.data import open_data
 from genbound._analyze.sharpness import sharpness_theorem
 from genbound._analyze.subject import open_subject
 from genbound.theory import NotApplicable
-from genbound.theory._verdict import BOUNDS
+from genbound.theory._registry import BOUNDS
 
 
 def measure(model, data):

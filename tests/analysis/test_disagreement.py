@@ -20,7 +20,7 @@ import genbound
 from genbound import InputError
 from genbound._analyze import disagreement as surrogates
 from genbound._base.notes import asking
-from genbound.theory._disagreement import _joint_levels
+from genbound.theory._holdout import _joint_levels
 from tests.analysis import known_error
 from tests.analysis.known_error import gaussians, memorised, nearest_neighbour, slack, sorted_rows
 

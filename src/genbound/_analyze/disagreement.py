@@ -39,8 +39,8 @@ from genbound._models.opening import open_model
 from genbound._models.predictor import open_predictor
 from genbound._models.unseen import sign_of_having_seen
 from genbound.theory._binomial import binomial_upper
-from genbound.theory._disagreement import disagreement_bound
 from genbound.theory._guarantee import Ledger
+from genbound.theory._holdout import disagreement_bound
 from genbound.theory._means import rate_bound
 from genbound.theory._profile import Bound
 

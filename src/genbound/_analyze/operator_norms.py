@@ -141,7 +141,7 @@ def _without_graph(
     if not layers:
         raise refusal
     note = Note("no-lipschitz-bound", f"The network has no Lipschitz bound: {reason}.")
-    notes = (*source.assumptions, *source.warnings, note)
+    notes = (*source.assumptions, note)
     return replace(_norms(source, shape, layers, Lipschitz(), notes), other_parameters=others)
 
 

@@ -20,7 +20,7 @@ from genbound._network.margins import batch_rows, margins
 from genbound._network.network import Network
 from genbound._network.noise import last_rows, noisy_logits, sees_one_vector
 from genbound._network.ops import SLACK
-from genbound.theory._kl import kl_inverse, kl_inverse_estimate
+from genbound.theory._binomial import kl_inverse, kl_inverse_estimate
 from genbound.theory._margins import Floats, log_of, log_round_up
 from genbound.theory._profile import Bound, Profile
 from genbound.theory._sharpness import (

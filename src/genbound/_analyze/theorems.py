@@ -30,9 +30,9 @@ from genbound._network.affine import Affine
 from genbound._results.result import faults
 from genbound.theory._guarantee import Ledger, Spent
 from genbound.theory._profile import Bound, LayerWeights, NotApplicable, Profile
+from genbound.theory._registry import BOUNDS
 from genbound.theory._sharpness import SHARPNESS
 from genbound.theory._summary import guessing
-from genbound.theory._verdict import BOUNDS
 
 Theorems = Mapping[str, Callable[[Profile, float], Bound]]
 
