@@ -86,6 +86,8 @@ def test_ordinary_mix_ups_are_refused(scored):
     for words, asked in {
         "against_threshold=": {"label": "loan", "score": "s", "against": "logit", "threshold": 0.5},
         "both the labels": {"label": "loan", "prediction": table.loan},
+        "no class '2'": {"label": "loan", "score": "s", "threshold": 0.5, "positive": 2},
+        "as \\(x, y\\)": {"label": table.loan, "prediction": "p"},
         "only begin with": {"value": "verdict", "positive": "unsafe"},
     }.items():
         with pytest.raises(InputError, match=words):

@@ -247,6 +247,11 @@ def _check_arguments(call: Call, given: Sequence[str], *, counts: bool, lenient:
         )
     if len(sources := [name for name in _SOURCES if name in given]) != 1:
         raise InputError(f"Give exactly one of {', '.join(map(argument, _SOURCES))}.")
+    if np.ndim(call.label):
+        raise InputError(
+            f"{argument('label')} takes a column's name. Give an array of labels with the data, as "
+            "(x, y)."
+        )
     call.seed = check_count(argument("seed"), call.seed, 0, 2**64 - 1)
     for keyword in ("threshold", "against_threshold"):
         check_threshold(keyword, vars(call)[keyword])

@@ -97,7 +97,7 @@ class Outcomes:
         """The position of a class that the user names."""
         if (found := positions(self.classes).get(label_text(label))) is None:
             raise InputError(
-                f"There is no class {quote(label)}: the classes are {listing(self.classes)}."
+                f"There is no class {quote(str(label))}: the classes are {listing(self.classes)}."
             )
         return found
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from genbound._base.errors import InputError, argument
+from genbound._base.errors import InputError, argument, blame
 from genbound._base.options import Options
 from genbound._base.text import listing, quote
 from genbound._data.arrays import is_frame
@@ -146,7 +146,9 @@ class HeldOut:
         """The values that the user gave for each row, on the rows that were picked."""
         check_order(keyword, given, self.data)
         plain = isinstance(given, list | tuple) and not any(np.ndim(x) for x in given[:1])
-        cells, n = np.asarray(given, object if plain else None), (self.whole or self.arrays).n
+        n = (self.whole or self.arrays).n
+        with blame(f"{argument(keyword)} is no array"):
+            cells = np.asarray(given, object if plain else None)
         if cells.shape[:1] != (n,) or cells.ndim > 2:
             raise InputError(
                 f"{argument(keyword)} takes a column's name, or an array with one value for each "
@@ -279,7 +281,7 @@ def _alone(cells: Array, name: str, title: str) -> Column:
 
 def _conditions(where: Any) -> dict[str, str]:
     items = where.items() if isinstance(where, Mapping) else None
-    texts = [] if where is None else [where] if isinstance(where, str) else where
+    texts = [] if where is None else where if isinstance(where, list | tuple) else [where]
     pairs: list[Any] = list(
         items if items is not None else (str(text).split("=", 1) for text in texts)
     )
