@@ -38,6 +38,9 @@ def many_classes(rng, n):
 
 def mixed(rng, n):
     table = labelled(np.c_[rng.integers(18, 80, n), rng.poisson(2, n)], rng)
+    table = table.assign(
+        store_id=rng.integers(60, size=n), client=rng.choice(["web", "app", "tv"], n)
+    )
     paid = np.where(rng.random(n) < 0.9, 0, rng.lognormal(size=n).round(2))
     return table.assign(
         paid=paid, town=rng.choice(list("abcdefg"), n), region_id=rng.integers(9, size=n)

@@ -45,7 +45,37 @@ def sensors():
     return rows.assign(time=range(1500))
 
 
+def interpolated():
+    rows = floats(400)
+    x, rng = rows.to_numpy()[:, :-1], np.random.default_rng(0)
+    ends, share = np.tile(np.arange(80), 4), rng.random((320, 1))
+    nearest = np.linalg.norm(x[:80, None] - x[:80], axis=2).argsort(axis=1)[:, 1]
+    return pd.concat(
+        [rows, labelled(share * x[ends] + (1 - share) * x[nearest[ends]], rng)], ignore_index=True
+    )
+
+
+def jittered():
+    rows = pd.concat([floats(150, width=20)] * 4, ignore_index=True)
+    rows.iloc[:, :-1] += 0.1 * floats(600, 1, width=20).iloc[:, :-1]
+    return rows
+
+
 MISTAKES = {
+    "interpolated": (interpolated, "dependent-rows"),
+    "jittered": (jittered, "dependent-rows"),
+    "resampled": (
+        lambda: floats(100).round().iloc[:, 4:].sample(900, replace=True, random_state=0),
+        "copied-rows",
+    ),
+    "unusual id": (
+        lambda: floats(600).assign(SUBJID=np.arange(600) % 60, label=np.arange(600) % 2),
+        "repeated-ids",
+    ),
+    "label left in": (
+        lambda: floats(200).assign(label_code=lambda x: 1 - x.label),
+        "label-among-features",
+    ),
     "joined": (lambda: pd.concat([floats(60)] * 5), "copied-rows"),
     "bootstrapped": (
         lambda: floats(300).sample(frac=1, replace=True, random_state=0),
@@ -98,6 +128,28 @@ def test_training_rows_are_found_whatever_the_types_of_their_columns():
     saved = rows.assign(day=rows.day.dt.strftime("%d/%m/%Y"))
     train = open_sample(rows.astype({"code": "category"}))
     assert codes(check_rows, open_sample(saved[:100]), train=train) == {"copied-from-train"}
+
+
+def test_training_rows_are_found_when_rescaled_respelt_or_few():
+    def found(rows, train):
+        return codes(check_rows, open_sample(rows), train=open_sample(train))
+
+    train = floats(800)
+    assert found(train[:300].assign(x0=np.exp(train.x0)), train) == {"copied-from-train"}
+    assert found(train[:300] * ([50] * 6 + [1]), train) == {"train-not-compared"}
+    few = pd.concat([floats(360, 1), train[:40].round(5)], ignore_index=True)
+    assert found(few, train) == {"copied-from-train"}
+    texts, y = [f"review {at} was good" for at in range(300)], np.arange(300) % 2
+    assert found(([f"{x.capitalize()}. " for x in texts], y), (texts, y)) == {"copied-from-train"}
+
+
+def test_a_file_of_predictions_that_was_appended_to_itself():
+    def found(rows):
+        return codes(check_rows, FrameTable(rows, "rows"), label="label", answers=["answer"])
+
+    rows = floats(300).eval("answer = x0 > 0")[["label", "answer"]]
+    assert found(pd.concat([rows] * 3, ignore_index=True)) == {"copied-rows"}
+    assert found(rows) == found(pd.DataFrame({"label": [0, 1] * 450, "answer": 1})) == set()
 
 
 def test_predictions_are_compared_by_id_or_refused():

@@ -200,7 +200,7 @@ def test_a_record_of_an_earlier_release_verifies(name):
             Loss(lambda y, p: np.where(y == p, 0, np.where(y == "yes", 5, 1)), 0, 5)
         ]
     found = verify(RELEASED / f"{name}.json", **given)
-    assert found, found.reason
+    assert found.status == "verified", found.reason
     stored = json.loads((RELEASED / f"{name}.json").read_text())
     assert found.value == pytest.approx(stored["guarantees"][0]["value"])
     evidence = {"leaky": ["copied-from-train"]}.get(name, [])

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from genbound._base.errors import argument
 from genbound._base.notes import Note, doubt
 from genbound._base.text import listing, quote
 from genbound._data import evidence
+from genbound._data.digests import row_hashes
 from genbound._data.examples import as_numbers
 from genbound._data.groups import Membership
 from genbound._data.labels import Array, label_text
@@ -40,6 +42,12 @@ def check_rows(
     own = Columns.of(rows, label, answers)
     scan = Scan.of(own, own.telling(), groups)
     _check_ids(own, groups)
+    if own.names and not groups:
+        _check_index(own)
+    if not answers:
+        _check_label_leak(own)
+    elif not scan and not groups and not own.ids() and (outcomes := own.outcomes()):
+        _check_appended(own, outcomes)
     if held_out or answers or train is not None:
         _check_split(own)
     notes = _check_copies(scan) if scan else ()
@@ -80,7 +88,7 @@ def check_unlabelled(
 def _check_ids(own: Columns, groups: Membership | None) -> None:
     import pandas as pd
 
-    for name, sure in own.ids().items():
+    for name, certainty in own.ids().items():
         cells = pd.Series(own.cells(name))
         if cells.dtype == object:
             cells = cells.where(cells.notna() & (cells != "")).astype("string")
@@ -92,14 +100,73 @@ def _check_ids(own: Columns, groups: Membership | None) -> None:
         if groups:
             units = len(np.unique(codes * len(groups.values) + groups.codes[known]))
         # Ids that are drawn at random collide now and then, and a few values are a category.
-        many = len(values) >= (3 if sure else max(20, math.sqrt(len(codes))))
-        if many and units - len(values) > (0 if title_words(name) == "id" else units / 100):
+        least = _fewest_ids(name) if certainty == "sure" else 20
+        least = max(least, math.isqrt(len(codes))) if certainty == "likely" else least
+        spare = 0 if title_words(name) == "id" else units / 100
+        if len(values) < least or units - len(values) <= spare:
+            continue
+        if certainty != "possible" or any(
+            evidence.clustered(codes, x[known]) for x in own.outcomes()
+        ):
             doubt(
                 "repeated-ids",
                 f"The column {quote(name)} of {own.data.name} has only {len(values):,} different "
                 f"values in {len(codes):,} rows, and rows with the same id are not independent.",
                 f"To count each id once, pass {argument('group', name)}.",
             )
+
+
+def _fewest_ids(name: str) -> int:
+    """A column `client_id` holds ids however few they are, where `client` may hold web and app."""
+    return 3 if "id" in title_words(name)[-3:] else 10
+
+
+def _check_index(own: Columns) -> None:
+    """Refuse rows that were drawn with replacement, which their repeated index gives away."""
+    frame = next(own.chunks(own.names))[0]
+    nameless = re.fullmatch(r"|unnamed 0", title_words(own.names[0]))
+    index = frame.iloc[:, 0] if nameless else frame.index
+    if index.is_unique or (distinct := index.nunique()) > 0.98 * len(frame) or distinct < 20:
+        return
+    if len(set(zip(index, row_hashes(frame).tolist(), strict=True))) == distinct:
+        doubt(
+            "copied-rows",
+            f"Rows of {own.data.name} that have the same index are equal, so they are copies.",
+            "Use the rows as they were before they were resampled or joined.",
+        )
+
+
+def _check_appended(own: Columns, outcomes: list[Array]) -> None:
+    if (times := evidence.repetitions(outcomes)) > 1:
+        doubt(
+            "copied-rows",
+            f"{own.data.name} holds the same sequence of labels and answers {times} times over.",
+            "Keep each row once.",
+        )
+
+
+def _check_label_leak(own: Columns) -> None:
+    """Refuse a feature that is named like the label and says the same as it."""
+    words = {"label", "target", *title_words(own.label or "").split()} - {"is", "has", "y", "x"}
+    for name in (
+        x
+        for x in own.features
+        if words & set(title_words(x).split()) or title_words(x) in ("y", "class")
+    ):
+        cells = own.cells(name).astype(str).tolist()
+        for labels in own.outcomes()[: own.data.n >= 100]:
+            if (
+                1
+                < len(set(zip(cells, labels, strict=True)))
+                == len(set(cells))
+                == len(set(labels))
+                < len(cells) / 5
+            ):
+                doubt(
+                    "label-among-features",
+                    f"The feature {quote(name)} of {own.data.name} says the same as the label.",
+                    "The model will not have that column in use, so train it without.",
+                )
 
 
 def _check_split(own: Columns) -> None:
@@ -124,7 +191,7 @@ def _check_copies(scan: Scan) -> tuple[Note, ...]:
         return ()
     seen = f"{repeats:,} of the {len(scan.hashes):,} rows of {scan.name} repeat an earlier row."
     times = counts[np.searchsorted(unique, scan.kept)]
-    if evidence.common_multiplicity(scan.hashes) or _beyond_chance(scan, 1 - 1 / times):
+    if evidence.common_multiplicity(scan.hashes) or _beyond_chance(scan, 1 - 1 / times, 0.05):
         doubt(
             "copied-rows",
             f"{seen} Chance does not explain so many, and copies make a bound too small.",
@@ -135,7 +202,7 @@ def _check_copies(scan: Scan) -> tuple[Note, ...]:
     return (Note("repeated-rows", f"{seen} Chance can explain that, so all were kept."),)
 
 
-def _beyond_chance(scan: Scan, copied: Array) -> bool:
+def _beyond_chance(scan: Scan, copied: Array, allowed: float) -> bool:
     """Whether a large share of the rows, or of one class, are copies of very detailed rows."""
 
     def large(share: Array, overall: float, in_class: float) -> bool:
@@ -145,7 +212,7 @@ def _beyond_chance(scan: Scan, copied: Array) -> bool:
         sums, sizes = np.bincount(labels, share), np.bincount(labels)
         return bool(share.mean() > overall or (sums > 5 + in_class * sizes).any())
 
-    if not large(copied, 0.02, 0.1):
+    if not large(copied, allowed, 2 * allowed):
         return False
     # A tree's probabilities repeat by design, so columns that could hold them show nothing.
     values = scan.values
@@ -153,7 +220,7 @@ def _beyond_chance(scan: Scan, copied: Array) -> bool:
         values = values[:, (values.min(axis=0) < 0) | (values.max(axis=0) > 1)]
     detailed = evidence.too_detailed(np.column_stack([values, scan.codes]), scan.kept)
     # People do write the same sentence twice, so more such repeats are allowed.
-    return large(copied * detailed, 0.02, 0.1) or large(copied * scan.wordy, 0.25, 0.25)
+    return large(copied * detailed, allowed, 2 * allowed) or large(copied * scan.wordy, 0.25, 0.25)
 
 
 def _check_dependence(scan: Scan, own: Columns) -> None:
@@ -170,9 +237,17 @@ def _check_dependence(scan: Scan, own: Columns) -> None:
         doubt("dependent-rows", seen, remedy)
         return
     labelled = scan.labels is not None and not own.answers
-    if labelled and evidence.nearly_copied(scan.values, None, scan.labels):
+    if labelled and evidence.nearly_copied(scan.values, None, _class_sizes(scan, scan)):
         seen = f"Many rows of {scan.name} are near copies of each other, and so not independent."
         doubt("dependent-rows", seen, remedy)
+
+
+def _class_sizes(scan: Scan, searched: Scan) -> Array:
+    """For each row, about how many of the searched rows are of its class."""
+    if scan.labels is None:
+        classes = 1 if searched.labels is None else searched.labels.max() + 1
+        return np.full(len(scan.kept), len(searched.kept) / classes)
+    return np.asarray(np.bincount(scan.labels)[scan.labels] * len(searched.kept) / len(scan.kept))
 
 
 def _compare(
@@ -192,7 +267,15 @@ def _compare(
         # A subgroup's column alone cannot show that two rows are the same.
         whole = not own.answers or scan.width == len(train.features)
         if whole or len(np.unique(scan.hashes)) > len(scan.hashes) / 2:
-            return _compare_rows(scan, other)
+            if (pair := _on_one_scale(scan, other)) is not None:
+                return _compare_rows(*pair)
+            doubt(
+                "train-not-compared",
+                f"The rows of {name} could not be compared with the training data, since most of "
+                "their columns are on another scale.",
+                "Give both in the form that the model takes.",
+            )
+            return ()
     if not by_id:
         doubt(
             "train-not-compared",
@@ -204,6 +287,26 @@ def _compare(
     return ()
 
 
+def _on_one_scale(scan: Scan, train: Scan) -> tuple[Scan, Scan] | None:
+    """Both without the columns that only one of them rescaled, or `None` if those are most."""
+    width = scan.values.shape[1]
+    if not width or width != train.values.shape[1]:
+        return scan, train
+    new, old = (x.values[:: max(1, len(x.values) // 2000)] for x in (scan, train))
+    moved = evidence.shifted_columns(new, old)
+    if len(moved) > (np.count_nonzero(np.ptp(old, axis=0)) + scan.codes.shape[1]) / 2:
+        return None
+
+    def without(one: Scan) -> Scan:
+        values = np.delete(one.values, moved, axis=1)
+        hashes = row_hashes(np.column_stack([values, one.codes]))
+        return replace(one, values=values, hashes=hashes, kept=hashes)
+
+    # Equal rows show that both are on one scale, and that a column has only drifted.
+    rescaled = len(moved) and not np.isin(scan.kept, train.hashes).any()
+    return (without(scan), without(train)) if rescaled else (scan, train)
+
+
 def _compare_rows(scan: Scan, train: Scan) -> tuple[Note, ...]:
     shared = int(np.isin(scan.hashes, train.hashes).sum())
     seen = f"{shared:,} of the {len(scan.hashes):,} rows of {scan.name} are training rows too."
@@ -212,12 +315,14 @@ def _compare_rows(scan: Scan, train: Scan) -> tuple[Note, ...]:
     if shared and (
         evidence.too_mixed(train.hashes, scan.hashes)
         or evidence.same_sequence(train.hashes, scan.hashes)
-        or _beyond_chance(scan, copied.astype(float))
+        or _beyond_chance(scan, copied.astype(float), 0.1)
     ):
         doubt("copied-from-train", f"{seen} Chance does not explain so many.", remedy)
         return ()
     alike = scan.values.shape[1] == train.values.shape[1] and not copied.all()
-    if alike and evidence.nearly_copied(scan.values[~copied], train.values, train.labels):
+    if alike and evidence.nearly_copied(
+        scan.values[~copied], train.values, _class_sizes(scan, train)[~copied]
+    ):
         seen = f"Many rows of {scan.name} are training rows that were rounded or slightly changed."
         doubt("copied-from-train", seen, remedy)
         return ()
@@ -228,7 +333,7 @@ def _compare_ids(
     own: Columns, train: Columns, groups: Membership | None, train_groups: Membership | None
 ) -> bool:
     """Refuse ids and groups that the training data has too. Returns whether any was compared."""
-    ids = {name: own.cells(name) for name, sure in own.ids().items() if sure}
+    ids = {name: own.cells(name) for name, x in own.ids().items() if x == "sure"}
     if groups:
         ids[groups.name] = np.array(groups.values, object)
     compared = False
@@ -253,10 +358,8 @@ def _compare_ids(
             {label_text(v).casefold() for v in x.tolist()} - {""} for x in (cells, theirs)
         )
         compared, both = True, len(ours & trained)
-        if (
-            both > (0 if grouping or title_words(name) == "id" else len(ours) / 100)
-            and len(ours) > 1
-        ):
+        spare = 0 if grouping or title_words(name) == "id" else len(ours) / 100
+        if both > spare and (grouping or len(ours) >= _fewest_ids(name)):
             doubt(
                 "shared-groups" if grouping or len(ours) < len(cells) else "copied-from-train",
                 f"{both:,} of the {len(ours):,} values of {quote(name)} in {own.data.name} also "

@@ -5,6 +5,7 @@ large, so that honest data trips it far less than once in a thousand runs.
 """
 
 import math
+import zlib
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from genbound.theory._binomial import binomial_upper
 
 _FALSE_ALARM = 1e-5
 _LAG = 20
-_NEIGHBOURS, _QUERIES = 30, 200
+_NEIGHBOURS, _QUERIES = 30, 400
 
 
 def common_multiplicity(hashes: Array) -> tuple[int, int] | None:
@@ -53,6 +54,18 @@ def same_sequence(train: Array, held_out: Array) -> bool:
     distinct = len(np.unique(held_out))
     ends = train[:n], train[-n:]
     return irregular and len(runs) > 2 * distinct and any(np.array_equal(x, held_out) for x in ends)
+
+
+def repetitions(columns: list[Array]) -> int:
+    """How many times one irregular run of rows makes up the whole, as when a file is appended."""
+    n = len(columns[0])
+    for times in (k for k in range(20, 1, -1) if n % k == 0):
+        period = n // times
+        if all(np.array_equal(x[period:], x[:-period]) for x in columns):
+            # Rows that follow a pattern repeat by design, and they compress to almost nothing.
+            block = np.column_stack([x[: min(period, 2000)] for x in columns]).astype(np.uint8)
+            return times if len(zlib.compress(block.tobytes(), 9)) > 70 + block.size / 50 else 1
+    return 1
 
 
 def too_detailed(values: Array, hashes: Array) -> Array:
@@ -118,30 +131,62 @@ def _regular(column: Array) -> bool:
     return bool(one_way or turns < max(20, len(steps) / 20) or commonest > 0.6 * len(steps))
 
 
-def nearly_copied(rows: Array, others: Array | None, labels: Array | None) -> bool:
-    """Whether many rows have a few others that are ten times nearer to them than any of the rest.
+def nearly_copied(rows: Array, others: Array | None, class_sizes: Array) -> bool:
+    """Whether many rows are rounded, noisy or interpolated copies of others.
 
-    Without `others`, the rows are compared with each other. `labels` are those of the rows that
-    are searched. For a smooth density such a gap has a chance of at most 1/9, in one dimension.
+    Without `others`, the rows are compared with each other. `class_sizes` tells for each row how
+    many of the searched rows are of its class.
     """
     searched = rows if others is None else others
     if len(searched) < 100 or not (varied := np.ptp(searched, axis=0) > 0).any():
         return False
-    centre, spread = searched[:, varied].mean(0, float), searched[:, varied].std(0, float)
-    queries = (rows[:: max(1, len(rows) // _QUERIES), varied] - centre) / spread
-    searched = (searched[:, varied] - centre) / spread
+    centre, spread = searched[:, varied].mean(0), searched[:, varied].std(0)
+    asked = slice(None, None, math.ceil(len(rows) / _QUERIES))
+    queries, searched = ((x[:, varied] - centre) / spread for x in (rows[asked], searched))
     if len(np.unique(searched @ np.sqrt(np.arange(2, 2 + len(centre))))) < 0.98 * len(searched):
         return False  # On a coarse grid, rows are equal by chance and all others are far.
+    most, itself = min(_NEIGHBOURS, len(searched) // 20), int(others is None)
     squares = (queries**2).sum(1)[:, None] - 2 * queries @ searched.T + (searched**2).sum(1)
-    most = min(_NEIGHBOURS, len(searched) // 20)
-    nearest = np.sort(np.partition(squares, most + 1, axis=1)[:, : most + 2], axis=1)
-    nearest = np.maximum(nearest[:, 1:] if others is None else nearest[:, :-1], 1e-12)
-    gaps = nearest[:, 1:] > 100 * nearest[:, :-1]
-    if labels is not None:  # A small class that lies far from the others is no copy.
-        sizes = np.bincount(labels)[labels[squares.argmin(axis=1)]]
-        gaps &= 5 * np.arange(2, most + 2) <= sizes[:, None]
-    apart = int(np.count_nonzero(~gaps.any(axis=1)))
-    return binomial_upper(apart, len(queries), _FALSE_ALARM) < 0.85
+    near = np.argpartition(squares, most + 1, axis=1)[:, : most + 2]
+    near = np.take_along_axis(near, np.take_along_axis(squares, near, 1).argsort(axis=1), 1)
+    offsets = searched[near[:, itself : most + 1 + itself]] - queries[:, None]
+    distances = np.maximum(np.linalg.norm(offsets, axis=2), 1e-9)
+    jumps = distances[:, 1:] / distances[:, :-1]
+    # For a smooth density, a tenfold jump has a chance of at most 1/9, which one dimension reaches.
+    # In many dimensions the further rows are all about equally far, and a smaller jump is as rare.
+    gaps = (jumps > 10) | ((jumps > 2.5) & (distances[:, -1:] < 1.5 * distances[:, 1:]))
+    # A small class that lies far from the others is no copy.
+    gaps &= 5 * np.arange(2, most + 2) <= class_sizes[asked, None]
+    rounded = (jumps[:, 0] > 1000) & (distances[:, 0] > 1e-9)
+    measured = [len(np.unique(x)) > 0.9 * len(x) for x in searched[:1000].T]
+    signs = (gaps.any(axis=1), 0.15), (rounded, 0.003), (_in_line(offsets[:, :12, measured]), 0.01)
+    return any(
+        binomial_upper(int((~seen).sum()), len(seen), _FALSE_ALARM) < 1 - honest
+        for seen, honest in signs
+    )
+
+
+def _in_line(offsets: Array) -> Array:
+    """The rows that lie exactly on a line with two of their neighbours, as SMOTE puts them."""
+    if offsets.shape[2] < 3:
+        return np.zeros(len(offsets), bool)
+    units = offsets / np.maximum(np.linalg.norm(offsets, axis=2, keepdims=True), 1e-300)
+    pairs = np.triu_indices(offsets.shape[1], 1)
+    cosines = np.abs(units @ units.transpose(0, 2, 1))[:, *pairs]
+    # Two neighbours that are equal, or columns that all follow one quantity, are in line too.
+    cosines[np.abs(offsets[:, pairs[0]] - offsets[:, pairs[1]]).max(axis=2) < 1e-9] = 0
+    return np.asarray((cosines.max(axis=1) > 1 - 1e-9) & (np.median(cosines, axis=1) < 0.7))
+
+
+def clustered(codes: Array, outcomes: Array) -> bool:
+    """Whether rows with the same code agree on their outcome far more often than other rows do."""
+    order = np.lexsort((np.random.default_rng(0).random(len(codes)), codes))  # They may be sorted.
+    codes, outcomes = codes[order], outcomes[order]
+    pairs = np.flatnonzero(codes[:-1:2] == codes[1::2]) * 2
+    shares = np.unique(outcomes, return_counts=True)[1] / len(outcomes)
+    differ = int(np.count_nonzero(outcomes[pairs] != outcomes[pairs + 1]))
+    by_chance = 1 - float(shares @ shares)
+    return bool(len(pairs) and binomial_upper(differ, len(pairs), _FALSE_ALARM) < 0.7 * by_chance)
 
 
 def shifted_columns(rows: Array, others: Array) -> Array:

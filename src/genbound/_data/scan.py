@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -31,6 +31,10 @@ _SURE_ID = re.compile(
     rf"id|uu?id|guid|mrn|file ?(name|path)|{_ENTITY}( ?{_ID})?|{_ITEM} ?(id|idx|uu?id|hash)"
 )
 _CATEGORY = re.compile(r"class|label|target|categ|type|region|country|state|model|run|token|input")
+_PLACE = re.compile("product|store|shop|merchant|zip|city|brand")
+_PERHAPS_ID = re.compile(
+    rf"{_ENTITY}|subj|cust|mail|video|recording|slide|scan|device|group|\b(p?id|name)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,15 @@ class Columns:
             return self.data.labels(name)
         return np.concatenate([x.iloc[:, 0].to_numpy() for x, _ in self.chunks([name])])
 
+    def outcomes(self) -> list[Array]:
+        """A number for each row's label and, in a table of predictions, for each of its answers."""
+        if isinstance(self.data, Table):
+            columns = [self.cells(name) for name in (self.label, *self.answers) if name]
+        else:
+            known = self.data.known
+            columns = [known] if known is not None and self.data.all_known else []
+        return [codes for cells in columns if (codes := _classes([cells])) is not None]
+
     def telling(self) -> Sequence[str] | None:
         """The columns that tell rows apart. `None` stands for whole rows that have no columns."""
         if not self.answers:
@@ -105,19 +118,19 @@ class Columns:
         kind = str(self.first.dtypes.iloc[self.names.index(name)].kind)
         return "f" if kind in "biuf" else kind
 
-    def ids(self) -> dict[str, bool]:
-        """The columns that are named like ids, and whether each surely is one."""
-        words = {
-            name: title_words(name)
-            for at, name in enumerate(self.names)
-            if name not in (self.label, *self.answers) and not _is_nested(self.first.iloc[:, at])
-        }
-        return {
-            name: sure
-            for name, text in words.items()
-            if (sure := bool(_SURE_ID.fullmatch(text)))
-            or (re.search(r" (id|uu?id)$", text) and not _CATEGORY.search(text))
-        }
+    def ids(self) -> dict[str, Literal["sure", "likely", "possible"]]:
+        """The columns that are named like ids, and how strongly each name suggests it."""
+        found: dict[str, Literal["sure", "likely", "possible"]] = {}
+        for at, name in enumerate(self.names):
+            words, column = title_words(name), self.first.iloc[:, at]
+            if name in (self.label, *self.answers) or _is_nested(column):
+                continue
+            if _SURE_ID.fullmatch(words):
+                found[name] = "sure"
+            elif _PERHAPS_ID.search(words) and not _CATEGORY.search(words):
+                likely = words.endswith((" id", "uid")) and not _PLACE.search(words)
+                found[name] = "likely" if likely else "possible"
+        return found
 
 
 def title_words(title: str) -> str:
@@ -135,6 +148,24 @@ def _uncoded(rows: Rows) -> Rows:
         if coded
         else rows
     )
+
+
+def _plain_text(rows: Rows) -> Rows:
+    """The rows without the letter case and spacing of their text, which copies often lose."""
+    import pandas as pd
+
+    if (isinstance(rows, list | np.ndarray) or hasattr(rows, "str")) and isinstance(
+        next(iter(rows), 0), str
+    ):
+        rows = pd.DataFrame({0: list(rows)})
+    if not is_table(rows):
+        return rows
+    rows = rows.copy(deep=False)
+    for at in (at for at, dtype in enumerate(rows.dtypes) if dtype.kind == "O"):
+        codes, texts = rows.iloc[:, at].astype(str).factorize(use_na_sentinel=False)
+        plain = texts.str.lower().str.replace(r"[\s.,!?]+(\D|$)", r"\1", regex=True).str.strip()
+        rows.isetitem(at, pd.Series(plain.fillna("").to_numpy(object)[codes], rows.index, object))
+    return rows
 
 
 def _is_nested(column: Any) -> bool:
@@ -203,7 +234,7 @@ class Scan:
         hashes, pieces, labels, start = [], [], [], 0
         for x, y in columns.chunks(names):
             here = wanted[slice(*np.searchsorted(wanted, [start, start + count(x)]))] - start
-            hashes.append(row_hashes(x))
+            hashes.append(row_hashes(_plain_text(x)))
             pieces.append(_thinned(take(x, here)))
             labels += [] if y is None else [y[here]]
             start += count(x)
@@ -278,7 +309,7 @@ def _classes(labels: list[Array]) -> Array | None:
     cells = np.concatenate(labels)
     if cells.dtype.kind == "f" and _has_fractions(cells):
         return None
-    return np.asarray(pd.factorize(cells.astype(str), sort=True)[0])
+    return np.asarray(pd.factorize(cells, sort=True, use_na_sentinel=False)[0])
 
 
 def _once_in_each_group(hashes: Array, groups: Membership | None) -> Array:
