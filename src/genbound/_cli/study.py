@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from genbound._base.files import existing, in_use
+from genbound._base.files import check_outputs, existing, in_use
 from genbound._cli import options
 
 
@@ -36,7 +36,9 @@ def command(
 
     folder = out.expanduser()
     results = [folder / name for name in RESULT_FILES]
-    for path in (*named_files(existing(file)), *Store(folder).files(), *results):
+    inputs = named_files(existing(file))
+    check_outputs(*results, inputs=inputs)
+    for path in (*inputs, *Store(folder).files(), *results):
         in_use(path)  # So that no page or table is written over it.
     try:
         return study(**flags)
