@@ -10,6 +10,7 @@ import pytest
 import torch
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -191,6 +192,14 @@ def test_copied_rows_are_refused_before_the_model_runs_and_an_override_is_shown(
     report = genbound.analyze(model, (x, y), (x[:99], y[:99]), **options)
     assert report.passed and "copied-from-train" in str(report).splitlines()[1]
     assert not genbound.analyze(model, (x, y), (x[:99], y[:99]), strict=True, **options).passed
+
+
+def test_swapped_samples_are_refused():
+    seen, new = task(500, flip=0.3), task(500, flip=0.3, seed=1)
+    model = KNeighborsClassifier(1).fit(*seen)
+    assert genbound.analyze(model, seen, new).verdict.value > 0.3
+    with pytest.raises(InputError, match="swapped-samples"):
+        genbound.analyze(model, new, seen)
 
 
 def patients(count, seed):

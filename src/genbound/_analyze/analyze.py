@@ -29,7 +29,7 @@ from genbound._analyze.theorems import (
 )
 from genbound._base.errors import InputError, argument, check_count, check_delta, check_positive
 from genbound._base.files import PathLike
-from genbound._base.notes import Note, assumed, doubt
+from genbound._base.notes import Note, assumed, doubt, settle
 from genbound._base.options import Options, entry_point
 from genbound._base.text import printable
 from genbound._base.version import __version__
@@ -181,6 +181,7 @@ def report_on(subject: Subject, request: Request) -> Report:
             f"Every example of {sample.name} has one label. List all classes with "
             f"{argument('classes')}."
         )
+    _check_not_swapped(subject)
     proved = apply_theorems(subject, request)
     _check_not_refuted(subject, proved)
     assumptions = (*_shared_assumptions(subject, proved), *_hold_to_stored(proved, request.stored))
@@ -243,6 +244,23 @@ def _shared_assumptions(subject: Subject, proved: Proved) -> list[Note]:
             )
             notes.append(Note("searched-settings", message))
     return [*notes, *subject.assumptions]
+
+
+def _check_not_swapped(subject: Subject) -> None:
+    """A model does far better on held-out rows than on its training rows only if it saw them."""
+    if subject.trained_on is None or subject.held is None:
+        return
+    train, losses = counts_of(subject.trained_on), subject.held_losses
+    least = rate_bound(train.errors, train.n, _FALSE_ALARM, "lower")
+    if 2 * mean_bound(losses, _FALSE_ALARM, "upper") < least:
+        doubt(
+            "swapped-samples",
+            f"The model errs on {train.errors / train.n:.1%} of the training rows, but on only "
+            f"{losses.mean():.1%} of the held-out rows, so it seems to have learned from those.",
+            f"Check that {argument('train')} and {argument('holdout')} are not swapped. If only "
+            f"the training labels are noisy, leave {argument('train')} out.",
+        )
+        settle()
 
 
 def _check_not_refuted(subject: Subject, proved: Proved) -> None:

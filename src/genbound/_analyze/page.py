@@ -139,6 +139,7 @@ def analysis_page(record: "Report") -> Page:
         summary=[*_gate(record), _beside_verdict(record), _subject(record)],
         tiles=_tiles(record),
         assumed=record.assumed,
+        date=record.record.date if record.record else None,
         # The summary has already said this one.
         warnings=[note.message for note in record.warnings if note.code != "above-baseline"],
         sections=[
