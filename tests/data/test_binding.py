@@ -197,3 +197,10 @@ def test_unlabelled_examples_are_shaped_alike():
     np.testing.assert_array_equal(x, 2.0 * NCHW)
     with pytest.raises(InputError, match="Pass a batch"):
         model_inputs(read_pair(X[0], None, "x"), input_shape=(2,))
+
+
+def test_labels_with_the_index_in_another_order_are_refused():
+    x, y = pd.DataFrame(X), pd.Series([0, 0, 1, 1])[::-1]
+    with pytest.raises(InputError, match="same index in different orders"):
+        open_sample((x, y))
+    assert_gives(examples((x, y.loc[x.index])), X, [0, 0, 1, 1])

@@ -119,6 +119,7 @@ def test_json_lines_name_a_faulty_line(write):
         ("p\tmood\n" + "[0.7, 0.1, 0.2]\tgood\n" * 4, "[0.7, 0.1, 0.2]", 4),
         ("text,mood\n" + "fine,good\n" * 6 + "Average,bad\n", "fine", 7),
         ('text,mood\n"one\n\ntwo; 3; 4",good\nx,bad\n', "one\n\ntwo; 3; 4", 2),
+        ("Rain,wet,bad\nSun,dry,good\nFog,wet,bad\n", "Rain", 3),
         ("Rain,It rained,1\nSun,It shone,0\nFog,It hid,1\n", "Rain", 3),
     ],
 )

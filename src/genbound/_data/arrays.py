@@ -19,7 +19,7 @@ from numpy.lib import format as npy
 
 from genbound._base.errors import InputError, argument, blame
 from genbound._base.files import in_use
-from genbound._base.notes import Note
+from genbound._base.notes import Note, doubt
 from genbound._base.options import DataOptions
 from genbound._base.text import listing, quote, tidy
 from genbound._data.labels import Array, Place, cell_number, flat_labels, is_number
@@ -54,6 +54,8 @@ def read_pair(x: object, y: object, name: str) -> Sample:
     whole = as_rows(x, name, None if labels is None else len(labels))
     n, shape, columns = count(whole), example_shape(whole), None
     check_counts(name, n, n if labels is None else len(labels))
+    if hasattr(x, "iloc") and hasattr(y, "iloc"):
+        _check_indexes(x, y, name)
     if is_table(whole) and any(isinstance(title, str) for title in whole.columns):
         columns = tuple(tidy(str(title)) for title in whole.columns)
         check_names(name, columns)
@@ -66,6 +68,16 @@ def read_pair(x: object, y: object, name: str) -> Sample:
     title = getattr(y, "name", None) if hasattr(y, "iloc") and hasattr(y, "dtype") else None
     label = None if title is None else str(title)
     return Sample(name, n, shape, read, labels, columns, label=label)
+
+
+def _check_indexes(x: Any, y: Any, name: str) -> None:
+    if not x.index.equals(y.index) and set(x.index) == set(y.index):
+        doubt(
+            "index-order",
+            f"The examples and the labels of {name} have the same index in different orders, and "
+            "are paired by position.",
+            "Pass y.loc[x.index] to pair them by index, or y.to_numpy() to pair them by position.",
+        )
 
 
 def split_dictionary(

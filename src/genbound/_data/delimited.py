@@ -27,7 +27,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from genbound._base.errors import InputError, argument, blame
-from genbound._base.notes import Note
+from genbound._base.notes import Note, doubt
 from genbound._base.text import fold, listing, quote, tidy
 from genbound._data import rows as limits
 from genbound._data.cells import SHEET_ERRORS, Cells, TextTable, all_blank, blank, is_text
@@ -251,6 +251,7 @@ class DelimitedTable(TextTable):
     def _by_line(self, width: int) -> list[Cells]:
         """The columns of a file with ragged or blank lines, or the line that is at fault."""
         records, pieces = self._body(), []
+        spanning: list[Record] = []
         while some := list(islice(records, limits.chunk_rows([width]))):
             for line, cells in some:
                 if len(cells) < width or any(map(str.strip, cells[width:])):
@@ -260,9 +261,28 @@ class DelimitedTable(TextTable):
                         f"has {width} columns. It begins {quote(self._separator.join(cells))}."
                         + (spaces if width == 1 else " Mend or remove the line.")
                     )
+            spanning += [record for record in some if "\n" in "".join(record[1])]
             columns = zip(*(cells[:width] for _, cells in some), strict=True)
             pieces.append([pa.array(column, pa.string()) for column in columns])
+        self._check_quotes(spanning)
         return [pa.chunked_array([x[at] for x in pieces], pa.string()) for at in range(width)]
+
+    def _check_quotes(self, spanning: list[Record]) -> None:
+        """Doubt records of several lines if, in most of them, each line would be a whole row."""
+        rows = [
+            line
+            for line, cells in spanning
+            if len(cells) > 1
+            and {x.count(self._separator) for x in self._separator.join(cells).split("\n")}
+            == {len(cells) - 1}
+        ]
+        if rows and (self._separator == "\t" or 2 * len(rows) > len(spanning)):
+            doubt(
+                "stray-quote",
+                f"{self.name}, line {rows[0]}: a quotation mark joins this row and the next ones "
+                "into one cell.",
+                "Save the table with a library that quotes its cells, as pandas's to_csv does.",
+            )
 
     def _check_first_label(self, position: int) -> None:
         """In a file that seems to have no header, refuse a first row that may be one after all."""
@@ -317,9 +337,11 @@ def _is_title(cells: list[str], below: list[list[str]], width: int) -> bool:
 
 def _is_header(cells: list[str], below: list[list[str]], label: str | None) -> bool:
     """Whether a table's first record names its columns, which some do by numbers."""
-    if not _numbers(cells):
-        return True
     columns = [[row[at] for row in below if at < len(row)] for at in range(len(cells))]
+    if not _numbers(cells):
+        # It is a row if the labels are chosen by position, and its own label recurs below.
+        at = int(str(label)) - 1 if str(label).isdecimal() else -1
+        return not (0 <= at < len(cells) and cells[at] in columns[at])
     pairs = list(zip(cells, columns, strict=True))
     words = [fold(cell) for cell, column in pairs if is_text(cell) and cell not in column]
     if {*LABEL_NAMES, "y", fold(str(label))} & set(words):
