@@ -300,8 +300,7 @@ def test_counts_state_independence_and_pay_for_tries(cli):
         ("--prediction p --by sex --subgroups Other", "No row has 'Other'"),
         ("--prediction p --arch linear", "genbound runs itself"),
         (
-            "--score s --where p=good --classes bad,good --where job=none --where loan=good "
-            "--metric auc",
+            "--score s --classes bad,good --where job=none --where loan=good --metric auc",
             "'bad', and no row",
         ),
         ("--score s --threshold choose", "needs a rule"),

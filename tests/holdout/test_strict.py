@@ -88,6 +88,7 @@ def test_ordinary_mix_ups_are_refused(scored):
         "both the labels": {"label": "loan", "prediction": table.loan},
         "no class '2'": {"label": "loan", "score": "s", "threshold": 0.5, "positive": 2},
         "as \\(x, y\\)": {"label": table.loan, "prediction": "p"},
+        "picked-by-outcome": {"label": "loan", "prediction": "p", "where": "p=bad"},
         "only begin with": {"value": "verdict", "positive": "unsafe"},
     }.items():
         with pytest.raises(InputError, match=words):

@@ -11,7 +11,7 @@ import numpy as np
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, ask, doubt, recomputing, settle
 from genbound._base.options import Options
-from genbound._base.text import listing
+from genbound._base.text import fold, listing, quote
 from genbound._data.checks import check_rows
 from genbound._data.groups import Membership
 from genbound._data.sample import open_sample, table_of
@@ -52,6 +52,7 @@ def read_answers(
         if isinstance(source, Column)
     }
     stored = [x.name for x in (*sources, judge) if isinstance(x, Column) and x.table is held.table]
+    _check_where(held, stored)
     notes = _check_rows(call, held, sources[0], groups, stored)
     settle()
     for at, source in enumerate(sources):
@@ -110,6 +111,18 @@ def _open_sources(
             rival or Run(held, call.against, options, gate, call.seed ^ 2**31, rival=True)
         )
     return sources, judge
+
+
+def _check_where(held: HeldOut, answers: list[str]) -> None:
+    """Refuse to pick the rows by what the model answered, or by whether it was right."""
+    for given in held.where:
+        name = held.named("where", given).name
+        if name in answers or columns.OUTCOME.fullmatch(fold(name)):
+            doubt(
+                "picked-by-outcome",
+                f"The rows are picked by {quote(name)}, which depends on the model's answers.",
+                "A bound on those rows says nothing about the model as a whole.",
+            )
 
 
 def _rival_threshold(call: Call) -> Any:

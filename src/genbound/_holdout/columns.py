@@ -26,7 +26,7 @@ from genbound._holdout.sources import Column
 _FRACTION = re.compile(r"-?\d*[.,]\d+([eE][+-]?\d+)?|-?\d[eE]-\d+")
 _PAIRS = (("0", "1"), ("False", "True"), ("-1", "1"))
 _SYNONYMS = {"False": "0", "True": "1", "0": "False", "1": "True"}
-_OUTCOME = re.compile(r"exactmatch|em|acc|accnorm|accuracy|(is)?correct|success|pass(ed)?|match")
+OUTCOME = re.compile(r"exactmatch|em|acc|accnorm|accuracy|(is)?correct|success|pass(ed)?|match")
 _GAP = re.compile(r"nan|n/?a|#n/a|<na>|null|none|nil|\\n|\?|-", re.IGNORECASE)
 _SENTINELS = ("-1", "-99", "-100", "-999")
 _NO_CLASS = -3  # A verdict that equals no guess.
@@ -136,7 +136,7 @@ def predictions(
                 "count the classes from 0, list the labels in that order with "
                 f"{argument('classes')}. {hint}"
             )
-    if _OUTCOME.fullmatch(fold(column.name)) and set(answers.names) <= set(_SYNONYMS):
+    if OUTCOME.fullmatch(fold(column.name)) and set(answers.names) <= set(_SYNONYMS):
         evidence = f"The column {quote(column.name)} is named like an outcome, not a prediction."
         doubt("outcome-column", evidence, hint)
     if listed is None:

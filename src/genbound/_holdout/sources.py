@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument
 from genbound._base.options import Options
 from genbound._base.text import listing, quote
-from genbound._data.arrays import is_frame
+from genbound._data.arrays import is_frame, to_array
 from genbound._data.digests import of_rows
 from genbound._data.groups import check_order, distinct
 from genbound._data.labels import Array, check_spellings, label_text
@@ -145,10 +145,7 @@ class HeldOut:
     def aligned(self, keyword: str, given: Any) -> Array:
         """The values that the user gave for each row, on the rows that were picked."""
         check_order(keyword, given, self.data)
-        plain = isinstance(given, list | tuple) and not any(np.ndim(x) for x in given[:1])
-        n = (self.whole or self.arrays).n
-        with blame(f"{argument(keyword)} is no array"):
-            cells = np.asarray(given, object if plain else None)
+        cells, n = to_array(given, argument(keyword)), (self.whole or self.arrays).n
         if cells.shape[:1] != (n,) or cells.ndim > 2:
             raise InputError(
                 f"{argument(keyword)} takes a column's name, or an array with one value for each "
