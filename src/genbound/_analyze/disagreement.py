@@ -30,8 +30,7 @@ from genbound._certify import names
 from genbound._certify import surrogates as certified
 from genbound._certify.certificate import Certificate, load_certificate
 from genbound._certify.fit import Fit
-from genbound._data.classes import positions
-from genbound._data.labels import Array
+from genbound._data.labels import Array, positions
 from genbound._models.evaluation import UNKNOWN, Answers, evaluate
 from genbound._models.kinds.estimator import Estimator
 from genbound._models.model import possible_shapes

@@ -15,8 +15,8 @@ from genbound._base.notes import Note
 from genbound._base.options import ModelOptions, Options, entry_point
 from genbound._base.text import printable
 from genbound._base.version import __version__
+from genbound._data.rows import Sample
 from genbound._data.shaping import Preprocessing
-from genbound._data.source import Sample
 from genbound._models.evaluation import arguments
 from genbound._models.kinds.module import Arguments, TorchModule
 from genbound._models.model import UserModel, check_shape, parse_shape, select

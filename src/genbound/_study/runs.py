@@ -21,11 +21,11 @@ from genbound._base.notes import Note
 from genbound._base.options import Options
 from genbound._base.text import printable
 from genbound._data.checks import check_rows, unscaled_bytes
-from genbound._data.classes import shared_classes
 from genbound._data.examples import Examples, bind
+from genbound._data.labels import shared_classes
+from genbound._data.rows import Sample, numbered_row
 from genbound._data.sample import open_sample
 from genbound._data.shaping import Preprocessing
-from genbound._data.source import Sample, numbered_row
 from genbound._models.kinds.module import TorchModule
 from genbound._models.opening import SUFFIXES
 from genbound._models.torch import zoo
