@@ -89,7 +89,7 @@ def _from_labels(predictor: Predictor, answers: Array) -> Classes:
     model, classes = predictor.model, predictor.classes
     index = positions(classes if model.classes is None else map(label_text, model.classes))
     numbers = positions(map(str, range(len(classes))))
-    ordered = predictor.settings.get("classes") is not None and not index.keys() & set(texts)
+    ordered = predictor.options.get("classes") is not None and not index.keys() & set(texts)
     if model.answers_positions or (ordered and model.classes is None):
         index = numbers
     unknown = [text for text in texts if text not in index]

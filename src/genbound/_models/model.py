@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +13,6 @@ from genbound._base.errors import InputError, argument, summary, trying
 from genbound._base.notes import Note, doubt
 from genbound._base.options import Options
 from genbound._base.text import listing
-from genbound._data.classes import ClassList
 from genbound._data.labels import Array
 from genbound._data.rows import Rows, count, each, is_table, take
 from genbound._data.sample import Sample
@@ -51,31 +50,6 @@ class BackboneRecord:
             "pretrained-backbone",
             f"The pretraining of {self.name} did not see these rows, or anything made from them.",
         )
-
-
-@dataclass(frozen=True)
-class ModelOptions:
-    """How to open a model, what it takes, and what its answers mean."""
-
-    arch: str | None = None
-    features: str | None = None
-    no_bias: bool = False
-    trust: bool = False
-    like: Any = None
-    """A module whose architecture bare weights have, if there is no `arch`."""
-    input_shape: str | Sequence[int] | None = None
-    classes: ClassList | None = None
-    threshold: float | None = None
-    """Above this, a model's one output means its second class."""
-    preprocessing: Preprocessing = field(default_factory=Preprocessing)
-
-
-def as_options(options: Options | ModelOptions) -> Options:
-    """The shared options, from either form."""
-    if not isinstance(options, ModelOptions):
-        return options
-    given: Any = vars(options) | vars(options.preprocessing)
-    return given  # type: ignore[no-any-return]
 
 
 def declared_preprocessing(options: Options) -> Preprocessing:
@@ -166,11 +140,6 @@ def find_output(
     return path
 
 
-def choose_output(output: Any, rows: int, classes: int | None) -> tuple[Path, tuple[Note, ...]]:
-    """As `find_output`."""
-    return find_output(output, rows, None, classes), ()
-
-
 def _leaves(output: Any, path: Path, rows: int) -> Iterator[tuple[Path, Any]]:
     if isinstance(output, Mapping):
         keys = list(output)
@@ -240,7 +209,6 @@ class UserModel:
     candidates = 1
     """How many settings a search on the training data chose it from."""
     assumptions: tuple[Note, ...] = ()
-    warnings: tuple[Note, ...] = ()
     whole_chunks = False
     """Whether a call costs it much and a row little, so that batches should be large."""
     convolves_on_cpu = False

@@ -18,7 +18,7 @@ from genbound._models.kinds.booster import BOOSTERS, Booster
 from genbound._models.kinds.estimator import Estimator
 from genbound._models.kinds.function import Function
 from genbound._models.kinds.keras_model import KerasModel
-from genbound._models.model import ModelOptions, Shape, UserModel, as_options, library
+from genbound._models.model import Shape, UserModel, library
 
 _TASKS = {
     "ForSequenceClassification": ("text-classification", "tokenizer", "AutoTokenizer"),
@@ -226,14 +226,13 @@ def _read_program(path: Path, trust: bool) -> Any:
 
 
 def open_model(
-    source: Any, options: Options | ModelOptions, shapes: Sequence[Shape], *, like: Any = None
+    source: Any, options: Options, shapes: Sequence[Shape], *, like: Any = None
 ) -> UserModel:
     """Open a path or an object, without calling it.
 
     `shapes` are those that one example might have, for weights whose architecture depends on it.
     `like` is a module whose architecture bare weights have, if the options name none.
     """
-    options = as_options(options)
     name = getattr(source, "__name__", type(source).__name__)
     if isinstance(source, str | os.PathLike):
         source, name = load_model(source, options.get("trust", False), options.get("output"))
@@ -242,9 +241,7 @@ def open_model(
     if isinstance(source, Mapping | list):
         from genbound._models.torch.weights import read_weights
 
-        return read_weights(
-            source, name, shapes, options, options.get("like") if like is None else like
-        )
+        return read_weights(source, name, shapes, options, like)
     if options.get("weights") is not None:
         raise InputError(f"{name} is no checkpoint, so leave out {argument('weights')}.")
     if isinstance(source, UserModel):

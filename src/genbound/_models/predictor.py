@@ -27,12 +27,10 @@ from genbound._data.shaping import Preprocessing, Shaping, find_columns
 from genbound._data.source import Sample
 from genbound._models.model import (
     Convert,
-    ModelOptions,
     Path,
     Shape,
     UserModel,
     as_answers,
-    as_options,
     check_shape,
     declared_preprocessing,
     find_output,
@@ -111,7 +109,7 @@ class Predictor:
     """A model that has run on a few of its user's rows, and on no others."""
 
     model: UserModel
-    settings: Options
+    options: Options
     feeds: dict[Sample, Feed] = field(default_factory=dict)
     """For each sample met so far. The first fixes the shape and the order of columns for all."""
     classes: tuple[str, ...] = ()
@@ -132,13 +130,7 @@ class Predictor:
     @property
     def preprocessing(self) -> Preprocessing:
         """The declared scale, mean and std."""
-        return declared_preprocessing(self.settings)
-
-    @property
-    def options(self) -> ModelOptions:
-        """The options in their older form."""
-        known: Any = {k: x for k, x in self.settings.items() if k in ModelOptions.__annotations__}
-        return ModelOptions(**known | {"preprocessing": self.preprocessing})
+        return declared_preprocessing(self.options)
 
     @property
     def first_feed(self) -> Feed:
@@ -162,7 +154,7 @@ class Predictor:
     def warnings(self) -> tuple[Note, ...]:
         """What was left out or chosen in reading the model and its samples."""
         notes = [n for sample, feed in self.feeds.items() for n in (*sample.notes, *feed.notes)]
-        return tuple(dict.fromkeys((*self.model.warnings, *notes, *self.class_notes)))
+        return tuple(dict.fromkeys((*notes, *self.class_notes)))
 
     def feed(self, sample: Sample) -> Feed:
         """How this sample reaches the model. The first time, its first rows are put through."""
@@ -205,7 +197,7 @@ class Predictor:
     ) -> Iterator[Feed]:
         """The rows as they are, or as numbers of each of `shapes`. It adds to `failures`."""
         model, first, earlier = self.model, picked.first, len(failures)
-        reshaped = self.settings.get("input_shape") is not None and not model.input_shape
+        reshaped = self.options.get("input_shape") is not None and not model.input_shape
         if is_numeric(first) or reshaped or not self.preprocessing.is_identity:
             forms: tuple[bool, ...] = (True,)
         else:
@@ -229,8 +221,8 @@ class Predictor:
     def _output(self, returned: Any, rows: int, sample: Sample) -> Path:
         if self.feeds:
             return self.first_feed.output
-        wanted = None if self.model.picks_output else self.settings.get("output")
-        named = parse_classes(argument("classes"), self.settings.get("classes"))
+        wanted = None if self.model.picks_output else self.options.get("output")
+        named = parse_classes(argument("classes"), self.options.get("classes"))
         whole = sample.known is not None and sample.known.dtype.kind != "f"
         classes = named or self.model.classes or (sample.known_labels if whole else ())
         return find_output(returned, rows, wanted, len(classes))
@@ -249,7 +241,7 @@ class Predictor:
             return sample
         from genbound._models.torch.backbones import reopen_backbone  # Imports torch.
 
-        elsewhere = self.settings.get("features")
+        elsewhere = self.options.get("features")
         return reopen_backbone(self.model.backbone, elsewhere=elsewhere).apply(sample)
 
     def examples(self, sample: Sample) -> Examples:
@@ -265,7 +257,7 @@ class Predictor:
     def _shapes(self, sample: Sample) -> list[Shape]:
         if self.model.input_shape:
             return [self.model.input_shape]
-        given = parse_shape(self.settings.get("input_shape"))
+        given = parse_shape(self.options.get("input_shape"))
         earlier = [feed.shaping.input_shape for feed in self.feeds.values() if feed.shaping][:1]
         same_size = [x for x in earlier if math.prod(x) == math.prod(sample.shape)]
         return given or same_size or possible_shapes(sample)
@@ -387,7 +379,7 @@ def sample_for(model: UserModel, data: Any, options: Options, **keywords: Any) -
 def open_predictor(
     model: Any,
     samples: Sequence[Sample],
-    options: Options | ModelOptions | None = None,
+    options: Options | None = None,
     *,
     numeric: bool = False,
     any_threshold: bool = False,
@@ -398,7 +390,7 @@ def open_predictor(
     classes. With `any_threshold`, a threshold may replace the model's own way to decide, so that
     its weights no longer show what it answers.
     """
-    options = as_options(options or {})
+    options = options or {}
     shapes = parse_shape(options.get("input_shape")) or possible_shapes(samples[0])
     opened = open_model(model, options, shapes)
     predictor = Predictor(opened, options)
@@ -446,7 +438,7 @@ def open_predictor(
 
 def _positive(predictor: Predictor, classes: tuple[str, ...], asks: bool) -> int:
     """The position of the class that a high score stands for."""
-    given = predictor.settings.get("positive")
+    given = predictor.options.get("positive")
     if (given is not None or asks) and len(classes) != 2:
         raise InputError(
             f"{argument('threshold')} and {argument('positive')} are for two classes, and "
@@ -470,11 +462,11 @@ def _positive(predictor: Predictor, classes: tuple[str, ...], asks: bool) -> int
 def _classes(
     predictor: Predictor, samples: Sequence[Sample], single: bool, one_output: bool
 ) -> tuple[tuple[str, ...], tuple[Note, ...]]:
-    model, first, settings = predictor.model, predictor.first_feed.first, predictor.settings
-    labelled, given = [x for x in samples if x.known is not None], settings.get("classes")
+    model, first, options = predictor.model, predictor.first_feed.first, predictor.options
+    labelled, given = [x for x in samples if x.known is not None], options.get("classes")
     if single and given is None and not model.classes:
         # Two names of classes need no order: `positive` says whose score it is.
-        found, named_one = shared_classes(*labelled), settings.get("positive") is not None
+        found, named_one = shared_classes(*labelled), options.get("positive") is not None
         if len(found) == 2 and (named_one or (one_output and found not in BINARY)):
             given = found
             _positive(predictor, found, asks=True)
