@@ -1,4 +1,4 @@
-"""Certificates beyond MNIST, one row a call: docs/results/beyond-mnist.md.
+"""Certificates beyond MNIST, one row a call: docs/results/certificates.md.
 
     python -m benchmarks.backbones ROW TRAIN [--test TEST] [--out DIR] [--model cifar_resnet20.th]
 

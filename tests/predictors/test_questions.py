@@ -53,6 +53,17 @@ def test_scores_come_beside_the_models_own_answers():
         answers(lambda rows: ["0"] * len(rows), (x, y), scores=True)
 
 
+def test_scores_that_contradict_the_models_own_labels_are_refused():
+    class Reversed(LogisticRegression):
+        def predict_proba(self, x):
+            return super().predict_proba(x)[:, ::-1]
+
+    for classes in (2, 4):
+        x, y = blobs(k=classes)
+        with pytest.raises(InputError, match="contradict its own labels"):
+            answers(Reversed().fit(x, y), (x, y), scores=True)
+
+
 def test_stray_answers_are_kept_as_given_and_never_quoted():
     x, y = blobs()
 

@@ -270,20 +270,39 @@ def evaluate(
     """
     feed = predictor.feed(sample)
     settle()
-    by_score = predictor.cut is not None
-    scored = feed.with_scores() if scores or by_score else None
-    said = _pass(predictor, scored if scored and by_score else feed, sample, measure, bool(scored))
-    if scored and scored.scored and not by_score:
-        said = replace(said, scores=_pass(predictor, scored, sample, None, True).scores)
-    if (
-        scored
-        and said.scores is not None
-        and said.scores.shape[1:] not in ((), (len(said.classes),))
-    ):
+    scored = feed.with_scores() if scores or predictor.cut is not None else None
+    apart = scored is not None and scored.scored
+    said = _pass(predictor, feed, sample, measure, keep=scored is not None and not apart)
+    if scored and apart:
+        said = replace(said, scores=_pass(predictor, scored, sample, None, keep=True).scores)
+    if said.scores is not None and said.scores.shape[1:] not in ((), (len(said.classes),)):
         raise InputError(f"{predictor.name} does not give one score for each class.")
-    if predictor.classes and (by_score or feed.first.ndim == 1):
+    if apart and predictor.classes and _are_labels(predictor, said.guesses):
+        _check_agreement(predictor, said)
+    if predictor.classes and (predictor.cut is not None or feed.first.ndim == 1):
         said = _decided(predictor, said, checked)
     return said
+
+
+def _check_agreement(predictor: Predictor, said: Answers) -> None:
+    """Refuse scores that contradict the model's own labels, as those of an exported SVC do."""
+    assert said.scores is not None
+    own = _from_labels(predictor, said.guesses)
+    if len(said.classes) > 2:
+        agree = np.mean(said.scores.argmax(axis=1) == own) >= 0.5
+    else:
+        ours, others = (said.positive_scores[(own == said.positive) == x] for x in (True, False))
+        agree = not len(ours) or not len(others) or np.median(ours) >= np.median(others)
+        if said.truth is not None and not len(ours) * len(others):
+            # It always gives one label, so only the true labels can show which way scores run.
+            check_score(predictor.name, said.positive_scores, said.truth == said.positive, None)
+    if not agree:
+        doubt(
+            "score-backwards",
+            f"The scores of {predictor.name} contradict its own labels, so their columns may not "
+            "be in the order of its classes.",
+            "Pass a function that returns its scores in that order.",
+        )
 
 
 def _decided(predictor: Predictor, said: Answers, checked: bool) -> Answers:

@@ -462,7 +462,7 @@ def reopen_backbone(
     record: BackboneRecord, device: str = "cpu", elsewhere: str | None = None
 ) -> Backbone:
     """The very backbone that `record` names. `elsewhere` says where it is now, if it has moved."""
-    name = elsewhere or record.name
+    name = str(elsewhere or record.name)
     folder, _ = locate(name, None if elsewhere else record.revision)
     # Certificates of version 0.1.0 hash every file that could have been downloaded.
     if all(folder_sha256(folder, files) != record.sha256 for files in (_LOADED, _PATTERNS)):
