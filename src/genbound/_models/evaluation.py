@@ -14,11 +14,9 @@ from genbound._base.errors import InputError, argument, out_of_memory, summary
 from genbound._base.notes import Note, doubt, settle
 from genbound._base.progress import track
 from genbound._base.text import listing
-from genbound._data.classes import output_indices, positions
 from genbound._data.digests import row_hashes
-from genbound._data.labels import Array, encode, label_text
-from genbound._data.rows import Rows, count, is_numeric, is_table, join, take
-from genbound._data.source import Sample, shifted
+from genbound._data.labels import Array, encode, label_text, output_indices, positions
+from genbound._data.rows import Rows, Sample, count, is_numeric, is_table, join, shifted, take
 from genbound._models.predictor import BINARY, Feed, Predictor
 from genbound._models.scores import check_logits, check_score
 
@@ -289,7 +287,7 @@ def _check_agreement(predictor: Predictor, said: Answers) -> None:
     assert said.scores is not None
     own = _from_labels(predictor, said.guesses)
     if len(said.classes) > 2:
-        agree = np.mean(said.scores.argmax(axis=1) == own) >= 0.5
+        agree = np.mean(said.scores.argmax(axis=1) == own) >= 0.75
     else:
         ours, others = (said.positive_scores[(own == said.positive) == x] for x in (True, False))
         agree = not len(ours) or not len(others) or np.median(ours) >= np.median(others)

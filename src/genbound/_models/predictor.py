@@ -12,19 +12,19 @@ from genbound._base.errors import InputError, argument, blame, out_of_memory, su
 from genbound._base.notes import Note, doubt, vouched
 from genbound._base.options import Options
 from genbound._base.text import listing, quote, tidy
-from genbound._data.classes import (
+from genbound._data.examples import Examples, as_numbers, bind, features_of
+from genbound._data.labels import (
+    Array,
     choose_classes,
+    label_text,
     output_indices,
     parse_classes,
     positions,
     shared_classes,
 )
-from genbound._data.examples import Examples, as_numbers, bind, features_of
-from genbound._data.labels import Array, label_text
-from genbound._data.rows import Rows, count, is_numeric, is_table, join
+from genbound._data.rows import Rows, Sample, count, is_numeric, is_table, join
 from genbound._data.sample import open_sample
 from genbound._data.shaping import Preprocessing, Shaping, find_columns
-from genbound._data.source import Sample
 from genbound._models.model import (
     Convert,
     Path,

@@ -30,9 +30,8 @@ from genbound._base.progress import track
 from genbound._base.text import listing, quote, tidy
 from genbound._data.arrays import to_array
 from genbound._data.examples import features_of
-from genbound._data.rows import Rows, is_sparse, is_table
+from genbound._data.rows import Chunk, Rows, Sample, is_sparse, is_table
 from genbound._data.shaping import Preprocessing, channels_last
-from genbound._data.source import Chunk, Sample
 from genbound._models.feature_store import FeatureStore, Vector, store_in_use
 from genbound._models.model import BackboneRecord, Reads
 from genbound._models.torch.devices import evaluating, open_device, seeded
