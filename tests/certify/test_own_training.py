@@ -110,6 +110,13 @@ def test_a_function_takes_tokens_text_and_tables(method, tmp_path):
     assert (found.predict(frame[["mass", "dose", "year"]]) == frame.label).mean() > 0.9
 
 
+def test_a_vectoriser_gets_a_lone_column_as_sentences():
+    frame = pd.DataFrame({"text": [f"{x} {at}" for at, x in enumerate(["good", "bad"] * 50)]})
+    pipeline = make_pipeline(CountVectorizer(), LogisticRegression())
+    found = genbound.certify(pipeline, frame.assign(label=[1, 0] * 50))
+    assert found.predict(frame[:2]).tolist() == [1, 0]
+
+
 def test_a_function_gets_its_labels_as_they_were_given():
     x, y = tensors()
 

@@ -10,7 +10,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
 
 import genbound
@@ -74,6 +74,30 @@ def test_verify_repeats_what_was_assumed_and_reports_what_was_not(tmp_path):
     check = genbound.verify(tmp_path, copies)
     assert check and [note.code for note in check.evidence] == ["copied-rows"]
     assert "drift" not in str(check)
+
+
+def test_an_id_that_gives_sorted_labels_away_is_refused_and_any_other_passes():
+    x, y = blobs(200)
+    frame = pd.DataFrame(x, columns=list("abcd")).assign(label=y)
+    genbound.certify(train=frame.assign(PassengerId=range(200)))
+    ordered = frame.sort_values("label").assign(PassengerId=range(0, 600, 3))
+    with pytest.raises(InputError, match="drop='PassengerId'"):
+        genbound.certify(train=ordered)
+    assert genbound.certify(train=ordered, drop="PassengerId").value < 0.1
+
+
+def test_a_step_that_was_fitted_outside_the_training_function_is_refused():
+    x, y = blobs(200)
+    scaler = StandardScaler().fit(x)
+
+    def careless(x, y):
+        return make_pipeline(FunctionTransformer(scaler.transform), LogisticRegression()).fit(x, y)
+
+    with pytest.raises(InputError, match="fitted-outside"):
+        genbound.certify(train=(x, y), fit=careless)
+    genbound.certify(
+        train=(x, y), fit=lambda x, y: make_pipeline(scaler, LogisticRegression()).fit(x, y)
+    )
 
 
 def test_a_records_folder_is_refused(tmp_path):

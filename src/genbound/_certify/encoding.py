@@ -118,8 +118,13 @@ def _column(series: Any, name: str, percentages: bool) -> Column:
         return Column(numbers, np.full(len(series), -1), [])
     if series.dtype.kind in "mM":  # Times, spelt as a text file would hold them.
         series = series.astype(str).where(series.notna())
-    with blame(f"{name}: column {quote(str(series.name))} must hold numbers or text"):
+    try:
         places, distinct = series.factorize()
+    except TypeError:
+        raise InputError(
+            f"{name}: the column {quote(str(series.name))} holds lists or dictionaries. Turn it "
+            f"into numbers or text, or leave it out with {argument('drop', str(series.name))}."
+        ) from None
     texts: dict[str, int] = {}
     # One more for the missing cells, whose place is −1.
     numbers, codes = np.full(len(distinct) + 1, np.nan), np.full(len(distinct) + 1, -1)
@@ -240,13 +245,12 @@ class TableEncoding:
                     "either of two numbers, and the column is stored as text. Write its numbers "
                     "with decimal points and no thousands separators."
                 )
+            if (infinite := np.isinf(column.numbers)).any():
+                place = sample.place(int(infinite.argmax()))
+                raise InputError(f"{sample.name}, {place}, column {quote(title)} is infinite.")
         x, pairs = np.empty((sample.n, len(self.flags))), self._paired(cells)
-        for place, feature in enumerate(x for own, column in pairs for x in own.features(column)):
-            x[:, place] = feature
-        if not (finite := np.isfinite(x).all(1)).all():
-            raise InputError(
-                f"{sample.name}, {sample.place(int(finite.argmin()))}: a value is infinite."
-            )
+        for at, feature in enumerate(x for own, column in pairs for x in own.features(column)):
+            x[:, at] = feature
         return replace(
             sample,
             shape=x.shape[1:],

@@ -18,13 +18,16 @@ from genbound._base.errors import InputError, argument, blame
 from genbound._base.files import existing
 from genbound._base.notes import doubt, recomputing, settle, vouched
 from genbound._certify import names
+from genbound._certify.fitted import estimators_in, fitted_outside
 from genbound._certify.job import CertifyJob, LabelledTensors, Trainer
 from genbound._certify.names import IGNORED_ARGUMENTS
 from genbound._certify.predicting import class_places, typed_labels
+from genbound._data.digests import of_model
 from genbound._data.labels import Array
 from genbound._data.rows import Rows, each, is_numeric, is_table, take
 from genbound._models.evaluation import evaluate
 from genbound._models.torch.devices import seeded
+from genbound._results.result import Fingerprint
 
 _TRIAL_ROWS, _TRIAL_ONE_IN, _COMPARED_ROWS = 128, 64, 256
 _TRIALS, _CHANCE, _NO_BETTER = 3, 1e-4, 0.01
@@ -56,6 +59,8 @@ def open_fit(fit: Any, given: Any, job: CertifyJob) -> Trainer:
     present, first = np.unique(job.stored.y.numpy(), return_index=True)
     spelt = typed_labels(job.recipe.classes)
 
+    outside = [(part, of_model(part)) for part in fitted_outside(function)]
+
     def call(x: Rows, y: NDArray[np.int64], seed: int) -> Any:
         if like_y is not None:
             labels = take(like_y, first[np.searchsorted(present, y)])
@@ -71,9 +76,27 @@ def open_fit(fit: Any, given: Any, job: CertifyJob) -> Trainer:
             model = function(each(partial(_like, like_x), x), labels)
         if model is None:
             raise InputError("The training function returned nothing. It must return its model.")
+        _check_parts(model, outside)
         return model
 
     return call
+
+
+def _check_parts(model: Any, outside: list[tuple[Any, Fingerprint]]) -> None:
+    """Refuse a model that uses a part which was fitted before the call, such as a selector.
+
+    A part that any call changes is the function's own, and leaves the list `outside`.
+    """
+    outside[:] = [(part, before) for part, before in outside if of_model(part) == before]
+    inside = set(map(id, estimators_in(model) or ())) if outside else set()
+    for part, _ in outside:
+        if id(part) in inside:
+            doubt(
+                "fitted-outside",
+                f"The model uses a {type(part).__name__} that was fitted outside the training "
+                "function.",
+                "If it has seen these rows, the bound would be false. Fit it inside the function.",
+            )
 
 
 def _function(fit: Any) -> Callable[[Any, Any], Any]:
@@ -161,6 +184,7 @@ def train_after_trial(job: CertifyJob) -> None:
             f"that the function learns from its arguments. {argument('assume', IGNORED_ARGUMENTS)} "
             "skips it."
         ) from error
+    settle()
     train(job, job.stored.take(learning))
     if sign := _sign_of_other_rows(trials, _answers(job, compared), y):
         doubt(

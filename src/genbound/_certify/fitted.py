@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from genbound._base.errors import InputError, blame
 from genbound._data.rows import Rows
+from genbound._models.model import is_text, sentences
 
 _DEEPEST = 12
 """How far to look inside any one estimator's settings. Estimators may nest to any depth."""
@@ -58,6 +59,9 @@ def fitted(estimator: Any, x: Rows, labels: Any, seed: int) -> Any:
     copy, name = clone(estimator), type(estimator).__name__
     settings = copy.get_params(deep=True).items()
     seeds = {key: seed % 2**31 for key, x in settings if key.endswith("random_state") and x is None}
+    first = copy.steps[0][1] if hasattr(copy, "steps") else copy
+    if is_text(x) and hasattr(first, "build_analyzer"):  # A vectoriser takes a list of sentences.
+        x = sentences(x)
     with blame(f"Cannot fit the {name} on the {len(labels):,} rows that learn"):
         copy.set_params(**seeds)
         copy.fit(x, labels)
@@ -66,16 +70,24 @@ def fitted(estimator: Any, x: Rows, labels: Any, seed: int) -> Any:
 
 def fitted_part(value: Any, name: str) -> str | None:
     """The path of the first thing in `value` that has been fitted, or holds weights or data."""
-    return next(_fitted_parts(value, name, set(), 0, False), None)
+    return next((path for path, _ in _fitted_parts(value, name, set(), 0, False)), None)
 
 
-def _fitted_parts(value: Any, path: str, seen: set[int], depth: int, read: bool) -> Iterator[str]:
+def fitted_outside(function: Any) -> list[Any]:
+    """The fitted estimators that a function reads from its closure or its module."""
+    parts = (part for _, part in _fitted_parts(function, "", set(), 0, False))
+    return [part for part in parts if is_estimator(part)]
+
+
+def _fitted_parts(
+    value: Any, path: str, seen: set[int], depth: int, read: bool
+) -> Iterator[tuple[str, Any]]:
     """`read` says that a function reads the value. There, a table of numbers is no setting."""
     if id(value) in seen or depth > _DEEPEST or inspect.isclass(value) or inspect.ismodule(value):
         return
     seen.add(id(value))
     if _is_fitted(value, path) or (read and _is_lookup(value)):
-        yield path
+        yield path, value
         return
     read = read or inspect.isroutine(value) or isinstance(value, functools.partial)
     for key, part in list(_parts(value)):
@@ -133,7 +145,7 @@ _ROW_FREE = (
     *("sklearn.pipeline.", "sklearn.compose.", "sklearn.multiclass.", "sklearn.dummy."),
     *("sklearn.model_selection.", "sklearn.preprocessing._label.", "sklearn.decomposition._pca."),
     *("sklearn.preprocessing._data.StandardScaler", "sklearn.svm._classes.LinearSVC"),
-    *("sklearn.preprocessing._function_transformer.", "sklearn.preprocessing._polynomial."),
+    *("sklearn.preprocessing._function_transformer.", "sklearn.preprocessing._polynomial.Poly"),
 )
 
 
@@ -142,6 +154,12 @@ def may_hold_rows(estimator: Any) -> bool:
 
     Only parts that are known to keep none pass. Texts in a table are for the caller to check.
     """
+    found = estimators_in(estimator)
+    return found is None or not all(map(_is_row_free, found))
+
+
+def estimators_in(model: Any) -> list[Any] | None:
+    """The estimators and frames that the model's pickle would hold. `None` if it can have none."""
     found = []
 
     class Reader(cloudpickle.Pickler):  # type: ignore[misc]
@@ -151,10 +169,10 @@ def may_hold_rows(estimator: Any) -> bool:
             return super().reducer_override(value)
 
     try:
-        Reader(io.BytesIO()).dump(estimator)
-    except Exception:  # What cannot be pickled is not written either.
-        return True
-    return not all(map(_is_row_free, found))
+        Reader(io.BytesIO()).dump(model)
+    except Exception:  # Any object of the user's may refuse in its own way.
+        return None
+    return found
 
 
 def _is_row_free(part: Any) -> bool:

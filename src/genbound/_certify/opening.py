@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import stats
 from torch import Tensor, nn
 
 from genbound._base.errors import InputError, argument, check_choice, check_count, check_positive
-from genbound._base.notes import Note, settle
+from genbound._base.notes import Note, doubt, settle
 from genbound._base.options import Options
+from genbound._base.text import quote
 from genbound._certify import names, sources
 from genbound._certify.encoding import (
     RowEncoder,
@@ -46,6 +48,7 @@ from genbound._data.groups import Membership, check_order, open_groups
 from genbound._data.labels import choose_classes, encode, output_indices
 from genbound._data.rows import Sample, is_table, join, shifted
 from genbound._data.sample import open_sample, table_of
+from genbound._data.scan import Columns
 from genbound._data.shaping import Preprocessing
 from genbound._models.kinds.module import unwrap
 from genbound._models.model import possible_shapes
@@ -73,6 +76,7 @@ _SOME_METHODS_TAKE = {
     "group": "splits the rows by group",
     "radius": "bounds the robust error",
 }
+_CHANCE = 1e-5
 _PREPROCESSING = ("scale", "mean", "std")
 
 
@@ -345,6 +349,33 @@ def open_training_data(
     return sample, None if group is None else open_groups(group, table, sample.n)
 
 
+def check_counters(sample: Sample) -> None:
+    """Refuse a column that numbers the rows, where it gives their labels away.
+
+    In a file that is sorted by label, a model would learn such a column, and fail on new rows.
+    """
+    if not (sample.columns and sample.all_known and is_table(sample.first)):
+        return
+    frame = join([features_of(sample, rows) for _, rows, _ in sample.chunks()])
+    assert sample.known is not None
+    y, ids = encode(sample.known, sample.name, sample.place)[1], Columns.of(sample, None, ()).ids()
+    by_chance = float(np.square(np.bincount(y) / len(y)).sum())
+    for title, (_, cells) in zip(sample.columns, frame.items(), strict=True):
+        if cells.dtype.kind not in "iuf" or not cells.is_unique or cells.hasnans:
+            continue
+        numbers = cells.to_numpy()
+        if not (np.diff(numbers) == 1).all() and (title not in ids or (numbers % 1).any()):
+            continue
+        alike = int((np.diff(y[numbers.argsort()]) == 0).sum())
+        if stats.binom.sf(alike - 1, len(y) - 1, by_chance) < _CHANCE:
+            doubt(
+                "telling-counter",
+                f"The column {quote(title)} numbers the rows, and the labels follow its order.",
+                "A model would learn that, and new rows would not follow it. Leave the column out "
+                f"with {argument('drop', title)}.",
+            )
+
+
 def _listed(columns: str | Sequence[str] | None) -> list[str]:
     return [columns] if isinstance(columns, str) else list(columns or ())
 
@@ -366,6 +397,7 @@ def open_job(
 ) -> tuple[CertifyJob, IdentifiedRows]:
     """The job, and the sample as it was read for it."""
     method, settings = request.checked_method(), ResolvedSettings()
+    check_counters(sample)
     given, backbone = sample, _backbone(request, sample, device)
     if backbone is not None:
         settle()  # The features take long.

@@ -22,6 +22,7 @@ from genbound._certify.job import LEARNED_APART, Assessment, CertifyJob, is_code
 from genbound._certify.names import ForgedError, IncompleteError
 from genbound._certify.opening import (
     CertifyRequest,
+    check_counters,
     identified,
     open_training_data,
     read_rows,
@@ -162,6 +163,7 @@ def verify_sample(
             job.fit = None if trainer is None else trainer(job)
             notes = _find_model(record, job)
             warnings = check_rows(sample, groups=groups)
+            check_counters(sample)
             found = _recompute(record, job, sample)
             found = replace(
                 found,
