@@ -158,7 +158,8 @@ def with_new_head(name, model, head, features, labels, data):
             nn.functional.cross_entropy(head(features[rows]), labels[rows]).backward()
             optimizer.step()
     error = float((head(features[n:]).argmax(1) != labels[n:]).double().mean())
-    report, seconds = timed(genbound.analyze, model, data, init=init)
+    # On the few rows of --tiny, training hardly moves the head.
+    report, seconds = timed(genbound.analyze, model, data, init=init, assume="suspicious-init")
     show(name, report, "head", error, seconds)
 
 
