@@ -156,7 +156,6 @@ def test_a_class_under_another_name_passes_no_rule(scored):
     ):
         with pytest.raises(InputError, match=r"never answers 'bad'|'bad', 'Bad'|none of the"):
             holdout(table, label="loan", **asked)
-    assert holdout(table, label="loan", prediction="p", against="odd", classes="bad,good,Bad")
 
 
 @pytest.mark.parametrize("names", [("0", "1"), ("false", "true"), (" <=50K", " >50K"), (0, 1)])

@@ -93,3 +93,28 @@ def test_ordinary_mix_ups_are_refused(scored):
     }.items():
         with pytest.raises(InputError, match=words):
             holdout(table, **asked)
+
+
+def test_evidence_in_the_outcomes():
+    row = np.arange(1200)
+    table = pd.DataFrame({"label": row % 4, "p": (row + (row % 11 == 0)) % 4})
+    words = pd.DataFrame(
+        {"label": ["yes", "no"] * 600, "p": ["yes", "no", "no", "Yes, it is"] * 300}
+    )
+    for code, data, asked in (
+        ("weak-rival", table, {"against": np.array([0, 1, 3, 2])[table.p]}),
+        (
+            "resampled-classes",
+            table,
+            {
+                "train": pd.DataFrame({"label": row * (row < 40) % 4}),
+                "assume": "train-not-compared",
+            },
+        ),
+        ("unknown-answers", words, {"metrics": "false-positive-rate[yes]"}),
+        ("rare-subgroups", table, {"by": row}),
+    ):
+        with pytest.raises(InputError, match=code):
+            holdout(data, prediction="p", **asked)
+    abstaining = words.replace("Yes, it is", "abstain")
+    assert holdout(abstaining, prediction="p", require="precision[yes]>=0.9").passed

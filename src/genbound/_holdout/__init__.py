@@ -6,7 +6,8 @@ claimed, and each claim's share of δ, is fixed before any row is read.
 
 `holdout` is the call. `gate` reads the metrics and rules and shares δ, and `metrics` defines each
 metric. `sources` opens the data, `columns` and `models` read the answers into `outcomes`, and
-`design` settles how the rows were sampled and labelled. `bounds` picks the inequality, `thresholds`
-chooses a threshold, and `result` and `page` hold what is said. `plan` and `draw` work out how many
-rows to label and which, and `record` stores a call for `verify`.
+`answers` directs that. `evidence` refuses what seems misread, and `design` settles how the rows
+were sampled and labelled. `bounds` picks the inequality, `thresholds` chooses a threshold, and
+`result` and `page` hold what is said. `plan` and `draw` work out how many rows to label and which,
+and `record` stores a call for `verify`.
 """

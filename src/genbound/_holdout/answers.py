@@ -1,4 +1,4 @@
-"""From the arguments of a call to its `Outcomes`, with the evidence that an answer is misread."""
+"""From the arguments of a call to its `Outcomes`: open, check, then read."""
 
 import math
 import numbers
@@ -11,18 +11,17 @@ import numpy as np
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, ask, doubt, recomputing, settle
 from genbound._base.options import Options
-from genbound._base.text import fold, listing, quote
+from genbound._base.text import fold, quote
 from genbound._data.checks import check_rows
 from genbound._data.groups import Membership
 from genbound._data.sample import open_sample, table_of
 from genbound._data.tables import Table
-from genbound._holdout import columns
+from genbound._holdout import columns, evidence
 from genbound._holdout.gate import Gate
 from genbound._holdout.metrics import KINDS
 from genbound._holdout.outcomes import Outcomes
 from genbound._holdout.sources import Column, HeldOut
 from genbound._models.scores import check_score
-from genbound.theory._means import rate_bound
 
 if TYPE_CHECKING:
     from genbound._holdout.models import Run
@@ -31,7 +30,6 @@ Call = SimpleNamespace
 """Every argument of `holdout`, by name."""
 
 CHOOSE = "choose"
-_FALSE_ALARM = 1e-4
 _FOR_MODELS = (
     *("arch", "features", "no_bias", "weights", "input_shape", "output"),
     *("drop", "rotate", "scale", "mean", "std"),
@@ -65,10 +63,12 @@ def read_answers(
     rows = replace(found[0], rival=found.get(1))
     if judge is not None:
         rows = _with_judge(rows, judge, call, gate)
-    _check_strays(rows, gate)
-    _check_rival(rows)
+    evidence.check_strays(rows, gate)
+    evidence.check_rival(rows)
     if call.against_threshold is None:
-        _check_one_scale(rows)
+        evidence.check_one_scale(rows)
+    if call.train is not None and call.shares is None:
+        evidence.check_class_shares(rows, held, call.train, gate)
     return rows, notes
 
 
@@ -132,6 +132,9 @@ def _rival_threshold(call: Call) -> Any:
 
 def _from_column(call: Call, held: HeldOut, gate: Gate, column: Column, *, rival: bool) -> Outcomes:
     if call.value is not None:
+        if call.positive is not None:
+            flatters = rival or any(claim.side == "upper" for claim in gate.claims)
+            columns.check_positive(column, call.positive, gaps=flatters)
         return columns.values(column, call.range, call.positive, blanks=not rival)
     # A rival's column holds scores if the first model's does, or if the call needs them.
     needed = call.against_threshold is not None or gate.needs("scores", of_rival=True)
@@ -252,81 +255,9 @@ def _check_rows(
 
     if call.train is None and (marked := held.training_rows()) is not None:
         # Nobody asked for this comparison, so it is no fault if it cannot be made.
-        with recomputing() as evidence:
+        with recomputing() as seen:
             check(marked)
-        for note in evidence:
+        for note in seen:
             if note.code in ("copied-from-train", "shared-groups"):
                 doubt(note.code, note.message, "The same file marks those as training rows.")
     return check(call.train)
-
-
-def _check_strays(rows: Outcomes, gate: Gate) -> None:
-    """Refuse answers that may be a class under another name.
-
-    Taken for errors, they would hide false positives, or make a rival look worse than it is.
-    """
-    named = [x.label for x in gate.metrics if x.label is not None]
-    for own, labels in ((rows, named), (rows.rival, rows.classes)):
-        if own is None or own.strays is None:
-            continue
-        present = [x for x in labels if x in own.classes or own is rows]
-        if unused := [x for x in present if own.has(x).any() and not own.answered(x).any()]:
-            doubt(
-                "unknown-answers",
-                f"Some answers of {own.name} are no class, and it never gives one of the classes.",
-                f"It answers {listing(sorted(set(own.strays.tolist()) - {None}), 5)}, and never "
-                f"answers {listing(unused)}. If that is another spelling, the bound would be too "
-                "good. Spell the answers as the labels are spelt.",
-            )
-
-
-def _check_one_scale(rows: Outcomes) -> None:
-    """Refuse to share a threshold between probabilities and scores of another kind."""
-    cut = [x for x in (rows, rows.rival) if x is not None and x.threshold == rows.threshold]
-    inside = {x.scores.min() >= 0 and x.scores.max() <= 1 for x in cut if x.scores is not None}
-    if rows.threshold is not None and len(inside) > 1:
-        doubt(
-            "threshold-scale",
-            "One model's scores lie from 0 to 1 and the other's do not, but they share a "
-            "threshold.",
-            f"Give the second model's own with {argument('against_threshold')}.",
-        )
-
-
-def _check_rival(rows: Outcomes) -> None:
-    """Refuse a second model that seems to be misread, which would flatter the first."""
-    if (rival := rows.rival) is None:
-        return
-    scored = [x for x in (rows, rival) if x.scores is not None and x.positive is not None]
-    if len({x.classes[x.positive or 0] for x in scored}) > 1:
-        ask(
-            "The two models' scores are for different classes. Name one with "
-            f"{argument('positive')}."
-        )
-    if rows.labelled is not None:
-        return
-    if not rival.classes:
-        tops = sorted(float(np.abs(x.guesses).max()) for x in (rows, rival))
-        if len(rows) >= 20 and 0 < tops[0] <= 1 and tops[1] >= 5:
-            doubt(
-                "weak-rival",
-                "One model's values all lie within 1 of zero, and the other's reach 5 or more.",
-                "Put both on one scale.",
-            )
-        return
-    if not rival.answers_known:
-        return
-    sizes = np.bincount(rival.truth)
-    errors = np.bincount(rival.truth[rival.wrong], minlength=len(sizes))[sizes > 0]
-    balanced, chance = np.mean(errors / sizes[sizes > 0]), 1 - 1 / len(errors)
-    least = rate_bound(int(errors.sum()), len(rival), _FALSE_ALARM, "lower")
-    guessing = rate_bound(len(rival) - int(sizes.max()), len(rival), _FALSE_ALARM, "upper")
-    if least > guessing and balanced >= 0.8 * chance > 0:
-        doubt(
-            "weak-rival",
-            f"The second model, {rival.name}, errs on {rival.wrong.mean():.0%} of the rows, "
-            "clearly more than always guessing one class would.",
-            "If it is misread, the comparison flatters the first model. It gets the first model's "
-            f"preprocessing and classes, and its threshold unless you give "
-            f"{argument('against_threshold')}.",
-        )

@@ -27,7 +27,7 @@ _FRACTION = re.compile(r"-?\d*[.,]\d+([eE][+-]?\d+)?|-?\d[eE]-\d+")
 _PAIRS = (("0", "1"), ("False", "True"), ("-1", "1"))
 _SYNONYMS = {"False": "0", "True": "1", "0": "False", "1": "True"}
 OUTCOME = re.compile(r"exactmatch|em|acc|accnorm|accuracy|(is)?correct|success|pass(ed)?|match")
-_GAP = re.compile(r"nan|n/?a|#n/a|<na>|null|none|nil|\\n|\?|-", re.IGNORECASE)
+GAP = re.compile(r"nan|n/?a|#n/a|<na>|null|none|nil|\\n|\?|-", re.IGNORECASE)
 _SENTINELS = ("-1", "-99", "-100", "-999")
 _NO_CLASS = -3  # A verdict that equals no guess.
 
@@ -87,7 +87,7 @@ def _doubt_gap(column: Column, text: str) -> None:
 def _check_shared_gaps(labels: Texts, answers: Texts) -> None:
     """Refuse a mark for a missing value that stands in both columns, and so counts as right."""
     for text in set(labels.names) & set(answers.texts):
-        if _GAP.fullmatch(text) or text in _SENTINELS:
+        if GAP.fullmatch(text) or text in _SENTINELS:
             marked, answered = (x.codes == x.texts.index(text) for x in (labels, answers))
             if (marked == answered).all() and not marked.all():
                 # A real class would be confused now and then, as the others are.
@@ -104,11 +104,11 @@ def open_labels(column: Column, classes: Any) -> tuple[Texts, tuple[str, ...] | 
         raise InputError(f"{column.table.name}: the column {quote(column.name)} has no label yet.")
     if listed is None:
         check_spellings(labels.names, f"the column {column.name}")
-        others = [name for name in labels.names if not _GAP.fullmatch(name)]
+        others = [name for name in labels.names if not GAP.fullmatch(name)]
         if 0 < len(others) < len(labels.names) and all(
             x.isdigit() or x in _SYNONYMS for x in others
         ):
-            _doubt_gap(column, next(filter(_GAP.fullmatch, labels.names)))
+            _doubt_gap(column, next(filter(GAP.fullmatch, labels.names)))
     return labels, listed
 
 
@@ -150,7 +150,7 @@ def predictions(
         strays = np.where(stray, answers.cells(), None)  # type: ignore[call-overload]
         message = (
             f"On {stray.sum():,} rows, {column.title} holds an answer that is none of the classes. "
-            "Each such answer counts as an error."
+            "Each such answer counts as an error, but not as a false positive."
         )
         warnings.append(Note("unknown-answers", message))
     return Outcomes(
@@ -232,23 +232,28 @@ def measurements(label: Column) -> tuple[Array, Array | None]:
     return truth, labelled
 
 
+def check_positive(column: Column, positive: Any, *, gaps: bool) -> None:
+    """Refuse values that may be `positive` but would count as 0. `gaps` includes missing ones."""
+    texts = Texts(column, blanks=True)
+    check_spellings((*texts.names, label_text(positive)), f"the column {column.name}")
+    if label_text(positive) not in texts.names:
+        evidence = f"No row of {column.title} has the value {quote(str(positive))}."
+        doubt("no-positive", evidence, f"Its values are {listing(texts.names)}.")
+    longer = re.compile(rf"\W*{re.escape(label_text(positive))}\b.+", re.IGNORECASE)
+    if alike := list(filter(longer.fullmatch, texts.names)):
+        evidence = f"Some values of {column.title} only begin with the positive one."
+        doubt("similar-labels", evidence, f"{listing(alike, 5)} would count as 0.")
+    for text in texts.names if gaps else ():
+        if text not in (label_text(positive), "none") and (
+            GAP.fullmatch(text) or text.lower() == "error"
+        ):
+            _doubt_gap(column, text)
+
+
 def values(column: Column, span: tuple[float, float], positive: Any, *, blanks: bool) -> Outcomes:
     """Outcomes that need no label. With `positive`, a cell with that text is 1, and any other 0."""
     if positive is not None:
         texts = Texts(column, blanks=blanks)
-        check_spellings((*texts.names, label_text(positive)), f"the column {column.name}")
-        if label_text(positive) not in texts.names:
-            evidence = f"No row of {column.title} has the value {quote(str(positive))}."
-            doubt("no-positive", evidence, f"Its values are {listing(texts.names)}.")
-        longer = re.compile(rf"\W*{re.escape(label_text(positive))}\b.+", re.IGNORECASE)
-        if alike := list(filter(longer.fullmatch, texts.names)):
-            evidence = f"Some values of {column.title} only begin with the positive one."
-            doubt("similar-labels", evidence, f"{listing(alike, 5)} would count as 0.")
-        for text in texts.names:
-            if text not in (label_text(positive), "none") and (
-                _GAP.fullmatch(text) or text.lower() == "error"
-            ):
-                _doubt_gap(column, text)
         found, filled = texts.cells() == label_text(positive), texts.filled
     else:
         found, filled = numbers(column, blanks=blanks)

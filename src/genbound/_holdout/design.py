@@ -157,6 +157,14 @@ def subgroups_of(held: HeldOut, by: Any, subgroups: Any, *, sequential: bool) ->
                 continue
             found = replace(found, name=f"{found.name} {len(columns) + 1}")
         columns.append(found)
+    for column in columns if subgroups is None else ():
+        if len(column.values) > 50 and np.median(np.bincount(column.codes)) <= 2:
+            doubt(
+                "rare-subgroups",
+                f"Most values of {column.name} have one or two rows, and the result would list "
+                "them all.",
+                f"Put them in bands or, if they identify people, use {argument('group')}.",
+            )
     if subgroups is None:
         return columns
     items = subgroups.split(",") if isinstance(subgroups, str) else listed(subgroups, "subgroups")

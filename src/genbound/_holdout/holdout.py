@@ -247,7 +247,7 @@ def _check_arguments(call: Call, given: Sequence[str], *, counts: bool, lenient:
         )
     if len(sources := [name for name in _SOURCES if name in given]) != 1:
         raise InputError(f"Give exactly one of {', '.join(map(argument, _SOURCES))}.")
-    if isinstance(call.label, list) or getattr(call.label, "ndim", 0):
+    if isinstance(call.label, list) or len(getattr(call.label, "shape", ())):
         raise InputError(
             f"{argument('label')} takes a column's name. Give an array of labels with the data, as "
             "(x, y)."

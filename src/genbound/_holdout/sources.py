@@ -251,7 +251,7 @@ class HeldOut:
         if self.whole is None:
             raise InputError(
                 f"{argument(keyword)} names a column, and the data is not a table. Give a file "
-                "such as .csv or .jsonl or, in Python, an array with a value for each row."
+                "such as .csv or .jsonl or, in Python, a pandas DataFrame."
             )
         return self.whole
 
