@@ -10,13 +10,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import genbound
-from genbound._models.model import ModelOptions
 from genbound._network import ops as activations
 from genbound._network.affine import Affine, Conv, Window
 from genbound._network.builder import Builder
 from genbound._network.ops import pad
-from genbound._network.readers.model import checked_network
-from genbound._network.readers.read import read_model
+from genbound._network.readers.read import checked_network, read_model
 from genbound._network.readers.torch_reader import trace
 from tests.models.examples import (
     EXAMPLES,
@@ -30,7 +28,7 @@ from tests.models.examples import (
 
 
 def network_of(source, shape):
-    return checked_network(read_model(source, [shape], ModelOptions()), 3 * torch.randn(5, *shape))
+    return checked_network(read_model(source, [shape], {}), 3 * torch.randn(5, *shape))
 
 
 def jacobian(function, x):

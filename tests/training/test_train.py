@@ -41,7 +41,6 @@ def test_train_then_analyze_gives_a_bound_below_guessing(cli, table):
     report = genbound.analyze("m.onnx", "data.csv", init=result["init"])
     assert report.train.errors == errors
     assert report.bounds["frobenius"].value < 0.2
-    assert "suspicious-init" not in [note.code for note in report.warnings]
 
 
 def test_a_convolutional_model_is_read_back_with_its_initialisation(tmp_path):

@@ -59,11 +59,6 @@ class ReadModel:
         return self.source.columns
 
     @property
-    def preprocesses(self) -> bool:
-        """Whether it applies declared preprocessing itself."""
-        return self.source.preprocesses
-
-    @property
     def epsilon(self) -> float:
         """The relative rounding error of its arithmetic."""
         return self.source.epsilon(self.example)
@@ -118,13 +113,7 @@ def without_data(
         example=example,
         output=path,
         reader=reader,
-        warnings=source.warnings,
     )
-
-
-def score_rows(scores: Tensor, rows: int) -> Tensor:
-    """A module's output as one row of scores for each example."""
-    return torch.tensor(as_answers(scores, rows).reshape(rows, -1))
 
 
 def captured(model: ReadModel) -> Network:

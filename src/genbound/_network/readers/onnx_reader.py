@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from genbound._network.builder import Builder, Selection
 from genbound._network.network import Network, Node, Stage, ancestry, assemble, no_rule
 from genbound._network.onnx_writer import PREPROCESSED
 from genbound._network.ops import NoRuleError, Opaque, Reshape, Shape
-from genbound._network.readers.model import Capture, ReadModel, without_data
+from genbound._network.readers.model import Capture
 from genbound._network.readers.onnx_rules import RULES, Call
 
 Observe = Callable[[Sequence[str]], Sequence[Any]]
@@ -142,12 +141,6 @@ def _origins(graph: onnx.GraphProto) -> dict[str, str]:
 _DECLARED = Note(
     "fixed-preprocessing", "The preprocessing marked in the model's file was fixed in advance."
 )
-
-
-def read_onnx(path: Path, shapes: Sequence[Shape]) -> ReadModel:
-    """An ONNX file. Where it leaves sizes open, the first of `shapes` that fits gives them."""
-    source = OnnxModel(path)
-    return without_data(source, shapes, onnx_reader(source))
 
 
 def onnx_reader(source: OnnxModel) -> Capture:
