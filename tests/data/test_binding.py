@@ -68,6 +68,7 @@ def test_labels_become_output_indices(y, options, notes):
         ([[1, 0], [1, 1], [0, 1], [0, 1]], {}, "row 1 .*not one-hot"),
         (["Cat", "cat", "cat", "Cat"], {}, "assume='similar-labels'"),
         ([1, 2, 2, 1], {"outputs": 3}, "count from 1.*classes="),
+        (["038", "38", "7", "7"], {}, "leading zeros"),
         ([1, 1, 1, 1], {}, "needs two classes"),
         ([0, 1, 1], {}, "4 examples but 3 labels"),
         (None, {}, "None for its labels"),

@@ -151,3 +151,11 @@ def test_values_for_each_row_need_a_sampler_that_keeps_the_order():
     for sampler in (td.SubsetRandomSampler([4, 1, 7]), [4, 1, 7]):
         with pytest.raises(InputError, match=r"group=.*Subset\(dataset, indices\)"):
             check_sampler_order("group", td.DataLoader(ITEMS, sampler=sampler))
+
+
+def test_items_of_one_dataset_are_known_through_subsets_and_concatenations():
+    for data in (td.Subset(ITEMS, [1, 2, 1]), td.ConcatDataset([ITEMS, td.Subset(ITEMS, [3])])):
+        with pytest.raises(InputError, match=r"1 of the rows.*copied-rows"):
+            open_sample(data)
+    first, second = (open_sample(td.Subset(ITEMS, rows)) for rows in (range(6), range(4, 10)))
+    assert np.isin(first.origins, second.origins).tolist() == [False] * 4 + [True] * 2

@@ -122,6 +122,7 @@ REFUSED = {
     "totals in the labels": ("kind,a\n" + "u,1\nv,2\n" * 3 + "Total,9\n", "line 8 looks like"),
     "sums alone": ("a,kind\n" + "1,1\n0,0\n" * 9 + "9,9\n", "line 20 looks like"),
     "quotes that swallow rows": ('a\tkind\nx\tu\n"y\tv\nz\tu\nw"\tv\n', "line 3.*stray-quote"),
+    "leading zeros": ("a,kind\n1,038\n2,38\n", "leading zeros"),
     "units": (lines(HEADER, "cm,g,°,name", *ROWS * 3), "line 2 has text above each column"),
     "two spellings": (CLEAN.replace("3,NA", "3,Na"), "'NA', 'Na'.*assume='similar-labels'"),
     "truth beside numbers": ("a,kind\n1,0\n2,1\n3,TRUE\n", "'1', 'True'"),

@@ -103,6 +103,11 @@ class TextTable(Table):
     def _rows_with(self, position: int, text: str) -> Array:
         return np.flatnonzero(pc.equal(self._cells[position], text))
 
+    def _codes(self, position: int) -> list[str]:
+        cells = self._cells[position]
+        padded = pc.and_(pc.starts_with(cells, "0"), pc.greater(pc.binary_length(cells), 1))
+        return cells.unique().to_pylist() if pc.any(padded).as_py() else []
+
     def _floats(self, position: int) -> Array:
         found = self._read(position)
         return next(iter(found.values())).to_numpy(float) if found else np.zeros(self.n)

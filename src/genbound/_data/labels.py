@@ -5,7 +5,7 @@ The numbers that a single cell may stand for are here too, since they need no re
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from unicodedata import normalize
@@ -93,6 +93,7 @@ def encode(y: Array, name: str, place: Place) -> tuple[list[str], Array]:
             f"{name} has {len(values):,} different labels; the limit is {MAX_CLASSES:,}. "
             "genbound bounds classifiers: are these measurements or identifiers?"
         )
+    check_zeros(values, f"the labels of {name}")
     texts = [label_text(value) for value in values]
     if "" in texts:
         missing = np.array([not text for text in texts])[codes]
@@ -118,6 +119,19 @@ def check_spellings(values: Iterable[str], what: str) -> None:
             "similar-labels",
             f"Some values of {what} differ only in spelling, and are counted as different.",
             f"For example, there are {listing(alike[0])}. Spell each value in one way.",
+        )
+
+
+def check_zeros(values: Collection[object], what: str) -> None:
+    """Refuse codes such as 038 beside 38 in one column, which `label_text` makes one label."""
+    if len(values) > MAX_CLASSES:
+        return
+    codes = [x for x in values if isinstance(x, str) and x.isdecimal()]
+    if len({code.lstrip("0") for code in codes}) < len(codes):
+        doubt(
+            "similar-labels",
+            f"Some values of {what} differ only in leading zeros, and are counted as the same.",
+            "If they are different codes, put a letter in front of each.",
         )
 
 

@@ -21,7 +21,7 @@ import torch
 from torch.utils import data as td
 
 from genbound._base.errors import InputError, argument, blame
-from genbound._base.notes import Note
+from genbound._base.notes import Note, doubt
 from genbound._base.progress import track
 from genbound._data.arrays import as_rows, off_device, read_pair, split_dictionary, to_array
 from genbound._data.folders import upright
@@ -122,7 +122,22 @@ def read_loader(
     def read() -> Iterator[Chunk]:
         return _chunks(loader(size, sampler=indices), unpack, state)
 
-    return Sample(name, len(indices), example_shape(x), read, y, notes=notes)
+    # Random transforms make copies of one item differ, so only its place can show them.
+    origins = _origins(dataset, np.asarray(indices))
+    if copies := len(origins) - len(np.unique(origins)):
+        evidence = f"{copies:,} of the rows of {name} repeat an item of the same dataset."
+        doubt("copied-rows", evidence, "Pass each item once.")
+    return Sample(name, len(indices), example_shape(x), read, y, notes=notes, origins=origins)
+
+
+def _origins(dataset: Any, indices: Array) -> Array:
+    if type(dataset) is td.Subset:
+        return _origins(dataset.dataset, np.asarray(dataset.indices)[indices])
+    if type(dataset) is td.ConcatDataset:
+        keys = [_origins(part, np.arange(len(part))) for part in dataset.datasets]  # type: ignore[arg-type]
+        return np.concatenate(keys).take(indices)
+    # An odd multiplier spreads the addresses of different datasets far apart.
+    return np.uint64(id(dataset) * 0x9E3779B97F4A7C15 % 2**64) + indices.astype(np.uint64)
 
 
 def check_sampler_order(keyword: str, data: Any) -> None:

@@ -178,6 +178,10 @@ class Sample:
     """Columns that say which subgroup or group a row is in. They too stay in the frames."""
     uneven: str | None = None
     """Why the rows do not make one array, where that is known without a pass."""
+    table: Any = None
+    """The table that it was read from, with its dropped columns."""
+    origins: Array | None = None
+    """For a Dataset, a key for each row's item in the dataset under any Subset or ConcatDataset."""
     decoded: bool = False
     """Whether genbound, and not the user, put the channels of these pictures first."""
     written: Callable[[str], Any] | None = None

@@ -15,6 +15,7 @@ from genbound._base.text import fold, listing, quote, tidy
 from genbound._data.labels import (
     Array,
     cell_number,
+    check_zeros,
     flat_labels,
     is_number,
     label_text,
@@ -107,7 +108,10 @@ class Table(ABC):
 
     def labels(self, name: str) -> Array:
         """One whole column as labels, for `labels.encode`. In a text file, `NA` is a label too."""
-        return self._labels(self._plain(name))
+        position = self._plain(name)
+        what = f"the column {quote(self.columns[position])} of {self.name}"
+        check_zeros(self._codes(position), what)
+        return self._labels(position)
 
     def numbers(self, name: str) -> Array:
         """One whole column as floats, with NaN where a cell is blank.
@@ -300,6 +304,10 @@ class Table(ABC):
             )
         return position
 
+    def _codes(self, position: int) -> Collection[object]:
+        """A column's different cells, if any could be a code with a leading zero."""
+        return self._series(position).unique() if self.holds_text(position) else ()
+
     def _series(self, position: int) -> "pd.Series[Any]":
         return self._paths[position] if position in self._paths else self._column(position)
 
@@ -357,6 +365,9 @@ class _SomeRows(Table):
 
     def row_numbers(self, label: str | None) -> list[int]:
         return self._whole.row_numbers(label)
+
+    def _codes(self, position: int) -> Collection[object]:
+        return super()._codes(position) if position in self._paths else self._whole._codes(position)
 
     def _labels(self, position: int) -> Array:
         if position in self._paths:
@@ -487,6 +498,7 @@ def table_sample(
         label=label,
         row_numbers=() if lists else tuple(titles[at] for at in index),
         aside=tuple(titles[at] for at in apart if at not in features),
+        table=table,
         written=table.written if table.typeless else None,
     )
 
