@@ -26,13 +26,9 @@ from genbound._data.labels import shared_classes
 from genbound._data.rows import Sample, numbered_row
 from genbound._data.sample import open_sample
 from genbound._data.shaping import Preprocessing
-from genbound._models.kinds.module import TorchModule
 from genbound._models.opening import SUFFIXES
 from genbound._models.torch import zoo
 from genbound._models.torch.backbones import check_own_preprocessing, open_backbone
-from genbound._network.layers import reference_layers
-from genbound._network.readers.model import captured
-from genbound._network.readers.torch_reader import read_module
 from genbound._study.result import Setting
 from genbound._study.settings import (
     RECIPE_KEYS,
@@ -201,13 +197,8 @@ class GridPoint:
             )
         options: Options = {"classes": range(data.classes)}
         samples = open_data(options, train, test, checked=False)
-        subject = open_subject(model, samples, options, device=device, whole=True)
-        if subject.network is not None:
-            # This initialisation is known to be honest, however little training has moved from it.
-            start = captured(read_module(init, [subject.network.input_shape], "the initialisation"))
-            subject = replace(subject, reference=reference_layers(subject.network, start))
-        else:
-            subject = replace(subject, init=TorchModule(init, "the initialisation"))
+        # This initialisation is known to be honest, so its `start` is not checked.
+        subject = open_subject(model, samples, options, init=init, device=device, whole=True)
         return Opened(subject, subject, len(losses))
 
 
