@@ -53,6 +53,7 @@ HONEST = {
     "rounded floats": lambda rng, n: labelled(rng.normal(size=(n, 3)).round(1), rng),
     "small domain": lambda rng, n: labelled(rng.integers(3, size=(n, 4)), rng),
     "middling domain": lambda rng, n: labelled(rng.integers(2, size=(n, 11)), rng),
+    "flags": lambda rng, n: labelled(np.c_[rng.lognormal(size=n), rng.random((n, 8)) < 0.4], rng),
     "collinear": collinear,
     "mixed table": mixed,
     "sentences": sentences,

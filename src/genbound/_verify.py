@@ -260,7 +260,7 @@ def _makers(stored: Holdout | Report) -> tuple[Callable[..., Any], Callable[...,
 
 def _false_claims(stored: Holdout | Report, own: Holdout | Report) -> Iterator[str]:
     """Only claims are compared. Wording, warnings and descriptions may change between releases."""
-    stated, found = (_claimed(result) for result in (stored, own))
+    stated, found = _claimed(stored, stored=True), _claimed(own, stored=False)
     # Norms come from long computations, which differ a little between machines.
     yield from differences(stated, found, close=1e-9 if isinstance(own, Holdout) else 1e-6)
     if isinstance(stored, Report):
@@ -278,12 +278,18 @@ def _false_claims(stored: Holdout | Report, own: Holdout | Report) -> Iterator[s
             yield "passed as True, which does not follow from its verdict"
     elif stored.passed != (all(rule.met for rule in stored.rules) and not stored.voided_by):
         yield f"passed as {stored.passed}, which does not follow from its rules"
+    # Under `strict` a warning fails the gate, and only a later release may know a new warning.
+    if stored.passed and own.passed is False and stored.genbound_version == own.genbound_version:
+        yield "passed as True, but it is False"
 
 
-def _claimed(result: Holdout | Report) -> dict[str, Any]:
+def _claimed(result: Holdout | Report, *, stored: bool) -> dict[str, Any]:
     def pick(document: Any, keys: str, optional: str = "") -> Any:
         """Some keys of a document. The optional ones are those that an older release lacked."""
-        kept = [*keys.split(), *(x for x in optional.split() if document.get(x) is not None)]
+        kept = [
+            *keys.split(),
+            *(x for x in optional.split() if not stored or document.get(x) is not None),
+        ]
         return {key: document[key] for key in kept} if document else None
 
     whole = result.to_dict()
@@ -296,7 +302,7 @@ def _claimed(result: Holdout | Report) -> dict[str, Any]:
     if isinstance(result, Holdout):
         claims["rules"] = [
             pick(x, "rule metric limit met missed_in", "disproved_by")
-            | ({} if x["outcome"] == "undecided" else pick(x, "outcome"))
+            | ({} if stored and x["outcome"] == "undecided" else pick(x, "outcome"))
             for x in whole["rules"]
         ]
         claims |= {key: bool(whole[key]) for key in ("model", "against")}  # A file may be renamed.

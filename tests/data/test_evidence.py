@@ -152,6 +152,24 @@ def test_a_file_of_predictions_that_was_appended_to_itself():
     assert found(rows) == found(pd.DataFrame({"label": [0, 1] * 450, "answer": 1})) == set()
 
 
+def test_an_id_is_seen_where_the_model_does_not_get_it():
+    rows = floats(400).assign(patient_id=np.arange(400) % 50)
+    nested = floats(400).assign(meta=[{"patient_id": at % 50} for at in range(400)])
+    for sample in (
+        open_sample(rows, {"drop": "patient_id"}),
+        open_sample(rows.set_index("patient_id")),
+        open_sample((rows.set_index("patient_id").drop(columns="label"), rows.label)),
+        open_sample(nested, {"drop": "meta"}),
+    ):
+        assert codes(check_rows, sample) == {"repeated-ids"}
+
+
+def test_a_few_rows_of_a_rare_class_that_were_oversampled():
+    rows = floats(1000).assign(label=np.arange(1000) < 6)
+    rows = pd.concat([rows, rows[:6].sample(40, replace=True, random_state=0)], ignore_index=True)
+    assert codes(check_rows, open_sample(rows)) == {"copied-rows"}
+
+
 def test_predictions_are_compared_by_id_or_refused():
     def found(rows, train):
         rows, train = FrameTable(rows, "rows"), FrameTable(train, "train")

@@ -78,6 +78,8 @@ def test_from_the_command_line(cli, held, train, pipeline, tmp_path, monkeypatch
         (["guarantees", 3, "value"], 0.01),
         (["guarantees", 2, "subset"], "sex=Other"),
         (["rules", 0, "met"], True),
+        (["rules", 0, "outcome"], "met"),
+        (["threshold"], 0.5),
         (["assumed"], [{"code": "copied-rows", "message": ""}]),
         (["model"], None),
         (["record"], None),

@@ -21,7 +21,12 @@ from genbound._data.shaping import Preprocessing
 from genbound._data.tables import find_column
 
 _SMALLEST_IMAGE = 64
-_SPLIT = re.compile(r"(data ?)?(split|set|subset|partition|fold|phase|stage|usage)( name| type)?")
+_SPLIT = re.compile(
+    r"(data ?)?(split|set|subset|partition|fold|phase|stage|usage|source)( name| type)?"
+)
+_FLAGS = dict.fromkeys(
+    ("train", "is train", "is training", "in train"), frozenset({"1", "true"})
+) | dict.fromkeys(("is test", "in test"), frozenset({"0", "false"}))
 
 
 def check_rows(
@@ -44,9 +49,10 @@ def check_rows(
     _check_ids(own, groups)
     if own.names and not groups:
         _check_index(own)
-    if not answers:
+    # A model may name its columns, and so leave the others of a held-out table unread.
+    if not answers and not (held_out and own.table):
         _check_label_leak(own)
-    elif not scan and not groups and not own.ids() and (outcomes := own.outcomes()):
+    if answers and not scan and not groups and not own.ids() and (outcomes := own.outcomes()):
         _check_appended(own, outcomes)
     if held_out or answers or train is not None:
         _check_split(own)
@@ -128,7 +134,9 @@ def _check_index(own: Columns) -> None:
     index = frame.iloc[:, 0] if nameless else frame.index
     if index.is_unique or (distinct := index.nunique()) > 0.98 * len(frame) or distinct < 20:
         return
-    if len(set(zip(index, row_hashes(frame).tolist(), strict=True))) == distinct:
+    hashes = row_hashes(frame.iloc[:, 1:] if nameless else frame)
+    varied = np.unique(hashes, return_counts=True)[1].max() < 0.9 * len(hashes)
+    if varied and len(set(zip(index, hashes.tolist(), strict=True))) == distinct:
         doubt(
             "copied-rows",
             f"Rows of {own.data.name} that have the same index are equal, so they are copies.",
@@ -165,19 +173,20 @@ def _check_label_leak(own: Columns) -> None:
                 doubt(
                     "label-among-features",
                     f"The feature {quote(name)} of {own.data.name} says the same as the label.",
-                    "The model will not have that column in use, so train it without.",
+                    f"A model will not have that column in use. Leave it out with {argument('drop', name)}.",
                 )
 
 
 def _check_split(own: Columns) -> None:
     """Refuse rows that should be new to the model, and that a column marks as training rows."""
-    for name in own.names:
-        words = title_words(name)
-        flag = words in ("is train", "is training", "in train")
-        if name == own.label or not (flag or _SPLIT.fullmatch(words)):
+    for name in own.marks:
+        words = title_words(name.rpartition(".")[2])
+        training = {"train", "training"} if _SPLIT.fullmatch(words) else _FLAGS.get(words)
+        if training is None:
             continue
         values = {label_text(cell).casefold() for cell in set(own.cells(name).tolist())}
-        if values & ({"1", "true"} if flag else {"train", "training"}):
+        # A column named train may be a feature, unless it holds truth values.
+        if values & training and (words != "train" or values <= {"true", "false"}):
             doubt(
                 "copied-from-train",
                 f"The column {quote(name)} of {own.data.name} marks some rows as training rows.",
@@ -205,20 +214,24 @@ def _check_copies(scan: Scan) -> tuple[Note, ...]:
 def _beyond_chance(scan: Scan, copied: Array, allowed: float) -> bool:
     """Whether a large share of the rows, or of one class, are copies of very detailed rows."""
 
-    def large(share: Array, overall: float, in_class: float) -> bool:
-        if len(np.unique(scan.kept[share > 0])) < 8:
-            return False
-        labels = np.zeros(len(share), int) if scan.labels is None else scan.labels
-        sums, sizes = np.bincount(labels, share), np.bincount(labels)
-        return bool(share.mean() > overall or (sums > 5 + in_class * sizes).any())
+    labels = np.zeros(len(copied), int) if scan.labels is None else scan.labels
 
-    if not large(copied, allowed, 2 * allowed):
+    def large(share: Array, overall: float, in_class: float, fewest: int = 8) -> bool:
+        if len(np.unique(scan.kept[share > 0])) < fewest:
+            return False
+        sums, sizes = np.bincount(labels, share), np.bincount(labels)
+        return bool(share.mean() > overall or (sums > 3 + in_class * sizes).any())
+
+    # One row, such as that of all defaults, may be common. A whole rare class of copies is not.
+    if not large(copied, allowed, 2 * allowed) and not large(copied, 1, 0.5, 3):
         return False
     # A tree's probabilities repeat by design, so columns that could hold them show nothing.
     values = scan.values
     if scan.of_answers:
         values = values[:, (values.min(axis=0) < 0) | (values.max(axis=0) > 1)]
     detailed = evidence.too_detailed(np.column_stack([values, scan.codes]), scan.kept)
+    if large(copied * detailed, 1, 0.5, 3):
+        return True
     # People do write the same sentence twice, so more such repeats are allowed.
     return large(copied * detailed, allowed, 2 * allowed) or large(copied * scan.wordy, 0.25, 0.25)
 
@@ -293,7 +306,10 @@ def _on_one_scale(scan: Scan, train: Scan) -> tuple[Scan, Scan] | None:
     if not width or width != train.values.shape[1]:
         return scan, train
     new, old = (x.values[:: max(1, len(x.values) // 2000)] for x in (scan, train))
-    moved = evidence.shifted_columns(new, old)
+    # A column that has only drifted, or been oversampled, still covers much the same range.
+    lows, highs = np.stack([np.quantile(x, [0.02, 0.98], axis=0) for x in (new, old)], axis=1)
+    apart = highs.min(axis=0) - lows.max(axis=0) < 0.3 * (highs.max(axis=0) - lows.min(axis=0))
+    moved = np.intersect1d(evidence.shifted_columns(new, old), np.flatnonzero(apart))
     if len(moved) > (np.count_nonzero(np.ptp(old, axis=0)) + scan.codes.shape[1]) / 2:
         return None
 
@@ -341,8 +357,8 @@ def _compare_ids(
         grouping = groups is not None and name == groups.name
         if grouping and train_groups:
             theirs = np.array(train_groups.values, object)
-        elif (at := find_column(train.names, name)) is not None:
-            theirs = train.cells(train.names[at])
+        elif (at := find_column(train.marks, name)) is not None:
+            theirs = train.cells(train.marks[at])
         else:
             if grouping:
                 doubt(

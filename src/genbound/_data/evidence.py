@@ -140,6 +140,12 @@ def nearly_copied(rows: Array, others: Array | None, class_sizes: Array) -> bool
     searched = rows if others is None else others
     if len(searched) < 100 or not (varied := np.ptp(searched, axis=0) > 0).any():
         return False
+    # Flags and categories put rows in cells that are far apart, so gaps count only in measurements.
+    some = searched[:: max(1, len(searched) // 1000)]
+    counts = (np.unique(column, return_counts=True)[1] for column in some.T)
+    measured = np.array([len(x) > len(some) / 2 and x.max() < len(some) / 20 for x in counts])
+    solid = measured.sum() >= 3 and np.linalg.eigvalsh(np.corrcoef(some[:, measured].T))[-3] > 1e-3
+    varied = measured if solid else varied
     centre, spread = searched[:, varied].mean(0), searched[:, varied].std(0)
     asked = slice(None, None, math.ceil(len(rows) / _QUERIES))
     queries, searched = ((x[:, varied] - centre) / spread for x in (rows[asked], searched))
@@ -158,8 +164,9 @@ def nearly_copied(rows: Array, others: Array | None, class_sizes: Array) -> bool
     # A small class that lies far from the others is no copy.
     gaps &= 5 * np.arange(2, most + 2) <= class_sizes[asked, None]
     rounded = (jumps[:, 0] > 1000) & (distances[:, 0] > 1e-9)
-    measured = [len(np.unique(x)) > 0.9 * len(x) for x in searched[:1000].T]
-    signs = (gaps.any(axis=1), 0.15), (rounded, 0.003), (_in_line(offsets[:, :12, measured]), 0.01)
+    signs = [(rounded, 0.003)]
+    if solid:
+        signs += [(gaps.any(axis=1), 0.15), (_in_line(offsets[:, :12]), 0.01)]
     return any(
         binomial_upper(int((~seen).sum()), len(seen), _FALSE_ALARM) < 1 - honest
         for seen, honest in signs
@@ -168,8 +175,6 @@ def nearly_copied(rows: Array, others: Array | None, class_sizes: Array) -> bool
 
 def _in_line(offsets: Array) -> Array:
     """The rows that lie exactly on a line with two of their neighbours, as SMOTE puts them."""
-    if offsets.shape[2] < 3:
-        return np.zeros(len(offsets), bool)
     units = offsets / np.maximum(np.linalg.norm(offsets, axis=2, keepdims=True), 1e-300)
     pairs = np.triu_indices(offsets.shape[1], 1)
     cosines = np.abs(units @ units.transpose(0, 2, 1))[:, *pairs]
@@ -179,14 +184,14 @@ def _in_line(offsets: Array) -> Array:
 
 
 def clustered(codes: Array, outcomes: Array) -> bool:
-    """Whether rows with the same code agree on their outcome far more often than other rows do."""
+    """Whether rows with the same code nearly always agree on their outcome, and other rows do not."""
     order = np.lexsort((np.random.default_rng(0).random(len(codes)), codes))  # They may be sorted.
     codes, outcomes = codes[order], outcomes[order]
     pairs = np.flatnonzero(codes[:-1:2] == codes[1::2]) * 2
     shares = np.unique(outcomes, return_counts=True)[1] / len(outcomes)
     differ = int(np.count_nonzero(outcomes[pairs] != outcomes[pairs + 1]))
     by_chance = 1 - float(shares @ shares)
-    return bool(len(pairs) and binomial_upper(differ, len(pairs), _FALSE_ALARM) < 0.7 * by_chance)
+    return bool(len(pairs) and binomial_upper(differ, len(pairs), _FALSE_ALARM) < 0.25 * by_chance)
 
 
 def shifted_columns(rows: Array, others: Array) -> Array:

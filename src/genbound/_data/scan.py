@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -28,12 +29,13 @@ _ITEM = (
 )
 _ID = "(id|idx|uid|uuid|guid|no|nr|number|key|hash)"
 _SURE_ID = re.compile(
-    rf"id|uu?id|guid|mrn|file ?(name|path)|{_ENTITY}( ?{_ID})?|{_ITEM} ?(id|idx|uu?id|hash)"
+    rf"id|uu?id|guid|mrn|(file|image|img) ?(name|path)|{_ENTITY}( ?{_ID})?"
+    rf"|{_ITEM} ?(id|idx|uu?id|hash)"
 )
 _CATEGORY = re.compile(r"class|label|target|categ|type|region|country|state|model|run|token|input")
 _PLACE = re.compile("product|store|shop|merchant|zip|city|brand")
 _PERHAPS_ID = re.compile(
-    rf"{_ENTITY}|subj|cust|mail|video|recording|slide|scan|device|group|\b(p?id|name)\b"
+    rf"{_ENTITY}|subj|cust|mail$|video|recording|slide|scan|^group$|\b(p?id|path|file|image|img)\b"
 )
 
 
@@ -74,10 +76,35 @@ class Columns:
             (_uncoded(x.iloc[:, positions] if names else x), y) for _, x, y in self.data.chunks()
         )
 
+    @cached_property
+    def marks(self) -> tuple[str, ...]:
+        """The names that could mark a row's id or split, with dropped, nested and index columns."""
+        table = self.table
+        if table is None and not self.names:
+            return ()
+        first = self.first if table in (None, self.data) else next(table.frames()).iloc[:_HEAD]
+        found = [name for name in first.index.names if isinstance(name, str)]
+        for title, column in first.items():
+            if not _is_nested(column):
+                found.append(tidy(str(title)))
+            elif table and isinstance(cell := column.iloc[0], dict):
+                found += [f"{title}.{key}" for key, x in cell.items() if isinstance(x, str | int)]
+        return tuple(dict.fromkeys(x for x in found if x not in (self.label, *self.answers)))
+
+    @property
+    def table(self) -> Table | None:
+        """The table that the rows were read from, if any."""
+        return self.data if isinstance(self.data, Table) else self.data.table
+
     def cells(self, name: str) -> Array:
-        if isinstance(self.data, Table):
-            return self.data.labels(name)
-        return np.concatenate([x.iloc[:, 0].to_numpy() for x, _ in self.chunks([name])])
+        """One whole column, or one level of the index."""
+        table = self.table
+        if table is not None and table.find(name) is not None:
+            return table.labels(name)
+        if name in self.names:
+            return np.concatenate([x.iloc[:, 0].to_numpy() for x, _ in self.chunks([name])])
+        frames = table.frames([0]) if table else (x for x, _ in self.chunks(None))
+        return np.concatenate([x.index.get_level_values(name).to_numpy() for x in frames])
 
     def outcomes(self) -> list[Array]:
         """A number for each row's label and, in a table of predictions, for each of its answers."""
@@ -121,10 +148,10 @@ class Columns:
     def ids(self) -> dict[str, Literal["sure", "likely", "possible"]]:
         """The columns that are named like ids, and how strongly each name suggests it."""
         found: dict[str, Literal["sure", "likely", "possible"]] = {}
-        for at, name in enumerate(self.names):
-            words, column = title_words(name), self.first.iloc[:, at]
-            if name in (self.label, *self.answers) or _is_nested(column):
-                continue
+        for name in self.marks:
+            words = title_words(name)
+            if name not in self.names and title_words(name.rpartition(".")[2]) != "id":
+                words = title_words(name.rpartition(".")[2])
             if _SURE_ID.fullmatch(words):
                 found[name] = "sure"
             elif _PERHAPS_ID.search(words) and not _CATEGORY.search(words):

@@ -11,6 +11,7 @@ import numpy as np
 
 from genbound._base.files import output_folder
 from genbound._base.options import DataOptions
+from genbound._data.arrays import to_array
 from genbound._data.digests import NOTHING, as_float32, of_file, of_model, of_rows
 from genbound._data.rows import Sample, is_table, join
 from genbound._data.sample import open_sample, table_of
@@ -108,7 +109,7 @@ def _cells(value: Any) -> Any:
         return {name: _cells(part) for name, part in value.items()}
     if isinstance(value, list | tuple) and any(np.ndim(item) for item in value[:_MOST_COLUMNS]):
         return tuple(map(_cells, value))
-    return value if is_table(value) else np.atleast_1d(np.asarray(value))
+    return value if is_table(value) else np.atleast_1d(to_array(value, "a column"))
 
 
 def _table(keyword: str, arguments: Mapping[str, Any]) -> Table | None:

@@ -52,6 +52,8 @@ class Section:
     commands: Sequence[tuple[str, str]] = ()
     """What each is for, and the line to copy."""
     remarks: Sequence[str] = ()
+    in_latex: bool = False
+    """Whether LaTeX gets this table too, beside the page's first."""
     shown: Literal["everywhere", "terminal", "page", "appendix"] = "page"
     """The terminal and Markdown leave out `intro` and `plots`. An appendix follows the assumptions,
     which a long table would otherwise bury."""

@@ -82,7 +82,7 @@ _GREEK = {
     **dict(zip("εθλμρ", ("varepsilon", "theta", "lambda", "mu", "rho"), strict=True)),
     **dict(zip("στΔΠΣ", ("sigma", "tau", "Delta", "Pi", "Sigma"), strict=True)),
 }
-_SIGNS = {"≤": "leq", "≥": "geq", "×": "times", "·": "cdot", "‖": "|", "√": "surd"}
+_SIGNS = {"≤": "leq", "≥": "geq", "×": "times", "·": "cdot", "‖": "|", "√": "surd", "±": "pm"}
 _SYMBOLS = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     # After \\ or a rule, a bare bracket or star would be read as its argument.
@@ -115,17 +115,16 @@ _ACCENTS = dict(
 
 
 def as_latex(page: Page) -> str:
-    """The page's first table, continued in further floats if it is long."""
-    first = next((x for x in page.part("everywhere", "page") if x.table), Section())
-    table = first.table or Table(("",), "l", ())
-    said = [f"{page.title}.", page.headline, *page.overrides, *first.remarks]
-    caption = " ".join(map(_escape, said))
-    floats = [
-        _float(
-            table, table.rows[start : start + _ROWS_ON_A_PAGE], "Continued." if start else caption
-        )
-        for start in range(0, max(len(table.rows), 1), _ROWS_ON_A_PAGE)
-    ]
+    """The page's main tables, each continued in further floats if it is long."""
+    first, *others = [x for x in page.part("everywhere", "page") if x.table] or [Section()]
+    floats = []
+    for section in (first, *(x for x in others if x.in_latex)):
+        table = section.table or Table(("",), "l", ())
+        opening = [f"{page.title}.", page.headline] if section is first else [f"{section.title}."]
+        caption = " ".join(map(_escape, [*opening, *page.overrides, *section.remarks]))
+        for start in range(0, max(len(table.rows), 1), _ROWS_ON_A_PAGE):
+            rows = table.rows[start : start + _ROWS_ON_A_PAGE]
+            floats.append(_float(table, rows, "Continued." if start else caption))
     return "% Needs \\usepackage{booktabs}\n" + "\n".join(floats)
 
 
@@ -157,6 +156,7 @@ def _cell(text: str, align: str) -> str:
     if text == MISSING:
         return "--"
     number = EXPONENT.sub(r"\1\\times10^{\2}", text).replace(",", "{,}").replace(" %", r"\,\%")
+    number = number.replace("±", r"\pm")
     return f"${number}$" if number else ""
 
 
