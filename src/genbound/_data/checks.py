@@ -173,7 +173,7 @@ def _check_label_leak(own: Columns) -> None:
                 doubt(
                     "label-among-features",
                     f"The feature {quote(name)} of {own.data.name} says the same as the label.",
-                    f"A model will not have that column in use. Leave it out with {argument('drop', name)}.",
+                    f"New rows will lack it. Leave it out with {argument('drop', name)}.",
                 )
 
 

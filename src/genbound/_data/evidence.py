@@ -184,7 +184,7 @@ def _in_line(offsets: Array) -> Array:
 
 
 def clustered(codes: Array, outcomes: Array) -> bool:
-    """Whether rows with the same code nearly always agree on their outcome, and other rows do not."""
+    """Whether rows with the same code nearly always agree on their outcome, unlike others."""
     order = np.lexsort((np.random.default_rng(0).random(len(codes)), codes))  # They may be sorted.
     codes, outcomes = codes[order], outcomes[order]
     pairs = np.flatnonzero(codes[:-1:2] == codes[1::2]) * 2
