@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import sparse
 from scipy.signal import lfilter
 from sklearn import datasets
@@ -168,6 +169,22 @@ def test_a_few_rows_of_a_rare_class_that_were_oversampled():
     rows = floats(1000).assign(label=np.arange(1000) < 6)
     rows = pd.concat([rows, rows[:6].sample(40, replace=True, random_state=0)], ignore_index=True)
     assert codes(check_rows, open_sample(rows)) == {"copied-rows"}
+
+
+def test_training_rows_are_found_behind_random_transforms():
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, at):
+            return torch.randn(4), at % 2
+
+    rows = Noisy()
+    train, new, leaky = (
+        open_sample(torch.utils.data.Subset(rows, range(at, at + 90))) for at in (0, 100, 80)
+    )
+    assert codes(check_rows, new, train=train) == set()
+    assert codes(check_rows, leaky, train=train) == {"copied-from-train"}
 
 
 def test_predictions_are_compared_by_id_or_refused():

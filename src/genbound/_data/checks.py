@@ -272,6 +272,11 @@ def _compare(
 ) -> tuple[Note, ...]:
     """Look for the rows, the ids and the groups that the training data has too."""
     name, by_id = own.data.name, _compare_ids(own, train, groups, train_groups)
+    new, old = (getattr(x.data, "origins", None) for x in (own, train))
+    # Random transforms make a dataset's rows differ on every pass, so only their places tell.
+    if new is not None and old is not None and np.isin(new, old).any():
+        seen = f"Some rows of {name} are the same items of one dataset as training rows."
+        doubt("copied-from-train", seen, "Give each side its own indices.")
     ours, theirs = own.common(train)
     if scan is None or ours != own.telling():
         scan = Scan.of(own, ours, groups)
