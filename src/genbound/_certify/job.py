@@ -47,7 +47,7 @@ from genbound._models.torch import zoo
 from genbound._models.torch.features import WAVELETS, build_features, is_image
 from genbound._network.margins import class_logits
 from genbound._network.onnx_writer import to_onnx
-from genbound._network.readers.model import captured
+from genbound._network.readers.read import captured
 from genbound._train.loop import (
     Settings,
     are_photographs,
