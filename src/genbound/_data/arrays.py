@@ -108,7 +108,7 @@ def choose_arrays(
     pairs = {}
     for key in filter(_EXAMPLES.search, keys):
         partner = _EXAMPLES.sub(lambda x: "y" if len(x[0]) == 1 else "labels", key, 1).lower()
-        partner = label.lower() if label in keys and label != key else partner
+        partner = label.lower() if label and label in keys and label != key else partner
         if partner in folded or not labelled:
             pairs[key] = folded[partner] if labelled else None
     if not pairs:

@@ -101,11 +101,13 @@ class TextTable(Table):
             doubt("summary-row", evidence, "If it is a second line of the header, remove it.")
 
     def _rows_with(self, position: int, text: str) -> Array:
-        return np.flatnonzero(pc.equal(self._cells[position], text))
+        return np.asarray(pc.indices_nonzero(pc.equal(self._cells[position], text)))
 
     def _codes(self, position: int) -> list[str]:
         cells = self._cells[position]
-        padded = pc.and_(pc.starts_with(cells, "0"), pc.greater(pc.binary_length(cells), 1))
+        if not pc.any(long := pc.greater(pc.binary_length(cells), 1)).as_py():
+            return []
+        padded = pc.and_(pc.starts_with(cells, "0"), long)
         return cells.unique().to_pylist() if pc.any(padded).as_py() else []
 
     def _floats(self, position: int) -> Array:

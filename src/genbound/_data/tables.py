@@ -211,7 +211,7 @@ class Table(ABC):
         cells, usual = self._row(row), self._row(self.n // 2)
         at = next((at for at, cell in enumerate(cells) if cell.strip()), 0)
         # The word may also be a category or begin a sentence, so it is not enough by itself.
-        word = len(cells[at]) < 25 and _SUMMARY.match(cells[at])
+        word = len(cells[at]) < 25 and bool(_SUMMARY.match(cells[at]))
         word = word and len(self._rows_with(at, cells[at])) == 1
         gaps = any(not x.strip() and y.strip() for x, y in zip(cells, usual, strict=True))
         if word and (is_number(usual[at]) or (gaps and len(cells[at].split()) < 3)):
@@ -220,8 +220,8 @@ class Table(ABC):
         large = [at for at, x in numbers.items() if x > max([1, *number_values(usual[at])])]
         if not (word or (row == self.n - 1 and 2 * len(large) >= len(numbers))):
             return False
-        sums = sum(self._sums_up(row, at, bool(word)) for at in (numbers if word else large))
-        return sums > 0 and 2 * sums + bool(word) > len(numbers)
+        sums = sum(self._sums_up(row, at, word) for at in (numbers if word else large))
+        return sums > 0 and 2 * sums + word > len(numbers)
 
     def _sums_up(self, row: int, position: int, or_mean: bool) -> bool:
         """Whether a cell is the sum of the rest of its column, and hardly by chance."""
