@@ -104,6 +104,7 @@ def test_scores_that_are_misread_are_noticed():
     y = rng.random(500) < p
     assert evidence(check_score, 1 - p, y, 0.5) == ["score-backwards"]
     assert evidence(check_score, 100 * p, y, 0.5) == ["threshold-scale"]
+    assert evidence(check_score, np.r_[p[:-1], 999], y, 0.5) == ["placeholder-scores"]
     assert evidence(check_score, p, y, 50) == ["threshold-scale"]
     assert evidence(check_score, p + 1, y, 0.5) == ["all-positive"]
     assert evidence(check_score, np.maximum(p, 1 - p), y, 0.7) == ["score-is-confidence"]

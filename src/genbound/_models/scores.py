@@ -20,6 +20,8 @@ def check_score(
 ) -> None:
     """Refuse a score that seems to be for the other class, or on another scale than `threshold`."""
     low, high = float(scores.min()), float(scores.max())
+    if low < 0 or high > 1:
+        _check_placeholders(name, scores)
     auc, deviation = _auc(scores[is_positive], scores[~is_positive])
     overstated = len(scores) >= 50 and 0.5 <= low < 0.55 and high <= 1 and auc < 0.8
     if overstated and scores.mean() - is_positive.mean() > 0.2:
@@ -52,6 +54,21 @@ def check_score(
     elif low > threshold and negatives >= max(_FEWEST_MISSED, 0.1 * len(scores)):
         evidence = f"Every score of {name} is above {threshold:g}, so every row counts as positive."
         doubt("all-positive", evidence, remedy)
+
+
+def _check_placeholders(name: str, scores: Array) -> None:
+    """Refuse probabilities among which a number such as −1 or 999 marks a row that failed."""
+    outside = (scores < 0) | (scores > 1)
+    marks = scores[outside]
+    if (marks != marks.round()).any() or len(codes := np.unique(marks)) > 2:
+        return
+    if len(np.unique(scores[~outside])) >= 20:
+        doubt(
+            "placeholder-scores",
+            f"The scores of {name} are probabilities, except for a whole number on "
+            f"{len(marks):,} rows, which may mark a failure.",
+            f"Replace {codes[0]:g} by a score that gives the answer such rows get in use.",
+        )
 
 
 def _auc(positives: Array, negatives: Array) -> tuple[float, float]:
