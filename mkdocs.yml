@@ -29,22 +29,25 @@ nav:
   - Start here: index.md
   - My model and held-out data:
       - holdout.md
+      - evaluations.md
       - An engineer and an auditor: walkthroughs/engineer.md
+      - A language model's evaluation: walkthroughs/evaluation.md
   - My model and no held-out labels:
       - no-labels.md
   - A model with a guarantee:
       - certify.md
       - backbones.md
-  - Study or shrink the bounds:
+      - training.md
+      - Adding the penalty: walkthroughs/practitioner.md
+  - Research:
       - analyze.md
       - A student with a ResNet: walkthroughs/student.md
       - norms.md
-      - training.md
-      - Adding the penalty: walkthroughs/practitioner.md
       - measures.md
       - studies.md
       - own-theorem.md
   - Reference:
+      - codes.md
       - models.md
       - data.md
       - reports.md
@@ -53,18 +56,16 @@ nav:
       - architecture.md
   - Results:
       - results/holdout.md
-      - results/own-network.md
       - results/certificates.md
-      - results/beyond-mnist.md
-      - results/nonvacuous.md
-      - results/regularizers.md
-      - results/findings.md
-      - results/speed.md
-      - results/speed-of-training.md
+      - results/training.md
   - Theory:
       - theory/index.md
       - theory/holdout.md
       - theory/means.md
+      - theory/gaffke.md
+      - theory/metrics.md
+      - theory/sequential.md
+      - theory/few-labels.md
       - theory/disagreement.md
       - theory/head.md
       - theory/pac-bayes-sharpness.md
@@ -75,12 +76,14 @@ nav:
       - theory/frobenius.md
       - theory/norms.md
       - theory/lipschitz.md
+      - theory/robustness.md
       - theory/measures.md
       - theory/survey.md
       - Certificates:
           - theory/certificates/split.md
           - theory/certificates/holdout.md
           - theory/certificates/pac-bayes.md
+          - theory/certificates/own-posterior.md
           - theory/certificates/single-draw.md
           - theory/certificates/compression.md
           - theory/certificates/pick-to-learn.md

@@ -181,7 +181,8 @@ def test_training_rows_are_found_behind_random_transforms():
 
     rows = Noisy()
     train, new, leaky = (
-        open_sample(torch.utils.data.Subset(rows, range(at, at + 90))) for at in (0, 100, 80)
+        open_sample(torch.utils.data.Subset(rows, range(at, at + 90)), name=f"from {at}")
+        for at in (0, 100, 80)
     )
     assert codes(check_rows, new, train=train) == set()
     assert codes(check_rows, leaky, train=train) == {"copied-from-train"}

@@ -1,4 +1,8 @@
-"""The `genbound` command. Each subcommand is one thin file that imports its work lazily."""
+"""The `genbound` command.
+
+A subcommand is a function that imports its work lazily and returns a result. This file gives it the
+shared flags. `output.py` shows the result, and `status.py` turns errors into an exit status.
+"""
 
 import inspect
 import sys
