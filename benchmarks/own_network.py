@@ -1,4 +1,4 @@
-"""Bounds for a model as it is, with no held-out labels: the tables of docs/results/own-network.md.
+"""Bounds for a model as it is, with no held-out labels: tables of docs/results/certificates.md.
 
     python -m benchmarks.own_network PART... [--shared DIR] [--fashion DIR] [--out DIR]
 

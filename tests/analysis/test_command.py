@@ -75,7 +75,8 @@ def test_bad_input_gets_one_message_and_status_2(cli, arguments, words):
 
 
 def test_demo(cli):
-    assert len(cli("demo", "--json", "demo.json").out.splitlines()) <= 30
+    said = cli("demo", "--json", "demo.json").out
+    assert len(said.splitlines()) <= 30 and "Warning" not in said
     report = genbound.load("demo.json").to_dict()
     assert report["holdout"]["errors"] / report["holdout"]["n"] < report["verdict"]["value"] < 0.1
     assert report["verdict"]["bound"] == "disagreement" and "holdout" not in report["bounds"]

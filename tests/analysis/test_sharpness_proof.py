@@ -8,8 +8,8 @@ from torch.distributions import Normal, kl_divergence
 
 import genbound
 from genbound._analyze import sharpness
+from genbound._network.layers import noisy_logits
 from genbound._network.margins import margins
-from genbound._network.noise import noisy_logits
 from genbound.theory import _sharpness, round_up
 from genbound.theory._sharpness import NoiseCosts
 from tests.analysis.known_error import subject_of

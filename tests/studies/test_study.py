@@ -27,7 +27,7 @@ LINEAR = QUICK + '[grid]\narch = "linear"\nepochs = 2\n'
 def test_the_smallest_study(write, cli, started, tmp_path):
     path = write('[grid]\narch = ["mlp:32", "mlp:64,64"]\nepochs = [40]\nseed = [0, 1]\n')
     out = tmp_path / "out"
-    run = cli("study", path, "--out", out)
+    run = cli("study", path, "--out", out, "--latex", tmp_path / "tables.tex")
     assert run.status == 0 and "not bounds" in run.out
     table, text = pd.read_parquet(out / "results.parquet"), pd.read_csv(out / "results.csv")
     assert list(table["arch"]) == ["mlp:32", "mlp:32", "mlp:64,64", "mlp:64,64"]
@@ -48,6 +48,8 @@ def test_the_smallest_study(write, cli, started, tmp_path):
     assert score.kendall_tau.value == pytest.approx(tau)
     errors = 100 * table["test_error"][:2]
     assert f"{errors.mean():.3g} ± {errors.std():.2g}" in run.out
+    latex = (tmp_path / "tables.tex").read_text(encoding="utf-8")
+    assert "Kendall" in latex and f"{errors.mean():.3g} $\\pm$ {errors.std():.2g}" in latex
 
 
 def test_a_study_checks_its_rows_and_keeps_a_run_whose_measure_fails(write, started, tmp_path):

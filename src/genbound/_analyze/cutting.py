@@ -38,8 +38,7 @@ from genbound._network.layers import reference_layers
 from genbound._network.network import Network
 from genbound._network.onnx_writer import PREPROCESSED
 from genbound._network.ops import NoRuleError, Shape
-from genbound._network.readers.model import checked_network
-from genbound._network.readers.read import read_model
+from genbound._network.readers.read import checked_network, read_model
 
 
 @dataclass(frozen=True, kw_only=True)

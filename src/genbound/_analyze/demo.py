@@ -65,15 +65,8 @@ class _Explained(Report):
             "The network can be wrong only where the second model is wrong, or where the two "
             f"differ. With room for bad luck, those parts add about {certified} and {apart}.",
         ]
-        textbook = min(
-            bound.log10_samples_needed
-            for name, bound in self.bounds.items()
-            if name != "disagreement" and bound.log10_samples_needed is not None
-        )
-        remark = (
-            "Textbook bounds, which use only the training images, would need about "
-            f"{numbers.count_power(textbook)} of them here."
-        )
+        remark = "The textbook bounds, which use only the training images, prove nothing here."
+        vacuous = all(x.vacuous for name, x in self.bounds.items() if name != "disagreement")
         steps = [
             ("To see every bound with its figures", "genbound demo --html demo.html"),
             (
@@ -92,7 +85,10 @@ class _Explained(Report):
             ],
             sections=[
                 Section(
-                    title="How that was proved", items=proof, remarks=[remark], shown="terminal"
+                    title="How that was proved",
+                    items=proof,
+                    remarks=[remark] if vacuous else [],
+                    shown="terminal",
                 ),
                 Section(title="What to try next", commands=steps, shown="terminal"),
                 *(replace(x, shown="page") for x in page.part("everywhere", "page")),

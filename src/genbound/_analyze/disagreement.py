@@ -282,7 +282,7 @@ def _answered(
     certificate, unlabelled = found.certificate, subject.data.unlabelled
     assert unlabelled is not None
     labels, codes = np.unique(found.predict(unlabelled, seed), return_inverse=True)
-    said = {note.code for note in subject.warnings}
+    said = {note.code for note in subject.warnings} | {"predictor-not-stored"}
     unsaid = [note for note in certificate.warnings if note.code not in said]
     facts = certificate.method, certificate.n, certificate.empirical_error
     return AnsweredSurrogate(

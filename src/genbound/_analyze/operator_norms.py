@@ -28,8 +28,7 @@ from genbound._network.layers import found_records, layer_records
 from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
 from genbound._network.margins import margins
 from genbound._network.ops import NoRuleError, Shape
-from genbound._network.readers.model import ReadModel, checked_network
-from genbound._network.readers.read import read_model
+from genbound._network.readers.read import ReadModel, checked_network, read_model
 from genbound._results.result import Layer
 
 
@@ -111,7 +110,7 @@ def operator_norms(  # type: ignore[misc]
             return _without_graph(source, found.input_shape, str(error), refusal, place, tight)
         layers = layer_records(network, tight=tight, spectra=False)
     outside = [stage.note for stage in (*network.stages, network.ending) if stage]
-    notes = (*source.assumptions, *found.warnings, *outside)
+    notes = (*source.assumptions, *outside)
     steps = Preprocessing() if source.backbone is None else None
     bounds = lipschitz_bounds(network, layers, steps, tight=tight)
     return _norms(source, found.input_shape, layers, bounds, notes)

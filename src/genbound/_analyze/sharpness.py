@@ -16,9 +16,9 @@ from genbound._analyze.subject import Applied, Subject
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._base.progress import track
+from genbound._network.layers import last_rows, noisy_logits, sees_one_vector
 from genbound._network.margins import batch_rows, margins
 from genbound._network.network import Network
-from genbound._network.noise import last_rows, noisy_logits, sees_one_vector
 from genbound._network.ops import SLACK
 from genbound.theory._binomial import kl_inverse, kl_inverse_estimate
 from genbound.theory._margins import Floats, log_of, log_round_up

@@ -41,10 +41,10 @@ from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
 from genbound._network.margins import RowMargins, batch_rows, graph_margins, margins
 from genbound._network.network import Network
 from genbound._network.ops import SLACK, NoRuleError
-from genbound._network.readers.model import checked_network
 from genbound._network.readers.read import (
     NEEDS_NUMBERS,
     at_threshold,
+    checked_network,
     first_rows,
     read_model,
     read_network,

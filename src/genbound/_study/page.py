@@ -84,7 +84,11 @@ def study_page(record: Study) -> Page:
             ),
             replace(_means(record, done, _SETTINGS_ON_SCREEN, []), shown="terminal"),
             ranking if scores else replace(ranking, title="Margins"),
-            replace(_means(record, done, _RUNS_ON_PAGE, leading), plots=errors_plots(record)),
+            replace(
+                _means(record, done, _RUNS_ON_PAGE, leading),
+                plots=errors_plots(record),
+                in_latex=True,
+            ),
             Section(title="What each setting does to the bounds", plots=bounds_plots(record)),
             Section(title="Failed runs", items=_failures(record.runs), shown="everywhere"),
             Section(
