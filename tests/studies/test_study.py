@@ -49,7 +49,7 @@ def test_the_smallest_study(write, cli, started, tmp_path):
     errors = 100 * table["test_error"][:2]
     assert f"{errors.mean():.3g} ± {errors.std():.2g}" in run.out
     latex = (tmp_path / "tables.tex").read_text(encoding="utf-8")
-    assert "Kendall" in latex and f"{errors.mean():.3g} $\\pm$ {errors.std():.2g}" in latex
+    assert "Kendall" in latex and f"${errors.mean():.3g} \\pm {errors.std():.2g}$" in latex
 
 
 def test_a_study_checks_its_rows_and_keeps_a_run_whose_measure_fails(write, started, tmp_path):
