@@ -1,5 +1,0 @@
-"""Moved to `_registry`."""
-
-from genbound.theory._registry import BOUNDS
-
-__all__ = ["BOUNDS"]
