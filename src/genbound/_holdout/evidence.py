@@ -12,14 +12,14 @@ from genbound._base.errors import argument
 from genbound._base.notes import ask, doubt
 from genbound._base.text import listing
 from genbound._data.arrays import to_array
-from genbound._data.groups import distinct
+from genbound._data.groups import distinct, split
 from genbound._data.labels import MAX_CLASSES
 from genbound._data.sample import table_of
 from genbound._holdout.columns import GAP
 from genbound._holdout.gate import Gate
 from genbound._holdout.outcomes import Outcomes
 from genbound._holdout.sources import HeldOut
-from genbound.theory._means import rate_bound
+from genbound.theory._means import rate_bound, weighted_bound
 
 _FALSE_ALARM = 1e-4
 _NEED_SHARES = ("error", "accuracy", "precision", "f1", "macro-f1")
@@ -105,11 +105,15 @@ def check_rival(rows: Outcomes) -> None:
             "Make its answers mean the same classes as the labels.",
         )
     sizes = np.bincount(rival.truth)
-    errors = np.bincount(rival.truth[rival.wrong], minlength=len(sizes))[sizes > 0]
-    balanced, chance = np.mean(errors / sizes[sizes > 0]), 1 - 1 / len(errors)
-    least = rate_bound(int(errors.sum()), len(rival), _FALSE_ALARM, "lower")
+    wrong = rival.wrong
+    least = rate_bound(int(wrong.sum()), len(rival), _FALSE_ALARM, "lower")
     guessing = rate_bound(len(rival) - int(sizes.max()), len(rival), _FALSE_ALARM, "upper")
-    if least > guessing and balanced >= 0.8 * chance > 0:
+    if least <= guessing:
+        return
+    # A model that is tuned to find a rare class errs often too, but not class by class.
+    strata = [wrong[part] for part in split(rival.truth)]
+    balanced = weighted_bound(strata, [1] * len(strata), _FALSE_ALARM, "lower")
+    if balanced >= 0.7 * (1 - 1 / len(strata)) > 0:
         doubt(
             "weak-rival",
             f"The second model, {rival.name}, errs on {rival.wrong.mean():.0%} of the rows, "
