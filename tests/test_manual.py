@@ -44,3 +44,12 @@ def test_examples_run(page, tmp_path, monkeypatch, cli, request):
                     run = cli(*arguments)
                     expected = re.search(r"# exit status (\d)", line)
                     assert run.status == (int(expected[1]) if expected else 0), run.out + run.err
+
+
+def test_every_code_is_in_the_table_of_codes():
+    source = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("src/**/*.py"))
+    used = set(re.findall(r'\b(?:Note|doubt|vouched)\(\s*"([a-z0-9-]+)"', source))
+    rows = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/codes.md").read_text(encoding="utf-8"))
+    listed = set(re.findall(r"`(.*?)`", " ".join(rows)))
+    assert used - listed == set()
+    assert {code for code in listed if f'"{code}"' not in source} == set()
