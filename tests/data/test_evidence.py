@@ -138,6 +138,8 @@ def test_training_rows_are_found_when_rescaled_respelt_or_few():
     train = floats(800)
     assert found(train[:300].assign(x0=np.exp(train.x0)), train) == {"copied-from-train"}
     assert found(train[:300] * ([50] * 6 + [1]), train) == {"train-not-compared"}
+    marked = train[:300].assign(split="test"), train.assign(split="train")
+    assert found(*marked) == {"copied-from-train"}
     few = pd.concat([floats(360, 1), train[:40].round(5)], ignore_index=True)
     assert found(few, train) == {"copied-from-train"}
     texts, y = [f"review {at} was good" for at in range(300)], np.arange(300) % 2

@@ -16,14 +16,11 @@ from genbound._data.examples import as_numbers
 from genbound._data.groups import Membership
 from genbound._data.labels import Array, label_text
 from genbound._data.rows import Sample, take
-from genbound._data.scan import Columns, Data, Scan, title_words
+from genbound._data.scan import SPLIT, Columns, Data, Scan, title_words
 from genbound._data.shaping import Preprocessing
 from genbound._data.tables import find_column
 
 _SMALLEST_IMAGE = 64
-_SPLIT = re.compile(
-    r"(data ?)?(split|set|subset|partition|fold|phase|stage|usage|source)( name| type)?"
-)
 _FLAGS = dict.fromkeys(
     ("train", "is train", "is training", "in train"), frozenset({"1", "true"})
 ) | dict.fromkeys(("is test", "in test"), frozenset({"0", "false"}))
@@ -38,20 +35,21 @@ def check_rows(
     label: str | None = None,
     answers: Sequence[str] = (),
     held_out: bool = False,
+    inputs: Sequence[str] | None = None,
 ) -> tuple[Note, ...]:
     """Refuse rows that are copied, tied to each other or shared with `train`.
 
-    `label` and `answers` name a table's columns of labels and of predictions. `train_groups` is
-    needed only if no column of `train` holds them. The notes that are returned are information.
+    `label` and `answers` name a table's columns of labels and of predictions, and `inputs` those
+    that the model names. `train_groups` is needed only if no column of `train` holds the groups.
+    The notes that are returned are information.
     """
     own = Columns.of(rows, label, answers)
     scan = Scan.of(own, own.telling(), groups)
     _check_ids(own, groups)
     if own.names and not groups:
         _check_index(own)
-    # A model may name its columns, and so leave the others of a held-out table unread.
-    if not answers and not (held_out and own.table):
-        _check_label_leak(own)
+    if not answers:
+        _check_label_leak(own, inputs or own.features)
     if answers and not scan and not groups and not own.ids() and (outcomes := own.outcomes()):
         _check_appended(own, outcomes)
     if held_out or answers or train is not None:
@@ -153,14 +151,13 @@ def _check_appended(own: Columns, outcomes: list[Array]) -> None:
         )
 
 
-def _check_label_leak(own: Columns) -> None:
+def _check_label_leak(own: Columns, inputs: Sequence[str]) -> None:
     """Refuse a feature that is named like the label and says the same as it."""
     words = {"label", "target", *title_words(own.label or "").split()} - {"is", "has", "y", "x"}
-    for name in (
-        x
-        for x in own.features
-        if words & set(title_words(x).split()) or title_words(x) in ("y", "class")
-    ):
+    for name in own.features:
+        alike = words & set(title_words(name).split()) or title_words(name) in ("y", "class")
+        if not alike or find_column(list(inputs), name) is None:
+            continue
         cells = own.cells(name).astype(str).tolist()
         for labels in own.outcomes()[: own.data.n >= 100]:
             if (
@@ -179,9 +176,9 @@ def _check_label_leak(own: Columns) -> None:
 
 def _check_split(own: Columns) -> None:
     """Refuse rows that should be new to the model, and that a column marks as training rows."""
-    for name in own.marks:
+    for name in (*own.marks, *own.answers):
         words = title_words(name.rpartition(".")[2])
-        training = {"train", "training"} if _SPLIT.fullmatch(words) else _FLAGS.get(words)
+        training = {"train", "training"} if SPLIT.fullmatch(words) else _FLAGS.get(words)
         if training is None:
             continue
         values = {label_text(cell).casefold() for cell in set(own.cells(name).tolist())}

@@ -32,6 +32,9 @@ _SURE_ID = re.compile(
     rf"id|uu?id|guid|mrn|(file|image|img) ?(name|path)|{_ENTITY}( ?{_ID})?"
     rf"|{_ITEM} ?(id|idx|uu?id|hash)"
 )
+SPLIT = re.compile(
+    r"(data ?)?(split|set|subset|partition|fold|phase|stage|usage|source)( name| type)?"
+)
 _CATEGORY = re.compile(r"class|label|target|categ|type|region|country|state|model|run|token|input")
 _PLACE = re.compile("product|store|shop|merchant|zip|city|brand")
 _PERHAPS_ID = re.compile(
@@ -129,7 +132,8 @@ class Columns:
         """The features that both have, as each of the two names them."""
         if not (self.names and other.names):
             return self.features if self.names else None, other.features if other.names else None
-        pairs = [(name, find_column(other.features, name)) for name in self.features]
+        names = [name for name in self.features if not SPLIT.fullmatch(title_words(name))]
+        pairs = [(name, find_column(other.features, name)) for name in names]
         shared = [(name, other.features[at]) for name, at in pairs if at is not None]
         # Dates or codes that one side holds as text would make every row differ.
         shared = [(one, two) for one, two in shared if self._kind(one) == other._kind(two)]
