@@ -67,6 +67,8 @@ def test_training_rows_in_the_same_file_are_compared_unasked(scored):
     copied = pd.concat([scored.assign(split="train"), scored[:200].assign(split="test")])
     with pytest.raises(InputError, match="copied-from-train"):
         holdout(copied, **asked)
+    with pytest.raises(InputError, match="marks some rows as training rows"):
+        holdout(copied, **asked | {"where": "split=train"})
 
 
 @pytest.mark.parametrize("gap", ["nan", "NULL", "\\N", "-1"])

@@ -247,7 +247,9 @@ def _check_rows(
             opened = table_of(train, reading, name=name, main=False)
             train = opened or open_sample(train, reading, name=name, main=False)
         label = None if call.value is not None else held.label
-        apart = [*(answers or [held.label or ""]), *held.where, *held.draw_columns]
+        apart = [*(answers or [held.label or ""]), *held.draw_columns]
+        if train is not None and call.train is None:
+            apart += held.where  # The mark of the split would make every copy differ.
         found = check_rows(
             table, groups=groups, train=train, label=label, answers=apart, held_out=True
         )
