@@ -279,7 +279,9 @@ def _false_claims(stored: Holdout | Report, own: Holdout | Report) -> Iterator[s
     elif stored.passed != (all(rule.met for rule in stored.rules) and not stored.voided_by):
         yield f"passed as {stored.passed}, which does not follow from its rules"
     # Under `strict` a warning fails the gate, and only a later release may know a new warning.
-    if stored.passed and own.passed is False and stored.genbound_version == own.genbound_version:
+    strict = stored.record is not None and stored.record.options.get("strict")
+    warned = strict and own.warnings and stored.genbound_version == own.genbound_version
+    if stored.passed and (warned or (own.passed is False and not strict)):
         yield "passed as True, but it is False"
 
 
