@@ -50,7 +50,7 @@ def test_holdout_as_a_gate(cli, require, status):
         ("vc 784 10 --samples 0", "examples"),
         ("vc 784 10 --delta 1", "delta"),
         ("holdout --errors 11 --samples 10", "errors"),
-        ("holdout --errors 0 --samples 0", "examples"),
+        ("holdout --errors 0 --samples 0", "--samples"),
         ("holdout --errors 0 --samples 10 --delta nan", "delta"),
     ],
 )

@@ -11,10 +11,9 @@ from genbound.theory import (
     LayerNorms,
     Profile,
     _complexity,
-    _covering,
-    _frobenius,
     _holdout,
     _pac_bayes_spectral,
+    _rademacher,
     _vc,
 )
 from genbound.theory._registry import BOUNDS
@@ -84,8 +83,8 @@ BREAKS = {
     "vc": lambda patch: patch.setattr(_vc, "log_patterns", lambda found, m: m / 10),
     "pac-bayes-spectral": lambda patch: patch.setattr(_pac_bayes_spectral, "_NOISE_DIVISOR", 1e-5),
     "pac-bayes-margin": _a_tenth_of_the_noise,
-    "covering": lambda patch: patch.setattr(_covering, "_LOG_LINK", math.log(0.02)),
-    "frobenius": lambda patch: patch.setattr(_frobenius, "frobenius_constant", lambda graph: 0.9),
+    "covering": lambda patch: patch.setattr(_rademacher, "_LOG_LINK", math.log(0.02)),
+    "frobenius": lambda patch: patch.setattr(_rademacher, "frobenius_constant", lambda graph: 0.9),
 }
 
 
