@@ -17,7 +17,6 @@ from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt
 from genbound._base.progress import track
 from genbound._data.labels import (
-    MAX_CLASSES,  # noqa: F401
     Array,
     Place,
     check_spellings,

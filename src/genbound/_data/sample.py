@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from genbound._base.errors import InputError, argument, blame, check_choice
 from genbound._base.files import existing
@@ -44,7 +44,6 @@ def open_sample(
     aside: Sequence[str] = (),
     inputs: Sequence[str] | None = None,
     main: bool = True,
-    **old: Any,
 ) -> Sample:
     """Open a path, a pair (x, y), a frame, a dictionary, a Dataset, a DataLoader or a stream.
 
@@ -53,8 +52,7 @@ def open_sample(
     model names are not the labels. One call's options serve all its data, so `drop` and `sheet`
     need only apply to the `main` labelled data.
     """
-    given: Any = {key: x for key, x in old.items() if x is not None}
-    options = cast(DataOptions, {**(options or {}), **given})
+    options = options or {}
     layout, main = check_layout(options.get("layout")), main and labelled
     drop = options.get("drop") or ()
     drop = [drop] if isinstance(drop, str) else list(drop)

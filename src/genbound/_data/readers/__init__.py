@@ -1,1 +1,0 @@
-"""Readers of data, with a file for each format."""

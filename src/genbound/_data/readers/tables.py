@@ -1,5 +1,0 @@
-"""Moved to `tables.py`."""
-
-from genbound._data.tables import Table
-
-__all__ = ["Table"]
