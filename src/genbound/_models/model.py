@@ -52,9 +52,6 @@ class BackboneRecord:
         )
 
 
-ModelOptions = Options
-
-
 def declared_preprocessing(options: Options) -> Preprocessing:
     """The scale, mean and std among the options."""
     return Preprocessing.parse(options.get("scale"), options.get("mean"), options.get("std"))
@@ -212,7 +209,6 @@ class UserModel:
     candidates = 1
     """How many settings a search on the training data chose it from."""
     assumptions: tuple[Note, ...] = ()
-    warnings: tuple[Note, ...] = ()
     whole_chunks = False
     """Whether a call costs it much and a row little, so that batches should be large."""
     convolves_on_cpu = False
