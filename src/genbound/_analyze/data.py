@@ -1,6 +1,6 @@
 """The samples of an analysis: opened, checked, and reduced to independent rows if in groups."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -99,6 +99,7 @@ def open_data(
             check_order("group", by, data)
             groups[role] = open_groups(by, table, samples[role].n)
     independent = samples | {x: _one_of_each(samples[x], groups[x], seed) for x in groups}
+    inputs = model.columns if isinstance(model, UserModel) else None
     return Data(
         train=independent.get("train"),
         holdout=samples.get("holdout"),
@@ -109,7 +110,7 @@ def open_data(
         all_train=samples.get("train"),
         train_groups=groups.get("train"),
         given_train=train,
-        notes=_check(samples, groups) if checked else (),
+        notes=_check(samples, groups, inputs) if checked else (),
     )
 
 
@@ -125,15 +126,17 @@ def _grouping(group: Any, roles: list[str]) -> Mapping[str, Any]:
     raise InputError(f"{argument('group')} needs the groups of every sample, as in {{{wanted}}}.")
 
 
-def _check(samples: dict[str, Sample], groups: dict[str, Membership]) -> tuple[Note, ...]:
+def _check(
+    samples: dict[str, Sample], groups: dict[str, Membership], inputs: Sequence[str] | None
+) -> tuple[Note, ...]:
     train = samples.get("train")
     notes: list[Note] = []
     if train is not None:
-        notes += check_rows(train, groups=groups.get("train"))
+        notes += check_rows(train, groups=groups.get("train"), inputs=inputs)
     for role, sample in samples.items():
         own: dict[str, Any] = {"groups": groups.get(role), "train_groups": groups.get("train")}
         if role == "holdout":
-            notes += check_rows(sample, train=train, held_out=True, **own)
+            notes += check_rows(sample, train=train, held_out=True, inputs=inputs, **own)
         elif role == "unlabelled" and train is not None:
             notes += check_unlabelled(sample, train, **own)
     return tuple(notes)
