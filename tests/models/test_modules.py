@@ -55,6 +55,11 @@ def test_the_weight_in_use_is_measured_straight_after_loading(wrap):
     assert torch.equal(loaded(torch.eye(5)), trained(torch.eye(5)))
 
 
+@pytest.fixture
+def other():
+    return torch.randn(40, 5), torch.arange(40) % 3
+
+
 def test_a_model_in_training_mode_is_handed_back_as_it_was(data):
     model = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Dropout(0.9), nn.Linear(8, 3))
     model[0].eval()
@@ -72,7 +77,10 @@ def test_wrappers_and_structured_outputs():
     assert uppers(nn.DataParallel(model)) == expected
     assert uppers(torch.compile(model, backend="eager")) == expected
     assert uppers(Net(lambda m, x: {"hidden": x, "logits": m.body(x)}, body=model)) == expected
-    assert uppers(Net(lambda m, x: (m.body(x), x), body=model)) == expected
+    pair = Net(lambda m, x: (x, m.body(x)), body=model)
+    assert uppers(pair, output=1) == expected
+    with pytest.raises(InputError, match="Choose one"):
+        uppers(pair)
 
 
 @pytest.mark.parametrize(
@@ -92,8 +100,9 @@ def test_one_output_is_the_signed_logit(ending, inner):
     x, y = 5 * torch.randn(60, 5), torch.arange(60) % 2
     body[2].bias.data -= body(x).median().item() + 1e-3
     margins = (body(x)[:, 0] * (2 * y - 1)).detach()
-    report = genbound.analyze(Net(lambda m, x: ending(m.body(x)), body=body), (x, y), (x, y))
-    assert report.train.errors == report.holdout.errors == (margins <= 0).sum()
+    model = Net(lambda m, x: ending(m.body(x)), body=body)
+    report = genbound.analyze(model, (x, y), assume="one-output")
+    assert report.train.errors == (margins <= 0).sum()
     if isinstance(inner, nn.ReLU):
         assert report.margins.quantiles[-1] == pytest.approx(margins.max().item(), abs=1e-3)
         assert "frobenius" in report.bounds
@@ -117,9 +126,9 @@ def attention(m, x):
         (lambda: Net(lambda m, x: x if x.sum() > -1e9 else -x), "could not capture"),
     ],
 )
-def test_no_rule_means_holdout_alone(make, words, data):
+def test_no_rule_means_holdout_alone(make, words, data, other):
     model, _ = finished((5,), nn.Linear(5, 5), make())
-    report = genbound.analyze(model, data, data)
+    report = genbound.analyze(model, other, data)
     assert set(report.bounds) == {"holdout"}
     assert report.holdout.errors == (model(data[0]).argmax(1) != data[1]).sum()
     assert len(report.not_applicable) >= 5
@@ -135,11 +144,11 @@ def test_a_model_without_layers(data):
     assert "no layer" in report.not_applicable["vc"]
 
 
-def test_a_graph_that_disagrees_is_not_trusted(data):
+def test_a_graph_that_disagrees_is_not_trusted(data, other):
     def sly(m, x):
         return m.fc(x) * (1 if torch.compiler.is_exporting() else 3)
 
-    report = genbound.analyze(Net(sly, fc=nn.Linear(5, 3)), data, data)
+    report = genbound.analyze(Net(sly, fc=nn.Linear(5, 3)), other, data)
     assert set(report.bounds) == {"holdout"}
     assert "own outputs" in report.not_applicable["covering"]
 
@@ -160,19 +169,18 @@ def test_input_norms_are_taken_after_normalisation(data):
     )
 
 
-def test_a_model_that_mixes_its_batch_runs_on_one_example_at_a_time(data):
+def test_a_model_that_mixes_its_batch_runs_on_one_example_at_a_time(data, other):
     model = Net(lambda m, x: m.fc(x + 9 * x.mean(0)), fc=nn.Linear(5, 3))
-    report = genbound.analyze(model, data, data)
+    report = genbound.analyze(model, other, data, assume="batch-dependent")
     assert set(report.bounds) == {"holdout"}
-    assert "batch-dependent" in {note.code for note in report.warnings}
     assert report.holdout.errors == (model.fc(10 * data[0]).argmax(1) != data[1]).sum()
 
 
-def test_autocast_around_the_call_changes_nothing(data):
+def test_autocast_around_the_call_changes_nothing(data, other):
     model = mlp(5, 4, 3)
     with torch.autocast("cpu"):
-        inside = genbound.analyze(model, data, data)
-    assert inside == genbound.analyze(model, data, data)
+        inside = genbound.analyze(model, other, data)
+    assert inside == genbound.analyze(model, other, data)
 
 
 def test_an_initialisation_may_be_a_state_dict(data):
@@ -202,9 +210,9 @@ def test_zero_and_nan_weights(data):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_other_precisions(dtype, data):
+def test_other_precisions(dtype, data, other):
     model = mlp(5, 4, 3).to(dtype)
-    report = genbound.analyze(model, data, data)
+    report = genbound.analyze(model, other, data)
     logits = model(data[0].to(dtype))
     ahead = (logits >= logits.gather(1, data[1][:, None])).sum(1) == 1
     assert report.holdout.errors == (~ahead).sum()

@@ -118,9 +118,9 @@ def test_channels_last_with_automatic_padding(path):
 @pytest.mark.parametrize("batch", ["n", 1, 5])
 def test_an_unknown_node_is_named(batch, path):
     onnx.save(dense(batch, "Sin"), path)
-    report = genbound.analyze(path, (X, Y), (X, Y))
+    report = genbound.analyze(path, (X, Y))
     assert "Sin" in report.not_applicable["covering"]
-    assert report.holdout.errors == ((np.sin(X.reshape(37, 8) @ W) @ V).argmax(1) != Y).sum()
+    assert report.train.errors == ((np.sin(X.reshape(37, 8) @ W) @ V).argmax(1) != Y).sum()
 
 
 def test_damaged_files(path):
@@ -145,7 +145,7 @@ def test_a_weight_that_claims_more_than_it_holds(path):
 
 def test_several_outputs_are_not_guessed_among(path):
     onnx.save(dense(outputs=("h", "y")), path)
-    with pytest.raises(InputError, match=r"several outputs \(h, y\)"):
+    with pytest.raises(InputError, match="the outputs 'h', 'y'"):
         check(path)
 
 
@@ -201,6 +201,7 @@ def test_swish_and_normalisation_by_the_signed_maximum(path):
     proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
     onnx.save(proto, path)
     report = genbound.analyze(path, (-np.abs(X.reshape(37, 8)), Y))
-    assert report.lipschitz_upper == pytest.approx(
+    assert report.lipschitz_upper is None
+    assert report.lipschitz_after_preprocessing == pytest.approx(
         1.1 * np.linalg.norm(W, 2) * np.linalg.norm(V, 2), rel=1e-5
     )

@@ -50,11 +50,11 @@ def wine(classes):
 def test_estimators_and_their_exports(name, classes, tmp_path):
     frame, y = wine(classes)
     x = frame.to_numpy("f4")
-    estimator = (WITH_GRAPH | WITHOUT)[name]().fit(x, y)
+    estimator = (WITH_GRAPH | WITHOUT)[name]().fit(x[::2], y[::2])
     (tmp_path / "m.onnx").write_bytes(to_onnx(estimator, x[:1]).SerializeToString())
     for model in (estimator, tmp_path / "m.onnx"):
-        report = genbound.analyze(model, (x, y), (x, y))
-        assert report.holdout.errors == (estimator.predict(x) != y).sum()
+        report = genbound.analyze(model, (x[::2], y[::2]), (x[1::2], y[1::2]))
+        assert report.holdout.errors == (estimator.predict(x[1::2]) != y[1::2]).sum()
         assert ("covering" in report.bounds) == (name in WITH_GRAPH), report.not_applicable
         assert [entry.label for entry in report.per_class] == list(estimator.classes_)
 
