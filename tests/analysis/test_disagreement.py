@@ -142,7 +142,7 @@ def test_the_users_own_training_is_the_surrogate_unless_it_ignores_its_rows():
 
     report = genbound.analyze(TREE, TRAIN, unlabelled=NEW, surrogate=genbound.Fit(fit))
     assert sizes[-1] + report.surrogate.n == 400 and report.verdict.value < 0.3
-    with pytest.raises(InputError, match="other data than its arguments"):
+    with pytest.raises(InputError, match="fitted-outside"):
         genbound.analyze(TREE, TRAIN, unlabelled=NEW, surrogate=genbound.Fit(lambda x, y: TREE))
 
 
