@@ -115,6 +115,8 @@ def _sorted_by(columns: Array, labels: Array) -> Array:
         monotone = np.minimum(up, down) <= 2 + np.maximum(up, down) / 2
         if not (new := monotone & ~explained).any():
             break
+        # The coarsest key comes first, since a finer one would leave no ties to judge it by.
+        new &= up + down == (up + down)[new].min()
         explained |= new
         tied &= (steps[:, new] == 0).all(axis=1)
     return explained[:-1]

@@ -208,7 +208,7 @@ def _is_fine(column: Any) -> bool:
     """Whether a column holds fractions or sentences, which seldom repeat by chance."""
     if column.dtype.kind == "f":
         return _has_fractions(column.to_numpy(float, na_value=0))
-    return column.dtype.kind == "O" and _sentences(column.iloc[:100].tolist()).mean() > 0.5
+    return bool(column.dtype.kind == "O" and _sentences(column.iloc[:100].tolist()).mean() > 0.5)
 
 
 def _has_fractions(values: Array) -> bool:
