@@ -237,12 +237,12 @@ def _check_rows(
     def check(train: Any) -> tuple[Note, ...]:
         if table is None:
             sample = held.arrays if isinstance(first, Column) else first.sample
+            inputs = None if isinstance(first, Column) else first.predictor.model.columns
             if train is not None:
-                inputs = None if isinstance(first, Column) else first.predictor.model.columns
                 train = open_sample(
                     train, reading, name=name, labelled=False, inputs=inputs, main=False
                 )
-            return check_rows(sample, groups=groups, train=train, held_out=True)
+            return check_rows(sample, groups=groups, train=train, inputs=inputs, held_out=True)
         if train is not None and not isinstance(train, Table):
             opened = table_of(train, reading, name=name, main=False)
             train = opened or open_sample(train, reading, name=name, main=False)

@@ -401,6 +401,12 @@ def assumptions(gate: Gate, design: Design, group: str | None, by: Sequence[str]
             "The judge and its prompt were fixed without these labels, and no verdict was "
             "corrected afterwards.",
         )
+    if design.labels in ("differing", "sampled"):
+        yield Note(
+            "labelling-plan",
+            "Whether to label all the rows on which the models differ, or only some of them, did "
+            "not depend on how many there are.",
+        )
     if by and not design.listed:
         message = f"The values of {' and '.join(by)} that matter all occur in these rows."
         yield Note("seen-subgroups", f"{message} Nothing is claimed of any other.")
