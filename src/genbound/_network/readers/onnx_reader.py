@@ -19,7 +19,6 @@ from genbound._network.builder import Builder, Selection
 from genbound._network.network import Network, Node, Stage, ancestry, assemble, no_rule
 from genbound._network.onnx_writer import PREPROCESSED
 from genbound._network.ops import NoRuleError, Opaque, Reshape, Shape
-from genbound._network.readers.model import Capture
 from genbound._network.readers.onnx_rules import RULES, Call
 
 Observe = Callable[[Sequence[str]], Sequence[Any]]
@@ -143,12 +142,8 @@ _DECLARED = Note(
 )
 
 
-def onnx_reader(source: OnnxModel) -> Capture:
-    """The way to the graph of an opened file."""
-    return lambda feeds, output, shape: _capture(source, shape, feeds)
-
-
-def _capture(source: OnnxModel, shape: Shape, feeds: Feeds) -> Network:
+def capture_onnx(source: OnnxModel, shape: Shape, feeds: Feeds) -> Network:
+    """The graph of an opened file, which runs on `feeds`."""
     proto, scores, given = source.proto, source.score_name, source.inputs[0]
     if not scores:
         raise NoRuleError("the model gives labels only, and no scores")

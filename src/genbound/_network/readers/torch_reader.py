@@ -13,14 +13,13 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
 from genbound._base.errors import summary, trying
-from genbound._models.kinds.module import Arguments, TorchModule, first_tensor, unwrap
+from genbound._models.kinds.module import Arguments, first_tensor, unwrap
 from genbound._models.model import Path, select
 from genbound._models.torch.devices import full_precision, seeded
 from genbound._network.builder import Builder
 from genbound._network.found_layers import layer_name, not_training, stored_tensor
 from genbound._network.network import Network, Node, assemble, no_rule
 from genbound._network.ops import NoRuleError, Shape
-from genbound._network.readers.model import Capture, ReadModel, without_data
 from genbound._network.readers.torch_rules import RULES, Call
 
 # What an exported graph does that its flow of values does not show: writes, chance and casts.
@@ -141,19 +140,16 @@ _COMMON_NAMES = {
 }
 
 
-def read_module(module: nn.Module, shapes: Sequence[Shape], name: str) -> ReadModel:
-    """A module, at the first of `shapes` that it runs on."""
-    return without_data(TorchModule(module, name), shapes, module_reader(module))
-
-
-def module_reader(module: nn.Module, rows: int = 0) -> Capture:
-    """`rows` is the module's batch size, if that is fixed."""
-
-    def capture(argument: Any, output: Path, shape: Shape) -> Network:
-        example = argument.args[0] if isinstance(argument, Arguments) else None
-        return _detached(trace(module, shape, rows, example=example, output=output))
-
-    return capture
+def capture_module(
+    module: nn.Module, rows: int, argument: Any, output: Path, shape: Shape
+) -> Network:
+    """The graph of a module that is called with `argument`. `rows` is its batch size, if fixed."""
+    example = argument.args[0] if isinstance(argument, Arguments) else None
+    build = trace(module, shape, rows, example=example, output=output)
+    with torch.no_grad():
+        network = build(torch.float64)
+        # A float64 module's own parameters would otherwise stand in the graph, gradients and all.
+        return network.with_layers([layer.detached() for layer in network.layers])
 
 
 def trace(
@@ -210,13 +206,6 @@ def trace(
             return assemble(values[nodes[-1]], shape)
 
     return build
-
-
-def _detached(build: Callable[..., Network]) -> Network:
-    with torch.no_grad():
-        network = build(torch.float64)
-        # A float64 module's own parameters would otherwise stand in the graph, gradients and all.
-        return network.with_layers([layer.detached() for layer in network.layers])
 
 
 def _live(module: nn.Module, path: str, constants: Mapping[str, Any]) -> Any:
