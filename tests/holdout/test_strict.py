@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.svm import SVC
 
 from genbound import InputError, holdout
 
@@ -120,3 +122,15 @@ def test_evidence_in_the_outcomes():
             holdout(data, prediction="p", **asked)
     abstaining = words.replace("Yes, it is", "abstain")
     assert holdout(abstaining, prediction="p", require="precision[yes]>=0.9").passed
+
+
+@pytest.mark.parametrize("kind", [KNeighborsClassifier, SVC])
+@pytest.mark.parametrize("values", [3, 10**6])
+def test_rows_that_the_model_stores_are_not_held_out(kind, values):
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(values, size=(1200, 5)) / values, rng.integers(2, size=1200)
+    model = kind().fit(x[:600], y[:600])
+    assert holdout((x[600:], y[600:]), model=model).value > 0.45
+    if values > 3:
+        with pytest.raises(InputError, match="itself stores"):
+            holdout((x[:300], y[:300]), model=model)

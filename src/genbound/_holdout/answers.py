@@ -255,11 +255,14 @@ def _check_rows(
         )
         return (*table.notes, *found)
 
-    if call.train is None and (marked := held.training_rows()) is not None:
+    marked, remedy = held.training_rows(), "The same file marks those as training rows."
+    if marked is None and not isinstance(first, Column):
+        marked, remedy = first.stored_rows(), "The model itself stores those training rows."
+    if call.train is None and marked is not None:
         # Nobody asked for this comparison, so it is no fault if it cannot be made.
         with recomputing() as seen:
             check(marked)
         for note in seen:
             if note.code in ("copied-from-train", "shared-groups"):
-                doubt(note.code, note.message, "The same file marks those as training rows.")
+                doubt(note.code, note.message, remedy)
     return check(call.train)

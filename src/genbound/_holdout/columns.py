@@ -26,7 +26,9 @@ from genbound._holdout.sources import Column
 _FRACTION = re.compile(r"-?\d*[.,]\d+([eE][+-]?\d+)?|-?\d[eE]-\d+")
 _PAIRS = (("0", "1"), ("False", "True"), ("-1", "1"))
 _SYNONYMS = {"False": "0", "True": "1", "0": "False", "1": "True"}
-OUTCOME = re.compile(r"exactmatch|em|acc|accnorm|accuracy|(is)?correct|success|pass(ed)?|match")
+OUTCOME = re.compile(
+    r"exactmatch|em|acc|accnorm|accuracy|(is)?(correct|wrong|ok)|success|pass(ed)?|match"
+)
 GAP = re.compile(r"nan|n/?a|#n/a|<na>|null|none|nil|\\n|\?|-", re.IGNORECASE)
 _SENTINELS = ("-1", "-99", "-100", "-999")
 _NO_CLASS = -3  # A verdict that equals no guess.

@@ -77,6 +77,13 @@ class Run:
                 self.labelled = read(table.take(np.flatnonzero(~blank)), reading, aside=aside)
         return opened or open_model(model, options, shape or possible_shapes(self.sample))
 
+    def stored_rows(self) -> Any:
+        """The training rows that a nearest-neighbour model or a support vector machine keeps."""
+        steps = getattr(self.predictor.model, "steps", ())
+        estimator = steps[0][1] if len(steps) == 1 else None
+        kept = (getattr(estimator, name, None) for name in ("_fit_X", "support_vectors_"))
+        return next((rows for rows in kept if isinstance(rows, np.ndarray) and rows.size), None)
+
     def outcomes(self, held: HeldOut, *, scores: bool, radii: bool) -> Outcomes:
         """Run the model on every row."""
         predictor = self.predictor
