@@ -190,6 +190,11 @@ def test_training_rows_are_found_behind_random_transforms():
     assert codes(check_rows, leaky, train=train) == {"copied-from-train"}
 
 
+def test_an_array_that_still_holds_the_label():
+    rows = floats(200)
+    assert codes(check_rows, open_sample((rows.to_numpy(), rows.label))) == {"label-among-features"}
+
+
 def test_predictions_are_compared_by_id_or_refused():
     def found(rows, train):
         rows, train = FrameTable(rows, "rows"), FrameTable(train, "train")

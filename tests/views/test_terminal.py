@@ -10,7 +10,7 @@ import pytest
 
 from genbound._base.notes import Note
 from genbound._base.text import printable
-from genbound._cli.output import emit
+from genbound._cli.output import finish
 from genbound._study.result import Estimate
 from genbound.theory._profile import Bound
 from tests.views import records
@@ -96,7 +96,7 @@ def test_eighty_columns_wrap_names_but_no_number(monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "80")
-    emit(records.report(["encoder.block." * 8, "fc"]))
+    finish(records.report(["encoder.block." * 8, "fc"]))
     lines = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out).splitlines()
     assert max(map(len, lines)) <= 80 and len(lines) <= 40
     assert any(line.split()[-2:] == ["4.3866", "4.3867"] for line in lines)
@@ -118,7 +118,7 @@ def test_names_stay_text():
 def test_a_terminal_that_is_not_utf8(monkeypatch, encoding):
     stream = io.TextIOWrapper(io.BytesIO(), encoding=encoding, write_through=True)
     monkeypatch.setattr(sys, "stdout", stream)
-    emit(records.awkward_report())
+    finish(records.awkward_report())
     text = stream.buffer.getvalue().decode(encoding)
     assert text.startswith("With 95 % confidence the error is at most 2.45 %.")
     assert "\\U0001f600" in text

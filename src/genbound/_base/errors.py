@@ -50,7 +50,7 @@ def on_command_line() -> bool:
 def check_delta(delta: float) -> float:
     """Return δ as a float if it lies strictly between 0 and 1."""
     delta = _scalar(delta)
-    if not isinstance(delta, numbers.Real) or not 0 < delta < 1:
+    if not _is(delta, numbers.Real) or not 0 < delta < 1:
         raise InputError(f"delta must lie strictly between 0 and 1, not {delta!r}.")
     return float(delta)
 
@@ -112,7 +112,7 @@ _LARGEST_COUNT = 10**30
 def check_count(what: str, value: int, least: int = 0, most: int = _LARGEST_COUNT) -> int:
     """Return `value` as an int if it is a whole number from `least` to `most`."""
     value = _scalar(value)
-    if not isinstance(value, numbers.Integral) or not least <= value <= most:
+    if not _is(value, numbers.Integral) or not least <= value <= most:
         raise InputError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}.")
     return int(value)
 
@@ -120,7 +120,7 @@ def check_count(what: str, value: int, least: int = 0, most: int = _LARGEST_COUN
 def check_share(what: str, value: float) -> float:
     """Return `value` as a float if it lies in [0, 1]."""
     value = _scalar(value)
-    if not isinstance(value, numbers.Real) or not 0 <= value <= 1:
+    if not _is(value, numbers.Real) or not 0 <= value <= 1:
         raise InputError(f"{what} must lie between 0 and 1, not {value!r}.")
     return float(value)
 
@@ -128,7 +128,7 @@ def check_share(what: str, value: float) -> float:
 def check_nonnegative(what: str, value: float) -> float:
     """Return `value` as a float if it is at least 0. Infinity passes, NaN does not."""
     value = _scalar(value)
-    if not isinstance(value, numbers.Real) or not value >= 0:
+    if not _is(value, numbers.Real) or not value >= 0:
         raise InputError(f"{what} must be at least 0, not {value!r}.")
     return float(value)
 
@@ -136,9 +136,7 @@ def check_nonnegative(what: str, value: float) -> float:
 def check_positive(what: str, value: float, or_zero: bool = False) -> float:
     """Return `value` as a float if it is finite and above 0, or is 0 where that is allowed."""
     value = _scalar(value)
-    if not isinstance(value, numbers.Real) or not (
-        0 < value < math.inf or (or_zero and value == 0)
-    ):
+    if not _is(value, numbers.Real) or not (0 < value < math.inf or (or_zero and value == 0)):
         wanted = "zero or a positive number" if or_zero else "a positive number"
         raise InputError(f"{what} must be {wanted} (finite and above 0), not {value!r}.")
     return float(value)
@@ -147,3 +145,8 @@ def check_positive(what: str, value: float, or_zero: bool = False) -> float:
 def _scalar(value: Any) -> Any:
     """A tensor or array that has no axes counts as the number in it."""
     return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _is(value: object, kind: type) -> bool:
+    """As `isinstance`. Type checkers know no comparisons of the abstract numbers it narrows to."""
+    return isinstance(value, kind)

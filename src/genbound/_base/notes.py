@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from genbound._base.errors import InputError, argument
 
@@ -117,8 +118,9 @@ def recomputing() -> Iterator[list[Note]]:
         _CALL.reset(token)
 
 
-def _codes(assume: object) -> list[str]:
-    items = [] if assume is None else assume if isinstance(assume, list | tuple | set) else [assume]
+def _codes(assume: Any) -> list[str]:
+    many = isinstance(assume, list | tuple | set)
+    items = [] if assume is None else assume if many else [assume]
     if not all(isinstance(item, str) for item in items):
         raise InputError(f"{argument('assume')} takes codes such as 'copied-rows', not {assume!r}.")
     return [code.strip() for item in items for code in item.split(",") if code.strip()]

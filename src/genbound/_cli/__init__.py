@@ -57,15 +57,14 @@ class _Command(TyperCommand):
 def _with_flags(command: Callable[..., Any]) -> Callable[..., None]:
     """The command as Typer wants it: with flags for its `**options`, and for what it writes."""
     own = inspect.signature(command)
-    outputs = {} if "json" in own.parameters else inspect.signature(output.finish).parameters
+    outputs = inspect.signature(output.finish).parameters
     parameters = [*map(_flag, own.parameters.values()), *list(outputs.values())[1:]]
 
     def run(**flags: Any) -> None:
         with status.own_status():
             _check_files(flags)
             ending = command(**{name: flags.pop(name) for name in own.parameters})
-            if ending is not None:
-                output.finish(ending, **flags)
+            output.finish(ending, **flags)
 
     vars(run)["__signature__"], run.__doc__ = inspect.Signature(parameters), command.__doc__
     run.__annotations__ = {x.name: x.annotation for x in parameters}

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -57,6 +58,9 @@ def check_rows(
     notes = _check_copies(scan) if scan else ()
     if scan:
         _check_dependence(scan, own)
+    if scan and not own.names and evidence.holds_label(scan.values, scan.labels):
+        seen = f"One column of the examples in {scan.name} says the same as the label."
+        doubt("label-among-features", seen, "New rows will lack it, so leave it out.")
     if train is not None:
         notes += _compare(own, scan, Columns.of(train, own.label, ()), groups, train_groups)
     return notes
@@ -93,7 +97,7 @@ def _check_ids(own: Columns, groups: Membership | None) -> None:
     import pandas as pd
 
     for name, certainty in own.ids().items():
-        cells = pd.Series(own.cells(name))
+        cells: Any = pd.Series(own.cells(name))
         if cells.dtype == object:
             cells = cells.where(cells.notna() & (cells != "")).astype("string")
         known = cells.notna().to_numpy()
@@ -178,7 +182,7 @@ def _check_split(own: Columns) -> None:
     """Refuse rows that should be new to the model, and that a column marks as training rows."""
     for name in (*own.marks, *own.answers):
         words = title_words(name.rpartition(".")[2])
-        training = {"train", "training"} if SPLIT.fullmatch(words) else _FLAGS.get(words)
+        training = {"train", "training", "trn"} if SPLIT.fullmatch(words) else _FLAGS.get(words)
         if training is None:
             continue
         values = {label_text(cell).casefold() for cell in set(own.cells(name).tolist())}
@@ -394,22 +398,6 @@ def _is_count(cells: Array) -> bool:
     numbers = pd.to_numeric(pd.Series(cells), errors="coerce")
     rising = numbers.is_monotonic_increasing and numbers.is_unique
     return bool(rising and numbers.iloc[0] in (0, 1) and numbers.iloc[-1] <= 1.2 * len(cells))
-
-
-Hashes = Array
-
-
-def repeated_rows(hashes: Hashes, name: str) -> tuple[Note, ...]:
-    """Warn of examples whose values equal those of an earlier one."""
-    ordered = np.sort(hashes)
-    repeats = int((ordered[1:] == ordered[:-1]).sum())
-    if not repeats:
-        return ()
-    message = (
-        f"{repeats:,} of the {len(hashes):,} rows of {name} repeat an earlier row. All were kept. "
-        "Independent draws from a small domain do repeat, but copies make a bound too small."
-    )
-    return (Note("repeated-rows", message),)
 
 
 def unscaled_bytes(sample: Sample, preprocessing: Preprocessing) -> tuple[Note, ...]:

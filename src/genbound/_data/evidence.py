@@ -196,6 +196,16 @@ def clustered(codes: Array, outcomes: Array) -> bool:
     return bool(len(pairs) and binomial_upper(differ, len(pairs), _FALSE_ALARM) < 0.25 * by_chance)
 
 
+def holds_label(values: Array, labels: Array | None) -> bool:
+    """Whether one of several measured columns takes one value for each class, and no other."""
+    if labels is None or len(labels) < 100 or not 0 < labels.max() < len(labels) / 5:
+        return False
+    by_class = np.zeros((labels.max() + 1, values.shape[1]))
+    by_class[labels] = values
+    same = (by_class[labels] == values).all(axis=0) & (np.ptp(values, axis=0) > 0)
+    return bool(same.sum() == 1 and (np.floor(values) < values).any(axis=0).sum() >= 3)
+
+
 def shifted_columns(rows: Array, others: Array) -> Array:
     """The columns whose two distributions differ by far, by the Kolmogorov–Smirnov statistic."""
     scale = math.sqrt(math.log(4 * rows.shape[1] / _FALSE_ALARM) / 2)

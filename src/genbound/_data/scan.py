@@ -33,7 +33,7 @@ _SURE_ID = re.compile(
     rf"|{_ITEM} ?(id|idx|uu?id|hash)"
 )
 SPLIT = re.compile(
-    r"(data ?)?(split|set|subset|partition|fold|phase|stage|usage|source)( name| type)?"
+    r"(data ?)?(split|set|subset|partition|fold|phase|stage|usage|source|tag)( name| type)?"
 )
 _CATEGORY = re.compile(r"class|label|target|categ|type|region|country|state|model|run|token|input")
 _PLACE = re.compile("product|store|shop|merchant|zip|city|brand")
