@@ -14,6 +14,7 @@ from pathlib import Path
 
 import genbound
 from genbound._analyze.comparison import comparison_page
+from genbound._cli.output import finish
 from genbound._cli.report import command as report
 from genbound._results.figures import as_svg
 
@@ -85,14 +86,16 @@ def try_one(file, original, rng, drawn):
     result = genbound.load(file)
     repr(result)
     with contextlib.redirect_stdout(io.StringIO()):
-        report([file], json=str(file.with_name("again.json")), latex=file.with_suffix(".tex"))
+        finish(
+            report([file]), json=str(file.with_name("again.json")), latex=file.with_suffix(".tex")
+        )
     beside = comparison_page({"damaged": result, "original": genbound.load(original)})
     plots = [*result._page().plots.values(), *result._page().on_request, *beside.plots.values()]
     if plots and rng.random() < drawn:
         as_svg(rng.choice(plots))
     if rng.random() < drawn / 20:
         with contextlib.redirect_stdout(io.StringIO()):
-            report([file, original], html=file.with_suffix(".html"))
+            finish(report([file, original]), html=file.with_suffix(".html"))
         result.save(file.with_suffix(rng.choice([".html", ".pdf"])))
 
 

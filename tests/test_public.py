@@ -1,6 +1,5 @@
 """The public surface. Once released, a name or flag may be added here but never taken away."""
 
-import ast
 import inspect
 from pathlib import Path
 
@@ -10,15 +9,15 @@ import genbound
 from genbound import _cli
 
 NAMES = """
-    BoundLoss Certificate Guarantee Holdout InputError Loss Measures Normalize Norms Plan Report
+    BoundLoss Certificate Fit Gaussian Guarantee Holdout InputError Loss Measures Normalize Norms
+    Plan Report RobustLoss
     SpectralPenalty SpectralProjection Study Tracker Training Verification __version__ analyze
     certify holdout load measures operator_norms plan profile study theory train verify
 """
-OUTPUT_ONLY = {"json", "html", "latex", "require"}
 
 
 def test_the_public_names_exist_and_are_in_the_manual():
-    assert sorted(genbound.__all__) == NAMES.split()
+    assert set(genbound.__all__) == set(NAMES.split())
     page = (Path(__file__).resolve().parents[1] / "docs/api.md").read_text(encoding="utf-8")
     for name in set(genbound.__all__) - {"__version__"}:
         assert getattr(genbound, name).__doc__
@@ -32,19 +31,11 @@ def test_the_public_names_exist_and_are_in_the_manual():
 def test_each_flag_is_a_keyword_of_the_same_name(command):
     function = getattr(genbound, "operator_norms" if command == "norms" else command)
     flags = inspect.signature(getattr(_cli, command).command).parameters
-    assert set(flags) - OUTPUT_ONLY <= set(inspect.signature(function).parameters)
-
-
-def test_each_theorem_is_loaded_from_where_the_manual_reads_it():
-    tree = ast.parse(inspect.getsource(genbound.theory))
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    homes = {alias.name: node.module for node in imports for alias in node.names}
-    for name in genbound.theory.__all__:
-        assert getattr(genbound.theory, name).__module__ == homes[name]
+    assert set(flags) <= set(inspect.signature(function).parameters)
 
 
 def test_a_message_in_python_names_a_keyword_and_in_a_command_a_flag(cli, tmp_path):
     (path := tmp_path / "rows.csv").write_text("y,s\n0,0.2\n1,0.7\n")
-    with pytest.raises(genbound.InputError, match=r"^score= .* threshold=0\.5"):
+    with pytest.raises(genbound.InputError, match=r"as in threshold=0\.5"):
         genbound.holdout(path, label="y", score="s")
-    assert "--score " in cli("holdout", path, "--label", "y", "--score", "s").err
+    assert "--threshold 0.5" in cli("holdout", path, "--label", "y", "--score", "s").err

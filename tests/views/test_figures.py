@@ -23,8 +23,8 @@ def test_the_figures_of_each_kind():
     assert " ".join(records.norms()._page().plots) == "norms singular-values"
     assert " ".join(records.certificate()._page().plots) == "bounds parts"
     assert " ".join(records.study()._page().plots) == (
-        "ranking best margins bounds-by-arch bounds-by-label_noise measures-by-arch "
-        "measures-by-label_noise"
+        "ranking best margins errors-by-arch errors-by-label_noise bounds-by-arch "
+        "bounds-by-label_noise measures-by-arch measures-by-label_noise"
     )
 
 
@@ -84,6 +84,6 @@ def test_a_tick_label_is_not_read_as_mathematics(tmp_path):
 
 
 def test_an_unknown_suffix_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"\.json, \.html, \.tex or \.pdf"):
+    with pytest.raises(InputError, match=r"\.json, \.html, \.md, \.tex or \.pdf"):
         records.report().save(tmp_path / "report.docx")
     assert not list(tmp_path.iterdir())

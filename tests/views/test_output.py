@@ -98,7 +98,19 @@ def test_names_in_markdown_stay_text(tmp_path):
     rows = pd.DataFrame({"label": [0, 1] * 300, "answer": [0, 1] * 300, "g": np.repeat(names, 100)})
     genbound.holdout(rows, prediction="answer", by="g").save(tmp_path / "a.md")
     page = MarkdownIt("commonmark").enable("table").render((tmp_path / "a.md").read_text("utf-8"))
-    assert set(re.findall(r"<(\w+)", page)) <= {"h3", "p", "strong", "ul", "li", "table", "thead", "tbody", "tr", "th", "td"}
+    assert set(re.findall(r"<(\w+)", page)) <= {
+        "h3",
+        "p",
+        "strong",
+        "ul",
+        "li",
+        "table",
+        "thead",
+        "tbody",
+        "tr",
+        "th",
+        "td",
+    }
     assert "@team" not in page and "http://" not in page and "www.e" not in page
     shown = html.unescape(page).replace("\u200b", "")
     assert all(name in shown for name in names)

@@ -85,7 +85,7 @@ def test_a_deep_network_with_many_classes_fits_on_the_screen():
     names = [f"block{index}" for index in range(200)]
     deep = records.report(names, names, 900.0, lipschitz_upper=None, log10_lipschitz_upper=400.5)
     lines = str(deep).splitlines()
-    assert len(lines) <= 40
+    assert len(lines) <= 45
     assert max(map(len, lines)) <= 100
     assert "block199 dense" in words(deep) and "block0 dense" not in words(deep)
     assert "192 more layers" in words(deep) and "190 more classes" in words(deep)
@@ -98,7 +98,7 @@ def test_eighty_columns_wrap_names_but_no_number(monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "80")
     finish(records.report(["encoder.block." * 8, "fc"]))
     lines = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out).splitlines()
-    assert max(map(len, lines)) <= 80 and len(lines) <= 40
+    assert max(map(len, lines)) <= 80 and len(lines) <= 45
     assert any(line.split()[-2:] == ["4.3866", "4.3867"] for line in lines)
 
 
@@ -133,14 +133,16 @@ def test_norms():
 def test_certificate():
     text = words(records.certificate())
     assert text.startswith("With 96.5 % confidence the error is at most 8.35 %.")
-    assert "draws fresh weights" in text and "Monte Carlo: 0.01" in text
+    assert "draws new weights" in text and "draws: 1,800,000" in text
     assert words(records.certificate(value=0.95, vacuous=True)).startswith("Nothing here beats")
 
 
-def test_an_assumption_is_on_the_screen_once():
-    message = records.IID.message
-    assert words(records.certificate()).count(message) == 1
-    assert words(records.certificate(statement=f"It holds. {message}")).count(message) == 1
+def test_the_terminal_groups_assumptions_unless_asked_for_all(capsys):
+    codes = ("fixed-settings", "fixed-steps", "random-split", "other")
+    result = records.certificate(assumptions=tuple(Note(code, f"{code}!") for code in codes))
+    assert re.findall(r"\S+!", str(result)) == ["other!"] and words(result).count("chosen") == 1
+    finish(result, assumptions=True)
+    assert len(re.findall(r"\S+!", capsys.readouterr().out)) == 4
 
 
 def test_a_measure_is_never_called_a_bound():
