@@ -115,9 +115,9 @@ def verify(
 ) -> Verification:
     """Recompute a certificate, or a record of `holdout` or `analyze`, trusting no number in it.
 
-    The result is true only if everything was recomputed and agrees, nothing in the data speaks
-    against its assumptions, and `require` is met. Its `status` is "verified", "failed" or
-    "incomplete", and `reason` says why.
+    The result is true only if everything was recomputed and agrees, and `require` is met. Its
+    `status` is "verified", "failed" or "incomplete", and `reason` says why. `evidence` lists what
+    in the data speaks against an assumption, and any such evidence meets no `require`.
 
     A certificate needs `train`. A record needs whatever it could not store, each by the keyword
     that it was made with: the data, the models, and Python objects such as a `Loss` in `metrics`

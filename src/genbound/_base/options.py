@@ -42,7 +42,7 @@ class DataOptions(TypedDict, total=False):
     ]
     sheet: Annotated[
         str | None,
-        Flag("Which sheet of a workbook, or which array of examples in an .npz file, to read."),
+        Flag("Which sheet of a workbook, or which array of an .npz or JSON file, to read."),
     ]
     encoding: Annotated[
         str | None, Flag("A text file's encoding if it is not UTF-8, as in cp1252 or utf-16.")

@@ -43,7 +43,7 @@ class Verification(Result):
     """Why `require` was not met, if it was not."""
 
     def __bool__(self) -> bool:
-        return self.status == "verified" and not self.missed and not self.evidence
+        return self.status == "verified" and not self.missed
 
     def _page(self) -> Page:
         return verification_page(self)
