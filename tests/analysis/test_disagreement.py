@@ -265,7 +265,7 @@ def test_a_vacuous_verdict_gives_commands_that_run(cli, tmp_path, monkeypatch):
     assert genbound.analyze(DecisionTreeClassifier().fit(*few), few).remedies == ("holdout",)
 
     said = cli("analyze", "my model.onnx", "--train", "DATA.npz").out
-    assert "how your model is called, such as --scale" in said
+    assert "your model needs, such as --scale" in said
     commands = [line.strip() for line in said.splitlines() if line.strip().startswith("genbound ")]
     assert {"--unlabelled", "--holdout", "--out"} <= {shlex.split(x)[-2] for x in commands}
     assert "--regularize" not in said, "400 rows are too few for that"

@@ -117,5 +117,5 @@ def test_a_hopeless_count_is_skipped_and_keeps_its_share_of_delta(monkeypatch):
     bound = report.bounds["pac-bayes-sharpness"]
     assert (bound.value, bound.terms["passes"]) == (1, 0)
     assert 10**bound.log10_samples_needed > 200
-    assert "pac-bayes-sharpness was not measured" in str(report)
+    assert "pac-bayes-sharpness was skipped" in str(report)
     assert any("pac-bayes-sharpness" in item.purpose for item in report.deltas)

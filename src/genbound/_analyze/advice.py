@@ -52,7 +52,7 @@ def next_steps(record: "Report") -> Section:
         for name, (purpose, command, call) in _REMEDIES.items()
         if name in record.remedies
     ]
-    keep = f"Keep the options that say how your model is called, such as {argument('scale')}."
+    keep = f"Repeat any options that your model needs, such as {argument('scale')}."
     return Section(
         title="How to get a useful bound",
         commands=commands,

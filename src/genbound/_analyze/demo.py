@@ -19,7 +19,7 @@ from genbound._train.loop import Settings, fit
 
 _NEW_ROWS = 600
 _ASSUMED = (
-    Note("iid-demo", "The images are independent draws, like those that the network will meet."),
+    Note("iid-demo", "The images were drawn independently, from the source of future images."),
     Note("unseen-demo", "Neither model was trained or tuned on the rows that test it."),
 )
 
@@ -53,17 +53,13 @@ class _Explained(Report):
     def _page(self) -> Page:
         assert self.train and self.holdout and self.surrogate
         page, terms = super()._page(), self.bounds["disagreement"].terms
-        certified, apart = (
-            numbers.upper_percent(terms[name] or 1)
-            for name in ("surrogate_bound", "disagreement_bound")
-        )
         proof = [
             f"A second model learned from some of the training images, and was tested on the other "
             f"{self.surrogate.n:,}.",
             f"The two models answer differently on {terms['disagreements']:.0f} of {_NEW_ROWS} new "
             "images, which need no labels.",
             "The network can be wrong only where the second model is wrong, or where the two "
-            f"differ. With room for bad luck, those parts add about {certified} and {apart}.",
+            "differ. The bound adds those two rates, each with room for bad luck.",
         ]
         remark = "The textbook bounds, which use only the training images, prove nothing here."
         vacuous = all(x.vacuous for name, x in self.bounds.items() if name != "disagreement")

@@ -64,7 +64,7 @@ def own_margins(predictor: Predictor, sample: Sample, truth: NDArray[Any]) -> ND
         return torch.cat(list(batches)).cpu().numpy()
 
 
-@entry_point(without=("output", "threshold", "positive"))
+@entry_point(without=("threshold", "positive"))
 def operator_norms(  # type: ignore[misc]
     model: Any,
     input_shape: str | Sequence[int] | None = None,
@@ -86,7 +86,7 @@ def operator_norms(  # type: ignore[misc]
         tight: Spend longer on convolutions over small maps.
         seed: Seeds the random inputs on which the graph is checked against the model.
         device: `cpu` or `cuda`.
-        **options: How to open the model: `arch`, `features`, `no_bias`, `weights` and `trust`.
+        **options: How to open the model, such as `arch`, `weights`, `output` and `trust`.
 
     Raises:
         InputError: The model cannot be read, or has neither a Lipschitz bound nor such layers.

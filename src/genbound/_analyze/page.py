@@ -129,7 +129,12 @@ def layer_table(layers: Sequence[Layer]) -> Table:
 def analysis_page(record: "Report") -> Page:
     """The verdict, what to do next, and then each bound and why it is what it is."""
     alone = {record.model: record}
-    remarks = [*_shared_delta(record), *_skipped(record), *_not_applicable(record)]
+    remarks = [
+        *_uncapped(record),
+        *_shared_delta(record),
+        *_skipped(record),
+        *_not_applicable(record),
+    ]
     bounds = Section(title="Each bound", table=_bounds(record), remarks=remarks, shown="terminal")
     lipschitz = lipschitz_remarks(record)
     return Page(
@@ -274,9 +279,16 @@ def _bounds(record: "Report") -> Table:
     )
 
 
+def _uncapped(record: "Report") -> list[str]:
+    """Why a bound that was not cut off at 1 differs from its uncapped value, where one does."""
+    if not any(bound.by_gamma and bound.value < 1 for bound in record.bounds.values()):
+        return []
+    return ["Uncapped values are taken at the median margin, and each bound at its best margin."]
+
+
 def _skipped(record: "Report") -> list[str]:
     return [
-        f"{name} was not measured: an estimate shows that it would not beat guessing."
+        f"{name} was skipped, as it would not beat guessing. Its examples needed are a best case."
         for name, bound in record.bounds.items()
         if bound.checked and bound.terms.get("passes") == 0
     ]
@@ -285,8 +297,8 @@ def _skipped(record: "Report") -> list[str]:
 def _reading(record: "Report") -> list[str]:
     reading = (
         "Each row is a different theorem about the same error. A bound of 100 % is true, but says "
-        "nothing. “Uncapped” is the theorem's formula before it is cut off at 1, which is useful "
-        "for comparing networks. “Examples needed” is how many training rows the theorem would "
+        "nothing. “Uncapped” is the theorem's formula at the median margin, not cut off at 1, "
+        "which compares networks. “Examples needed” is how many training rows the theorem would "
         "need to beat a random guess, if the network stayed the same."
     )
     if "holdout" in record.bounds:
@@ -303,7 +315,7 @@ def _shared_delta(record: "Report") -> list[str]:
         return []
     if record.verdict.bound == "holdout":
         return ["The first sentence gives the holdout bound, even where another is lower."]
-    return ["The first sentence is a little higher: picking the least of these costs confidence."]
+    return ["The verdict is a little above the best row: picking the least costs confidence."]
 
 
 def _not_applicable(record: "Report") -> list[str]:

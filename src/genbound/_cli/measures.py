@@ -20,7 +20,9 @@ def command(
     ] = None,
     radius: Annotated[float, Option(help="How far from the weights sharpness searches.")] = 0.25,
     examples: Annotated[int, Option(help="The most examples for flatness and sharpness.")] = 2000,
-    draws: Annotated[int, Option(help="Draws of noise for each level that flatness tries.")] = 10,
+    draws: Annotated[
+        int, Option(help="Perturbations that flatness tries at each noise level.")
+    ] = 10,
     seed: shared.Seed = 0,
     device: shared.Device = "cpu",
     **options: Unpack[Options],

@@ -6,7 +6,7 @@ from genbound._base.options import ModelOptions, entry_point
 from genbound._cli import options as shared
 
 
-@entry_point(without=("output", "threshold", "positive"))
+@entry_point(without=("threshold", "positive"))
 def command(
     model: shared.Model,
     tight: shared.Tight = False,
