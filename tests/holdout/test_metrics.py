@@ -1,6 +1,7 @@
 """Each metric's measured value against scikit-learn's, and its bound against a reference."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import genbound
 from genbound import InputError, Loss, holdout
+from genbound._holdout.metrics import KINDS, Metric
 
 
 def estimates(result):
@@ -208,3 +210,16 @@ def test_the_robust_error_of_a_linear_model_is_that_of_exact_distances():
     assert result.rules[0].outcome == "undecided"
     assert sum(g.delta for g in result.curve) <= 0.05 and result.curve[10].value > result.value
     assert genbound.Holdout.figure(result, "robustness").axes[0].lines
+
+
+def test_a_new_metric_whose_condition_reads_the_answers_is_not_paired(scored, monkeypatch):
+    def make(label):
+        return Metric(lambda rows: ~rows.has(label), lambda rows: ~rows.answered(label), "lower")
+
+    monkeypatch.setitem(KINDS, "npv", replace(KINDS["precision"], make=make))
+    asked = {"label": "loan", "prediction": "p", "against": np.where(scored.s > 0.2, "good", "bad")}
+    own, known = (
+        holdout(scored, metrics=f"{x}-difference", **asked).value
+        for x in ("npv[bad]", "precision[good]")
+    )
+    assert own == known

@@ -97,7 +97,7 @@ def command(  # type: ignore[misc]
         str | None, _flag(_RIVAL, "The column of the second file that holds the answers.")
     ] = None,
     where: Annotated[
-        list[str] | None, _flag(_ROWS, "Use only the rows with a value, as in split=test.")
+        list[str] | None, _flag(_ROWS, "Use only the rows that match, as in split=test.")
     ] = None,
     group: Annotated[
         str | None,
@@ -109,7 +109,7 @@ def command(  # type: ignore[misc]
     ] = None,
     judge: Annotated[
         str | None,
-        _flag(_ROWS, "A column of automatic verdicts. Only a random part then needs labels."),
+        _flag(_ROWS, "A column of automatic verdicts. Then only a random sample needs labels."),
     ] = None,
     sequential: Annotated[
         bool, _flag(_ROWS, "Allow adding rows and looking again, at any time.", "--sequential")

@@ -38,6 +38,7 @@ _NOT_PROVED = {
     ("shares", "by"): "each subgroup has other class shares. Pick one subgroup with where",
     ("shares", "judge"): "a sample that was drawn by class has all its labels",
     ("shares", "value"): "values have no classes",
+    ("shares", "by-answer"): "which rows that metric counts depends on the answers",
     ("choose", "judge"): "the threshold would need labels of its own",
     ("choose", "robust-error"): "the distance to a wrong answer depends on the threshold",
     ("judge", "robust-error"): "the distance to a wrong answer needs the true label",
@@ -55,8 +56,11 @@ def check_combination(gate: Gate, used: Mapping[str, bool]) -> None:
     for metric in gate.metrics:
         if metric.kind in ("auc", "f1", "macro-f1", "robust-error"):
             names[metric.kind.removeprefix("macro-")] = metric.name
-        elif metric.kind in ("recall", "false-positive-rate", "balanced-error"):
+        by_label = metric.condition is not None and metric.condition_reads != "answer"
+        if by_label or metric.kind == "balanced-error":
             names["by-class"] = metric.name
+        if metric.condition and metric.condition_reads != "label" and metric.kind != "precision":
+            names["by-answer"] = metric.name
         if metric.form == "gap" and "by" not in names:
             ask(f"{metric.name} compares subgroups: name their column with {argument('by')}.")
     for (one, other), reason in _NOT_PROVED.items():
@@ -348,7 +352,7 @@ def check_classes(rows: Outcomes, gate: Gate, design: Design, *, listed: bool) -
                 f"{metric.name} averages over the classes, which {why}. List them with "
                 f"{argument('classes')}."
             )
-        if metric.kind == "precision" and rows.verdicts is not None and tied:
+        if metric.condition is not None and rows.verdicts is not None and tied:
             ask(f"A judge cannot help with {metric.name} where a model's scores tie.")
 
 

@@ -71,6 +71,8 @@ class Metric:
     condition: Callable[[Outcomes], Array] | None = None
     side: Side = "upper"
     """The bad side, which is bounded unless a rule asks for the other."""
+    condition_reads: Literal["label", "answer", "both"] = "both"
+    """Saying that it reads only one of them allows a paired difference and shares, or a judge."""
     low: float = 0.0
     high: float = 1.0
     reads: Reads = "classes"
@@ -88,15 +90,19 @@ class Metric:
 
 
 def _recall(label: str) -> Metric:
-    return Metric(lambda rows: ~rows.wrong, lambda rows: rows.has(label), "lower")
+    return Metric(lambda rows: ~rows.wrong, lambda rows: rows.has(label), "lower", "label")
 
 
 def _precision(label: str) -> Metric:
-    return Metric(lambda rows: rows.has(label), lambda rows: rows.answered(label), "lower")
+    return Metric(
+        lambda rows: rows.has(label), lambda rows: rows.answered(label), "lower", "answer"
+    )
 
 
 def _false_positive_rate(label: str) -> Metric:
-    return Metric(lambda rows: rows.answered(label), lambda rows: ~rows.has(label))
+    return Metric(
+        lambda rows: rows.answered(label), lambda rows: ~rows.has(label), "upper", "label"
+    )
 
 
 def _top_error(text: str) -> Metric:
@@ -279,7 +285,7 @@ def open_metric(name: str, losses: Mapping[str, Loss], span: tuple[float, float]
         return np.asarray(metric.values(rows).astype(np.float64) - metric.values(rows.rival))
 
     derived = replace(derived, values=difference, low=-width, high=width, paired=True)
-    apart = kind == "precision" or metric.form == "f1"
+    apart = metric.form == "f1" or (metric.condition and metric.condition_reads != "label")
     return replace(derived, form="difference") if apart else derived
 
 

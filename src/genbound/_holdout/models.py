@@ -79,7 +79,7 @@ class Run:
 
     def stored_rows(self) -> Any:
         """The training rows that a nearest-neighbour model or a support vector machine keeps."""
-        steps = getattr(self.predictor.model, "steps", ())
+        steps: Any = getattr(self.predictor.model, "steps", [])
         estimator = steps[0][1] if len(steps) == 1 else None
         kept = (getattr(estimator, name, None) for name in ("_fit_X", "support_vectors_"))
         return next((rows for rows in kept if isinstance(rows, np.ndarray) and rows.size), None)

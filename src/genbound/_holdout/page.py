@@ -42,9 +42,13 @@ def holdout_page(result: "Holdout") -> Page:
     """The page of a result."""
     metrics, first = _worst_first(result), result.guarantees[0]
     rules = [f"{rule.rule} is {rule.outcome}: {_why(result, rule)}." for rule in result.rules]
-    spent = [(item.purpose, numbers.nearest(item.delta, 3)) for item in result.deltas]
+    spent = [(item.purpose, numbers.percent(item.delta)) for item in result.deltas]
     used = dict.fromkeys(one.bound for one in result.guarantees)
     meanings = [_meaning(name) for name in dict.fromkeys(x.metric for x in result.guarantees)]
+    if any(rule.outcome == "undecided" for rule in result.rules):
+        meanings.append(
+            "“Undecided” means that these rows prove neither the rule nor its opposite."
+        )
     inputs = result.record.inputs if result.record else {}
     sections = [
         Section(title="What to do next", items=_next_steps(result), shown="everywhere"),
@@ -55,7 +59,7 @@ def holdout_page(result: "Holdout") -> Page:
         Section(title="Seen, and found harmless", items=[note.message for note in result.remarks]),
         Section(title="What the words mean", items=[*meanings, confidence_explained(result.delta)]),
         Section(
-            title="How the chance of failure is shared",
+            title=f"How the {numbers.percent(result.delta)} chance of a false guarantee is shared",
             pairs=spent if len(spent) > 1 else (),
             shown="appendix",
         ),
@@ -167,7 +171,7 @@ def _why(result: "Holdout", rule: "Requirement") -> str:
         return "it has no guarantee"
     asked = f"the rule asks for {_WORDS[_side(rule)]} {_number(rule.metric, rule.limit)}"
     if rule.outcome == "undecided":
-        return f"it is only proved that {_claim(worst)}, and {asked}"
+        return f"{asked}, but these rows only prove that {_claim(worst)}"
     others = ", the worst subgroup" if rule.met and worst.subset is not None else ""
     return f"{_claim(worst)}{others}, and {asked}"
 
@@ -216,7 +220,7 @@ def _summary(result: "Holdout") -> list[str]:
         lines.append(f"The second model's threshold is {result.against_threshold!r}.")
     if result.judge:
         alone = "; ".join(
-            f"{x.metric} measures {_number(x.metric, x.estimate)} and is {_bound(x)}"
+            f"{x.metric} is measured at {_number(x.metric, x.estimate)} and proved {_bound(x)}"
             for x in result.judge.labels_alone
         )
         lines.append(
@@ -250,17 +254,18 @@ def _next_steps(result: "Holdout") -> list[str]:
             if rule.more_labels is None:
                 steps.append(f"There is no telling how many more {unit}s would settle {rule.rule}.")
                 continue
+            place = "" if worst.subset is None else f" for {shorten(worst.subset, 60)}"
             rounded = int(float(f"{rule.more_labels:.2g}"))
             steps.append(
                 f"About {numbers.counted(rounded, f'more {unit}')} would settle {rule.rule}, if "
-                f"the measured value stays at {measured}."
+                f"the value measured{place} stays at {measured}."
             )
     if any(rule.outcome == "undecided" for rule in result.rules):
         steps.append(
             "Add the new rows to these, and run the same command again."
             if result.sequential
-            else "Adding rows until a rule passes would void the guarantee. Test on fresh rows, "
-            f"and use {argument('sequential', True)} from the start to allow for more."
+            else "Run that larger test on fresh rows: adding to these would void the guarantee. "
+            f"To be able to add rows later, use {argument('sequential', True)} from the start."
         )
     if result.voided_by:
         steps.append(
@@ -349,7 +354,9 @@ def _plot(result: "Holdout", own: Sequence[Guarantee]) -> Plot:
 
     caption = f"The true value is {_WORDS[first.side]} the proved one."
     if len(shown) > 2:
-        caption += " The worst subgroup comes first, and any that is too small last."
+        caption += (
+            " The subgroups are listed from the worst, and those with too few rows come last."
+        )
     if len(own) > len(shown):
         caption += f" There is no room for {len(own) - len(shown):,} more."
     both = any(x.metric == first.metric and x.side != first.side for x in result.guarantees)
