@@ -56,5 +56,4 @@ def test_a_file_of_the_users_is_not_replaced(name, beside, copy_of, tmp_path):
 @pytest.mark.parametrize("view", ["c/certificate.json", "c/model.onnx", "c"])
 def test_a_page_cannot_take_a_name_of_the_certificate(view, cli, csv, tmp_path):
     run = cli("certify", "--train", csv, "--out", tmp_path / "c", "--html", tmp_path / view)
-    assert run.status == 2 and "Cannot write" in run.err
-    assert view == "c" or genbound.verify(tmp_path / "c", csv)
+    assert run.status == 2 and not (tmp_path / "c").exists()

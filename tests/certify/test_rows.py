@@ -72,7 +72,7 @@ def test_verify_repeats_what_was_assumed_and_reports_what_was_not(tmp_path):
     document["assumptions"][0]["message"] = "It holds under any drift."
     (tmp_path / "certificate.json").write_text(json.dumps(document))
     check = genbound.verify(tmp_path, copies)
-    assert check and [note.code for note in check.evidence] == ["copied-rows"]
+    assert check.status == "verified" and [note.code for note in check.evidence] == ["copied-rows"]
     assert "drift" not in str(check)
 
 

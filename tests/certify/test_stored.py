@@ -57,7 +57,9 @@ def test_a_stored_certificate_verifies_and_predicts(folder, retuned):
         x = pd.read_csv(data)
         y = x.pop("label")
     answer = genbound.verify(folder, data)
-    assert answer, answer.reason
+    assert answer.status == "verified", answer.reason
+    # One sample has a prior that fits all of its rows, and was stored with a warning of that.
+    assert {note.code for note in answer.evidence} <= {note.code for note in stored.warnings}
     assert answer.value == pytest.approx(stored.guarantees[0].value, rel=1e-9)
     assert np.mean(stored.predict(x, seed=0) != y) <= stored.value
 

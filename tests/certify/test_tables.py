@@ -146,7 +146,9 @@ def test_a_pipeline_is_fitted_anew_on_the_frame_and_unpickled_only_on_trust(tmp_
 
 def test_an_estimator_takes_an_encoded_table_sentences_or_a_sparse_matrix(tmp_path):
     frame = people(400)
-    texts = [f"from {town} aged {age}" for town, age in frame[["town", "age"]].to_numpy()]
+    texts = [
+        f"from {town} aged {age} no{at}" for at, town, age in frame[["town", "age"]].itertuples()
+    ]
     for model, x in [
         (KNeighborsClassifier(1), frame[["town"]].assign(gap=frame["age"].isna())),
         (make_pipeline(TfidfVectorizer(), MultinomialNB()), texts),

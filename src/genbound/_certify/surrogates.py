@@ -48,7 +48,7 @@ class Surrogate:
         predictor = StoredPredictor(self.certificate, self._job.files, self._job.model)
         guesses = predictor.guesses(sample, seed, trust=False)
         # A tie, or an answer that is no class, becomes the empty text.
-        return np.array([*self.classes, ""]).take(np.maximum(guesses, -1))
+        return np.asarray(np.array([*self.classes, ""])[np.maximum(guesses, -1)])
 
 
 def learn_surrogate(
