@@ -76,7 +76,7 @@ def test_the_bound_is_the_binomial_one_on_the_rows_that_the_function_never_got(t
     unseen = torch.tensor([value not in seen for value in x[:, 0].tolist()])
     errors, n = int((found.model(x).argmax(1) != y)[unseen].sum()), int(unseen.sum())
     assert (found.n, found.value) == (n, pytest.approx(beta.ppf(0.95, errors + 1, n - errors)))
-    assert "classes renamed" in " ".join(str(found).split())
+    assert "classes swapped round" in " ".join(str(found).split())
 
     assert genbound.verify(tmp_path, (x, y)).status == "incomplete"
     assert genbound.verify(tmp_path, (x, y), model=found.model)

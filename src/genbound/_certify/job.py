@@ -65,8 +65,7 @@ Trainer = Callable[[Any, NDArray[np.int64], int], Any]
 
 LEARNED_APART = Note(
     "learned-apart",
-    "The model learned only from the rows that were set aside for it. verify does not repeat that "
-    "training.",
+    "The model learned only from its own training rows. verify does not repeat that training.",
 )
 
 _CHECKPOINT_ROWS = 2000

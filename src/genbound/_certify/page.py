@@ -94,10 +94,15 @@ def parts_plot(record: "Certificate") -> list[Plot]:
 
 
 _STOCHASTIC = "The predictor is stochastic: it draws new weights for each answer."
+_MODELS = {
+    names.TREES: "A blend of boosted trees and a linear rule",
+    names.ESTIMATOR: "A copy of your estimator",
+    **dict.fromkeys((names.FIT, names.MODULE, names.GRAPH), "Your model"),
+}
 _PICKS = "The sample error counts every picked row as an error."
 _TRIAL = (
     "Before it trained this model, your training function was called on a few rows with their "
-    "classes renamed, to check that it learns from its arguments."
+    "classes swapped round, to check that it learns from its arguments."
 )
 
 
@@ -144,7 +149,11 @@ def certificate_page(record: "Certificate") -> Page:
                 remarks=[_PICKS] if record.method == "pick-to-learn" else [],
                 shown="everywhere",
             ),
-            Section(title="The numbers in the bound", pairs=terms, shown="everywhere"),
+            Section(
+                title="The numbers in the bound",
+                pairs=terms,
+                shown="page" if len(terms) == 1 else "everywhere",
+            ),
             Section(
                 title="Where the confidence went",
                 intro=f"The chances of failure add up to δ = {numbers.upper(record.delta)}.",
@@ -178,6 +187,15 @@ def guarantee(record: "Certificate") -> PlottedBound:
 
 def _summary_lines(record: "Certificate") -> list[str]:
     lines = [_beside_verdict(record), *_neighbour(record)]
+    if record.method == "holdout" and len(record.split) == 2:
+        learning, tested = (part.stop - part.start for part in record.split)
+        model = _MODELS.get(record.recipe.arch, f"The network {record.recipe.arch}")
+        failed = "was wrong" if record.recipe.radius is None else "could not be proved safe"
+        lines.insert(
+            0,
+            f"{model} learned from {learning:,} rows, and {failed} on "
+            f"{record.terms.get('errors', 0):,.0f} of the other {tested:,}.",
+        )
     if record.label is not None:
         lines.insert(0, f"The model predicts the column {record.label!r}.")
     if record.predictor == "stochastic":

@@ -178,7 +178,7 @@ def claims(job: CertifyJob, assessment: Assessment, deltas: tuple[Spent, ...]) -
             "the hashes of the data and of each file",
             "the split, from the seed",
             *(item.format(predictor=predictor) for item in method.checked),
-            "the bound, and each item of δ",
+            "the bound, and how δ is shared",
         ),
         "statement": statement(
             job, method.subject.format(predictor=predictor), assessment, assumed

@@ -248,7 +248,7 @@ def _job(
     if isinstance(stage, TableEncoding):
         cells, y = stage.cells(sample), reading.rows.y.numpy()
         if stage != fit_encoding(stage.names, cells, y, recipe, rules, settings, codes):
-            raise ForgedError(f"{names.ENCODING} is not what the rows set aside for it give.")
+            raise ForgedError(f"{names.ENCODING} is not the encoding of the rows that learn.")
     job = CertifyJob(
         method=method,
         recipe=recipe,
@@ -312,7 +312,7 @@ def _recompute(record: "Certificate", job: CertifyJob, sample: Sample) -> Verifi
     if job.recipe.backbone is not None:
         checked.append("the backbone's hash, and its features of each row that the bound reads")
     if job.encoding is not None:
-        checked.append(f"that {names.ENCODING} was fitted on the rows set aside")
+        checked.append(f"that {names.ENCODING} was fitted on rows that the bound does not use")
     return Verification(
         status="verified",
         value=assessment.value,

@@ -33,7 +33,7 @@ def command(
         str | None,
         _model(
             "Your own training, as file.py:function. It trains a model on (x, y) and returns it. "
-            "It is first tried on a few rows with their classes renamed."
+            "It is first tried on a few rows with their classes swapped round."
         ),
     ] = None,
     group: Annotated[
@@ -45,15 +45,23 @@ def command(
         Option(help="Bound the share of inputs that a change of this ℓ₂ size can make wrong."),
     ] = None,
     prior_fraction: Annotated[
-        float, _method("The share of rows that train the model or its prior, and so do not count.")
+        float,
+        Option(
+            help="The share of rows that train the model or its prior. The bound uses the rest.",
+            show_default=False,
+            rich_help_panel="Method",
+        ),
     ] = 0.0,
     epochs: Annotated[int | None, _method("Epochs in each stage of training.")] = None,
-    passes: Annotated[int | None, _method("Monte Carlo passes over the rows.")] = None,
+    passes: Annotated[
+        int | None,
+        _method("Monte Carlo passes over the rows, for a predictor with random weights."),
+    ] = None,
     tries: Annotated[int, _method("How many runs you will make before keeping the best.")] = 1,
     prior: Annotated[
         Path | None, _model("A model to start from, which never saw the data.")
     ] = None,
-    near: Annotated[Path | None, _model("A trained model to certify a neighbour of.")] = None,
+    near: Annotated[Path | None, _model("Certify a network close to this trained one.")] = None,
     init: Annotated[Path | None, _model("The weights of --near from before its training.")] = None,
     test: Annotated[
         Path | None, Option(help="Data to measure on. It never enters the certificate.")
