@@ -77,13 +77,20 @@ def load(path: PathLike) -> Any:
 
 _OF_THE_FILE = ("label", "layout", "encoding", "sheet", "features")
 """These may differ from the stored options, since the inputs may be saved in another way."""
+_IN_WORDS = {
+    "holdout": "held-out data",
+    "train": "training data",
+    "unlabelled": "unlabelled data",
+    "against": "second model",
+    "init": "initialisation",
+}
 _LIMIT_THE_ERROR = (("error", "upper"), ("robust-error", "upper"), ("accuracy", "lower"))
 _PRECISION = (
     " If its numbers were rounded when it was saved, save them in full precision, as Parquet does."
 )
 _AUTHOR = Note(
     "not-signed",
-    "This is the record that was first made. Records are not signed, so anyone can make another.",
+    "Nobody replaced this record. Records are not signed, so anyone can make another.",
 )
 
 
@@ -167,7 +174,7 @@ def _missed(stored: Any, found: Verification, require: float) -> tuple[str, ...]
         if (one.metric.partition("[")[0], one.side) in _LIMIT_THE_ERROR
     ]
     if found.evidence or getattr(stored, "voided_by", ()):
-        why = "the data speaks against what the bound assumes"
+        why = "the data contradicts what the bound assumes"
     elif not bounds:
         why = "the result has no bound on the error"
     elif max(bounds) > require:
@@ -213,7 +220,7 @@ def _verify_record(stored: Holdout | Report, given: Mapping[str, Any]) -> Verifi
             continue
         elif now != was:
             return _ended("failed", _not_the_same(name, "its content has changed."))
-        checked.append(f"the SHA-256 of {name}")
+        checked.append(f"the hash of the {_IN_WORDS.get(name, name)}")
     try:
         with recomputing() as evidence:
             own = recompute(stored, arguments)
@@ -231,6 +238,7 @@ def _verify_record(stored: Holdout | Report, given: Mapping[str, Any]) -> Verifi
         metric=own.guarantees[0].metric if own.guarantees else "error",
         value=own.guarantees[0].value if own.guarantees else None,
         delta=own.delta,
+        passed=own.passed,
         claims=_claims(own),
         checked=(*checked, "every count, bound and rule in the record"),
         unchecked=(*(x for x in page.assumptions if isinstance(x, Note)), *unchecked, _AUTHOR),
@@ -368,7 +376,7 @@ def _unfit(
 
 
 def _lacking(record: Record, names: list[str]) -> str:
-    reason = f"Give again what the record does not store: {', '.join(map(argument, names))}."
+    reason = f"Pass {', '.join(map(argument, names))} too. The record stores no data and no model."
     if objects := [name for name in names if record.inputs[name].of == "nothing"]:
         reason += (
             f" It was made with Python objects as {' and '.join(objects)}, such as a function or "

@@ -45,6 +45,13 @@ app = typer.Typer(
 
 
 class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        """Show no type beside a switch, which would suggest that it takes a value."""
+        flags: list[Any] = super().get_params(ctx)
+        for flag in (x for x in flags if getattr(x, "is_flag", False)):
+            flag.metavar = " "
+        return flags
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse a flag that is given twice, of which the parser would keep only the last."""
         given = self.make_parser(ctx).parse_args(list(args))[2]

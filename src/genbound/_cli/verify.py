@@ -11,7 +11,10 @@ from genbound._cli.output import Gated
 from genbound._cli.status import INCOMPLETE, MISSED
 
 _INPUTS = "What the result was made from"
-Again = Annotated[Path | None, Option(help="The file that was given.", rich_help_panel=_INPUTS)]
+
+
+def _again(text: str) -> object:
+    return Option(help=text, rich_help_panel=_INPUTS)
 
 
 @entry_point(without=["assume"])
@@ -19,24 +22,26 @@ def command(
     folder: Annotated[
         Path, Argument(metavar="DIR", help="The folder that certify, holdout or analyze wrote.")
     ],
-    train: Annotated[
-        Path | None, Option(help="The training data.", rich_help_panel=_INPUTS)
+    train: Annotated[Path | None, _again("The training data.")] = None,
+    holdout: Annotated[Path | None, _again("The held-out data.")] = None,
+    model: Annotated[Path | None, _again("The model's file.")] = None,
+    unlabelled: Annotated[Path | None, _again("The unlabelled data.")] = None,
+    against: Annotated[Path | None, _again("The second model, or the file of its answers.")] = None,
+    prediction: Annotated[
+        Path | None, _again("The predictions, if they were in a file of their own.")
     ] = None,
-    holdout: Annotated[
-        Path | None, Option(help="The held-out data.", rich_help_panel=_INPUTS)
+    score: Annotated[
+        Path | None, _again("The scores, if they were in a file of their own.")
     ] = None,
-    model: Again = None,
-    unlabelled: Again = None,
-    against: Again = None,
-    prediction: Again = None,
-    score: Again = None,
-    value: Again = None,
-    judge: Again = None,
-    init: Again = None,
-    surrogate: Again = None,
-    fit: Annotated[
-        str | None, Option(help="The training function, as file.py:name.", rich_help_panel=_INPUTS)
+    value: Annotated[
+        Path | None, _again("The outcomes, if they were in a file of their own.")
     ] = None,
+    judge: Annotated[
+        Path | None, _again("The judge's verdicts, if they were in a file of their own.")
+    ] = None,
+    init: Annotated[Path | None, _again("The model's initialisation.")] = None,
+    surrogate: Annotated[Path | None, _again("The surrogate's file or folder.")] = None,
+    fit: Annotated[str | None, _again("The training function, as file.py:name.")] = None,
     device: flags.Device = "cpu",
     require: flags.Require = None,
     **options: Unpack[Options],
@@ -48,5 +53,6 @@ def command(
     result = verify(**given, **options)
     if result.status == "verified":
         return Gated(result, result.missed)
-    status = MISSED if result.status == "failed" else INCOMPLETE
-    return Gated(result, [f"Not verified: {result.status}."], status)
+    if result.status == "failed":
+        return Gated(result, ["Verification failed."], MISSED)
+    return Gated(result, ["Verification is incomplete."], INCOMPLETE)

@@ -35,10 +35,10 @@ def as_text(page: Page) -> str:
 def brief(page: Page, every_assumption: bool) -> list[Section]:
     """The sections that fit on one screen, and then the assumptions."""
     lines = page.assumption_lines(every=every_assumption)
-    title = "This holds if"
+    assumed = Section(title="This holds if", items=lines)
     if lines != page.assumption_lines(every=True):
-        title += " (in short: the page and --assumptions list every condition)"
-    sections = [*page.part("everywhere", "terminal"), Section(title=title, items=lines)]
+        assumed = replace(assumed, remarks=["--assumptions lists all conditions in full."])
+    sections = [*page.part("everywhere", "terminal"), assumed]
     return [section for section in sections if replace(section, plots=())]
 
 

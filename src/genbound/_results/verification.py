@@ -39,6 +39,8 @@ class Verification(Result):
     """The refusals that the result's maker overrode with `assume`."""
     evidence: tuple[Note, ...] = ()
     """Evidence against an assumption that the maker did not override. It meets no requirement."""
+    passed: bool | None = None
+    """Whether the record met its own rules, if it has any."""
     missed: tuple[str, ...] = ()
     """Why `require` was not met, if it was not."""
 
@@ -54,6 +56,10 @@ def verification_page(record: Verification) -> Page:
     verified = record.status == "verified"
     if verified and record.claim is not None:
         headline = f"Verified: the record is accurate. {record.claim}"
+        if record.passed is False:
+            headline = (
+                f"The record is accurate, and shows that the model did not pass. {record.claim}"
+            )
     elif verified and record.value is not None and record.delta is not None:
         headline = (
             f"Verified: with {numbers.confidence(record.delta)} confidence the error is at most "
@@ -65,15 +71,15 @@ def verification_page(record: Verification) -> Page:
         headline = "Verification failed."
     if verified and record.evidence:
         headline = (
-            f"The {record.of}'s numbers are accurate, but do not rely on them: the data speaks "
-            "against what they assume."
+            f"The {record.of}'s numbers are accurate, but do not rely on them: the data "
+            "contradicts what they assume."
         )
     evidence = [f"{note.message} ({note.code})" for note in record.evidence]
     parts = {"Evidence": evidence, "Claims checked": record.claims, "Recomputed": record.checked}
     return Page(
         title=f"Verification of a {record.of}",
         headline=headline,
-        tone="proved" if record and not record.evidence else "weak",
+        tone="proved" if record and not record.evidence and record.passed is not False else "weak",
         summary=[record.reason] if record.reason else record.missed,
         assumed=record.assumed,
         warnings=[note.message for note in record.warnings],
