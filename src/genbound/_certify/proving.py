@@ -60,9 +60,9 @@ def assumptions(
         + ("chosen" if recipe.tries == 1 else f"one of {recipe.tries:,} choices listed")
         + " without looking at these rows."
     )
-    draws = "rows" if recipe.group is None else "groups"
+    code, draws = ("iid", "rows") if recipe.group is None else ("iid-groups", "groups")
     notes = [
-        Note("iid", f"The {draws} were drawn independently, from the same source as future ones."),
+        Note(code, f"The {draws} were drawn independently, from the same source as future ones."),
         Note("fixed-settings", settings),
         Note("fixed-classes", "The list of classes would be the same for any other sample."),
     ]

@@ -318,6 +318,7 @@ def _recompute(record: "Certificate", job: CertifyJob, sample: Sample) -> Verifi
         value=assessment.value,
         metric=job.recipe.metric,
         delta=record.delta,
+        claim=headline(record) if job.recipe.group or job.recipe.radius else None,
         claims=(headline(record),),
         checked=tuple(checked),
         unchecked=(*own["assumptions"], *unchecked, *_on_trust(record, job, sample)),
