@@ -1,9 +1,10 @@
 """How often the checks on rows refuse honest simulated data.
 
-python -m benchmarks.evidence [--runs 300] [--tiny]
+python -m benchmarks.evidence [--runs 300] [--growth] [--tiny]
 """
 
 import argparse
+import time
 from collections import Counter
 
 import numpy as np
@@ -12,6 +13,7 @@ import pandas as pd
 from genbound._base.notes import recomputing
 from genbound._data.checks import check_rows, check_unlabelled
 from genbound._data.sample import open_sample
+from genbound._data.tables import FrameTable
 
 
 def labelled(x, rng):
@@ -75,11 +77,30 @@ def refusals(train, new):
     return {note.code for note in evidence}
 
 
+def growth(rows):
+    """How the checks' time grows from `rows` scores with ids to ten times as many."""
+    seconds = []
+    for n in (rows, 10 * rows):
+        rng = np.random.default_rng(0)
+        frame = labelled(rng.random(n), rng).assign(id=rng.permutation(n))
+        start = time.process_time()
+        check_rows(FrameTable(frame, "the rows"), label="label", answers=["x0"])
+        seconds.append(time.process_time() - start)
+    print(
+        f"{rows:,} rows take {seconds[0]:.2f} s. Ten times as many: {seconds[1] / seconds[0]:.1f} times that"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=300, help="for each kind of data")
+    parser.add_argument("--growth", action="store_true", help="only time the checks")
     parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_args()
+    if arguments.growth or arguments.tiny:
+        growth(1000 if arguments.tiny else 1_000_000)
+    if arguments.growth:
+        return
     runs, total = 1 if arguments.tiny else arguments.runs, Counter()
     for at, (name, draw) in enumerate(HONEST.items()):
         rng, tripped = np.random.default_rng(at), Counter()

@@ -29,18 +29,18 @@ def command(
     require: Annotated[float | None, _flag(_SIZE, "The limit that must be proved.")] = None,
     share: Annotated[
         float | None,
-        _flag(_SIZE, "The share of all rows that the metric counts, as in 0.03 for a rare class."),
+        _flag(_SIZE, "For a metric of one class, that class's share of all rows, as in 0.03."),
     ] = None,
     other_metrics: Annotated[int, _flag(_SIZE, "How many more metrics holdout will bound.")] = 0,
     subgroups: Annotated[int | None, _flag(_SIZE, "How many subgroups --by will have.")] = None,
-    power: Annotated[float, _flag(_SIZE, "The wanted chance of proving the limit.")] = 0.9,
+    power: Annotated[float, _flag(_SIZE, "The chance of passing that you want.")] = 0.9,
     delta: Annotated[float, _flag(_SIZE, "The chance that the bound may fail.")] = 0.05,
     tries: Annotated[int, _flag(_SIZE, "How many models will be tried on the same rows.")] = 1,
     budget: Annotated[int | None, _flag(_DRAW, "How many rows you will label.")] = None,
     prediction: Annotated[str | None, _flag(_DRAW, "The column with one model's answers.")] = None,
     against: Annotated[
         str | None,
-        _flag(_DRAW, "The column with another's. Only rows on which they differ are drawn."),
+        _flag(_DRAW, "A second model's answers. Only rows on which the two differ are drawn."),
     ] = None,
     out: Annotated[
         Path | None,

@@ -146,7 +146,7 @@ def plan(
         raise InputError(
             f"For the number of rows, give {argument('expect')} and {argument('require')}. "
             f"To draw rows to label, give the data, {argument('budget')} and {argument('out')}. "
-            "Do one at a time, with only its own options."
+            "These two uses cannot be combined."
         )
     if (prediction is None) != (against is None):
         raise InputError(
