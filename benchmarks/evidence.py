@@ -86,9 +86,8 @@ def growth(rows):
         start = time.process_time()
         check_rows(FrameTable(frame, "the rows"), label="label", answers=["x0"])
         seconds.append(time.process_time() - start)
-    print(
-        f"{rows:,} rows take {seconds[0]:.2f} s. Ten times as many: {seconds[1] / seconds[0]:.1f} times that"
-    )
+    small, large = seconds
+    print(f"{rows:,} rows take {small:.2f} s. Ten times the rows: {large / small:.1f} times that.")
 
 
 def main():

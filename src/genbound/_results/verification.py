@@ -55,7 +55,7 @@ def verification_page(record: Verification) -> Page:
     """The outcome, then what was recomputed and what was taken on trust."""
     verified = record.status == "verified"
     if verified and record.claim is not None:
-        headline = f"Verified: the record is accurate. {record.claim}"
+        headline = f"Verified: the {record.of} is accurate. {record.claim}"
         if record.passed is False:
             headline = (
                 f"The record is accurate, and shows that the model did not pass. {record.claim}"
