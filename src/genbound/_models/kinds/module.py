@@ -23,7 +23,6 @@ from genbound._models.model import (
     select,
     sentences,
 )
-from genbound._models.torch.devices import full_precision
 
 
 class Arguments(NamedTuple):
@@ -169,3 +168,34 @@ def inference(module: nn.Module) -> Iterator[None]:
         for tensor, before in saved:
             if not torch.equal(tensor, before):
                 tensor.data = before
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """No autocast, and no shortened float32: by default CUDA's convolutions keep only ten bits.
+
+    `torch.export` belongs inside it. It reads cuDNN's older flag, and fails unless that agrees
+    with the newer settings.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    kinds = [mkldnn.matmul, mkldnn.conv, mkldnn.rnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+    before = [kind.fp32_precision for kind in kinds]
+    try:
+        allowed = cudnn.allow_tf32
+    except RuntimeError:  # It disagrees with the newer settings, so it is the opposite of one.
+        allowed = "tf32" not in before[-2:] or before[-2] != before[-1]
+    general, backends.fp32_precision = backends.fp32_precision, "none"
+    try:
+        cudnn.allow_tf32 = False
+        for kind in kinds:
+            kind.fp32_precision = "ieee"
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        backends.fp32_precision, cudnn.allow_tf32 = general, allowed
+        for kind, precision in zip(kinds, before, strict=True):
+            # A setting that was inherited from torch.backends must go on following it.
+            kind.fp32_precision = "none"
+            if kind.fp32_precision != precision:
+                kind.fp32_precision = precision

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
 from genbound._base.errors import InputError, argument, blame, check_choice, check_count
+from genbound._models.kinds.module import full_precision as full_precision
 
 _RANDOM_STATE = threading.RLock()
 
@@ -38,37 +38,6 @@ def seeded(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
         yield
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """No autocast, and no shortened float32: by default CUDA's convolutions keep only ten bits.
-
-    `torch.export` belongs inside it. It reads cuDNN's older flag, and fails unless that agrees
-    with the newer settings.
-    """
-    backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
-    kinds = [mkldnn.matmul, mkldnn.conv, mkldnn.rnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]
-    before = [kind.fp32_precision for kind in kinds]
-    try:
-        allowed = cudnn.allow_tf32
-    except RuntimeError:  # It disagrees with the newer settings, so it is the opposite of one.
-        allowed = "tf32" not in before[-2:] or before[-2] != before[-1]
-    general, backends.fp32_precision = backends.fp32_precision, "none"
-    try:
-        cudnn.allow_tf32 = False
-        for kind in kinds:
-            kind.fp32_precision = "ieee"
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            yield
-    finally:
-        backends.fp32_precision, cudnn.allow_tf32 = general, allowed
-        for kind, precision in zip(kinds, before, strict=True):
-            # A setting that was inherited from torch.backends must go on following it.
-            kind.fp32_precision = "none"
-            if kind.fp32_precision != precision:
-                kind.fp32_precision = precision
 
 
 @contextmanager
