@@ -1,9 +1,12 @@
 """Over random column types and file formats, the count is the library's own, or there is none."""
 
+import os
+
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from skl2onnx import to_onnx
 from skl2onnx.common.data_types import FloatTensorType, StringTensorType
 from sklearn.calibration import CalibratedClassifierCV
@@ -113,8 +116,83 @@ def onnx(rng, folder):
     return x, y, folder / "model.onnx", own
 
 
+def numbers(rng):
+    """Three columns of random numeric types, as a frame and as the array that a network takes."""
+    types = rng.choice(["float32", "float64", "int16", "Int64", "bool"], 3)
+    values = (3 * rng.normal(size=(3, ROWS))).round(2)
+    x = pd.DataFrame(
+        {
+            name: pd.Series(cells if "float" in kind else cells.round()).astype(kind)
+            for name, cells, kind in zip("abc", values, types, strict=True)
+        }
+    )
+    return x, x.to_numpy(np.float32)
+
+
+def noisy(own, rng):
+    return np.where(rng.random(ROWS) < 0.2, rng.permutation(own), own)
+
+
+def pytorch(rng, folder):
+    (x, array), model = numbers(rng), torch.nn.Linear(3, 3)
+    own = model(torch.tensor(array)).argmax(1).numpy()
+    return x, noisy(own, rng), model, own
+
+
+def keras(rng, folder):
+    os.environ.setdefault("KERAS_BACKEND", "torch")
+    library = pytest.importorskip("keras")
+    library.utils.set_random_seed(int(rng.integers(99)))
+    (x, array), one = numbers(rng), rng.random() < 0.5
+    # Without a bias, a row of zeros would be a tie, which counts as an error.
+    last = library.layers.Dense(
+        *((1, "sigmoid") if one else (3, "softmax")), bias_initializer="random_normal"
+    )
+    model = library.Sequential([library.Input((3,)), last])
+    scores = model.predict(array, verbose=0)
+    own = (scores[:, 0] > 0.5).astype(int) if one else scores.argmax(1)
+    return x, noisy(own, rng), model, own
+
+
+def transformers(rng, folder):
+    library = pytest.importorskip("transformers")
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        "none",
+        "na",
+        "01",
+        "1",
+        "true",
+        ",",
+        '"',
+    ]
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = library.BertConfig(
+        vocab_size=len(words),
+        num_hidden_layers=1,
+        initializer_range=1.0,
+        id2label={0: "a", 1: "b"},
+        **sizes,
+    )
+    tokenizer = library.BertTokenizer({word: at for at, word in enumerate(words)})
+    network = library.BertForSequenceClassification(config).eval()
+    model = library.pipeline("text-classification", network, tokenizer=tokenizer)
+    cells = ["None", "NA", "01", "1", "TRUE", ",", '"'][: rng.choice([4, 7])]
+    least = rng.choice([1, 2, 2])  # A cell that is only NA reads as a gap in a text file.
+    texts = [" ".join(rng.choice(cells, rng.integers(least, 5))) for _ in range(ROWS)]
+    own = np.array([answer["label"] for answer in model(texts, batch_size=ROWS)])
+    x = pd.DataFrame({"text": pd.Series(texts, dtype=rng.choice(["str", "object", "category"]))})
+    return x, noisy(own, rng), model, own
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("library", [scikit_learn, xgboost, lightgbm, onnx])
+@pytest.mark.parametrize(
+    "library", [scikit_learn, xgboost, lightgbm, onnx, pytorch, keras, transformers]
+)
 def test_the_count_is_that_of_the_models_own_predict(library, tmp_path, runs=8):
     counted = 0
     for seed in range(runs):
