@@ -195,6 +195,14 @@ def test_an_array_that_still_holds_the_label():
     assert codes(check_rows, open_sample((rows.to_numpy(), rows.label))) == {"label-among-features"}
 
 
+def test_unlabelled_rows_may_be_sorted_by_class_but_not_dependent():
+    rng = np.random.default_rng(0)
+    train, new = (HONEST["many classes"](rng, 700) for _ in range(2))
+    assert refusals(train, new.sort_values("label")) == set()
+    pool = open_sample(patients(6).iloc[:, 1:-1] + 0.001, labelled=False)
+    assert "dependent-rows" in codes(check_unlabelled, pool, open_sample(floats(500, 3)))
+
+
 def test_predictions_are_compared_by_id_or_refused():
     def found(rows, train):
         rows, train = FrameTable(rows, "rows"), FrameTable(train, "train")

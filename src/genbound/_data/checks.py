@@ -57,7 +57,7 @@ def check_rows(
         _check_split(own)
     notes = _check_copies(scan) if scan else ()
     if scan:
-        _check_dependence(scan, own)
+        _check_dependence(scan, own, train)
     if scan and not own.names and evidence.holds_label(scan.values, scan.labels):
         seen = f"One column of the examples in {scan.name} says the same as the label."
         doubt("label-among-features", seen, "New rows will lack it, so leave it out.")
@@ -237,7 +237,7 @@ def _beyond_chance(scan: Scan, copied: Array, allowed: float) -> bool:
     return large(copied * detailed, allowed, 2 * allowed) or large(copied * scan.wordy, 0.25, 0.25)
 
 
-def _check_dependence(scan: Scan, own: Columns) -> None:
+def _check_dependence(scan: Scan, own: Columns, train: Data | None) -> None:
     remedy = (
         "If several rows come from one person, device or period of time, name the column that says "
         f"which with {argument('group')}."
@@ -246,7 +246,7 @@ def _check_dependence(scan: Scan, own: Columns) -> None:
     if own.answers and np.isfinite(ratios).sum() < 3:  # A log's timings may drift harmlessly.
         ratios = ratios[[title in own.answers for title in scan.titles]]
     ratios = ratios[np.isfinite(ratios)]
-    if len(ratios) and np.median(ratios) < limit:
+    if len(ratios) and np.median(ratios) < limit and not _sorted_by_class(scan, own, train):
         seen = f"Neighbouring rows of {scan.name} are far too alike to be independent draws."
         doubt("dependent-rows", seen, remedy)
         return
@@ -254,6 +254,17 @@ def _check_dependence(scan: Scan, own: Columns) -> None:
     if labelled and evidence.nearly_copied(scan.values, None, _class_sizes(scan, scan)):
         seen = f"Many rows of {scan.name} are near copies of each other, and so not independent."
         doubt("dependent-rows", seen, remedy)
+
+
+def _sorted_by_class(scan: Scan, own: Columns, train: Data | None) -> bool:
+    """Unlabelled rows may be stored class by class, which only the training labels can show."""
+    if scan.labels is not None or train is None:
+        return False
+    columns = Columns.of(train, None, ())
+    other = Scan.of(columns, own.common(columns)[1], None)
+    if other is None or other.labels is None or other.values.shape[1] != scan.values.shape[1]:
+        return False
+    return evidence.sorted_by_class(scan.head[0], other.values, other.labels)
 
 
 def _class_sizes(scan: Scan, searched: Scan) -> Array:

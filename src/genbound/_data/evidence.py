@@ -105,6 +105,17 @@ def neighbour_ratios(values: Array, keys: Array, labels: Array) -> tuple[Array, 
     return ratios, 0.68 - 3 / math.sqrt(max(1, len(centres)))
 
 
+def sorted_by_class(rows: Array, train: Array, labels: Array) -> bool:
+    """Whether unlabelled neighbours are no more alike than training rows of one class are."""
+    spread = np.where(np.ptp(train, axis=0) > 0, train.std(axis=0), np.inf)
+    order = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
+    near, within = (
+        np.linalg.norm(np.diff(x, axis=0) / spread, axis=1) for x in (rows, train[order])
+    )
+    within = within[np.diff(labels[order]) == 0]
+    return bool(len(within) and np.median(near) > 0.6 * np.median(within))
+
+
 def _sorted_by(columns: Array, labels: Array) -> Array:
     """The columns that the rows are sorted by, with or without the label, and those they fix."""
     steps = np.sign(np.diff(np.column_stack([columns, labels]), axis=0))
