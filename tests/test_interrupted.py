@@ -24,7 +24,7 @@ COMMANDS = {
     "certify --train d.csv --out out --json r.json": "--seed 1",
     "train --train d.csv --arch linear --epochs 1 --out out/m.onnx --json r.json": "--seed 1",
     "study s.toml --out out --workers 1": "--seed 1",
-    "norms m.skops --json r.json": "--json other.json",
+    "norms m.skops --json vc.json": "",
     "measures m.skops --train d.csv --only params --json r.json": "--seed 1",
     "vc 3 2 --json r.json": "--delta 0.1",
     "plan --expect 0.1 --require 0.5 --json r.json": "--delta 0.1",
@@ -42,9 +42,11 @@ def contents(folder):
 
 
 def assert_whole(found, old, new):
-    for name in {*found, *old, *new}:
+    # Two files have no one rename, so a model may be left alone, but never beside a wrong file.
+    alone = "out/m.init.onnx" in new and "out/m.init.onnx" not in found
+    for name in {*found, *old, *new} - ({"out/m.init.onnx"} if alone else set()):
         assert found.get(name) in (old.get(name), new.get(name)), name
-    if not any(name.endswith(".init.onnx") for name in new):  # Two files have no one rename.
+    if not alone:
         assert in_out(found) in (in_out(old), in_out(new))
 
 

@@ -15,6 +15,7 @@ from genbound._analyze.data import open_data
 from genbound._analyze.disagreement import count_disagreement
 from genbound._analyze.head import head_theorem
 from genbound._analyze.subject import open_subject
+from genbound._base.notes import asking
 
 
 def subject_of(model, train, unlabelled=None, init=None):
@@ -69,7 +70,8 @@ def head(model, train, unlabelled, delta):
 
 
 def disagreement(model, train, unlabelled, delta):
-    return count_disagreement(subject_of(model, train, unlabelled), None, 0).bound(delta).value
+    with asking("untuned-settings"):  # The surrogate is then a quick copy of the estimator.
+        return count_disagreement(subject_of(model, train, unlabelled), None, 0).bound(delta).value
 
 
 def slack(bound, task, runs, delta):

@@ -158,6 +158,8 @@ def nearly_copied(rows: Array, others: Array | None, class_sizes: Array) -> bool
     counts = (np.unique(column, return_counts=True)[1] for column in some.T)
     measured = np.array([len(x) > len(some) / 2 and x.max() < len(some) / 20 for x in counts])
     solid = measured.sum() >= 3 and np.linalg.eigvalsh(np.corrcoef(some[:, measured].T))[-3] > 1e-3
+    if not solid and all((np.floor(x) == x).all() for x in (some, rows[:1000])):
+        return False  # Whole numbers, such as pixels, cannot have been rounded.
     varied = measured if solid else varied
     centre, spread = searched[:, varied].mean(0), searched[:, varied].std(0)
     asked = slice(None, None, math.ceil(len(rows) / _QUERIES))

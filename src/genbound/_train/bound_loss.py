@@ -117,7 +117,7 @@ class BoundLoss:
         bound: `"pac-bayes-sharpness"`, `"frobenius"` (two classes), `"pac-bayes-margin"` or
             `"covering"`.
         init: A copy of the model before training, if `analyze` will be given it too.
-        strength: Trades the complexity against cross-entropy. About 0.01 to 0.1.
+        strength: Trades the complexity against cross-entropy. About 0.01 to 0.3.
         warmup: Training steps over which the loss changes from plain cross-entropy into the above.
             The margin loss is flat on errors, and would otherwise give up on whole classes.
     """

@@ -31,7 +31,8 @@ class SpectralPenalty:
             `"log-complexity"` for that of the spectral complexity (Bartlett, Foster and Telgarsky
             2017).
         init: A copy of the model before training, from which the complexity measures distances.
-        every: Give `every` times the penalty at one call in `every`, and zero at the others.
+        every: With `every=4`, the penalty is computed at every fourth step and multiplied by four.
+            At the other steps it is zero.
 
     Examples:
         >>> model = nn.Linear(2, 2)
