@@ -203,6 +203,11 @@ def test_unlabelled_rows_may_be_sorted_by_class_but_not_dependent():
     assert "dependent-rows" in codes(check_unlabelled, pool, open_sample(floats(500, 3)))
 
 
+def test_a_column_that_nobody_asked_for_need_not_be_readable(tmp_path):
+    (path := tmp_path / "p.csv").write_text("label;p;size\n" + "0;0;1.234\n1;1;2.500\n" * 30)
+    assert genbound.holdout(path, prediction="p").n == 60
+
+
 def test_predictions_are_compared_by_id_or_refused():
     def found(rows, train):
         rows, train = FrameTable(rows, "rows"), FrameTable(train, "train")

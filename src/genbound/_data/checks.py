@@ -51,8 +51,8 @@ def check_rows(
         _check_index(own)
     if not answers:
         _check_label_leak(own, inputs or own.features)
-    if answers and not scan and not groups and not own.ids() and (outcomes := own.outcomes()):
-        _check_appended(own, outcomes)
+    if answers and not scan and not groups and not own.ids():
+        _check_appended(own)
     if held_out or answers or train is not None:
         _check_split(own)
     notes = _check_copies(scan) if scan else ()
@@ -146,8 +146,10 @@ def _check_index(own: Columns) -> None:
         )
 
 
-def _check_appended(own: Columns, outcomes: list[Array]) -> None:
-    if (times := evidence.repetitions(outcomes)) > 1:
+def _check_appended(own: Columns) -> None:
+    names = [name for name in (own.label, *own.answers) if name]
+    columns = [own.table.column(name) for name in names] if own.table else []
+    if columns and (times := evidence.repetitions(columns)) > 1:
         doubt(
             "copied-rows",
             f"{own.data.name} holds the same sequence of labels and answers {times} times over.",

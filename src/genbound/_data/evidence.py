@@ -6,6 +6,7 @@ large, so that honest data trips it far less than once in a thousand runs.
 
 import math
 import zlib
+from typing import Any
 
 import numpy as np
 
@@ -56,14 +57,19 @@ def same_sequence(train: Array, held_out: Array) -> bool:
     return irregular and len(runs) > 2 * distinct and any(np.array_equal(x, held_out) for x in ends)
 
 
-def repetitions(columns: list[Array]) -> int:
-    """How many times one irregular run of rows makes up the whole, as when a file is appended."""
+def repetitions(columns: list[Any]) -> int:
+    """How many times one irregular run of rows makes up these series, as in an appended file."""
     n = len(columns[0])
+
+    def repeat(period: int, rows: int) -> bool:
+        return all(x.array[period : period + rows].equals(x.array[:rows]) for x in columns)
+
     for times in (k for k in range(20, 1, -1) if n % k == 0):
         period = n // times
-        if all(np.array_equal(x[period:], x[:-period]) for x in columns):
+        if repeat(period, min(100, period)) and repeat(period, n - period):
             # Rows that follow a pattern repeat by design, and they compress to almost nothing.
-            block = np.column_stack([x[: min(period, 2000)] for x in columns]).astype(np.uint8)
+            starts = (x.iloc[: min(period, 2000)].astype(str).factorize()[0] for x in columns)
+            block = np.column_stack(list(starts)).astype(np.uint8)
             return times if len(zlib.compress(block.tobytes(), 9)) > 70 + block.size / 50 else 1
     return 1
 

@@ -111,12 +111,13 @@ def table_of(
         return None
     if suffix in (*_DELIMITED, *_JSON, ".xlsx", ".xlsm"):
         from genbound._data.delimited import DelimitedTable, Workbook, read_utf8
-        from genbound._data.records import JsonTable
 
         if suffix in (".xlsx", ".xlsm"):
             return Workbook(path, label, sheet, main)
         text = read_utf8(path, encoding)
         if suffix in _JSON:
+            from genbound._data.records import JsonTable
+
             return JsonTable(str(path), text, suffix != ".json", sheet, main)
         check_no_sheet(path, sheet, main)
         return DelimitedTable(str(path), text, label)

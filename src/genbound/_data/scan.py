@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
+from genbound._base.errors import InputError
 from genbound._base.text import tidy
 from genbound._data.digests import row_hashes
 from genbound._data.groups import Membership
@@ -56,11 +58,12 @@ class Columns:
     @classmethod
     def of(cls, data: Data, label: str | None, answers: Sequence[str]) -> "Columns":
         if isinstance(data, Table):
-            names, first = data.columns, next(data.frames()).iloc[:_HEAD]
+            first = _first_rows(data)
+            names = tuple(tidy(str(x)) for x in first.columns)
             found = [find_column(names, x) for x in (label or "label", *answers)]
             label, *named = (None if at is None else names[at] for at in found)
             answers = [name for name in named if name]
-            apart = {label, *answers, *(names[at] for at in data.row_numbers(label))}
+            apart = {label, *answers, *(data.columns[at] for at in data.row_numbers(label))}
             apart |= {name for at, name in enumerate(names) if _is_nested(first.iloc[:, at])}
         else:
             first, label = data.first, data.label
@@ -72,9 +75,10 @@ class Columns:
         return cls(data, _uncoded(first), names, tuple(features), label, tuple(answers))
 
     def chunks(self, names: Sequence[str] | None) -> Iterator[tuple[Rows, Array | None]]:
-        positions = [self.names.index(name) for name in names or ()]
         if isinstance(self.data, Table):
-            return ((_uncoded(frame), None) for frame in self.data.frames(positions))
+            frames = self.data.frames([self.data.columns.index(name) for name in names or ()])
+            return ((_uncoded(frame), None) for frame in frames)
+        positions = [self.names.index(name) for name in names or ()]
         return (
             (_uncoded(x.iloc[:, positions] if names else x), y) for _, x, y in self.data.chunks()
         )
@@ -85,7 +89,7 @@ class Columns:
         table = self.table
         if table is None and not self.names:
             return ()
-        first = self.first if table in (None, self.data) else next(table.frames()).iloc[:_HEAD]
+        first = self.first if table in (None, self.data) else _first_rows(table)
         found = [name for name in first.index.names if isinstance(name, str)]
         for title, column in first.items():
             if not _is_nested(column):
@@ -167,6 +171,18 @@ class Columns:
 def title_words(title: str) -> str:
     """A name such as `patientID` or `patient_id` as its words, `patient id`."""
     return " ".join(re.findall(r"[a-z0-9]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", title).lower()))
+
+
+def _first_rows(table: Table) -> Any:
+    """The start of a table. A column that nobody asked for may be unreadable, and is left out."""
+    with suppress(InputError):
+        return next(table.frames()).iloc[:_HEAD]
+    readable = []
+    for at in range(len(table.columns)):
+        with suppress(InputError):
+            next(table.frames([at]))
+            readable.append(at)
+    return next(table.frames(readable)).iloc[:_HEAD]
 
 
 def _uncoded(rows: Rows) -> Rows:
