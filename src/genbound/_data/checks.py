@@ -101,7 +101,8 @@ def _check_ids(own: Columns, groups: Membership | None) -> None:
         if cells.dtype == object:
             cells = cells.where(cells.notna() & (cells != "")).astype("string")
         known = cells.notna().to_numpy()
-        if cells[known].is_unique:
+        # For millions of numbers, sorting is several times as fast as hashing.
+        if np.diff(np.sort(cells)).all() if cells.dtype == int else cells[known].is_unique:
             continue
         codes, values = pd.factorize(cells[known])
         units = len(codes)

@@ -106,7 +106,7 @@ class Page:
     @property
     def overrides(self) -> list[str]:
         """A sentence for each refusal that the user overrode."""
-        return [f"This result relies on --assume {x.code}. {x.message}" for x in self.assumed]
+        return [f"This result was made with --assume {x.code}. {x.message}" for x in self.assumed]
 
     def assumption_lines(self, *, every: bool) -> list[str]:
         """All that is assumed, or only the few things that a user can act on."""

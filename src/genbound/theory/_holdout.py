@@ -18,7 +18,7 @@ from genbound.theory._summary import curve, guessing, least_log_n, log_sample_si
 IID = Note("iid", "The examples are independent draws from the data that the model will meet.")
 UNSEEN = Note(
     "unseen-holdout",
-    "No choice of model, settings or stopping time saw the held-out examples.",
+    "The held-out rows were not used to train, tune or choose the model.",
 )
 _LOG_MOST = math.log(1e13)
 _UNSEEN_UNLABELLED = Note(
