@@ -208,6 +208,15 @@ def test_a_column_that_nobody_asked_for_need_not_be_readable(tmp_path):
     assert genbound.holdout(path, prediction="p").n == 60
 
 
+def test_a_model_that_reads_the_row_numbers_of_a_sorted_file():
+    def found(rows):
+        sample = open_sample(rows.reset_index(drop=True).reset_index().sample(400, random_state=0))
+        return codes(check_rows, sample, inputs=["index", "x0"], held_out=True)
+
+    assert found(floats(600).sort_values("label")) == {"telling-counter"}
+    assert found(floats(600)) == set()
+
+
 def test_predictions_are_compared_by_id_or_refused():
     def found(rows, train):
         rows, train = FrameTable(rows, "rows"), FrameTable(train, "train")

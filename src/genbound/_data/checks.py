@@ -51,6 +51,8 @@ def check_rows(
         _check_index(own)
     if not answers:
         _check_label_leak(own, inputs or own.features)
+    if held_out and inputs:
+        _check_counters(own, inputs)
     if answers and not scan and not groups and not own.ids():
         _check_appended(own)
     if held_out or answers or train is not None:
@@ -156,6 +158,22 @@ def _check_appended(own: Columns) -> None:
             f"{own.data.name} holds the same sequence of labels and answers {times} times over.",
             "Keep each row once.",
         )
+
+
+def _check_counters(own: Columns, inputs: Sequence[str]) -> None:
+    """Refuse a model that reads the rows' numbers, if the file was sorted by label."""
+    numbering = own.data.row_numbers if isinstance(own.data, Sample) else ()
+    for name in (x for x in numbering if find_column(list(inputs), x) is not None):
+        if (cells := own.cells(name)).dtype.kind not in "iuf":
+            continue
+        pairs = cells.argsort().argsort() // 2
+        if any(evidence.clustered(pairs, labels) for labels in own.outcomes()):
+            doubt(
+                "telling-counter",
+                f"The model reads the column {quote(name)}, which numbers the rows, and the labels "
+                "follow its order.",
+                "New rows will not follow it, so train the model without that column.",
+            )
 
 
 def _check_label_leak(own: Columns, inputs: Sequence[str]) -> None:
