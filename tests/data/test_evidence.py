@@ -7,6 +7,7 @@ import torch
 from scipy import sparse
 from scipy.signal import lfilter
 from sklearn import datasets
+from sklearn.tree import DecisionTreeClassifier
 
 import genbound
 from benchmarks.evidence import HONEST, in_some_order, labelled, refusals
@@ -62,7 +63,13 @@ def jittered():
     return rows
 
 
+def windows():
+    series = np.lib.stride_tricks.sliding_window_view(floats(900).x0, 8)
+    return labelled(series, np.random.default_rng(0)).sample(300, random_state=0)
+
+
 MISTAKES = {
+    "windows": (windows, "dependent-rows"),
     "interpolated": (interpolated, "dependent-rows"),
     "jittered": (jittered, "dependent-rows"),
     "resampled": (
@@ -215,6 +222,15 @@ def test_a_model_that_reads_the_row_numbers_of_a_sorted_file():
 
     assert found(floats(600).sort_values("label")) == {"telling-counter"}
     assert found(floats(600)) == set()
+
+
+def test_training_and_test_data_that_were_swapped():
+    train, test = floats(600), floats(300, 1)
+    model = DecisionTreeClassifier(random_state=0).fit(train.drop(columns="label"), train.label)
+    assert genbound.holdout(test, model=model, train=train).value > 0.5
+    assert genbound.holdout(test, model=model, train=train.drop(columns="label")).value > 0.5
+    with pytest.raises(genbound.InputError, match="swapped-samples"):
+        genbound.holdout(train, model=model, train=test)
 
 
 def test_predictions_are_compared_by_id_or_refused():

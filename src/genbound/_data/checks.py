@@ -271,6 +271,10 @@ def _check_dependence(scan: Scan, own: Columns, train: Data | None) -> None:
         seen = f"Neighbouring rows of {scan.name} are far too alike to be independent draws."
         doubt("dependent-rows", seen, remedy)
         return
+    if evidence.overlapping_windows(scan.values):
+        seen = f"The rows of {scan.name} are overlapping windows of one series."
+        doubt("dependent-rows", seen, remedy)
+        return
     labelled = scan.labels is not None and not own.answers
     if labelled and evidence.nearly_copied(scan.values, None, _class_sizes(scan, scan)):
         seen = f"Many rows of {scan.name} are near copies of each other, and so not independent."

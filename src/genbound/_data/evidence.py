@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from genbound._data.digests import row_hashes
 from genbound._data.labels import Array
 from genbound.theory._binomial import binomial_upper
 
@@ -213,6 +214,17 @@ def clustered(codes: Array, outcomes: Array) -> bool:
     differ = int(np.count_nonzero(outcomes[pairs] != outcomes[pairs + 1]))
     by_chance = 1 - float(shares @ shares)
     return bool(len(pairs) and binomial_upper(differ, len(pairs), _FALSE_ALARM) < 0.25 * by_chance)
+
+
+def overlapping_windows(values: Array) -> bool:
+    """Whether many rows are another row shifted by one column, as a sliding window gives them."""
+    if values.shape[1] < 4 or not (np.floor(values) < values).any(axis=0).all():
+        return False
+    starts, ends = (row_hashes(np.ascontiguousarray(x)) for x in (values[:, :-1], values[:, 1:]))
+    shifted = np.unique(ends[np.isin(ends, starts) & (ends != starts)])
+    return bool(
+        len(np.unique(starts)) > 0.98 * len(values) and len(shifted) > 10 + len(values) / 10
+    )
 
 
 def holds_label(values: Array, labels: Array | None) -> bool:

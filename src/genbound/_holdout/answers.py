@@ -56,6 +56,8 @@ def read_answers(
     for at, source in enumerate(sources):
         if not isinstance(source, Column):
             found[at] = _from_model(held, gate, source, rival=at > 0)
+            if at == 0 and call.train is not None:
+                source.check_not_swapped(call.train, held, found[at])
     if found[0].classes and any(metric.kind not in KINDS for metric in gate.metrics):
         table, label = held.table, held.label or ""
         spelt = held.arrays.known if table is None else table.column(label).to_numpy()
