@@ -37,6 +37,7 @@ from genbound._data.labels import Array
 from genbound._holdout.record import recorded
 from genbound._models.evaluation import Answers, near_chance
 from genbound._models.torch.devices import seeded
+from genbound._models.unseen import doubt_if_swapped
 from genbound._network.lipschitz import Lipschitz
 from genbound.theory import binomial_upper, holdout_bound, log10_spectral_complexity
 from genbound.theory._guarantee import Guarantee, Ledger, Spent
@@ -247,19 +248,14 @@ def _shared_assumptions(subject: Subject, proved: Proved) -> list[Note]:
 
 
 def _check_not_swapped(subject: Subject) -> None:
-    """A model does far better on held-out rows than on its training rows only if it saw them."""
     if subject.trained_on is None or subject.held is None:
         return
-    train, losses = counts_of(subject.trained_on), subject.held_losses
-    least = rate_bound(train.errors, train.n, _FALSE_ALARM, "lower")
-    if 2 * mean_bound(losses, _FALSE_ALARM, "upper") < least:
-        doubt(
-            "swapped-samples",
-            f"The model errs on {train.errors / train.n:.1%} of the training rows, but on only "
-            f"{losses.mean():.1%} of the held-out rows, so it seems to have learned from those.",
-            f"Check that {argument('train')} and {argument('holdout')} are not swapped. If only "
-            f"the training labels are noisy, leave {argument('train')} out.",
-        )
+    train = counts_of(subject.trained_on)
+    remedy = (
+        f"Check that {argument('train')} and {argument('holdout')} are not swapped. If only "
+        f"the training labels are noisy, leave {argument('train')} out."
+    )
+    if doubt_if_swapped(train.errors, train.n, subject.held_losses, remedy):
         settle()
 
 

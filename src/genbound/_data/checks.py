@@ -184,14 +184,11 @@ def _check_label_leak(own: Columns, inputs: Sequence[str]) -> None:
         if not alike or find_column(list(inputs), name) is None:
             continue
         cells = own.cells(name).astype(str).tolist()
-        for labels in own.outcomes()[: own.data.n >= 100]:
-            if (
-                1
-                < len(set(zip(cells, labels, strict=True)))
-                == len(set(cells))
-                == len(set(labels))
-                < len(cells) / 5
-            ):
+        values = len(set(cells))
+        if own.data.n < 100 or not 1 < values < len(cells) / 5:
+            continue
+        for labels in own.outcomes():
+            if len(set(zip(cells, labels, strict=True))) == values == len(set(labels)):
                 doubt(
                     "label-among-features",
                     f"The feature {quote(name)} of {own.data.name} says the same as the label.",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from genbound._base.errors import InputError, argument
-from genbound._base.notes import doubt, recomputing
+from genbound._base.notes import recomputing
 from genbound._base.options import Options
 from genbound._data.labels import label_text
 from genbound._data.sample import Sample, open_sample
@@ -22,9 +22,7 @@ from genbound._models.evaluation import evaluate
 from genbound._models.model import UserModel, parse_shape, possible_shapes
 from genbound._models.opening import open_model
 from genbound._models.predictor import open_predictor, sample_for
-from genbound.theory._binomial import binomial_upper
-
-_FALSE_ALARM = 1e-5
+from genbound._models.unseen import doubt_if_swapped
 
 
 class Run:
@@ -90,7 +88,7 @@ class Run:
         return next((rows for rows in kept if isinstance(rows, np.ndarray) and rows.size), None)
 
     def check_not_swapped(self, train: Any, held: HeldOut, rows: Outcomes) -> None:
-        """A model does far better on held-out rows than on training rows only if it saw them."""
+        """Run the model on the training data too, to see whether the two were swapped."""
         if self.numeric or self.uncut or self.filled is not None:
             return
         reading: Options = {**held.options, "label": held.label}
@@ -103,14 +101,9 @@ class Run:
             if sample.n <= 2 * self.sample.n:
                 answers = evaluate(self.predictor, sample, checked=False)
                 errors, n = int(np.count_nonzero(answers.guesses != answers.truth)), sample.n
-        upper = binomial_upper(int(rows.wrong.sum()), self.sample.n, _FALSE_ALARM)
-        if n and 2 * upper < 1 - binomial_upper(n - errors, n, _FALSE_ALARM):
-            doubt(
-                "swapped-samples",
-                f"The model errs on {errors / n:.1%} of the training rows, but on only "
-                f"{rows.wrong.mean():.1%} of the held-out rows, so it seems to have learned those.",
-                f"Check that the held-out data and {argument('train')} are not swapped.",
-            )
+        if n:
+            remedy = f"Check that the held-out data and {argument('train')} are not swapped."
+            doubt_if_swapped(errors, n, rows.wrong, remedy)
 
     def outcomes(self, held: HeldOut, *, scores: bool, radii: bool) -> Outcomes:
         """Run the model on every row."""
