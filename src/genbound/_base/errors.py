@@ -91,7 +91,7 @@ def trying(failures: list[Exception]) -> Iterator[None]:
 
 
 @contextmanager
-def blame(context: str) -> Iterator[None]:
+def reraise(context: str) -> Iterator[None]:
     """Turn a failure of a parser, or of the user's own code, into an `InputError`.
 
     Put only that foreign call in the block: a fault of genbound's must not pass for bad input.

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from genbound._base.errors import InputError, blame, summary
+from genbound._base.errors import InputError, reraise, summary
 
 PathLike = str | os.PathLike[str]
 
@@ -54,7 +54,7 @@ def existing(path: PathLike) -> Path:
 
 def file_sha256(path: Path) -> str:
     """The SHA-256 of a file's bytes, as `sha256sum` gives it."""
-    with blame(f"Cannot read {path}"), path.open("rb") as stream:
+    with reraise(f"Cannot read {path}"), path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
@@ -66,7 +66,7 @@ def check_outputs(*outputs: PathLike | None, inputs: Iterable[PathLike | None] =
     for path in outputs:
         if path is None or path == "-":
             continue
-        with blame(f"Cannot write {path}"):
+        with reraise(f"Cannot write {path}"):
             target = Path(path).expanduser().resolve()
             if target in targets:
                 raise InputError(f"Cannot write {path} twice. Give each output its own name.")
@@ -92,7 +92,7 @@ def _check_writable(path: PathLike, target: Path, sources: list[Path]) -> None:
 def write_output(path: PathLike, content: str | bytes) -> None:
     """Write a file that the user named, unless this run has read it or made it for another end."""
     content, target = content.encode() if isinstance(content, str) else content, Path(path)
-    with blame(f"Cannot write {path}"):
+    with reraise(f"Cannot write {path}"):
         there = target.is_file() and target.stat().st_size == len(content)
         if there and target.read_bytes() == content:
             return

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note
 from genbound._base.text import listing, quote
 from genbound._certify import names
@@ -102,7 +102,7 @@ def read_cells(
     import pandas as pd
 
     rows = join([features_of(sample, x) for _, x, _ in sample.chunks()])
-    with blame(f"{sample.name} cannot be read as a table"):
+    with reraise(f"{sample.name} cannot be read as a table"):
         frame = pd.DataFrame(rows.reshape(sample.n, -1) if isinstance(rows, np.ndarray) else rows)
     stored = sample.name, frame.shape[1:], sample.columns, None
     shaping = plan_shaping(*stored, (width,), names, Preprocessing())
@@ -219,7 +219,7 @@ class TableEncoding:
     @classmethod
     def read(cls, content: bytes) -> Self:
         """The encoding in a file."""
-        with blame(f"{names.ENCODING} is damaged"):
+        with reraise(f"{names.ENCODING} is damaged"):
             return TypeAdapter(cls).validate_json(content)
 
     def written(self) -> bytes:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy import stats
 from torch import Tensor
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.files import existing
 from genbound._base.notes import doubt, recomputing, settle, vouched
 from genbound._certify import names
@@ -72,7 +72,7 @@ def open_fit(fit: Any, given: Any, job: CertifyJob) -> Trainer:
             labels = _like(like_x, spelt[y])
         if hasattr(labels, "iloc"):
             labels = labels.set_axis(x.index if hasattr(x, "iloc") else range(len(y)))
-        with _all_seeded(seed), blame(f"The training function fails on {len(y):,} rows"):
+        with _all_seeded(seed), reraise(f"The training function fails on {len(y):,} rows"):
             model = function(each(partial(_like, like_x), x), labels)
         if model is None:
             raise InputError("The training function returned nothing. It must return its model.")
@@ -102,7 +102,7 @@ def _check_parts(model: Any, outside: list[tuple[Any, Fingerprint]]) -> None:
 def _function(fit: Any) -> Callable[[Any, Any], Any]:
     if isinstance(fit, str) and ":" in fit:
         file, _, name = fit.rpartition(":")
-        with blame(f"Cannot run {file}"):
+        with reraise(f"Cannot run {file}"):
             fit = runpy.run_path(str(existing(file))).get(name)
         if fit is None:
             raise InputError(f"{file} defines no function named {name!r}.")

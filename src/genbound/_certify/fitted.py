@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, blame
+from genbound._base.errors import InputError, reraise
 from genbound._data.rows import Rows
 from genbound._models.model import is_text, sentences
 
@@ -29,7 +29,7 @@ def unfitted(estimator: Any) -> Any:
     from sklearn.base import clone, is_regressor
 
     name = type(estimator).__name__
-    with blame(f"Cannot copy the {name}"):
+    with reraise(f"Cannot copy the {name}"):
         copy, regressor = clone(estimator), is_regressor(estimator)
     if regressor or not hasattr(copy, "predict"):
         raise InputError(f"The {name} is not a classifier, so it has no error rate to bound.")
@@ -62,7 +62,7 @@ def fitted(estimator: Any, x: Rows, labels: Any, seed: int) -> Any:
     first = copy.steps[0][1] if hasattr(copy, "steps") else copy
     if is_text(x) and hasattr(first, "build_analyzer"):  # A vectoriser takes a list of sentences.
         x = sentences(x)
-    with blame(f"Cannot fit the {name} on the {len(labels):,} rows that learn"):
+    with reraise(f"Cannot fit the {name} on the {len(labels):,} rows that learn"):
         copy.set_params(**seeds)
         copy.fit(x, labels)
     return copy

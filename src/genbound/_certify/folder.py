@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from genbound._base.errors import blame
+from genbound._base.errors import reraise
 from genbound._base.files import OutputFolder, PathLike, output_folder
 from genbound._certify import names
 from genbound._certify.names import ForgedError
@@ -79,5 +79,5 @@ def read_files(listed: Mapping[str, str], folder: Path) -> dict[str, bytes]:
 
 
 def _content(file: Path) -> bytes:
-    with blame(f"Cannot read {file}"):
+    with reraise(f"Cannot read {file}"):
         return file.read_bytes()

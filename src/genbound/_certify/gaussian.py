@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.progress import track
 from genbound._base.text import listing
 from genbound._certify import names
@@ -80,7 +80,7 @@ def _listed(keys: Iterable[object]) -> str:
 
 
 def _copied(name: str, value: Any) -> Tensor:
-    with blame(f"The Gaussian's {name} is no tensor of numbers"):
+    with reraise(f"The Gaussian's {name} is no tensor of numbers"):
         tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
         tensor = tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32))
     if not tensor.isfinite().all():
@@ -102,7 +102,7 @@ def pack(prior: Gaussian, posterior: Gaussian) -> bytes:
 
 def unpack(content: bytes) -> tuple[Gaussian, Gaussian]:
     """The prior and the posterior in a file."""
-    with blame(f"{names.POSTERIOR} is damaged"):
+    with reraise(f"{names.POSTERIOR} is damaged"):
         stored = safetensors.torch.load(content)
 
     def part(prefix: str) -> dict[str, Tensor]:
@@ -178,7 +178,7 @@ def draw_scores(
                 noise = torch.from_numpy(np.asarray(rng.standard_normal(mean.shape, np.float32)))
                 weights[name] = mean + gaussian.stds[name] * noise
             assign(parameters, weights)
-            with blame(f"{predictor.name} fails with weights that were drawn from the posterior"):
+            with reraise(f"{predictor.name} fails with weights that were drawn from the posterior"):
                 said = feed.ask(take(rows, batch))
             if said.ndim == 1:  # One output is the second class's score, against the threshold.
                 said = np.stack([np.zeros_like(said), said - (predictor.threshold or 0)], 1)

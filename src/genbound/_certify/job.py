@@ -19,7 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from genbound._base.errors import argument, blame
+from genbound._base.errors import argument, reraise
 from genbound._base.notes import Note
 from genbound._base.options import Options
 from genbound._certify import names
@@ -313,7 +313,7 @@ class CertifyJob:
         if not self.recipe.prior_fraction and not self.recipe.supplied:
             carried &= set(zoo.kept_buffers(inner)) & set(self.recipe.buffers)
         if names.START in self.files:
-            with blame(f"{names.START} does not fit the architecture"):
+            with reraise(f"{names.START} does not fit the architecture"):
                 state = safetensors.torch.load(self.files[names.START])
                 if not set(state) <= carried:
                     raise ValueError(f"it holds {min(set(state) - carried)}")

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from genbound._base.errors import InputError, blame
+from genbound._base.errors import InputError, reraise
 from genbound._certify.counting import check_steady
 from genbound._data.shaping import Preprocessing
 from genbound._models.torch import zoo
@@ -280,7 +280,7 @@ def find_layers(module: nn.Module, shape: Sequence[int]) -> LayerSummary:
     Every bound treats examples one at a time, so a module whose answer for one row depends on
     chance or on the other rows is refused.
     """
-    with seeded(0), torch.no_grad(), blame(f"The model does not run on shape {tuple(shape)}"):
+    with seeded(0), torch.no_grad(), reraise(f"The model does not run on shape {tuple(shape)}"):
         x = torch.rand(_PROBE_ROWS, *shape)
         x[::2] *= 5  # The rows that are also run apart stand among others unlike them.
         check_steady(module, x)

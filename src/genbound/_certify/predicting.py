@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from genbound._base.errors import InputError, argument, blame, check_count
+from genbound._base.errors import InputError, argument, check_count, reraise
 from genbound._base.files import write_file
 from genbound._base.options import Options
 from genbound._base.progress import track
@@ -75,7 +75,7 @@ class StoredGraph(UserModel):
     def scores(self, argument: NDArray[np.float32]) -> NDArray[np.float32]:
         """`call` on any number of rows."""
         pieces = np.array_split(argument, min(len(argument), 1 + argument.size // _BATCH_VALUES))
-        with blame(f"{self.name} does not run"):
+        with reraise(f"{self.name} does not run"):
             return np.concatenate([self.call(rows) for rows in track(pieces, "Evaluating")])
 
 
@@ -90,7 +90,7 @@ def compare_graphs(
     """
     if stored == rebuilt:
         return "same"
-    with blame(f"{name} is not a valid ONNX model"):
+    with reraise(f"{name} is not a valid ONNX model"):
         graphs = [_Wiring(onnx.load_model_from_string(content)) for content in (stored, rebuilt)]
     if graphs[0].marks != graphs[1].marks:
         raise ForgedError(f"{name} names other classes, columns or preprocessing than it should.")
@@ -192,7 +192,7 @@ def _can_be_rounded_alike(stated: onnx.TensorProto, rebuilt: onnx.TensorProto) -
 def _values(tensor: onnx.TensorProto) -> NDArray[Any]:
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise ForgedError(f"The weight {tensor.name} is in a side file, which no certificate has.")
-    with blame(f"The weight {tensor.name} is damaged"):
+    with reraise(f"The weight {tensor.name} is damaged"):
         return onnx.numpy_helper.to_array(tensor)
 
 
@@ -225,7 +225,7 @@ def pickled(estimator: Any) -> bytes:
     """Its file. Functions and classes that cannot be imported by name are stored whole."""
     import cloudpickle
 
-    with blame(f"Cannot store the fitted {type(estimator).__name__}"):
+    with reraise(f"Cannot store the fitted {type(estimator).__name__}"):
         return bytes(cloudpickle.dumps(estimator))
 
 
@@ -237,7 +237,7 @@ def unpickled(name: str, content: bytes, trust: bool) -> Any:
             f"when it is loaded. If you trust whoever made it, pass {argument('trust', True)}."
         )
     try:
-        with blame(f"Cannot load {name}, which needs the packages that wrote it"):
+        with reraise(f"Cannot load {name}, which needs the packages that wrote it"):
             return pickle.loads(content)
     except ValueError as error:
         raise IncompleteError(str(error)) from error

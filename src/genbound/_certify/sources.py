@@ -14,7 +14,7 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.files import existing
 from genbound._base.notes import doubt
 from genbound._base.options import Options
@@ -102,7 +102,7 @@ def loaded(model: Any, weights: Any) -> Any:
     """`weights`, or a copy of the module `model` that holds them if they are a state dict."""
     if not isinstance(model, nn.Module) or not isinstance(weights, Mapping):
         return weights
-    with blame("The state dict does not fit the model"):
+    with reraise("The state dict does not fit the model"):
         module = copy.deepcopy(model)
         module.load_state_dict(weights)
     return module
@@ -112,7 +112,7 @@ def with_weights(model: Any, shapes: list[Shape], options: Options) -> Source:
     """A model together with its weights."""
     if isinstance(model, nn.Module):
         module = unwrap(model)
-        with blame("Cannot read the model's weights"):
+        with reraise("Cannot read the model's weights"):
             state = {name: value.detach().cpu() for name, value in module.state_dict().items()}
             files = {names.START: packed(state)}
         return Source(arch=names.MODULE, module=module, files=files, weights=state)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.files import in_use
 from genbound._base.notes import Note, doubt
 from genbound._base.options import DataOptions
@@ -220,7 +220,7 @@ def frame_values(frame: Any, name: str, place: Place) -> Array:
 
 def to_array(data: Any, name: str) -> Array:
     """Any array-like as a numpy array, with NaN or `None` where a value is missing."""
-    with blame(f"{name} cannot be read as an array"):
+    with reraise(f"{name} cannot be read as an array"):
         if is_frame(data) or hasattr(data, "iloc"):
             data = as_frame(data)
             if data.isna().to_numpy().any():
@@ -252,7 +252,7 @@ def numbers(rows: Rows, name: str, place: Place = numbered_row) -> Array:
         )
     x = to_array(rows, name)
     if x.dtype.kind == "O":
-        with blame(f"{name}: the examples must be numbers, all of one shape"):
+        with reraise(f"{name}: the examples must be numbers, all of one shape"):
             return x.astype(np.float64)
     if x.dtype.kind not in "biuf":
         found = listing(map(str, x.flat[:3]))
@@ -290,7 +290,7 @@ class _Stored:
         n, shape = self.shape[0], self.shape[1:]
         # In Fortran order every row is spread over the whole file.
         step = n if self.fortran else chunk_rows(shape)
-        with blame(f"{self.name} is truncated or damaged"), self.open() as stream:
+        with reraise(f"{self.name} is truncated or damaged"), self.open() as stream:
             stream.read(self.offset)
             for start in range(0, n, step):
                 rows = min(step, n - start)
@@ -315,7 +315,7 @@ def _sample(name: str, x: _Stored, y: _Stored | None, notes: tuple[Note, ...] = 
 
 def read_npz(path: Path, options: DataOptions, labelled: bool, main: bool) -> Sample:
     """The arrays `x` and, if `labelled`, `y` of an .npz file. Nothing is unpickled."""
-    with blame(f"{path} is truncated, or is not an .npz file"), zipfile.ZipFile(path) as archive:
+    with reraise(f"{path} is truncated, or is not an .npz file"), zipfile.ZipFile(path) as archive:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
         x_key, y_key = choose_arrays(str(path), list(members), options, labelled, main)
         x = _npy(path, x_key, members.pop(x_key))
@@ -352,7 +352,7 @@ def _npy(path: Path, key: str, member: zipfile.ZipInfo) -> _Stored:
 
 def is_idx(path: Path) -> bool:
     """Whether a file begins as an IDX file does."""
-    with blame(f"Cannot read {path}"), _open_idx(path) as stream:
+    with reraise(f"Cannot read {path}"), _open_idx(path) as stream:
         magic = stream.read(4)
     return len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_TYPES
 
@@ -381,7 +381,7 @@ def _open_idx(path: Path) -> AbstractContextManager[Any]:
 def _idx(path: Path) -> _Stored:
     if not is_idx(path):
         raise InputError(f"{path} is not an IDX file.")
-    with blame(f"{path} is truncated or damaged"), _open_idx(path) as stream:
+    with reraise(f"{path} is truncated or damaged"), _open_idx(path) as stream:
         _, _, kind, rank = stream.read(4)
         shape = struct.unpack(f">{rank}I", stream.read(4 * rank))
         dtype = np.dtype(_IDX_TYPES[kind])

@@ -26,7 +26,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.text import fold, listing, quote, tidy
 from genbound._data import rows as limits
@@ -45,7 +45,7 @@ def read_utf8(path: Path, encoding: str | None) -> bytes:
     """A text file, plain or gzipped, as UTF-8 without a byte-order mark."""
     pieces: list[bytes] = []
     opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with blame(f"Cannot read {path}"), opener(path, "rb") as stream:
+    with reraise(f"Cannot read {path}"), opener(path, "rb") as stream:
         stored = path.stat().st_size
         while piece := stream.read(2**26):
             pieces.append(piece)
@@ -368,7 +368,7 @@ class Workbook(DelimitedTable):
     def __init__(self, path: Path, label: str | None, sheet: str | None, main: bool) -> None:
         import openpyxl
 
-        with blame(f"{path} is truncated, or is not an .xlsx workbook"), path.open("rb") as file:
+        with reraise(f"{path} is truncated, or is not an .xlsx workbook"), path.open("rb") as file:
             unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
             limits.check_expansion(str(path), path.stat().st_size, unpacked)
             with (

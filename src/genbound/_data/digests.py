@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genbound._base.errors import InputError, blame
+from genbound._base.errors import InputError, reraise
 from genbound._base.files import existing, file_sha256
 from genbound._data.labels import Array, label_text
 from genbound._data.rows import Rows, is_numeric, is_sparse, is_table, parts
@@ -175,7 +175,7 @@ def _weights_beside(path: Path) -> list[Path]:
     import onnx
 
     try:
-        with blame(f"Cannot read {path}"):
+        with reraise(f"Cannot read {path}"):
             graph = onnx.load(existing(path), load_external_data=False).graph
     except InputError:  # A damaged file has a hash too, and it differs.
         return []

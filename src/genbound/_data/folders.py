@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.progress import track
 from genbound._base.text import listing, quote, tidy
@@ -45,7 +45,7 @@ def _files(
     real = folder.resolve()
     if real in above or depth > _MAX_DEPTH:
         raise InputError(f"{folder} links back to itself, or lies over {_MAX_DEPTH} folders deep.")
-    with blame(f"Cannot read {folder}"), os.scandir(folder) as found:
+    with reraise(f"Cannot read {folder}"), os.scandir(folder) as found:
         entries = sorted(found, key=lambda entry: (tidy(entry.name), entry.name))
     for entry in entries:
         if entry.name.startswith(".") or entry.name == "__MACOSX":
@@ -89,7 +89,7 @@ def parquet_parts(path: Path) -> list[Path]:
 def _is_parquet(path: Path) -> bool:
     if path.suffix.lower() in (".parquet", ".pq") or not path.is_file():
         return path.suffix.lower() in (".parquet", ".pq")
-    with blame(f"Cannot read {path}"), path.open("rb") as file:
+    with reraise(f"Cannot read {path}"), path.open("rb") as file:
         return file.read(5) == b"PAR1\x15"
 
 
@@ -218,7 +218,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
     if not path.is_file():
         raise InputError(f"{path} is a broken link, or not an ordinary file.")
-    with blame(f"Cannot read the image {path}"):
+    with reraise(f"Cannot read the image {path}"):
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(path, formats=_FORMATS)
         with image:

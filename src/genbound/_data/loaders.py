@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch.utils import data as td
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.progress import track
 from genbound._data.arrays import as_rows, off_device, read_pair, split_dictionary, to_array
@@ -186,7 +186,7 @@ def _indices(loader: Any, name: str) -> tuple[Sequence[int], tuple[Note, ...]]:
     )
     if isinstance(sampler, td.WeightedRandomSampler) or getattr(sampler, "replacement", False):
         raise unfair
-    with blame(f"Cannot tell which rows {name} holds"), _private_randomness(_random_state()):
+    with reraise(f"Cannot tell which rows {name} holds"), _private_randomness(_random_state()):
         total = len(loader.dataset)
         whole = type(sampler) in (td.SequentialSampler, td.RandomSampler) and len(sampler) == total
         if whole and not custom:
@@ -241,10 +241,10 @@ def _private_randomness(state: list[Any]) -> Iterator[None]:
 def _chunks(batches: Iterable[Any], unpack: _Unpacker, state: list[Any]) -> Iterator[Chunk]:
     """The batches as rows. Random transforms repeat in every pass that starts from `state`."""
     name, state, start, end = unpack.name, list(state), 0, object()
-    with blame(f"Cannot read {name}"), _private_randomness(state):
+    with reraise(f"Cannot read {name}"), _private_randomness(state):
         stream = iter(batches)
     while True:
-        with blame(f"Cannot read {name}"), _private_randomness(state):
+        with reraise(f"Cannot read {name}"), _private_randomness(state):
             batch = next(stream, end)
         if batch is end:
             return
@@ -276,7 +276,7 @@ def _spooled(batches: Iterable[Any], unpack: _Unpacker) -> Sample:
     offsets: list[int] = []
     labels: list[Any] = []
     keeping = f"Cannot keep {name} in a temporary file"
-    with blame(keeping):
+    with reraise(keeping):
         spool = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as `read` does
 
     def read() -> Iterator[Chunk]:
@@ -290,7 +290,7 @@ def _spooled(batches: Iterable[Any], unpack: _Unpacker) -> Sample:
             n, shape = n + count(x), example_shape(x) if shape is None else shape
             offsets.append(spool.tell())
             labels.append(y)
-            with blame(keeping):
+            with reraise(keeping):
                 pickle.dump(x, spool, pickle.HIGHEST_PROTOCOL)
                 spool.flush()
         if spool.tell() > MAX_STREAM_BYTES:

@@ -17,7 +17,7 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 from pydantic_core import from_json
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import doubt
 from genbound._base.text import listing
 from genbound._data.rows import check_expansion
@@ -38,7 +38,7 @@ class JsonTable(FrameTable):
     def __init__(self, name: str, data: bytes, lines: bool, sheet: str | None, main: bool) -> None:
         self._data, self._by_line = data, lines and not data.lstrip().startswith(b"[")
         if not self._by_line:
-            with blame(f"{name} is not valid JSON"):
+            with reraise(f"{name} is not valid JSON"):
                 text = data.decode().strip()
                 document, end = json.JSONDecoder().raw_decode(text)
             self._by_line = end < len(text)  # Spark and others give JSON Lines the suffix .json.
@@ -53,7 +53,7 @@ class JsonTable(FrameTable):
                 f'{name}, {self.place(stray)} is not a JSON object, such as {{"label": 1}}.'
             )
         check_expansion(name, len(data), 8 * len(rows) * len(set().union(*rows)))
-        with blame(f"{name} cannot be read as a table"):
+        with reraise(f"{name} cannot be read as a table"):
             frame = pd.DataFrame(rows)
         super().__init__(frame, name)
         self.check_rows()
@@ -231,7 +231,7 @@ class ParquetTable(Table):
 
 
 def _damaged(path: Path) -> AbstractContextManager[None]:
-    return blame(f"{path} is truncated, or is not a Parquet file")
+    return reraise(f"{path} is truncated, or is not a Parquet file")
 
 
 def _column_chunks(metadata: Any) -> Iterator[Any]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from genbound._base.errors import InputError, argument, blame, check_choice
+from genbound._base.errors import InputError, argument, check_choice, reraise
 from genbound._base.files import existing
 from genbound._base.options import DataOptions
 from genbound._data.arrays import (
@@ -145,7 +145,7 @@ def _read(data: Any, options: DataOptions, name: str, labelled: bool, main: bool
         return read_npz(path, options, labelled, main)
     if isinstance(data, Mapping) and "x" in data and "y" in data:
         x_key, y_key = choose_arrays(name, list(map(str, data)), options, labelled, main)
-        with blame(f"Cannot read {name}"):
+        with reraise(f"Cannot read {name}"):
             x, y = data[x_key], None if y_key is None else data[y_key]
         return replace(read_pair(upright(x, rotate, name), y, name), label=y_key)
     check_no_sheet(path or name, sheet, main)

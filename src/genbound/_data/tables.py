@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.text import fold, listing, quote, tidy
 from genbound._data.labels import (
@@ -508,7 +508,7 @@ def _stacked(frame: Any, name: str) -> Array:
     import pyarrow as pa
 
     name = f"{name}, column {quote(str(frame.columns[0]))}"
-    with blame(f"{name} must hold numbers or lists of numbers"):
+    with reraise(f"{name} must hold numbers or lists of numbers"):
         column, shape = pa.array(frame.iloc[:, 0]), [len(frame)]
     while hasattr(column, "value_lengths"):
         lengths = column.value_lengths().unique().to_pylist()

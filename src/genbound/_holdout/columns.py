@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.text import fold, listing, quote
 from genbound._data.groups import distinct
@@ -174,7 +174,7 @@ def scores(label: Column, column: Column, classes: Any, positive: Any) -> Outcom
     labels, listed = open_labels(label, classes)
     table = column.table
     if table.holds_lists(table.position(column.name)):
-        with blame(f"Each cell of {quote(column.name)} must be one score, or one for each class"):
+        with reraise(f"Each cell of {quote(column.name)} must be one score, or one for each class"):
             values = np.stack(table.column(column.name).tolist()).astype(np.float64)
         names = listed or tuple(map(str, range(values.shape[-1])))
         if values.shape[1:] != (len(names),):

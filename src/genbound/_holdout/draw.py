@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.files import PathLike, write_output
 from genbound._base.text import quote
 from genbound._data.delimited import DelimitedTable
@@ -256,7 +256,7 @@ def write_draw(frame: pd.DataFrame, out: PathLike) -> int:
         text = _csv(texts)
         # Excel reads a file as UTF-8 only if it starts with a byte order mark.
         content = text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
-    with blame(f"Cannot write {out}"):
+    with reraise(f"Cannot write {out}"):
         if path.is_file() and path.read_bytes() != content:
             raise InputError(
                 f"{out} exists and may hold labels, so it is not replaced. Choose another name."

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from genbound._base.errors import InputError, blame, check_choice
+from genbound._base.errors import InputError, check_choice, reraise
 from genbound._data.labels import Array
 from genbound._holdout.outcomes import Outcomes
 from genbound.theory._guarantee import Side
@@ -297,7 +297,7 @@ def _own(loss: Loss) -> Metric:
         if loss.scores:
             assert rows.scores is not None
             answers, rows = rows.scores.copy(), replace(rows, ties=None)
-        with blame(f"The function of {loss.name!r} failed on arrays of labels and answers"):
+        with reraise(f"The function of {loss.name!r} failed on arrays of labels and answers"):
             given = np.asarray(loss.function(truth, answers))
             given = np.array(given.tolist()) if given.dtype == object else given
         if given.shape != truth.shape or given.dtype.kind not in "biuf":

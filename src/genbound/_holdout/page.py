@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from genbound._base.errors import argument, blame
+from genbound._base.errors import argument, reraise
 from genbound._base.text import shorten
 from genbound._holdout.metrics import KINDS, split_name
 from genbound._results import figures as drawing
@@ -375,7 +375,7 @@ def _curve(result: "Holdout") -> list[Plot]:
     }
 
     def radii(bounds: Sequence[Guarantee]) -> list[float]:
-        with blame("The result is damaged"):
+        with reraise("The result is damaged"):
             return [float(split_name(x.metric)[1]) for x in bounds]
 
     def draw(axes: "Axes") -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from genbound._base.errors import InputError, argument, blame, summary
+from genbound._base.errors import InputError, argument, reraise, summary
 from genbound._base.files import PathLike, existing
 from genbound._base.options import Options
 from genbound._base.text import listing
@@ -29,14 +29,14 @@ _PREPROCESSORS = ("tokenizer_config.json", "tokenizer.json", "preprocessor_confi
 
 def load_xgboost(path: Path) -> Any:
     """The estimator that saved the file, or else a booster. Only the former stops early."""
-    with blame(f"Cannot read {path}"):
+    with reraise(f"Cannot read {path}"):
         content = bytearray(path.read_bytes())
     if b"learner" not in content[:1000]:
         raise InputError(f"{path} is not an XGBoost model, as model.save_model() writes it.")
     if not content.rstrip().endswith(b"}"):  # XGBoost would read past the end.
         raise InputError(f"{path} is cut short.")
     xgboost = _library("xgboost", path)
-    with blame(f"Cannot read {path}, which may be cut short"):
+    with reraise(f"Cannot read {path}, which may be cut short"):
         booster = xgboost.Booster(model_file=content)
         kind = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
         if kind not in ("classifier", "regressor"):
@@ -48,14 +48,14 @@ def load_xgboost(path: Path) -> Any:
 
 def load_lightgbm(path: Path) -> Any:
     """A booster. The file does not keep an estimator's labels."""
-    with blame(f"{path} is not a LightGBM model"):
+    with reraise(f"{path} is not a LightGBM model"):
         text = path.read_text("utf-8-sig")
     if not text.startswith("tree\n"):
         raise InputError(f"{path} is not a LightGBM model, as booster.save_model() writes it.")
     if "\nend of parameters\n" not in text:  # LightGBM would end the process, not raise an error.
         raise InputError(f"{path} is cut short.")
     lightgbm = _library("lightgbm", path)
-    with blame(f"Cannot read {path}"):
+    with reraise(f"Cannot read {path}"):
         return lightgbm.Booster(model_str=text)
 
 
@@ -64,7 +64,7 @@ def load_keras(path: Path) -> Any:
     if path.name.lower().endswith(".weights.h5"):
         raise InputError(f"{path} holds weights alone. Save the model with model.save('m.keras').")
     keras = _library("keras", path, " To run it on PyTorch, set KERAS_BACKEND=torch.")
-    with blame(f"Keras cannot read {path}"):
+    with reraise(f"Keras cannot read {path}"):
         return keras.saving.load_model(str(path), compile=False, safe_mode=False)
 
 
@@ -83,7 +83,7 @@ def load_transformers(folder: Path, trust: bool) -> Any:
     transformers = _library("transformers", folder)
     source = {"pretrained_model_name_or_path": str(folder)}
     source_options: dict[str, Any] = source | {"local_files_only": True, "trust_remote_code": trust}
-    with blame(f"transformers cannot read {folder}"):
+    with reraise(f"transformers cannot read {folder}"):
         architectures = (
             transformers.AutoConfig.from_pretrained(**source_options).architectures or []
         )
@@ -181,7 +181,7 @@ def _skops() -> Any:
 
 
 def _load(path: Path, suffix: str, trust: bool) -> Any:
-    with blame(f"Cannot read {path}, which may be cut short"):
+    with reraise(f"Cannot read {path}, which may be cut short"):
         if suffix == ".skops":
             skops = _skops()
             unknown = skops.get_untrusted_types(file=path)
@@ -214,7 +214,7 @@ def _read_program(path: Path, trust: bool) -> Any:
 
     from genbound._models.kinds.module import TorchModule
 
-    with blame(f"Cannot read {path}, which may be cut short"):
+    with reraise(f"Cannot read {path}, which may be cut short"):
         program = torch.export.load(path)
         (example,), _ = program.example_inputs
         module = program.module()

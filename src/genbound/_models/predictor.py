@@ -8,7 +8,7 @@ from functools import partial
 from traceback import walk_tb
 from typing import Any
 
-from genbound._base.errors import InputError, argument, blame, out_of_memory, summary
+from genbound._base.errors import InputError, argument, out_of_memory, reraise, summary
 from genbound._base.notes import Note, doubt, vouched
 from genbound._base.options import Options
 from genbound._base.text import listing, quote, tidy
@@ -90,7 +90,7 @@ class Feed:
         if self.scored or not self.model.answers_labels:
             first = self.first
         else:
-            with self.model.running(), blame(f"{self.model.name} fails on {self.picked.name}"):
+            with self.model.running(), reraise(f"{self.model.name} fails on {self.picked.name}"):
                 first = self.model.class_scores(self.example())
                 first = first if first is None else as_answers(first, count(self.picked.first))
         if first is None or first.dtype.kind not in "iuf":
@@ -312,7 +312,7 @@ def _picked(model: UserModel, sample: Sample, pick: Callable[[Rows], Rows]) -> S
 
     frame = pick(sample.first)
     titles = tuple(tidy(str(title)) for title in frame.columns)
-    with blame(f"The columns of {sample.name} do not fit {model.name}"):
+    with reraise(f"The columns of {sample.name} do not fit {model.name}"):
         known = model.categories(frame)
     text = [at for at, x in known.items() if kind_of(x.values) == "text"]
     own = [tidy(str(title)) for title in sample.first.columns]
@@ -425,7 +425,7 @@ def open_predictor(
         )
     threshold = cut if single else None
     if single and cut is None and first.dtype.kind == "f":
-        with opened.running(), blame(f"{opened.name} fails on {samples[0].name}"):
+        with opened.running(), reraise(f"{opened.name} fails on {samples[0].name}"):
             feed = predictor.first_feed
             threshold = opened.proven_threshold(feed.example(), feed.output)
     classes, notes = _classes(predictor, samples, single, one_output=threshold is not None)
@@ -473,7 +473,7 @@ def _classes(
     if first.ndim > 1 or one_output:
         outputs = first.shape[1] if first.ndim > 1 else 1
     else:
-        with model.running(), blame(f"{model.name} fails on {samples[0].name}"):
+        with model.running(), reraise(f"{model.name} fails on {samples[0].name}"):
             outputs = model.class_count(predictor.first_feed.example())
     named = model.classes
     if named and model.numbers_its_classes:

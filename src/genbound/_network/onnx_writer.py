@@ -15,7 +15,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from genbound._base.errors import blame
+from genbound._base.errors import reraise
 from genbound._base.version import __version__
 from genbound._data.shaping import Preprocessing
 from genbound._models.model import MARK, BackboneRecord
@@ -90,7 +90,7 @@ def _export(module: nn.Module, input_shape: tuple[int, ...], fixed: int) -> onnx
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
     from onnxscript import optimizer
 
-    with blame("Cannot write the model as ONNX"), _quiet(), full_precision():
+    with reraise("Cannot write the model as ONNX"), _quiet(), full_precision():
         program = torch.onnx.export(
             copy.deepcopy(_Tapped(module, fixed) if fixed else module)
             .to("cpu", torch.float32)

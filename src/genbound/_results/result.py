@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
-from genbound._base.errors import InputError, blame, check_choice
+from genbound._base.errors import InputError, check_choice, reraise
 from genbound._base.files import PathLike, existing, settle, write_file
 
 if TYPE_CHECKING:
@@ -188,7 +188,7 @@ def read_document(path: PathLike) -> dict[str, Any]:
     def refuse(constant: str) -> None:
         raise ValueError(f"it holds {constant}")
 
-    with blame(f"{path} is not a genbound result"):
+    with reraise(f"{path} is not a genbound result"):
         document = json.loads(existing(path).read_bytes(), parse_constant=refuse)
     if not isinstance(document, dict) or not isinstance(document.get("kind"), str):
         raise InputError(f"{path} is not a genbound result: it has no 'kind'.")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from distributed import Client, Future, KilledWorker, WorkerPlugin, as_completed, get_worker
 
-from genbound._base.errors import blame
+from genbound._base.errors import reraise
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
@@ -30,7 +30,7 @@ def run_on_cluster(
 
     `name` stands for `work` on the cluster, so it must change when `work` does.
     """
-    with blame(f"Cannot reach a Dask scheduler at {scheduler}"):
+    with reraise(f"Cannot reach a Dask scheduler at {scheduler}"):
         client = Client(scheduler, set_as_default=False)
     held: dict[Future[Any], str] = {}
 
@@ -48,9 +48,9 @@ def run_on_cluster(
             yield key, outcome
 
     try:
-        with blame("Cannot send the study to the workers, which need genbound installed"):
+        with reraise("Cannot send the study to the workers, which need genbound installed"):
             client.register_plugin(_Holder(work), name=name)
-        with blame(f"Finished runs are stored, but the cluster at {scheduler} failed"):
+        with reraise(f"Finished runs are stored, but the cluster at {scheduler} failed"):
             if not client.nthreads():
                 print(f"genbound: waiting for workers to join {scheduler}.", file=sys.stderr)
             suspects = []

@@ -15,7 +15,14 @@ from torch import Tensor
 
 from genbound._analyze.data import open_before_data, open_data
 from genbound._analyze.subject import Subject, counts_of, open_subject
-from genbound._base.errors import InputError, argument, blame, check_choice, out_of_memory, summary
+from genbound._base.errors import (
+    InputError,
+    argument,
+    check_choice,
+    out_of_memory,
+    reraise,
+    summary,
+)
 from genbound._base.files import existing
 from genbound._base.notes import Note, assumed
 from genbound._base.options import Options, entry_point
@@ -227,7 +234,7 @@ def load_function(source: str) -> tuple[Any, str]:
     file, _, name = source.rpartition(":")
     if not file.endswith(".py"):
         raise InputError(f"Name your function as file.py:function, not {source!r}.")
-    with blame(f"Cannot run {file}"):
+    with reraise(f"Cannot run {file}"):
         names = runpy.run_path(str(existing(file)))
     functions = [key for key, value in names.items() if callable(value)]
     return names[check_choice(f"function in {file}:", name, functions)], name

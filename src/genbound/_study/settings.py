@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from genbound._base.errors import InputError, blame, check_choice
+from genbound._base.errors import InputError, check_choice, reraise
 from genbound._base.files import existing, file_sha256
 from genbound._models.torch.backbones import HUB, is_backbone
 from genbound._models.torch.zoo import MOST_LAYERS, MOST_WIDTH
@@ -69,11 +69,11 @@ S = TypeVar("S", bound=FileSection)
 
 def read_sections(path: Path, layout: type[S]) -> S:
     """Parse a TOML file, and check it against `layout`. All faults are told at once."""
-    with blame(f"Cannot read {path}"), path.open("rb") as stream:
+    with reraise(f"Cannot read {path}"), path.open("rb") as stream:
         content = stream.read(MOST_BYTES + 1)
     if len(content) > MOST_BYTES:
         raise InputError(f"{path} is larger than 1 MiB, the limit for a study file.")
-    with blame(f"{path} is not UTF-8 text; save it as that"):
+    with reraise(f"{path} is not UTF-8 text; save it as that"):
         text = content.decode("utf-8-sig")
     try:
         if _LONG_KEY.search(text):

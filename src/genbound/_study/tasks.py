@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 from genbound._analyze.analyze import report_on
 from genbound._analyze.result import Margins
 from genbound._analyze.theorems import Request, Theorems, check_theorems
-from genbound._base.errors import InputError, blame, summary
+from genbound._base.errors import InputError, reraise, summary
 from genbound._base.notes import Note, asking
 from genbound._base.text import listing, one_line
 from genbound._base.version import __version__
@@ -97,7 +97,7 @@ def _content(value: Any, seen: set[FunctionType]) -> object:
         return _content([value.__code__, value.__defaults__, value.__kwdefaults__, near], seen)
     if isinstance(value, FunctionType | ModuleType | type):
         return value.__name__
-    with blame("A theorem uses a value that cannot be sent to the workers"):
+    with reraise("A theorem uses a value that cannot be sent to the workers"):
         return joblib.hash(joblib.wrap_non_picklable_objects(value, keep_wrapper=False))
 
 

@@ -17,10 +17,10 @@ from torch.nn import functional
 from genbound._base.errors import (
     InputError,
     argument,
-    blame,
     check_choice,
     check_count,
     check_positive,
+    reraise,
 )
 from genbound._base.files import PathLike, write_file
 from genbound._base.progress import track
@@ -238,7 +238,7 @@ def _resume(
     """Load this run's checkpoint if there is one. Returns the losses so far, and whether done."""
     if checkpoint is None or not (path := Path(checkpoint).expanduser()).is_file():
         return [], False
-    with blame(f"Cannot resume from {checkpoint}; remove it to start afresh"):
+    with reraise(f"Cannot resume from {checkpoint}; remove it to start afresh"):
         state = torch.load(path, map_location="cpu", weights_only=True)
         if state["identity"] != identity:
             return [], False

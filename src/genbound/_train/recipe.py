@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, argument, blame, check_choice, check_positive
+from genbound._base.errors import InputError, argument, check_choice, check_positive, reraise
 from genbound._models.torch import zoo
 from genbound._network.margins import class_logits
 from genbound._network.normalize import Normalize
@@ -159,7 +159,7 @@ def build(recipe: TrainingRecipe, shape: tuple[int, ...], classes: int) -> nn.Mo
         normalize=Normalize() if recipe.normalize else None,
         seed=recipe.seed,
     )
-    with blame(f"{recipe.arch} does not run on examples of shape {shape}"), torch.no_grad():
+    with reraise(f"{recipe.arch} does not run on examples of shape {shape}"), torch.no_grad():
         outputs = class_logits(model.float().eval()(torch.zeros(2, *shape))).shape[1]
     if outputs != classes:
         raise InputError(

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from torch import nn
 
-from genbound._base.errors import InputError, argument, blame, check_count, check_positive
+from genbound._base.errors import InputError, argument, check_count, check_positive, reraise
 from genbound._base.files import PathLike, check_outputs, write_pair
 from genbound._base.notes import Note, assumed, recomputing, settle
 from genbound._base.options import Options, entry_point
@@ -129,7 +129,7 @@ def train(
     scaled = radius and radius * abs(steps.scale) / min(steps.std)
     x, y = examples[0].arrays()
     settle()
-    with blame(f"Cannot train {arch}") if code else nullcontext():
+    with reraise(f"Cannot train {arch}") if code else nullcontext():
         trained = train_arrays(x, y, len(examples[0].classes), recipe, model=model, radius=scaled)
     write_pair((start, initial), (out, _file(model, examples[0], recipe, backbone)))
 

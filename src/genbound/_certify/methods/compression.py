@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from genbound._base.errors import blame
+from genbound._base.errors import reraise
 from genbound._certify import names
 from genbound._certify.counting import count
 from genbound._certify.job import Assessment, CertifyJob, Method
@@ -188,7 +188,7 @@ def _assess_file(
     job: CertifyJob, space: Space, x: Tensor, content: bytes, delta: float
 ) -> Assessment:
     n = len(job.y)
-    with blame(f"{names.CODE} does not decode"):
+    with reraise(f"{names.CODE} does not decode"):
         message = decode(content, space.sizes)
     if message.seed != job.recipe.seed or max(map(abs, message.scales)) > WIDEST_SCALE:
         raise ForgedError(f"{names.CODE} holds another seed, or a scale that is out of range.")

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._certify import names
@@ -69,7 +69,7 @@ class Posterior:
     @classmethod
     def read(cls, job: CertifyJob, space: Space, stage: int = 0) -> Self:
         """One of the posteriors that `store` wrote."""
-        with blame(f"{names.POSTERIOR} is damaged"):
+        with reraise(f"{names.POSTERIOR} is damaged"):
             stored = safetensors.torch.load(job.files[names.POSTERIOR])
             mean, log_std, scales = (stored[f"{stage}.{key}"].to(space.centre) for key in _FIELDS)
         shapes = (space.centre.shape, space.centre.shape, (len(space.layers),))
@@ -381,7 +381,7 @@ def _fit_single_draw(job: CertifyJob) -> None:
 
 def _assess_single_draw(job: CertifyJob, ledger: Ledger) -> Assessment:
     space, n = space_of(job), len(job.y)
-    with blame(f"{names.DRAW} is damaged"):
+    with reraise(f"{names.DRAW} is damaged"):
         index = int(json.loads(job.files[names.DRAW])["draw"])
     candidates = _candidates(job, space)
     if not 0 <= index < candidates:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.files import write_file
 from genbound._base.notes import Note
 from genbound._base.progress import track
@@ -309,7 +309,7 @@ class _Run:
         """The stored steps, as indices among the certifying rows."""
         content = self.job.files[names.PICKS]
         index = {position: i for i, position in enumerate(self.positions.tolist())}
-        with blame(f"{names.PICKS} is damaged, or names a row that does not certify"):
+        with reraise(f"{names.PICKS} is damaged, or names a row that does not certify"):
             steps = [[index[row] for row in step] for step in json.loads(content)]
         picks = [row for step in steps for row in step]
         too_large = any(
@@ -328,7 +328,7 @@ def _fit(job: CertifyJob) -> None:
     identity = "" if checkpoint is None else _identity(job)
     best = (len(job.y) + 1, 0)  # The least of picks plus errors left at a stop, and that stop.
     if checkpoint is not None and checkpoint.is_file():
-        with blame(f"Cannot resume from {checkpoint}; remove it to start afresh"):
+        with reraise(f"Cannot resume from {checkpoint}; remove it to start afresh"):
             saved = json.loads(checkpoint.read_bytes())
             if saved["identity"] == identity:
                 best = tuple(saved["best"])

@@ -18,7 +18,7 @@ import onnxruntime
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from pydantic import TypeAdapter
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.files import in_use
 from genbound._base.text import listing
 from genbound._data.labels import Array
@@ -44,7 +44,7 @@ def load(path: Path) -> onnx.ModelProto:
     """The model with its side files read in, once it is known to be within the limits."""
     size = path.stat().st_size
     _check_size(path, size)
-    with blame(f"{path} is not an ONNX model, or is cut short"):
+    with reraise(f"{path} is not an ONNX model, or is cut short"):
         model = onnx.load_model_from_string(path.read_bytes())
     if not model.graph.node or not model.graph.output or not model.opset_import:
         raise InputError(f"{path} is not an ONNX model, or is cut short: it holds no whole graph.")
@@ -57,9 +57,9 @@ def load(path: Path) -> onnx.ModelProto:
             if uses_external_data(tensor):
                 size += _side_file_bytes(path, tensor)
     _check_size(path, size)
-    with blame(f"Cannot read the side files of {path}"):
+    with reraise(f"Cannot read the side files of {path}"):
         onnx.load_external_data_for_model(model, str(path.parent))
-    with blame(f"{path} is not a valid ONNX model"):
+    with reraise(f"{path} is not a valid ONNX model"):
         _sort(model.graph)
     return model
 
@@ -90,7 +90,7 @@ def reads(node: onnx.NodeProto) -> list[str]:
 
 
 def _side_file_bytes(path: Path, tensor: onnx.TensorProto) -> int:
-    with blame(f"{path} describes the side file of {tensor.name} wrongly"):
+    with reraise(f"{path} describes the side file of {tensor.name} wrongly"):
         info = ExternalDataInfo(tensor)
         file = (path.parent / info.location).resolve()
     if not file.is_relative_to(path.parent.resolve()):
@@ -120,7 +120,7 @@ def _sort(graph: onnx.GraphProto) -> None:
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     """A node's attributes by name."""
-    with blame(f"The ONNX node {node.name or node.op_type} has a damaged attribute"):
+    with reraise(f"The ONNX node {node.name or node.op_type} has a damaged attribute"):
         values = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         return {key: x.decode() if isinstance(x, bytes) else x for key, x in values.items()}
 
@@ -201,7 +201,7 @@ class OnnxModel(UserModel):
         self.picks_output = True
         self.score_name, self.label_name = _outputs(path, graph, output)
         self._makers = {name: node for node in graph.node for name in node.output}
-        with blame(f"{path} has damaged metadata"):
+        with reraise(f"{path} has damaged metadata"):
             marks = {
                 x.key: json.loads(x.value)
                 for x in self.proto.metadata_props
@@ -229,7 +229,7 @@ class OnnxModel(UserModel):
             refusal = f"onnxruntime cannot run {self.source}"
             if _declared_scores(self.proto.graph, self.score_name) == 1:
                 refusal += ", which has one output and may be a regressor, not a classifier"
-            with blame(refusal):
+            with reraise(refusal):
                 self._sessions[output] = session(self.proto, [output])
         return self._sessions[output]
 
@@ -355,7 +355,7 @@ def _inputs(path: Path, graph: onnx.GraphProto) -> list[Input]:
     inputs = []
     for given in (x for x in graph.input if x.name not in weights):
         kind = given.type.tensor_type
-        with blame(f"{path} has an input that is no tensor"):
+        with reraise(f"{path} has an input that is no tensor"):
             dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
         rows, *shape = [max(0, dim.dim_value) for dim in kind.shape.dim] or [0]
         if math.prod(size or 1 for size in (rows, *shape)) > MAX_BYTES // 8:

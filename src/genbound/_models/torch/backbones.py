@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from genbound._base.errors import InputError, argument, blame, summary
+from genbound._base.errors import InputError, argument, reraise, summary
 from genbound._base.files import file_sha256
 from genbound._base.notes import Note
 from genbound._base.progress import track
@@ -102,7 +102,7 @@ def folder_sha256(folder: Path, patterns: Sequence[str] = _LOADED) -> str:
 
 def _weights_files(folder: Path) -> set[str]:
     """The weights' files, under whatever names the configuration and its index give them."""
-    with blame(f"Cannot read the configuration in {folder}"):
+    with reraise(f"Cannot read the configuration in {folder}"):
         config = json.loads((folder / "config.json").read_bytes())
         index = folder / (config.get("transformers_weights") or "model.safetensors.index.json")
         if index.suffix != ".json" or not index.is_file():
@@ -161,7 +161,7 @@ def _loading(name: str) -> Iterator[Any]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        with blame(f"Cannot load the backbone {name}"):
+        with reraise(f"Cannot load the backbone {name}"):
             yield transformers
     finally:
         logging.set_verbosity(level)
@@ -310,7 +310,7 @@ class Encoder:
                 yield dict(zip(keys, self._run(batch), strict=True))
 
     def _prepared(self, rows: Sequence[Row]) -> list[Inputs]:
-        with blame(f"The preprocessing of {self.name} failed"):
+        with reraise(f"The preprocessing of {self.name} failed"):
             if self.reads == "images":  # One at a time: some processors pad to a batch's largest.
                 return [dict(self.preprocessor(row, return_tensors="pt")) for row in rows]
             positions = getattr(self.model.config, "max_position_embeddings", None) or _MOST_TOKENS
@@ -323,7 +323,7 @@ class Encoder:
 
     def _run(self, batch: Sequence[Inputs]) -> NDArray[np.float32]:
         inputs = {name: torch.cat([x[name] for x in batch]).to(self.device) for name in batch[0]}
-        with evaluating(), blame(f"The backbone {self.name} does not run on {self.reads}"):
+        with evaluating(), reraise(f"The backbone {self.name} does not run on {self.reads}"):
             states: Tensor = self.model(**inputs).last_hidden_state
         if states.ndim == 4:
             pooled = states.mean((2, 3))

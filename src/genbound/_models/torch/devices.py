@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from genbound._base.errors import InputError, argument, blame, check_choice, check_count
+from genbound._base.errors import InputError, argument, check_choice, check_count, reraise
 from genbound._models.kinds.module import full_precision as full_precision
 
 _RANDOM_STATE = threading.RLock()
@@ -15,7 +15,7 @@ _RANDOM_STATE = threading.RLock()
 def open_device(name: str | torch.device) -> torch.device:
     """The CPU, or a CUDA device that is present."""
     check_choice("device", str(name).partition(":")[0], ("cpu", "cuda"))
-    with blame(f"Cannot use the device {name}"):
+    with reraise(f"Cannot use the device {name}"):
         device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(

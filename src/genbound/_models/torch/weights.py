@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from genbound._base.errors import InputError, argument, blame
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.options import Options
 from genbound._models.kinds.module import TorchModule, unwrap
@@ -109,7 +109,7 @@ def load_strictly(module: nn.Module, state: State, name: str, arch: str) -> None
         raise InputError(f"{name} does not fit {arch}: {some(wrong)}.")
     if any(x.dtype == torch.float64 for x in state.values()):
         module.double()
-    with blame(f"{name} does not fit {arch}"):
+    with reraise(f"{name} does not fit {arch}"):
         missing, extra = module.load_state_dict(OrderedDict(state), strict=False)
     faults = [
         f"{what} {some(keys)}" for what, keys in (("lacks", missing), ("also holds", extra)) if keys
@@ -195,7 +195,7 @@ _RELU = Note(
 
 def load_weights(path: Path, trust: bool) -> Any:
     """What a weights file holds. Without `trust`, nothing in it can run."""
-    with blame(f"Cannot read the weights in {path}, which may be cut short"):
+    with reraise(f"Cannot read the weights in {path}, which may be cut short"):
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
         if path.suffix.lower() == ".npz":
@@ -226,7 +226,7 @@ def read_weights(
             f"{name} holds weights but no architecture. Pass {argument('arch', 'mlp')}, linear, "
             "cnn or file.py:factory."
         )
-    with blame(f"Cannot copy the model to put {name} in it"):
+    with reraise(f"Cannot copy the model to put {name} in it"):
         twin = copy.deepcopy(unwrap(like))
     load_strictly(twin, state, name, "the model")
     return TorchModule(twin, name)

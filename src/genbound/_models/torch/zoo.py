@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, argument, blame, check_choice
+from genbound._base.errors import InputError, argument, check_choice, reraise
 from genbound._base.files import existing
 from genbound._models.torch.devices import seeded
 from genbound._models.torch.features import cosine_basis, is_image
@@ -107,7 +107,7 @@ def build(
             if not bias:
                 flag = argument("no_bias", True)
                 raise InputError(f"{flag} cannot change {arch}: leave the biases out there.")
-            with blame(f"Cannot build {arch}"):
+            with reraise(f"Cannot build {arch}"):
                 model = _from_factory(parsed)
             return nn.Sequential(OrderedDict(front, model=model)) if front else model
         widths = parsed.widths or DEFAULT_WIDTHS[parsed.family]
@@ -136,7 +136,7 @@ def reinitialize(module: nn.Module, seed: int) -> nn.Module:
     drawn as a dense weight would be, or is 0 for a shift and 1 for a scale. `kept_buffers` names
     what is carried over.
     """
-    with blame("Cannot copy the model"):
+    with reraise("Cannot copy the model"):
         fresh = copy.deepcopy(module).to("cpu", torch.float32)
     with seeded(seed), torch.no_grad():
         for name, parameter in fresh.named_parameters():

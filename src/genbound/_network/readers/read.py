@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, blame, summary, trying
+from genbound._base.errors import InputError, reraise, summary, trying
 from genbound._base.options import Options
 from genbound._data.labels import Array
 from genbound._data.rows import Sample, join
@@ -115,7 +115,7 @@ def read_model(model: Any, shapes: Sequence[Shape], options: Options) -> ReadMod
         shapes = [source.input_shape] if source.input_shape else shapes
         shape = fitting_shape(source.name, shapes, attempt)
     convert, example, returned = found[0]
-    with blame(f"{source.name} gives no scores"):
+    with reraise(f"{source.name} gives no scores"):
         path = find_output(returned, 2, options.get("output"))
     return ReadModel(
         source=source,
@@ -139,7 +139,7 @@ def captured(model: ReadModel) -> Network:
 def checked_network(model: ReadModel, x: Tensor) -> Network:
     """The model's graph, if it gives the source's outputs on the rows `x`. Else `NoRuleError`."""
     network = captured(model)
-    with blame(f"{model.name} failed on the data"):
+    with reraise(f"{model.name} failed on the data"):
         theirs = model.run(x).double()
     try:
         logits = network(x.double())
