@@ -98,6 +98,11 @@ class Options(DataOptions, ModelOptions, total=False):
     """How to read data, and how to open the model that it is for."""
 
 
+def listed(given: Any) -> list[Any]:
+    """An argument that may be left out, be one item, or be a list of items."""
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
 def expanded(function: Callable[..., Any], without: Sequence[str] = ()) -> inspect.Signature:
     """The function's signature, with a keyword for each option in its `**options`."""
     signature = inspect.signature(function)
