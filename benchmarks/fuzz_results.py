@@ -14,8 +14,8 @@ from pathlib import Path
 
 import genbound
 from genbound._analyze.comparison import comparison_page
-from genbound._cli.output import finish
-from genbound._cli.report import command as report
+from genbound._cli.ending import finish
+from genbound._cli.stored import report
 from genbound._results.figures import as_svg
 
 SAMPLES = Path(__file__).resolve().parents[1] / "tests" / "samples"

@@ -25,12 +25,11 @@ def test_the_public_names_exist_and_are_in_the_manual():
 
 
 @pytest.mark.parametrize(
-    "command",
-    ["analyze", "holdout", "plan", "norms", "certify", "verify", "train", "measures", "study"],
+    "command", [x for x in _cli.COMMANDS if x.__name__ not in ("demo", "vc", "report")]
 )
 def test_each_flag_is_a_keyword_of_the_same_name(command):
-    function = getattr(genbound, "operator_norms" if command == "norms" else command)
-    flags = inspect.signature(getattr(_cli, command).command).parameters
+    function = getattr(genbound, command.__name__.replace("norms", "operator_norms"))
+    flags = inspect.signature(command).parameters
     assert set(flags) <= set(inspect.signature(function).parameters)
 
 

@@ -30,6 +30,7 @@ from genbound._holdout.record import (
 from genbound._holdout.result import Holdout
 from genbound._models.feature_store import without_store
 from genbound._results import numbers
+from genbound._results.page import missed_limit
 from genbound._results.result import (
     Record,
     Result,
@@ -168,20 +169,15 @@ def _missed(stored: Any, found: Verification, require: float) -> tuple[str, ...]
     """Why a verified result does not prove that the error is at most `require`."""
     if found.status != "verified":
         return ()
+    if found.evidence or getattr(stored, "voided_by", ()):
+        why = "the data contradicts what the bound assumes"
+        return (f"{argument('require', require)} was missed: {why}.",)
     bounds = [
         one.value if one.metric != "accuracy" else math.nextafter(1 - one.value, 1)
         for one in stored.guarantees
         if (one.metric.partition("[")[0], one.side) in _LIMIT_THE_ERROR
     ]
-    if found.evidence or getattr(stored, "voided_by", ()):
-        why = "the data contradicts what the bound assumes"
-    elif not bounds:
-        why = "the result has no bound on the error"
-    elif max(bounds) > require:
-        why = f"the bound is {numbers.upper(max(bounds), 6)}"
-    else:
-        return ()
-    return (f"{argument('require', require)} was missed: {why}.",)
+    return tuple(missed_limit(max(bounds, default=None), require))
 
 
 def _verify_record(stored: Holdout | Report, given: Mapping[str, Any]) -> Verification:

@@ -13,7 +13,8 @@ from markdown_it import MarkdownIt
 import genbound
 from genbound import InputError
 from genbound._base.files import check_outputs
-from genbound._cli.output import finish, missed_limit
+from genbound._cli.ending import finish
+from genbound._results.page import missed_limit
 from tests.views import records
 
 

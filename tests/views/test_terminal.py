@@ -10,7 +10,7 @@ import pytest
 
 from genbound._base.notes import Note
 from genbound._base.text import printable
-from genbound._cli.output import finish
+from genbound._cli.ending import finish
 from genbound._study.result import Estimate
 from genbound.theory._profile import Bound
 from tests.views import records
@@ -23,7 +23,7 @@ def words(result):
 def test_the_verdict_comes_first_with_guessing_beside_it():
     first, second, *_ = str(records.report()).splitlines()
     assert first == "With 95 % confidence the error is at most 2.45 %."
-    assert "commonest class errs 88.6 %." in second
+    assert "commonest class has an error of 88.6 %." in second
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,9 @@ def test_no_verdict_promises_nothing():
 
 
 def test_a_bound_above_the_commonest_class_is_pointed_out():
-    assert "errs 1 %: the bound is no better." in words(records.report(baseline_error=0.01))
+    assert "an error of 1 %, so the bound is no better." in words(
+        records.report(baseline_error=0.01)
+    )
     assert "no better" not in words(records.report())
 
 

@@ -1,7 +1,9 @@
 """The `genbound` command.
 
-A subcommand is a function that imports its work lazily and returns a result. This file gives it the
-shared flags. `output.py` shows the result, and `status.py` turns errors into an exit status.
+A subcommand declares its flags with their help, and calls the public function of the same name.
+Nothing heavy is imported before that call, so `--help` is quick. This file adds the flags for data,
+models and output files. `flags.py` has the others that commands share, and `ending.py` shows the
+result and sets the exit status.
 """
 
 import inspect
@@ -17,22 +19,7 @@ from genbound._base.errors import InputError
 from genbound._base.files import existing
 from genbound._base.options import DataOptions, Flag
 from genbound._base.version import __version__
-from genbound._cli import (
-    analyze,
-    certify,
-    demo,
-    holdout,
-    measures,
-    norms,
-    output,
-    plan,
-    report,
-    status,
-    study,
-    train,
-    vc,
-    verify,
-)
+from genbound._cli import analyze, ending, holdout, stored, study, train
 
 _VIEWS = ("json", "html", "markdown", "latex", "pdf")
 _CODE = ("arch", "extra", "fit")
@@ -64,14 +51,14 @@ class _Command(TyperCommand):
 def _with_flags(command: Callable[..., Any]) -> Callable[..., None]:
     """The command as Typer wants it: with flags for its `**options`, and for what it writes."""
     own = inspect.signature(command)
-    outputs = inspect.signature(output.finish).parameters
+    outputs = inspect.signature(ending.finish).parameters
     parameters = [*map(_flag, own.parameters.values()), *list(outputs.values())[1:]]
 
     def run(**flags: Any) -> None:
-        with status.own_status():
+        with ending.own_status():
             _check_files(flags)
-            ending = command(**{name: flags.pop(name) for name in own.parameters})
-            output.finish(ending, **flags)
+            result = command(**{name: flags.pop(name) for name in own.parameters})
+            ending.finish(result, **flags)
 
     vars(run)["__signature__"], run.__doc__ = inspect.Signature(parameters), command.__doc__
     run.__annotations__ = {x.name: x.annotation for x in parameters}
@@ -100,7 +87,7 @@ def _check_files(flags: dict[str, Any]) -> None:
             elif name in _CODE and isinstance(value, str) and ".py:" in value:
                 existing(value.rpartition(":")[0])
     views = {name: flags[name] for name in _VIEWS if flags.get(name) not in (None, "-")}
-    output.check_views(views, flags.get("out"))
+    ending.check_views(views, flags.get("out"))
 
 
 def _show_version(asked: bool) -> None:
@@ -118,23 +105,24 @@ def _root(
     """Provable bounds on the error of a trained classifier."""
 
 
-for _module in (
-    demo,
-    analyze,
-    norms,
-    vc,
-    holdout,
-    plan,
-    certify,
-    verify,
-    train,
-    measures,
-    study,
-    report,
-):
-    app.command(_module.__name__.rpartition(".")[2], cls=_Command)(_with_flags(_module.command))
+COMMANDS: tuple[Callable[..., Any], ...] = (
+    analyze.demo,
+    holdout.holdout,
+    holdout.plan,
+    analyze.analyze,
+    train.certify,
+    stored.verify,
+    stored.report,
+    train.train,
+    analyze.norms,
+    analyze.vc,
+    study.measures,
+    study.study,
+)
+for _command in COMMANDS:
+    app.command(_command.__name__, cls=_Command)(_with_flags(_command))
 
 
 def main() -> None:
     """Run the command, and exit with its status."""
-    sys.exit(status.run(app))
+    sys.exit(ending.run(app))

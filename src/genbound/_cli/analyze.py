@@ -1,18 +1,28 @@
-"""`genbound analyze`."""
+"""The commands for a trained model: `demo`, `analyze`, `norms` and `vc`."""
 
 from pathlib import Path
 from typing import Annotated, Unpack
 
-from typer import Option
+from typer import Argument, Option
 
-from genbound._base.options import Options, entry_point
-from genbound._cli import options as shared
-from genbound._cli.output import Gated, missed_limit
+import genbound
+from genbound._base.options import ModelOptions, Options, entry_point
+from genbound._cli import flags
+from genbound._cli.ending import Gated
+from genbound._cli.flags import keywords
+from genbound._results.page import missed_limit
+
+
+def demo(delta: flags.Delta = 0.05, seed: flags.Seed = 0) -> object:
+    """Train a small network on handwritten digits, offline, and bound its error."""
+    from genbound._analyze import demo
+
+    return demo.demo(delta, seed)
 
 
 @entry_point()
-def command(
-    model: shared.Model,
+def analyze(
+    model: flags.Model,
     train: Annotated[Path | None, Option(help="The data that the model was trained on.")] = None,
     holdout: Annotated[
         Path | None,
@@ -28,31 +38,56 @@ def command(
             "folder, or a model that never saw --train. By default genbound trains one."
         ),
     ] = None,
-    init: shared.Init = None,
+    init: flags.Init = None,
     group: Annotated[
         str | None, Option(help="The column that says which rows belong together, as a patient id.")
     ] = None,
-    delta: shared.Delta = 0.05,
+    delta: flags.Delta = 0.05,
     gamma: Annotated[
         float | None, Option(help="The margin for the uncapped values, in place of the median.")
     ] = None,
-    require: shared.Require = None,
+    require: flags.Require = None,
     strict: Annotated[
         bool, Option("--strict", help="Exit with status 1 on any warning, or if --assume is given.")
     ] = False,
-    tries: shared.Tries = 1,
-    tight: shared.Tight = False,
-    seed: shared.Seed = 0,
-    device: shared.Device = "cpu",
-    out: shared.RecordFolder = None,
+    tries: flags.Tries = 1,
+    tight: flags.Tight = False,
+    seed: flags.Seed = 0,
+    device: flags.Device = "cpu",
+    out: flags.RecordFolder = None,
     **options: Unpack[Options],
 ) -> Gated:
     """Bound a trained classifier's error, and show what makes each bound large."""
-    flags = {name: value for name, value in locals().items() if name != "options"}
-    from genbound._analyze.analyze import analyze
-
-    report = analyze(**flags, **options)
+    report = genbound.analyze(**keywords(locals()))
     missed = missed_limit(report.verdict.value if report.verdict else None, require)
     if report.passed is False and not missed:
         missed = ["--strict was missed: there is a warning, an --assume, or no bound."]
     return Gated(report, missed)
+
+
+@entry_point(without=("threshold", "positive"))
+def norms(
+    model: flags.Model,
+    tight: flags.Tight = False,
+    seed: flags.Seed = 0,
+    device: flags.Device = "cpu",
+    **options: Unpack[ModelOptions],
+) -> object:
+    """Prove how much each layer, and the whole network, can stretch a change in its input."""
+    return genbound.operator_norms(**keywords(locals()))
+
+
+def vc(
+    widths: Annotated[
+        list[int], Argument(help="The layers' widths from input to output, as in 784 256 10.")
+    ],
+    samples: Annotated[
+        int | None, Option(help="Also bound a network that fits this many examples.")
+    ] = None,
+    no_bias: Annotated[bool, Option("--no-bias", help="The layers have no biases.")] = False,
+    delta: flags.Delta = 0.05,
+) -> object:
+    """Bound the VC dimension of a dense ReLU network from its widths."""
+    from genbound._analyze.vc import vc_record
+
+    return vc_record(widths, samples, delta, bias=not no_bias)

@@ -1,27 +1,95 @@
-"""`genbound train`."""
+"""The commands that train a model: `certify` and `train`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Unpack
+from typing import Annotated, Unpack
 
 from typer import Option
 
+import genbound
 from genbound._base.options import Options, entry_point
-from genbound._cli.options import Device, Seed
+from genbound._cli import flags
+from genbound._cli.ending import Gated
+from genbound._cli.flags import flag, keywords
+from genbound._results.page import missed_limit
 
-if TYPE_CHECKING:
-    from genbound._train.result import Training
-
-
-def _loss(text: str) -> Any:
-    return Option(help=text, rich_help_panel="What to train for")
+_METHOD, _LOSS, _OPTIMISER = "Method", "What to train for", "Optimiser"
 
 
-def _optimiser(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Optimiser")
+@entry_point()
+def certify(
+    train: Annotated[Path, Option(help="The data to learn from and to certify on.")],
+    out: Annotated[Path, Option(help="The certificate's folder. A killed run resumes from it.")],
+    method: Annotated[
+        str | None,
+        flag(
+            _METHOD,
+            "holdout (the default), pac-bayes, single-draw, compression, "
+            "pick-to-learn or recursive.",
+        ),
+    ] = None,
+    fit: Annotated[
+        str | None,
+        flag(
+            "Model",
+            "Your own training, as file.py:function. It trains a model on (x, y) and returns it. "
+            "It is first tried on a few rows with their classes swapped round.",
+        ),
+    ] = None,
+    group: Annotated[
+        str | None,
+        Option(help="A column that says which rows belong together, such as a patient's id."),
+    ] = None,
+    radius: Annotated[
+        float | None,
+        Option(help="Bound the share of inputs that a change of this ℓ₂ size can make wrong."),
+    ] = None,
+    prior_fraction: Annotated[
+        float,
+        Option(
+            help="The share of rows that train the model or its prior. The bound uses the rest.",
+            show_default=False,
+            rich_help_panel=_METHOD,
+        ),
+    ] = 0.0,
+    epochs: Annotated[int | None, flag(_METHOD, "Epochs in each stage of training.")] = None,
+    passes: Annotated[
+        int | None,
+        flag(_METHOD, "Monte Carlo passes over the rows, for a predictor with random weights."),
+    ] = None,
+    tries: Annotated[
+        int, flag(_METHOD, "How many runs you will make before keeping the best.")
+    ] = 1,
+    prior: Annotated[
+        Path | None, flag("Model", "A model to start from, which never saw the data.")
+    ] = None,
+    near: Annotated[
+        Path | None, flag("Model", "Certify a network close to this trained one.")
+    ] = None,
+    init: Annotated[
+        Path | None, flag("Model", "The weights of --near from before its training.")
+    ] = None,
+    test: Annotated[
+        Path | None, Option(help="Data to measure on. It never enters the certificate.")
+    ] = None,
+    keep_rows: Annotated[
+        bool, Option("--keep-rows", help="Let the stored model hold training rows and rare values.")
+    ] = False,
+    delta: flags.Delta = 0.05,
+    seed: flags.Seed = 0,
+    device: flags.Device = "cpu",
+    require: flags.Require = None,
+    **options: Unpack[Options],
+) -> Gated:
+    """Train a model, and prove a bound on its error.
+
+    Here --arch may also be trees or kernel. Without it, the shape of the data decides.
+    """
+    certificate = genbound.certify(**keywords(locals()))
+    return Gated(certificate, missed_limit(certificate.value, require))
 
 
 @entry_point(without=("weights", "trust", "input_shape", "output", "threshold", "positive"))
-def command(
+def train(
     train: Annotated[Path, Option(help="The data to train on.")],
     out: Annotated[
         Path, Option(help="The model's file, NAME.onnx. Its starting weights go to NAME.init.onnx.")
@@ -29,47 +97,51 @@ def command(
     test: Annotated[Path | None, Option(help="Data on which to measure the error.")] = None,
     radius: Annotated[
         float | None,
-        _loss("Train to withstand changes of the stored input up to this Euclidean distance."),
+        flag(
+            _LOSS, "Train to withstand changes of the stored input up to this Euclidean distance."
+        ),
     ] = None,
-    regularize: Annotated[str, _loss("none, l1, l2, spectral, projection or bound.")] = "none",
+    regularize: Annotated[
+        str, flag(_LOSS, "none, l1, l2, spectral, projection or bound.")
+    ] = "none",
     strength: Annotated[
-        float | None, _loss("The penalty's weight. For projection, the logits are divided by it.")
+        float | None,
+        flag(_LOSS, "The penalty's weight. For projection, the logits are divided by it."),
     ] = None,
     penalty: Annotated[
-        str | None, _loss("For spectral: sum, log-lipschitz or log-complexity.")
+        str | None, flag(_LOSS, "For spectral: sum, log-lipschitz or log-complexity.")
     ] = None,
     limit: Annotated[
-        float | None, _loss("For projection: the largest norm of a layer, by default 1.")
+        float | None, flag(_LOSS, "For projection: the largest norm of a layer, by default 1.")
     ] = None,
     bound: Annotated[
         str | None,
-        _loss("For bound: pac-bayes-sharpness, frobenius, pac-bayes-margin or covering."),
+        flag(_LOSS, "For bound: pac-bayes-sharpness, frobenius, pac-bayes-margin or covering."),
     ] = None,
     normalize: Annotated[
         bool, Option("--normalize", help="Centre each example, and scale it to norm 1.")
     ] = False,
     epochs: Annotated[
-        int | None, _optimiser("Passes over the data: 10, or 20 for an orthogonal network.")
+        int | None, flag(_OPTIMISER, "Passes over the data: 10, or 20 for an orthogonal network.")
     ] = None,
     batch_size: Annotated[
-        int | None, _optimiser("Examples in a step: 128, or up to 500 for an orthogonal network.")
+        int | None,
+        flag(_OPTIMISER, "Examples in a step: 128, or up to 500 for an orthogonal network."),
     ] = None,
     optimizer: Annotated[
-        str | None, _optimiser("adam (the default), adamw, sgd, or muon (for orthogonal networks).")
+        str | None,
+        flag(_OPTIMISER, "adam (the default), adamw, sgd, or muon (for orthogonal networks)."),
     ] = None,
     lr: Annotated[
         float | None,
-        _optimiser("The largest learning rate: 0.001, or 0.01 for an orthogonal network."),
+        flag(_OPTIMISER, "The largest learning rate: 0.001, or 0.01 for an orthogonal network."),
     ] = None,
     weight_decay: Annotated[
-        float | None, _optimiser("By default 0.01 for adamw, and otherwise 0.")
+        float | None, flag(_OPTIMISER, "By default 0.01 for adamw, and otherwise 0.")
     ] = None,
-    seed: Seed = 0,
-    device: Device = "cpu",
+    seed: flags.Seed = 0,
+    device: flags.Device = "cpu",
     **options: Unpack[Options],
-) -> "Training":
+) -> object:
     """Train a classifier that has small bounds, or that is provably robust."""
-    given = {name: value for name, value in locals().items() if name != "options"}
-    from genbound._train.train import train as run
-
-    return run(**given, **options)
+    return genbound.train(**keywords(locals()))

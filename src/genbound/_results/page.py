@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from genbound._base.errors import argument
 from genbound._base.notes import Note
 from genbound._results import numbers
 
@@ -166,10 +167,21 @@ def promise(value: float, delta: float, *, vacuous: bool = False) -> str:
     return f"With {numbers.confidence(delta)} confidence the error is at most {error}."
 
 
+def missed_limit(value: float | None, require: float | None) -> list[str]:
+    """A line that says why the proved error `value`, if any, does not meet `require`."""
+    if require is None or (value is not None and value <= require):
+        return []
+    why = "there is no bound on the error"
+    if value is not None:
+        why = f"the bound is {numbers.upper(value, 6)}"
+    return [f"{argument('require', require)} was missed: {why}."]
+
+
 def against_baseline(baseline: float, value: float | None = None) -> str:
     """The error of the simplest classifier, and whether the bound `value` fails to beat it."""
-    ending = ": the bound is no better." if value is not None and value >= baseline else "."
-    return f"Always guessing the commonest class errs {numbers.percent(baseline)}{ending}"
+    ending = ", so the bound is no better." if value is not None and value >= baseline else "."
+    error = numbers.percent(baseline)
+    return f"Always guessing the commonest class has an error of {error}{ending}"
 
 
 _SOURCES = {

@@ -1,7 +1,7 @@
 """Flags that several commands share, beside the data and model options of `_base/options.py`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -46,3 +46,14 @@ Tight = Annotated[
 Tries = Annotated[
     int, Option(help="How many models were compared on this data before this one was kept.")
 ]
+
+
+def flag(panel: str, text: str, *names: str) -> Any:
+    """A flag whose help stands under the heading `panel`."""
+    return Option(*names, help=text, rich_help_panel=panel)
+
+
+def keywords(given: dict[str, Any]) -> dict[str, Any]:
+    """A command's `locals()`, as keywords for the function of the same name."""
+    own = {name: value for name, value in given.items() if name != "options"}
+    return {**own, **given.get("options", {})}
