@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from genbound._data.digests import row_hashes
 from genbound._data.examples import as_numbers
 from genbound._data.groups import Membership
 from genbound._data.labels import Array, label_text
-from genbound._data.rows import Sample, take
+from genbound._data.rows import Sample, join, take
 from genbound._data.scan import SPLIT, Columns, Data, Scan, title_words
 from genbound._data.shaping import Preprocessing
 from genbound._data.tables import find_column
@@ -37,65 +36,64 @@ def check_rows(
     answers: Sequence[str] = (),
     held_out: bool = False,
     inputs: Sequence[str] | None = None,
+    like_train: bool = False,
 ) -> tuple[Note, ...]:
     """Refuse rows that are copied, tied to each other or shared with `train`.
 
     `label` and `answers` name a table's columns of labels and of predictions, and `inputs` those
     that the model names. `train_groups` is needed only if no column of `train` holds the groups.
-    The notes that are returned are information.
+    With `like_train`, the rows must also be distributed as `train` is. The notes that are returned
+    are information.
     """
-    own = Columns.of(rows, label, answers)
-    scan = Scan.of(own, own.telling(), groups)
-    _check_ids(own, groups)
+    own = Columns(rows, label, answers, groups)
+    other = None if train is None else Columns(train, own.label)
+    scan = own.scan(own.distinguishing())
+    _check_ids(own)
     if own.names and not groups:
         _check_index(own)
     if not answers:
         _check_label_leak(own, inputs or own.features)
-    if held_out and inputs:
-        _check_counters(own, inputs)
+    if held_out and inputs and isinstance(rows, Sample):
+        check_counters(rows, [x for x in rows.row_numbers if find_column(inputs, x) is not None])
     if answers and not scan and not groups and not own.ids():
         _check_appended(own)
-    if held_out or answers or train is not None:
+    if held_out or answers or other:
         _check_split(own)
     notes = _check_copies(scan) if scan else ()
     if scan:
-        _check_dependence(scan, own, train)
+        _check_dependence(scan, own, other)
     if scan and not own.names and evidence.holds_label(scan.values, scan.labels):
         seen = f"One column of the examples in {scan.name} says the same as the label."
-        doubt("label-among-features", seen, "New rows will lack it, so leave it out.")
-    if train is not None:
-        notes += _compare(own, scan, Columns.of(train, own.label, ()), groups, train_groups)
+        doubt("label-among-features", seen, "New rows will lack that column, so leave it out.")
+    if other:
+        notes += _compare(own, other, train_groups)
+    if other and like_train:
+        _check_distributions(own, other)
     return notes
 
 
-def check_unlabelled(
-    pool: Sample,
-    train: Sample,
-    *,
-    groups: Membership | None = None,
-    train_groups: Membership | None = None,
-) -> tuple[Note, ...]:
+def check_unlabelled(pool: Sample, train: Sample, **groups: Any) -> tuple[Note, ...]:
     """As `check_rows`, for unlabelled rows. They must also be distributed as `train` is."""
-    notes = check_rows(pool, groups=groups, train=train, train_groups=train_groups)
-    own, other = Columns.of(pool, None, ()), Columns.of(train, None, ())
-    ours, theirs = own.common(other)
-    one, two = Scan.of(own, ours, groups), Scan.of(other, theirs, None)
-    if one and two and one.width == two.width and one.codes.shape[1] == two.codes.shape[1]:
-        cells = (np.column_stack([scan.values, scan.codes]) for scan in (one, two))
-        new, old = (x[:: max(1, len(x) // 10_000)] for x in cells)
-        if new.shape[1] == old.shape[1] > 0 and len(moved := evidence.shifted_columns(new, old)):
-            titles = (*one.titles, *one.text_titles)
-            where = listing([titles[at] for at in moved], 4) if titles else "their values"
-            doubt(
-                "unlike-rows",
-                f"The rows of {pool.name} are distributed unlike the training data in {where}.",
-                "A bound from them says nothing about the model's real inputs. Give new rows from "
-                "the same source, prepared as the training rows were.",
-            )
-    return notes
+    return check_rows(pool, train=train, like_train=True, **groups)
 
 
-def _check_ids(own: Columns, groups: Membership | None) -> None:
+def _check_distributions(own: Columns, train: Columns) -> None:
+    ours, theirs = own.common(train)
+    one, two = own.scan(ours), train.scan(theirs)
+    if not (one and two and one.width == two.width and one.codes.shape[1] == two.codes.shape[1]):
+        return
+    new, old = (scan.cells()[:: max(1, len(scan.kept) // 10_000)] for scan in (one, two))
+    if new.shape[1] == old.shape[1] > 0 and len(moved := evidence.shifted_columns(new, old)):
+        where = listing([one.titles[at] for at in moved], 4) if one.titles else "their values"
+        doubt(
+            "unlike-rows",
+            f"The rows of {one.name} are distributed unlike the training data in {where}.",
+            "A bound from them says nothing about the model's real inputs. Give new rows from "
+            "the same source, prepared as the training rows were.",
+        )
+
+
+def _check_ids(own: Columns) -> None:
     import pandas as pd
 
     for name, certainty in own.ids().items():
@@ -108,7 +106,7 @@ def _check_ids(own: Columns, groups: Membership | None) -> None:
             continue
         codes, values = pd.factorize(cells[known])
         units = len(codes)
-        if groups:
+        if groups := own.groups:
             units = len(np.unique(codes * len(groups.values) + groups.codes[known]))
         # Ids that are drawn at random collide now and then, and a few values are a category.
         least = _fewest_ids(name) if certainty == "sure" else 20
@@ -160,19 +158,27 @@ def _check_appended(own: Columns) -> None:
         )
 
 
-def _check_counters(own: Columns, inputs: Sequence[str]) -> None:
-    """Refuse a model that reads the rows' numbers, if the file was sorted by label."""
-    numbering = own.data.row_numbers if isinstance(own.data, Sample) else ()
-    for name in (x for x in numbering if find_column(list(inputs), x) is not None):
-        if (cells := own.cells(name)).dtype.kind not in "iuf":
+def check_counters(sample: Sample, names: Sequence[str] | None = None) -> None:
+    """Refuse a feature, or one of `names`, that numbers the rows and so gives their labels away.
+
+    In a file that was sorted by label, a model learns from such a column, and fails on new rows.
+    """
+    names = sample.columns if names is None else names
+    if not names or not (own := Columns(sample)).names:
+        return
+    frame, ids = join([x for x, _ in own.chunks(names)]), own.ids()
+    for name, (_, cells) in zip(names, frame.items(), strict=True):
+        if cells.dtype.kind not in "iuf" or cells.hasnans:
             continue
-        pairs = cells.argsort().argsort() // 2
-        if any(evidence.clustered(pairs, labels) for labels in own.outcomes()):
+        numbers = cells.to_numpy()
+        is_id = name in ids and cells.is_unique and not (numbers % 1).any()
+        counts = is_id or name in sample.row_numbers or (np.diff(numbers) == 1).all()
+        if counts and any(evidence.in_runs(y[numbers.argsort()]) for y in own.outcomes()):
             doubt(
                 "telling-counter",
-                f"The model reads the column {quote(name)}, which numbers the rows, and the labels "
-                "follow its order.",
-                "New rows will not follow it, so train the model without that column.",
+                f"The column {quote(name)} numbers the rows, and the labels follow its order.",
+                "A model learns that order, and new rows will not follow it. Train the model "
+                f"without the column, as with {argument('drop', name)}.",
             )
 
 
@@ -181,7 +187,7 @@ def _check_label_leak(own: Columns, inputs: Sequence[str]) -> None:
     words = {"label", "target", *title_words(own.label or "").split()} - {"is", "has", "y", "x"}
     for name in own.features:
         alike = words & set(title_words(name).split()) or title_words(name) in ("y", "class")
-        if not alike or find_column(list(inputs), name) is None:
+        if not alike or find_column(inputs, name) is None:
             continue
         cells = own.cells(name).astype(str).tolist()
         values = len(set(cells))
@@ -232,7 +238,6 @@ def _check_copies(scan: Scan) -> tuple[Note, ...]:
 
 def _beyond_chance(scan: Scan, copied: Array, allowed: float) -> bool:
     """Whether a large share of the rows, or of one class, are copies of very detailed rows."""
-
     labels = np.zeros(len(copied), int) if scan.labels is None else scan.labels
 
     def large(share: Array, overall: float, in_class: float, fewest: int = 8) -> bool:
@@ -255,35 +260,33 @@ def _beyond_chance(scan: Scan, copied: Array, allowed: float) -> bool:
     return large(copied * detailed, allowed, 2 * allowed) or large(copied * scan.wordy, 0.25, 0.25)
 
 
-def _check_dependence(scan: Scan, own: Columns, train: Data | None) -> None:
-    remedy = (
-        "If several rows come from one person, device or period of time, name the column that says "
-        f"which with {argument('group')}."
-    )
+def _check_dependence(scan: Scan, own: Columns, train: Columns | None) -> None:
     ratios, limit = evidence.neighbour_ratios(*scan.head)
     if own.answers and np.isfinite(ratios).sum() < 3:  # A log's timings may drift harmlessly.
-        ratios = ratios[[title in own.answers for title in scan.titles]]
+        ratios = ratios[[title in own.answers for title in scan.titles[: len(ratios)]]]
     ratios = ratios[np.isfinite(ratios)]
+    labelled = scan.labels is not None and not own.answers
     if len(ratios) and np.median(ratios) < limit and not _sorted_by_class(scan, own, train):
         seen = f"Neighbouring rows of {scan.name} are far too alike to be independent draws."
-        doubt("dependent-rows", seen, remedy)
-        return
-    if evidence.overlapping_windows(scan.values):
+    elif evidence.overlapping_windows(scan.values):
         seen = f"The rows of {scan.name} are overlapping windows of one series."
-        doubt("dependent-rows", seen, remedy)
-        return
-    labelled = scan.labels is not None and not own.answers
-    if labelled and evidence.nearly_copied(scan.values, None, _class_sizes(scan, scan)):
+    elif labelled and evidence.nearly_copied(scan.values, None, _class_sizes(scan, scan)):
         seen = f"Many rows of {scan.name} are near copies of each other, and so not independent."
-        doubt("dependent-rows", seen, remedy)
+    else:
+        return
+    doubt(
+        "dependent-rows",
+        seen,
+        "If several rows come from one person, device or period of time, name the column that says "
+        f"which with {argument('group')}.",
+    )
 
 
-def _sorted_by_class(scan: Scan, own: Columns, train: Data | None) -> bool:
+def _sorted_by_class(scan: Scan, own: Columns, train: Columns | None) -> bool:
     """Unlabelled rows may be stored class by class, which only the training labels can show."""
     if scan.labels is not None or train is None:
         return False
-    columns = Columns.of(train, None, ())
-    other = Scan.of(columns, own.common(columns)[1], None)
+    other = train.scan(own.common(train)[1])
     if other is None or other.labels is None or other.values.shape[1] != scan.values.shape[1]:
         return False
     return evidence.sorted_by_class(scan.head[0], other.values, other.labels)
@@ -297,42 +300,30 @@ def _class_sizes(scan: Scan, searched: Scan) -> Array:
     return np.asarray(np.bincount(scan.labels)[scan.labels] * len(searched.kept) / len(scan.kept))
 
 
-def _compare(
-    own: Columns,
-    scan: Scan | None,
-    train: Columns,
-    groups: Membership | None,
-    train_groups: Membership | None,
-) -> tuple[Note, ...]:
+def _compare(own: Columns, train: Columns, train_groups: Membership | None) -> tuple[Note, ...]:
     """Look for the rows, the ids and the groups that the training data has too."""
-    name, by_id = own.data.name, _compare_ids(own, train, groups, train_groups)
+    name, by_id = own.data.name, _compare_ids(own, train, train_groups)
     new, old = (getattr(x.data, "origins", None) for x in (own, train))
     # Random transforms make a dataset's rows differ on every pass, so only their places tell.
     if new is not None and old is not None and np.isin(new, old).any():
         seen = f"Some rows of {name} are the same items of one dataset as training rows."
         doubt("copied-from-train", seen, "Give each side its own indices.")
     ours, theirs = own.common(train)
-    if scan is None or ours != own.telling():
-        scan = Scan.of(own, ours, groups)
-    other = Scan.of(train, theirs, None)
+    scan, other = own.scan(ours), train.scan(theirs)
+    failed = f"The rows of {name} could not be compared with the training data, since"
     if scan and other and scan.width == other.width:
         # A subgroup's column alone cannot show that two rows are the same.
         whole = not own.answers or scan.width == len(train.features)
         if whole or len(np.unique(scan.hashes)) > len(scan.hashes) / 2:
             if (pair := _on_one_scale(scan, other)) is not None:
                 return _compare_rows(*pair)
-            doubt(
-                "train-not-compared",
-                f"The rows of {name} could not be compared with the training data, since most of "
-                "their columns are on another scale.",
-                "Give both in the form that the model takes.",
-            )
+            seen = f"{failed} most of their columns are on another scale."
+            doubt("train-not-compared", seen, "Give both in the form that the model takes.")
             return ()
     if not by_id:
         doubt(
             "train-not-compared",
-            f"The rows of {name} could not be compared with the training data, since the two share "
-            "neither their features nor an id.",
+            f"{failed} the two share neither their features nor an id.",
             "Add the features to both, or an id that is not just the row's number, or leave out "
             f"{argument('train')}.",
         )
@@ -351,15 +342,9 @@ def _on_one_scale(scan: Scan, train: Scan) -> tuple[Scan, Scan] | None:
     moved = np.intersect1d(evidence.shifted_columns(new, old), np.flatnonzero(apart))
     if len(moved) > (np.count_nonzero(np.ptp(old, axis=0)) + scan.codes.shape[1]) / 2:
         return None
-
-    def without(one: Scan) -> Scan:
-        values = np.delete(one.values, moved, axis=1)
-        hashes = row_hashes(np.column_stack([values, one.codes]))
-        return replace(one, values=values, hashes=hashes, kept=hashes)
-
     # Equal rows show that both are on one scale, and that a column has only drifted.
     rescaled = len(moved) and not np.isin(scan.kept, train.hashes).any()
-    return (without(scan), without(train)) if rescaled else (scan, train)
+    return (scan.without(moved), train.without(moved)) if rescaled else (scan, train)
 
 
 def _compare_rows(scan: Scan, train: Scan) -> tuple[Note, ...]:
@@ -384,12 +369,10 @@ def _compare_rows(scan: Scan, train: Scan) -> tuple[Note, ...]:
     return (Note("shared-rows", f"{seen} Chance can explain that."),) if shared else ()
 
 
-def _compare_ids(
-    own: Columns, train: Columns, groups: Membership | None, train_groups: Membership | None
-) -> bool:
+def _compare_ids(own: Columns, train: Columns, train_groups: Membership | None) -> bool:
     """Refuse ids and groups that the training data has too. Returns whether any was compared."""
     ids = {name: own.cells(name) for name, x in own.ids().items() if x == "sure"}
-    if groups:
+    if groups := own.groups:
         ids[groups.name] = np.array(groups.values, object)
     compared = False
     for name, cells in ids.items():

@@ -19,8 +19,8 @@ _LAG = 20
 _NEIGHBOURS, _QUERIES = 30, 400
 
 
-def common_multiplicity(hashes: Array) -> tuple[int, int] | None:
-    """How many rows each stand exactly j times, and that j, if chance does not explain so many.
+def common_multiplicity(hashes: Array) -> bool:
+    """Whether, for some j, more rows occur exactly j times than chance explains.
 
     Let f(j) values occur j times. For independent draws from any distribution, the means obey
     f(j)² ≤ f(j − 1) f(j + 1) (j + 1)/j, nearly. Each count is allowed four standard deviations.
@@ -28,8 +28,7 @@ def common_multiplicity(hashes: Array) -> tuple[int, int] | None:
     roots = np.sqrt(np.bincount(np.unique(hashes, return_counts=True)[1], minlength=3))
     times = np.arange(2, len(roots))
     allowed = np.sqrt((times + 1) / times) * (roots[1:-1] + 2) * (np.append(roots[3:], 0) + 2)
-    beyond = times[np.maximum(roots[2:] - 2, 0) ** 2 > allowed]
-    return (round(roots[beyond[0]] ** 2), int(beyond[0])) if len(beyond) else None
+    return bool((np.maximum(roots[2:] - 2, 0) ** 2 > allowed).any())
 
 
 def too_mixed(train: Array, held_out: Array) -> bool:
@@ -87,14 +86,14 @@ def too_detailed(values: Array, hashes: Array) -> Array:
     return np.asarray((measured >= 2) | (surprise > 3 * math.log(len(first)) + 20))[places]
 
 
-def neighbour_ratios(values: Array, keys: Array, labels: Array) -> tuple[Array, float]:
+def neighbour_ratios(values: Array, keys: list[Array], labels: Array) -> tuple[Array, float]:
     """How much each column varies between neighbours, over how much it does at a distance.
 
     Independent rows give about 1, and a ratio below the returned limit is evidence against them.
     Sorting must not count, so the columns that a sort explains get NaN, second differences remove
     a trend, and only rows of one class are compared. `keys` holds further columns to sort by.
     """
-    live = ~_sorted_by(np.column_stack([values, keys]), labels)[: values.shape[1]]
+    live = ~_sorted_by(np.column_stack([values, *keys]), labels)[: values.shape[1]]
     changed = np.append(True, (np.diff(values, axis=0) != 0).any(axis=1))
     order = np.flatnonzero(changed)[np.argsort(labels[changed], kind="stable")]
     values, labels = values[order], labels[order]
@@ -214,6 +213,13 @@ def clustered(codes: Array, outcomes: Array) -> bool:
     differ = int(np.count_nonzero(outcomes[pairs] != outcomes[pairs + 1]))
     by_chance = 1 - float(shares @ shares)
     return bool(len(pairs) and binomial_upper(differ, len(pairs), _FALSE_ALARM) < 0.25 * by_chance)
+
+
+def in_runs(labels: Array) -> bool:
+    """Whether successive labels are equal significantly more often than shuffled ones would be."""
+    shares = np.bincount(labels) / len(labels)
+    changes, pairs = int(np.count_nonzero(np.diff(labels))), len(labels) - 1
+    return bool(pairs and binomial_upper(changes, pairs, _FALSE_ALARM) < 1 - shares @ shares)
 
 
 def overlapping_windows(values: Array) -> bool:

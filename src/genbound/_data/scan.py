@@ -1,12 +1,12 @@
 """One pass over rows in any form, which keeps what the checks on rows need."""
 
+import copy
 import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -15,10 +15,21 @@ from genbound._base.text import tidy
 from genbound._data.digests import row_hashes
 from genbound._data.groups import Membership
 from genbound._data.labels import Array
-from genbound._data.rows import Rows, Sample, count, is_numeric, is_sparse, is_table, parts, take
-from genbound._data.tables import Table, find_column
+from genbound._data.rows import (
+    Rows,
+    Sample,
+    count,
+    example_shape,
+    is_numeric,
+    is_sparse,
+    is_table,
+    parts,
+    take,
+)
+from genbound._data.tables import Table, find_column, is_nested
 
 Data = Sample | Table
+Names = tuple[str, ...]
 
 _HEAD, _MOST_ROWS, _MOST_VALUES, _MOST_COLUMNS = 5000, 100_000, 2**23, 128
 _ENTITY = (
@@ -44,41 +55,53 @@ _PERHAPS_ID = re.compile(
 )
 
 
-@dataclass(frozen=True)
 class Columns:
-    """Data, with the role of each column if it has columns."""
+    """Data, with the role of each of its columns if it has any.
 
-    data: Data
-    first: Rows
-    names: tuple[str, ...]
-    features: tuple[str, ...]
-    label: str | None
-    answers: tuple[str, ...]
+    `label` and `answers` name a table's columns of labels and of predictions.
+    """
 
-    @classmethod
-    def of(cls, data: Data, label: str | None, answers: Sequence[str]) -> "Columns":
+    def __init__(
+        self,
+        data: Data,
+        label: str | None = None,
+        answers: Sequence[str] = (),
+        groups: Membership | None = None,
+    ) -> None:
+        self.data, self.groups = data, groups
+        self.table: Table | None = data if isinstance(data, Table) else data.table
+        self.first = first = _uncoded(_first_rows(data) if isinstance(data, Table) else data.first)
+        self.names = names = tuple(tidy(str(x)) for x in first.columns) if is_table(first) else ()
         if isinstance(data, Table):
-            first = _first_rows(data)
-            names = tuple(tidy(str(x)) for x in first.columns)
             found = [find_column(names, x) for x in (label or "label", *answers)]
             label, *named = (None if at is None else names[at] for at in found)
             answers = [name for name in named if name]
             apart = {label, *answers, *(data.columns[at] for at in data.row_numbers(label))}
-            apart |= {name for at, name in enumerate(names) if _is_nested(first.iloc[:, at])}
+            apart |= {name for at, name in enumerate(names) if is_nested(first.iloc[:, at])}
         else:
-            first, label = data.first, data.label
-            names = tuple(tidy(str(x)) for x in first.columns) if is_table(first) else ()
-            apart = {*data.row_numbers, *data.aside}
-        features = [x for x in names if x not in apart]
-        without_ids = [x for x in features if not _SURE_ID.fullmatch(title_words(x))]
-        features = without_ids if without_ids or answers else features
-        return cls(data, _uncoded(first), names, tuple(features), label, tuple(answers))
+            label, apart = data.label, {*data.row_numbers, *data.aside}
+        self.label, self.answers = label, tuple(answers)
+        features = tuple(x for x in names if x not in apart)
+        without_ids = tuple(x for x in features if not _SURE_ID.fullmatch(title_words(x)))
+        self.features = without_ids if without_ids or answers else features
+        self._scans: dict[Names, Scan] = {}
 
-    def chunks(self, names: Sequence[str] | None) -> Iterator[tuple[Rows, Array | None]]:
+    @classmethod
+    def of(cls, data: Data, label: str | None, answers: Sequence[str]) -> "Columns":
+        return cls(data, label, answers)
+
+    def scan(self, names: Names) -> "Scan | None":
+        """The scan of these columns, if there are any. Data without columns is scanned whole."""
+        if names not in self._scans and (names or not is_table(self.first)):
+            self._scans[names] = Scan(self, names)
+        return self._scans.get(names)
+
+    def chunks(self, names: Sequence[str]) -> Iterator[tuple[Rows, Array | None]]:
+        """One pass over these columns, or over whole rows if no column is named."""
         if isinstance(self.data, Table):
-            frames = self.data.frames([self.data.columns.index(name) for name in names or ()])
+            frames = self.data.frames([self.data.columns.index(name) for name in names])
             return ((_uncoded(frame), None) for frame in frames)
-        positions = [self.names.index(name) for name in names or ()]
+        positions = [self.names.index(name) for name in names]
         return (
             (_uncoded(x.iloc[:, positions] if names else x), y) for _, x, y in self.data.chunks()
         )
@@ -92,16 +115,11 @@ class Columns:
         first = self.first if table in (None, self.data) else _first_rows(table)
         found = [name for name in first.index.names if isinstance(name, str)]
         for title, column in first.items():
-            if not _is_nested(column):
+            if not is_nested(column):
                 found.append(tidy(str(title)))
             elif table and isinstance(cell := column.iloc[0], dict):
                 found += [f"{title}.{key}" for key, x in cell.items() if isinstance(x, str | int)]
         return tuple(dict.fromkeys(x for x in found if x not in (self.label, *self.answers)))
-
-    @property
-    def table(self) -> Table | None:
-        """The table that the rows were read from, if any."""
-        return self.data if isinstance(self.data, Table) else self.data.table
 
     def cells(self, name: str) -> Array:
         """One whole column, or one level of the index."""
@@ -110,7 +128,7 @@ class Columns:
             return table.labels(name)
         if name in self.names:
             return np.concatenate([x.iloc[:, 0].to_numpy() for x, _ in self.chunks([name])])
-        frames = table.frames([0]) if table else (x for x, _ in self.chunks(None))
+        frames = table.frames([0]) if table else (x for x, _ in self.chunks(()))
         return np.concatenate([x.index.get_level_values(name).to_numpy() for x in frames])
 
     def outcomes(self) -> list[Array]:
@@ -122,44 +140,39 @@ class Columns:
             columns = [known] if known is not None and self.data.all_known else []
         return [codes for cells in columns if (codes := _classes([cells])) is not None]
 
-    def telling(self) -> Sequence[str] | None:
-        """The columns that tell rows apart. `None` stands for whole rows that have no columns."""
+    def distinguishing(self) -> Names:
+        """The columns that tell one row from another."""
         if not self.answers:
-            return self.features if self.names else None
+            return self.features
         # Beside predictions there may be only a few categories, which repeat by design.
         column = {name: self.first.iloc[:, at] for at, name in enumerate(self.names)}
-        fine = [x for x in (*self.features, *self.answers) if _is_fine(column[x])]
+        fine = tuple(x for x in (*self.features, *self.answers) if _is_fine(column[x]))
         wide = len(self.features) > 5 or set(fine) - set(self.answers)
         return (*self.features, *(x for x in self.answers if x in fine)) if wide else fine
 
-    def common(self, other: "Columns") -> tuple[Sequence[str] | None, Sequence[str] | None]:
+    def common(self, other: "Columns") -> tuple[Names, Names]:
         """The features that both have, as each of the two names them."""
-        if not (self.names and other.names):
-            return self.features if self.names else None, other.features if other.names else None
         names = [name for name in self.features if not SPLIT.fullmatch(title_words(name))]
-        pairs = [(name, find_column(other.features, name)) for name in names]
-        shared = [(name, other.features[at]) for name, at in pairs if at is not None]
+        found = ((name, find_column(other.features, name)) for name in names)
+        shared = [(name, other.features[at]) for name, at in found if at is not None]
+        by_position = not (shared or self.answers) and len(self.features) == len(other.features)
+        if by_position or not (self.names and other.names):
+            return self.features, other.features
         # Dates or codes that one side holds as text would make every row differ.
         shared = [(one, two) for one, two in shared if self._kind(one) == other._kind(two)]
-        if (
-            not any(at is not None for _, at in pairs)
-            and not self.answers
-            and len(self.features) == len(other.features)
-        ):
-            return self.features, other.features
-        return [name for name, _ in shared], [name for _, name in shared]
+        return tuple(name for name, _ in shared), tuple(name for _, name in shared)
 
     def _kind(self, name: str) -> str:
         kind = str(self.first.dtypes.iloc[self.names.index(name)].kind)
         return "f" if kind in "biuf" else kind
 
-    def ids(self) -> dict[str, Literal["sure", "likely", "possible"]]:
-        """The columns that are named like ids, and how strongly each name suggests it."""
-        found: dict[str, Literal["sure", "likely", "possible"]] = {}
+    def ids(self) -> dict[str, str]:
+        """The columns named like ids. The name makes that "sure", "likely" or "possible"."""
+        found = {}
         for name in self.marks:
-            words = title_words(name)
-            if name not in self.names and title_words(name.rpartition(".")[2]) != "id":
-                words = title_words(name.rpartition(".")[2])
+            words, inner = title_words(name), title_words(name.rpartition(".")[2])
+            if name not in self.names and inner != "id":
+                words = inner
             if _SURE_ID.fullmatch(words):
                 found[name] = "sure"
             elif _PERHAPS_ID.search(words) and not _CATEGORY.search(words):
@@ -190,20 +203,15 @@ def _uncoded(rows: Rows) -> Rows:
     if not is_table(rows):
         return rows
     coded = {name: x.categories.dtype for name, x in rows.dtypes.items() if x == "category"}
-    return (
-        rows.astype({name: float if x.kind in "biuf" else object for name, x in coded.items()})
-        if coded
-        else rows
-    )
+    types = {name: float if dtype.kind in "biuf" else object for name, dtype in coded.items()}
+    return rows.astype(types) if types else rows
 
 
 def _plain_text(rows: Rows) -> Rows:
     """The rows without the letter case and spacing of their text, which copies often lose."""
     import pandas as pd
 
-    if (isinstance(rows, list | np.ndarray) or hasattr(rows, "str")) and isinstance(
-        next(iter(rows), 0), str
-    ):
+    if _is_text(rows):
         rows = pd.DataFrame({0: list(rows)})
     if not is_table(rows):
         return rows
@@ -215,69 +223,52 @@ def _plain_text(rows: Rows) -> Rows:
     return rows
 
 
-def _is_nested(column: Any) -> bool:
-    nested = (list, tuple, dict, np.ndarray)
-    return column.dtype == object and any(isinstance(cell, nested) for cell in column)
+def _is_text(rows: Rows) -> bool:
+    """Whether each row is one string."""
+    flat = isinstance(rows, list) or getattr(rows, "ndim", 0) == 1
+    return flat and isinstance(next(iter(rows), 0), str)
 
 
 def _is_fine(column: Any) -> bool:
     """Whether a column holds fractions or sentences, which seldom repeat by chance."""
     if column.dtype.kind == "f":
         return _has_fractions(column.to_numpy(float, na_value=0))
-    return bool(column.dtype.kind == "O" and _sentences(column.iloc[:100].tolist()).mean() > 0.5)
+    return bool(column.dtype.kind == "O" and _sentences(column.iloc[:100].to_numpy()).mean() > 0.5)
 
 
 def _has_fractions(values: Array) -> bool:
     return bool((np.floor(values) < values).any())
 
 
-def _sentences(cells: Sequence[Any]) -> Array:
-    return np.array([isinstance(x, str) and x.count(" ") >= 4 for x in cells], bool)
+def _sentences(cells: Array) -> Array:
+    found = [isinstance(cell, str) and cell.count(" ") >= 4 for cell in cells.flat]
+    return np.array(found, bool).reshape(cells.shape)
 
 
-@dataclass(frozen=True)
 class Scan:
-    """What one pass keeps: a hash of each row, and some of the rows and columns as numbers.
+    """What one pass over some columns keeps for the tests.
 
-    A group is represented by its first row in all but `hashes`.
+    `hashes` has a hash of each row, without the repeats inside a group. In all else, a group is
+    represented by its first row. Evenly spaced rows give `kept` (their hashes), `values` (their
+    numeric columns), `codes` (a number for each text in the other columns), `wordy` (whether they
+    hold a sentence or a picture) and `labels`. `head` describes the first rows, for
+    `neighbour_ratios`. `titles` names the columns of `values`, and then those of `codes`.
     """
 
-    name: str
-    width: int
-    of_answers: bool
-    hashes: Array
-    """Without the repeats inside a group."""
-    kept: Array
-    """The hashes of the rows in `values`, which are evenly spaced."""
-    values: Array
-    codes: Array
-    """The columns of text, with a number for each text."""
-    wordy: Array
-    """The rows that hold a sentence or a picture."""
-    labels: Array | None
-    head: tuple[Array, Array, Array]
-    """The values, the columns of text in their sorted order, and the labels of the first rows."""
-    titles: tuple[str, ...]
-    text_titles: tuple[str, ...]
-
-    @classmethod
-    def of(
-        cls, columns: Columns, names: Sequence[str] | None, groups: Membership | None
-    ) -> "Scan | None":
+    def __init__(self, columns: Columns, names: Names) -> None:
         import pandas as pd
 
-        if names is not None and not names:
-            return None
-        data = columns.data
+        data, groups = columns.data, columns.groups
+        self.name, self.of_answers = data.name, bool(columns.answers)
+        self.width = len(names) or sum(math.prod(example_shape(x)) for x in parts(columns.first))
         rows = np.arange(data.n)
         if groups:
             rows = np.sort(np.unique(groups.codes, return_index=True)[1])
-        width = len(names) if names else sum(map(_width, parts(columns.first)))
-        most = (
-            _HEAD if columns.answers else min(_MOST_ROWS, _MOST_VALUES // min(width, _MOST_COLUMNS))
-        )
-        spaced = rows[:: math.ceil(len(rows) / most)]
+        most = min(_MOST_ROWS, _MOST_VALUES // min(self.width, _MOST_COLUMNS))
+        spaced = rows[:: math.ceil(len(rows) / (_HEAD if columns.answers else most))]
         wanted = np.union1d(rows[:_HEAD], spaced)
+        head, body = np.isin(wanted, rows[:_HEAD]), np.isin(wanted, spaced)
+
         hashes, pieces, labels, start = [], [], [], 0
         for x, y in columns.chunks(names):
             here = wanted[slice(*np.searchsorted(wanted, [start, start + count(x)]))] - start
@@ -291,43 +282,30 @@ class Scan:
         numeric = np.array([dtype.kind in "biuf" for dtype in frame.dtypes], bool)
         values = frame.loc[:, numeric].to_numpy(np.float64, na_value=np.nan)
         values = np.clip(np.nan_to_num(values), -1e100, 1e100)
-        texts = [
-            cells.astype(str).fillna("").to_numpy(object)
-            for _, cells in frame.loc[:, ~numeric].items()
-        ]
+        texts = frame.loc[:, ~numeric].astype(str).fillna("").to_numpy(object)
         classes = _classes(labels)
-        head, body = np.isin(wanted, rows[:_HEAD]), np.isin(wanted, spaced)
-        orders = [pd.factorize(x[head], sort=sort)[0] for x in texts for sort in (True, False)]
-        wordy = np.full(len(wanted), frame.shape[1] == 0)
-        for cells in texts:
-            wordy |= _sentences(cells.tolist())
-        titles = np.array([tidy(str(x)) for x in frame.columns] if names else [], object)
-        return cls(
-            name=data.name,
-            width=width,
-            of_answers=bool(columns.answers),
-            hashes=_once_in_each_group(every, groups),
-            kept=every[spaced],
-            values=values[body],
-            codes=_matrix([pd.util.hash_array(x[body]) >> 12 for x in texts], len(spaced)),
-            wordy=wordy[body],
-            labels=None if classes is None else classes[body],
-            head=(
-                values[head],
-                _matrix(orders, int(head.sum())),
-                np.zeros(head.sum(), int) if classes is None else classes[head],
-            ),
-            titles=tuple(titles[numeric]) if names else (),
-            text_titles=tuple(titles[~numeric]) if names else (),
-        )
 
+        self.hashes, self.kept = _once_in_each_group(every, groups), every[spaced]
+        self.values, self.labels = values[body], None if classes is None else classes[body]
+        codes = pd.util.hash_array(texts[body].ravel()) >> 12  # A float holds 52 bits exactly.
+        self.codes = codes.astype(float).reshape(texts[body].shape)
+        self.wordy = _sentences(texts[body]).any(axis=1) | (frame.shape[1] == 0)
+        orders = [pd.factorize(x, sort=sort)[0] for x in texts[head].T for sort in (True, False)]
+        first_labels = np.zeros(head.sum(), int) if classes is None else classes[head]
+        self.head = values[head], orders, first_labels
+        titles = (*frame.columns[numeric], *frame.columns[~numeric]) if names else ()
+        self.titles = [tidy(str(title)) for title in titles]
 
-def _width(rows: Rows) -> int:
-    return math.prod(getattr(rows, "shape", (0,))[1:])
+    def cells(self) -> Array:
+        """The numeric columns and the codes of the others, side by side."""
+        return np.column_stack([self.values, self.codes])
 
-
-def _matrix(columns: list[Array], rows: int) -> Array:
-    return np.array(columns, float).reshape(len(columns), rows).T
+    def without(self, columns: Array) -> "Scan":
+        """The evenly spaced rows alone, without these numeric columns."""
+        rest = copy.copy(self)
+        rest.values = np.delete(self.values, columns, axis=1)
+        rest.hashes = rest.kept = row_hashes(rest.cells())
+        return rest
 
 
 def _thinned(rows: Rows) -> Any:
@@ -336,12 +314,10 @@ def _thinned(rows: Rows) -> Any:
 
     first = parts(rows)[0]
     if is_numeric(first):
-        first = first.reshape(len(first), _width(first))
+        first = first.reshape(len(first), math.prod(first.shape[1:]))
     elif not is_table(first) and not is_sparse(first):
-        texts = len(first) and isinstance(next(iter(first)), str)
-        return pd.DataFrame({0: list(first)} if texts else None, range(len(first)))
-    width = first.shape[1]
-    chosen = np.sort(np.random.default_rng(0).permutation(width)[:_MOST_COLUMNS])
+        return pd.DataFrame({0: list(first)} if _is_text(first) else None, range(len(first)))
+    chosen = np.sort(np.random.default_rng(0).permutation(first.shape[1])[:_MOST_COLUMNS])
     if is_table(first):
         return first.iloc[:, chosen]
     return pd.DataFrame(first[:, chosen].toarray() if is_sparse(first) else first[:, chosen])

@@ -180,10 +180,7 @@ class Table(ABC):
 
     def holds_lists(self, position: int) -> bool:
         """Whether a column has a list or a dictionary in any cell."""
-        column = self._series(position)
-        return column.dtype == object and any(
-            issubclass(kind, _NESTED) for kind in set(map(type, column.to_numpy()))
-        )
+        return is_nested(self._series(position))
 
     def row_numbers(self, label: str | None) -> list[int]:
         """The positions of the columns that only number the rows."""
@@ -405,6 +402,12 @@ def find_column(names: Sequence[str], name: object) -> int | None:
     folded = fold(name)
     alike = [position for position, title in enumerate(names) if fold(title) == folded]
     return alike[0] if len(alike) == 1 else None
+
+
+def is_nested(column: "pd.Series[Any]") -> bool:
+    """Whether a column has a list or a dictionary in any cell."""
+    kinds = set(map(type, column.to_numpy())) if column.dtype == object else set()
+    return any(issubclass(kind, _NESTED) for kind in kinds)
 
 
 def _as_text(cell: object) -> str:
