@@ -6,11 +6,13 @@ command takes them in the same way, and gets a flag for each.
 
 import functools
 import inspect
+import runpy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ParamSpec, TypedDict, TypeVar, get_args, get_type_hints
 
-from genbound._base.errors import check_choice
+from genbound._base.errors import InputError, check_choice, reraise
+from genbound._base.files import existing
 from genbound._base.notes import asking
 
 P = ParamSpec("P")
@@ -101,6 +103,17 @@ class Options(DataOptions, ModelOptions, total=False):
 def listed(given: Any) -> list[Any]:
     """An argument that may be left out, be one item, or be a list of items."""
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def load_function(source: str) -> Callable[..., Any]:
+    """The function or class that `file.py:name` names. The file is run."""
+    file, _, name = source.rpartition(":")
+    if not file:
+        raise InputError(f"Name your function as file.py:function, not {source!r}.")
+    with reraise(f"Cannot run {file}"):
+        names = runpy.run_path(str(existing(file)))
+    functions = {key: value for key, value in names.items() if callable(value)}
+    return functions[check_choice(f"function in {file}:", name, functions)]
 
 
 def expanded(function: Callable[..., Any], without: Sequence[str] = ()) -> inspect.Signature:

@@ -188,8 +188,11 @@ def as_figure(plot: Plot) -> "Figure":
     from matplotlib.figure import Figure
 
     with _style():
-        figure = Figure(figsize=(_WIDTH, plot.height), layout="constrained")
-        plot.draw(figure.add_subplot())
+        height = plot.height + legend_height(len(plot.legend))
+        figure = Figure(figsize=(_WIDTH, height), layout="constrained")
+        axes = figure.add_subplot()
+        plot.draw(axes)
+        legend(axes, plot.legend)
     return figure
 
 
@@ -217,6 +220,6 @@ def as_pdf(page: Page) -> bytes:
         for plot in page.plots.values():
             figure = as_figure(plot)
             figure.suptitle(plot.title, fontsize="medium", wrap=True)
-            figure.set_figheight(plot.height + 0.25)
+            figure.set_figheight(figure.get_figheight() + 0.25)
             sheets.savefig(figure)
     return stream.getvalue()

@@ -5,7 +5,7 @@ Every string here is plain text. Escaping it is the job of whoever draws it.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from genbound._base.errors import argument
 from genbound._base.notes import Note
@@ -36,7 +36,9 @@ class Plot:
     caption: str
     draw: Callable[["Axes"], None]
     height: float = 2.9
-    """In inches."""
+    """In inches, without the legend."""
+    legend: Sequence[tuple[str, dict[str, Any]]] = ()
+    """Each series' name, and the style of its line."""
 
 
 @dataclass(frozen=True, kw_only=True)
