@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from genbound._analyze.theorems import Theorems
 from genbound._base.errors import InputError, argument, check_count, check_delta
-from genbound._base.files import PathLike, existing, output_folder
+from genbound._base.files import PathLike, check_outputs, existing, in_use, output_folder
 from genbound._base.notes import Note, assumed
 from genbound._base.options import entry_point
 from genbound._base.progress import track
@@ -26,7 +26,7 @@ from genbound._models.torch.devices import open_device
 from genbound._study.result import Run, Study
 from genbound._study.settings import digest
 from genbound._study.statistics import summarize
-from genbound._study.store import Store, check_free, write_result
+from genbound._study.store import RESULT_FILES, Store, check_free, write_result
 from genbound._study.tasks import Outcome, PendingRun, StudyPlan, make_plan, named_files
 
 Task = TypeVar("Task")
@@ -155,6 +155,7 @@ def study(
             f"{argument('scheduler')} needs Dask. In genbound's clone: pip install '.[cluster]'"
         )
     path = existing(file)
+    check_outputs(*(Path(out, name) for name in RESULT_FILES), inputs=named_files(path))
     plan = make_plan(
         path,
         delta=check_delta(delta),
@@ -178,6 +179,8 @@ def _complete(
 ) -> tuple[list[Run], list[Note]]:
     """All the plan's runs in order: read from the store, or done now and put there."""
     store = Store(out)
+    for path in store.files():
+        in_use(path)  # So that no page or table is written over it.
     runs = store.read(plan.tasks)
     pending = {key: task for key, task in plan.tasks.items() if key not in runs}
     unsettled = 0
