@@ -7,6 +7,7 @@ resumes after a kill. Give a new --table to start afresh. With no folder it prin
 """
 
 import argparse
+import copy
 import tempfile
 from pathlib import Path
 
@@ -19,7 +20,7 @@ import genbound
 from benchmarks.idx import images
 from genbound._base.files import write_file
 from genbound._network.robustness import module_radii
-from genbound._train.recipe import TrainingRecipe, train_arrays
+from genbound._train.recipe import TrainingRecipe, build, train_model
 
 # Each change from the plain recipe, with its strengths. For `orthogonal` that is the radius.
 CHANGES = {
@@ -53,7 +54,9 @@ def one_run(folder, change, strength, seed):
     recipe = TrainingRecipe(
         epochs=EPOCHS, lr=0.01, batch_size=200, schedule="one-cycle", seed=seed, **settings
     )
-    model, init, _ = train_arrays(x, y, 10, recipe, radius=radius, progress=False)
+    model = build(recipe, tuple(x.shape[1:]), 10)
+    init = copy.deepcopy(model)
+    train_model(model, x, y, 10, recipe, radius, progress=False)
     profile = genbound.profile(model, (x, y), init=init)
     radii = module_radii(model, test_x, test_y).values
     # Normalisation has no Lipschitz constant, so those runs have no radius in pixels.

@@ -6,6 +6,16 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from genbound._train.recipe import build, train_model
+
+
+def trained(x, y, classes, recipe, radius=None):
+    """A new model that has been trained by the recipe, and its initialisation."""
+    model = build(recipe, tuple(x.shape[1:]), classes)
+    init = copy.deepcopy(model)
+    train_model(model, x, y, classes, recipe, radius)
+    return model, init
+
 
 def blobs(n, classes=2, size=8, seed=0, spread=0.35):
     """Gaussian clouds around the first `classes` unit vectors."""

@@ -8,8 +8,8 @@ from torch import nn
 from genbound import BoundLoss, InputError, Tracker, analyze
 from genbound._models.torch.zoo import build
 from genbound._train.loop import Settings, fit
-from genbound._train.recipe import TrainingRecipe, train_arrays
-from tests.training.tasks import blobs, conv_bn, error
+from genbound._train.recipe import TrainingRecipe
+from tests.training.tasks import blobs, conv_bn, error, trained
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_strength_lowers_a_vacuous_bound(bound):
 
     def uncapped(**options):
         recipe = TrainingRecipe(arch="mlp:32,32", epochs=20, lr=0.05, **options)
-        model, init, _ = train_arrays(x, y, 4, recipe)
+        model, init = trained(x, y, 4, recipe)
         assert error(model, x, y) < 0.15
         return analyze(model, (x, y), init=init).bounds[bound].log10_uncapped
 
@@ -68,9 +68,12 @@ def test_a_model_that_does_not_suit_is_refused():
 def test_the_tracker_records_plain_floats_and_leaves_training_alone():
     (x, y), model = blobs(300), build("mlp:8", (8,), 2)
     init, untracked = copy.deepcopy(model), copy.deepcopy(model)
-    tracker, settings = Tracker(model, (x, y), init=init), Settings(epochs=2, lr=0.05)
+    tracker, settings = (
+        Tracker(model, (x, y), init=init),
+        Settings(epochs=1, batch_size=150, lr=0.05),
+    )
     tracker()
-    fit(model, x, y, settings, after_epoch=lambda *_: tracker())
+    fit(model, x, y, settings, after_step=tracker)
     fit(untracked, x, y, settings)
     assert torch.equal(model.fc1.weight, untracked.fc1.weight)
 

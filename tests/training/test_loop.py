@@ -47,17 +47,18 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, optimizer):
     assert torch.equal(state, torch.get_rng_state())
     assert error(whole, *data) < 0.1
 
-    def kill(epoch, loss):
-        if epoch == 3:
+    steps = []
+
+    def kill():
+        steps.append(None)
+        if len(steps) == 6:  # An epoch has two steps, so two epochs are stored by now.
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        fit(network(), *data, settings, after_epoch=kill, **options)
-    resumed, run = network(), []
-    assert (
-        fit(resumed, *data, settings, after_epoch=lambda e, _: run.append(e), **options) == losses
-    )
-    assert run == [3, 4]
+        fit(network(), *data, settings, after_step=kill, **options)
+    resumed = network()
+    assert fit(resumed, *data, settings, after_step=kill, **options) == losses
+    assert len(steps) == 6 + 4
     assert torch.equal(weights(resumed), weights(whole))
 
 
@@ -72,11 +73,9 @@ def test_a_checkpoint_of_other_data_is_not_resumed_and_a_damaged_one_is_named(tm
         fit(network(), *blobs(50), settings, checkpoint=path)
 
 
-def test_hooks_stop_it():
-    assert len(fit(network(), *blobs(50), Settings(), after_epoch=lambda e, _: e == 2)) == 2
-    model = network()
-    fit(model, *blobs(500), Settings(), after_step=lambda: True)
-    assert model[1].num_batches_tracked == 1
+def test_it_stops_at_the_first_epoch_whose_loss_is_low_enough():
+    losses = fit(network(), *blobs(500), Settings(lr=0.01))
+    assert fit(network(), *blobs(500), Settings(lr=0.01), stop_loss=losses[1]) == losses[:2]
 
 
 def test_divergence_is_an_error():

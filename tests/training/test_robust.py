@@ -8,9 +8,10 @@ import genbound
 from genbound._models.torch import zoo
 from genbound._network.robustness import module_radii
 from genbound._train.loop import Settings, fit
-from genbound._train.recipe import TrainingRecipe, train_arrays, usual_settings
+from genbound._train.recipe import TrainingRecipe, usual_settings
 from genbound._train.robust import RobustLoss, _Reparametrized, orthogonalize
 from tests.models.attack import radii_of
+from tests.training.tasks import trained
 
 
 def squares(n):
@@ -49,7 +50,7 @@ def test_a_convolutional_network_keeps_norms_of_1():
     x = torch.randn(120, 2, 10, 7) / 4 + y[:, None, None, None]
     arch = "orthogonal-cnn:8,16"
     recipe = TrainingRecipe(arch=arch, **usual_settings(arch, 120) | {"epochs": 2})
-    model = train_arrays(x, y, 2, recipe, radius=2).model
+    model = trained(x, y, 2, recipe, radius=2)[0]
     layers = genbound.operator_norms(model, (2, 10, 7)).layers
     assert [layer.norm_upper for layer in layers[:-1]] == pytest.approx([1] * 6, abs=1e-5)
     assert (module_radii(model, x, y).values > 2).mean() > 0.9

@@ -11,8 +11,8 @@ import torch
 import genbound
 from genbound._base.files import write_pair
 from genbound._train.loop import usual_decay
-from genbound._train.recipe import TrainingRecipe, train_arrays
-from tests.training.tasks import blobs, error
+from genbound._train.recipe import TrainingRecipe
+from tests.training.tasks import blobs, error, trained
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_each_penalty_lowers_what_it_names():
 
     def sizes(**options):
         recipe = TrainingRecipe(arch="mlp:16", lr=0.03, epochs=20, **options)
-        model = train_arrays(x, y, 3, recipe).model
+        model = trained(x, y, 3, recipe)[0]
         assert error(model, x, y) < 0.1
         weight = model.fc1.weight
         return {
@@ -116,7 +116,7 @@ def test_cuda_recipes_learn(cuda, regularize):
     recipe = TrainingRecipe(
         arch="mlp:16", regularize=regularize, normalize=True, lr=0.02, device=cuda
     )
-    assert error(train_arrays(x, y, 2, recipe).model, x, y) < 0.1
+    assert error(trained(x, y, 2, recipe)[0], x, y) < 0.1
 
 
 def test_bounds_start_after_fixed_features(tmp_path):
@@ -134,7 +134,7 @@ def test_adamw_decays_the_weights_as_torchs_does():
     recipe = TrainingRecipe(
         arch="linear", optimizer="adamw", weight_decay=usual_decay("adamw"), lr=0.5
     )
-    model, init, _ = train_arrays(x, y, 2, replace(recipe, epochs=1))
+    model, init = trained(x, y, 2, replace(recipe, epochs=1))
     optimizer = torch.optim.AdamW(init.parameters(), lr=0.5)
     torch.nn.functional.cross_entropy(init(x), y).backward()
     optimizer.step()
@@ -144,7 +144,7 @@ def test_adamw_decays_the_weights_as_torchs_does():
 def test_many_classes_and_one_hidden_layer_are_trained_for_sharpness():
     x, y = blobs(4000, classes=4, spread=0.2)
     recipe = TrainingRecipe(arch="mlp:8", regularize="bound", lr=0.02, epochs=3)
-    verdict = genbound.analyze(train_arrays(x, y, 4, recipe).model, (x, y)).verdict
+    verdict = genbound.analyze(trained(x, y, 4, recipe)[0], (x, y)).verdict
     assert verdict.bound == "pac-bayes-sharpness" and verdict.value < 0.25
 
 

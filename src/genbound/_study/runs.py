@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -44,7 +45,7 @@ from genbound._study.settings import (
 )
 from genbound._study.store import OWN_COLUMNS
 from genbound._train.loop import DivergedError, usual_decay
-from genbound._train.recipe import TrainingRecipe, build, train_arrays
+from genbound._train.recipe import TrainingRecipe, build, train_model
 
 Pair = tuple[NDArray[np.float32], NDArray[np.int64]]
 
@@ -183,13 +184,11 @@ class GridPoint:
         """Train the network."""
         given = self.settings
         train, test = data.draw(given["samples"], given["label_noise"], given["seed"])
-        target = given["stop_loss"] or -math.inf
-        model, init, losses = train_arrays(
-            *train,
-            data.classes,
-            replace(self.recipe, device=device),
-            after_epoch=lambda _model, _epochs, loss: loss <= target,
-            progress=False,
+        recipe = replace(self.recipe, device=device)
+        model = build(recipe, train[0].shape[1:], data.classes)
+        init = deepcopy(model)
+        losses = train_model(
+            model, *train, data.classes, recipe, stop_loss=given["stop_loss"], progress=False
         )
         if _largest(model) > _MOST_GROWTH * max(1.0, _largest(init)):
             raise DivergedError(

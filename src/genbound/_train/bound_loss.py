@@ -139,7 +139,7 @@ class BoundLoss:
         self._strength = None if strength is None else check_positive("strength", strength, True)
         self._model, self._live, self._steps = model, LiveNetwork(model, input_shape, init), 0
         self._sharpness = SharpnessLoss(self._live, n) if bound == SHARPNESS else None
-        with self._live.full_precision(), torch.no_grad():
+        with self._live.up_to_date(), torch.no_grad():
             check_logits(self._live.network())
         if bound == "frobenius":
             try:
@@ -154,7 +154,7 @@ class BoundLoss:
         outputs = self._model(x)
         self._steps += torch.is_grad_enabled()
         warm = min(1.0, self._steps / self._warmup) if self._warmup else 1.0
-        with self._live.full_precision():
+        with self._live.up_to_date():
             logits, y, network = class_logits(outputs.float()), y.long(), self._live.network()
             with torch.no_grad():
                 entered = network.enter(x.float())

@@ -20,20 +20,15 @@ from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers, 
 from genbound._network.layers import reference_layers
 from genbound._network.margins import class_logits
 from genbound._network.network import Network, no_rule
-from genbound._network.ops import NoRuleError, Shape
+from genbound._network.ops import NoRuleError
 from genbound._network.readers.torch_reader import trace
 from genbound.theory._profile import Graph
 
 _FIRST_PASSES = 40
-_STIR = 1e-3
+_PERTURBATION = 1e-3
 _TINY = 1e-20
 
 Batch = Tensor | Sequence[Tensor] | Mapping[str, Any]
-
-
-def shapes_of(layer: Affine) -> tuple[Shape, Shape]:
-    """What must stay the same for an iteration to go on."""
-    return layer.weight.shape, layer.input_shape
 
 
 class PowerIteration:
@@ -43,8 +38,6 @@ class PowerIteration:
         shape = layer.input_shape[-1:] if isinstance(layer, Dense) else (1, *layer.input_shape)
         self._noise = self._right = _unit(torch.randn(shape, generator=generator))
         self._left: Tensor | None = None
-        self._started = False
-        self.shapes = shapes_of(layer)
 
     def __call__(self, layer: Affine, passes: int) -> Tensor:
         """An estimate that gradients flow through. A pass applies W or its transpose once."""
@@ -52,11 +45,10 @@ class PowerIteration:
             return layer.weight.abs().max()
         device = layer.weight.device
         self._noise, self._right = self._noise.to(device), self._right.to(device)
-        passes, self._started = passes if self._started else _FIRST_PASSES, True
         if isinstance(layer, Dense):
             norms = [self._dense_pass(layer.weight) for _ in range(passes)]
         else:
-            norms = [self._there_and_back(layer) for _ in range(0, passes, 2)]
+            norms = [self._two_passes(layer) for _ in range(0, passes, 2)]
         return norms[-1]
 
     def _dense_pass(self, weight: Tensor) -> Tensor:
@@ -68,25 +60,25 @@ class PowerIteration:
         if left is None:
             self._left = direction
         else:
-            self._left, self._right = None, self._stirred(direction)
+            self._left, self._right = None, self._perturbed(direction)
         return norm
 
-    def _there_and_back(self, layer: Affine) -> Tensor:
+    def _two_passes(self, layer: Affine) -> Tensor:
         with torch.enable_grad():
             probe = self._right.detach().requires_grad_()
             image = replace(layer, weight=layer.weight.detach()).linear(probe)
             turned = torch.autograd.grad(image, probe, image)[0]
-        self._right = self._stirred(_unit(turned).nan_to_num_(0, 0, 0))
+        self._right = self._perturbed(_unit(turned).nan_to_num_(0, 0, 0))
         norm: Tensor = torch.linalg.vector_norm(layer.linear(self._right))
         return norm
 
-    def _stirred(self, direction: Tensor) -> Tensor:
+    def _perturbed(self, direction: Tensor) -> Tensor:
         """Keep every direction alive.
 
         Otherwise the vector dies on a zero weight, or settles in one group of a grouped
         convolution and never sees another overtake it.
         """
-        return _unit(direction.add(self._noise, alpha=_STIR))
+        return _unit(direction.add(self._noise, alpha=_PERTURBATION))
 
 
 def _unit(vector: Tensor) -> Tensor:
@@ -102,48 +94,76 @@ class LiveNetwork:
     change their names or shapes, as in pruning.
     """
 
+    _source: Callable[[torch.dtype], Network] | FoundLayers
+    _graph: Graph | None
+
     def __init__(self, model: nn.Module, input_shape: Any, init: nn.Module | None = None) -> None:
         """`input_shape` may also be a batch, as `find_layers` takes it."""
         if not isinstance(model, nn.Module):
             raise InputError(f"Training needs an nn.Module, not a {type(model).__name__}.")
         self.model, self._example = unwrap(model), input_shape
         self._powers: list[PowerIteration] = []
+        self._shapes: list[object] = []
         self._references: Sequence[Affine | None] | None = None
         self._names: list[object] | None = None
         self._tensors: list[object] = []
-        self._build: Callable[..., Network] | None = None
-        self._kept: Network | None = None
-        self._found: FoundLayers | None = None
-        with self.full_precision():
-            self._refresh()
-            if self._found is None and init is not None:
+        with self.up_to_date():
+            if init is not None and not isinstance(self._source, FoundLayers):
                 self._references = _references(self.network(), init)
 
     def __getstate__(self) -> dict[str, Any]:
         # The graph is bound to this very model, so a copy has to read its own.
-        return vars(self) | dict.fromkeys(("_names", "_build", "_kept", "_graph", "_found"))
+        return vars(self) | dict.fromkeys(("_names", "_source", "_kept", "_graph"))
 
     @contextmanager
-    def full_precision(self) -> Iterator[None]:
-        """Leave autocast, and inference mode too, so that the vectors kept can be used again."""
-        device = next(self.model.parameters(), torch.zeros(())).device
+    def up_to_date(self) -> Iterator[None]:
+        """Notice parameters that were renamed, resized, replaced or moved since the last block.
+
+        The other methods belong inside it. It leaves autocast, and inference mode too, so that the
+        vectors of power iteration can be used again.
+        """
+        named = list(self.model.named_parameters())
+        names: list[object] = [(name, x.shape) for name, x in named]
+        tensors: list[object] = [(id(x), x.dtype, x.device) for _, x in named]
         wanted = torch.is_grad_enabled()
         with (
-            torch.autocast(device.type, enabled=False),
+            torch.autocast(named[0][1].device.type if named else "cpu", enabled=False),
             torch.inference_mode(False),
             torch.set_grad_enabled(wanted),
         ):
+            if names != self._names:
+                self._source, self._graph = self._read(), None
+            if (names, tensors) != (self._names, self._tensors):
+                self._kept: Network | None = None
+                self._names, self._tensors = names, tensors
             yield
+
+    def _read(self) -> Callable[[torch.dtype], Network] | FoundLayers:
+        """What builds the graph. Without one, the layers alone, and `_obstacle` says why."""
+        example, self._obstacle = self._example, "it was given a batch, not the shape of one input"
+        if isinstance(example, Sequence) and all(isinstance(size, Integral) for size in example):
+            example = tuple(map(int, example))
+            try:
+                build = trace(self.model, example)
+                build(torch.float32)
+                return build
+            except NoRuleError as error:
+                self._obstacle = str(error)
+        found = find_layers(self.model, example)
+        if not found.sources:
+            raise InputError(NO_LAYERS)
+        if tables := [(x.name, "embedding") for x in found.sources if x.form is Embedding]:
+            self._obstacle = str(no_rule(tables))  # The trace only saw that floats are no tokens.
+        return found
 
     def network(self) -> Network:
         """The model as it now is. Without a graph, `InputError` names the operation in the way."""
-        self._refresh()
-        if self._build is None:
+        if isinstance(self._source, FoundLayers):
             raise InputError(
                 f"This needs a Lipschitz bound, and the model has none: {self._obstacle}. "
                 "SpectralProjection and the penalty 'sum' work without one."
             )
-        network = self._kept or self._build(torch.float32)
+        network = self._kept or self._source(torch.float32)
         # Where nothing was folded, the layers hold the parameters themselves and stay up to date.
         tensors = (x for layer in network.layers for x in (layer.weight, layer.bias))
         if self._kept is None and all(x is None or isinstance(x, nn.Parameter) for x in tensors):
@@ -153,48 +173,16 @@ class LiveNetwork:
     @property
     def graph(self) -> Graph:
         """The model's graph as the theorems see it."""
-        self._refresh()
-        self._graph: Graph | None = self._graph or self.network().graph()
-        return self._graph
+        self._graph = graph = self._graph or self.network().graph()
+        return graph
 
     def plain_layers(self) -> Sequence[Affine]:
         """The layers, with or without a graph."""
-        self._refresh()
-        if self._found is None:
+        if not isinstance(self._source, FoundLayers):
             return self.network().layers
         # In training mode, reading a weight under `spectral_norm` would update its buffers.
         with not_training(self.model):
-            return self._found.layers(self.model, torch.float32)
-
-    def _refresh(self) -> None:
-        """Notice parameters that were renamed, resized, replaced or moved since the last call."""
-        named = list(self.model.named_parameters())
-        names: list[object] = [(name, x.shape) for name, x in named]
-        tensors: list[object] = [(id(x), x.dtype, x.device) for _, x in named]
-        if tensors != self._tensors:
-            self._kept, self._tensors = None, tensors
-        if names != self._names:
-            self._read()
-            self._names = names
-
-    def _read(self) -> None:
-        self._build = self._kept = self._graph = self._found = None
-        example, self._obstacle = self._example, "it was given a batch, not the shape of one input"
-        if isinstance(example, Sequence) and all(isinstance(size, Integral) for size in example):
-            example = tuple(map(int, example))
-            try:
-                build = trace(self.model, example)
-                build(torch.float32)
-            except NoRuleError as error:
-                self._obstacle = str(error)
-            else:
-                self._build = build
-                return
-        self._found = find_layers(self.model, example)
-        if not self._found.sources:
-            raise InputError(NO_LAYERS)
-        if tables := [(x.name, "embedding") for x in self._found.sources if x.form is Embedding]:
-            self._obstacle = str(no_rule(tables))  # The trace only saw that floats are no tokens.
+            return self._source.layers(self.model, torch.float32)
 
     def batch_norm_after(self, layer: Affine) -> nn.Module | None:
         """The BatchNorm that was folded into this dense layer or convolution from behind."""
@@ -216,7 +204,7 @@ class LiveNetwork:
         return layers
 
     def moves(self, layers: Sequence[Affine]) -> list[Affine]:
-        """Each layer less its reference."""
+        """Each layer minus the same layer of the initialisation."""
         references = self._references or [None] * len(layers)
         if len(references) != len(layers) or any(
             reference and reference.weight.shape != layer.weight.shape
@@ -230,9 +218,11 @@ class LiveNetwork:
 
     def norm_estimates(self, layers: Sequence[Affine], passes: int) -> Tensor:
         """Each layer's operator norm, after `passes` more passes of power iteration."""
-        if [power.shapes for power in self._powers] != [shapes_of(layer) for layer in layers]:
+        shapes: list[object] = [(layer.weight.shape, layer.input_shape) for layer in layers]
+        if shapes != self._shapes:
             generator = torch.Generator().manual_seed(0)
             self._powers = [PowerIteration(layer, generator) for layer in layers]
+            self._shapes, passes = shapes, _FIRST_PASSES
         return torch.stack([self._powers[i](layer, passes) for i, layer in enumerate(layers)])
 
 

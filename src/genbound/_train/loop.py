@@ -4,7 +4,7 @@ import hashlib
 import io
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from genbound._base.errors import (
     check_positive,
     reraise,
 )
-from genbound._base.files import PathLike, write_file
+from genbound._base.files import write_file
 from genbound._base.progress import track
 from genbound._models.torch.devices import open_device, seeded
 from genbound._models.torch.zoo import LOGIT_SCALE, LONGEST_SIDE
@@ -91,8 +91,8 @@ def fit(
     groups: Iterable[dict[str, Any]] | None = None,
     augment: Callable[[Tensor], Tensor] | None = None,
     after_step: Callable[[], object] | None = None,
-    after_epoch: Callable[[int, float], object] | None = None,
-    checkpoint: PathLike | None = None,
+    stop_loss: float | None = None,
+    checkpoint: Path | None = None,
     description: str = "Training",
     progress: bool = True,
 ) -> list[float]:
@@ -103,10 +103,9 @@ def fit(
         loss: `loss(x, y)` runs the module on a batch and gives a scalar. Cross-entropy if left out.
         groups: The optimiser's parameter groups, each with its own `lr` or `weight_decay` if
             wanted. All trainable parameters if left out.
-        augment: Applied to each batch of `x`. It, the loss and the hooks may draw from torch's
-            global generators, which are seeded here and put back afterwards.
-        after_step: Returns `True` to stop.
-        after_epoch: Takes the epochs done and the last one's mean loss. Returns `True` to stop.
+        augment: Applied to each batch of `x`. It and the loss may draw from torch's global
+            generators, which are seeded here and put back afterwards.
+        stop_loss: Training ends once an epoch's mean loss is at most this.
         checkpoint: Written after each epoch, and left for the caller to remove. It is resumed only
             by a call with the same starting weights, data, settings and `description`, so name
             there whatever else sets the loss.
@@ -118,20 +117,19 @@ def fit(
     x, y = x.to(device), y.to(device)
     optimizer = _optimizer(module, groups, settings)
     rates = [group["lr"] for group in optimizer.param_groups]
-    history, stop = _resume(checkpoint, identity, module, optimizer)
+    history = _resume(checkpoint, identity, module, optimizer)
     # Batches of near-equal size: a last batch of one row would break BatchNorm.
     batches = math.ceil(len(x) / settings.batch_size)
     steps = settings.steps(len(x))
     left = range(len(history) * batches, steps)
     counter = track(left, description) if progress else iter(left)
 
-    while len(history) < settings.epochs and not stop:
+    for epoch in range(len(history), settings.epochs):
         # A stream for each epoch makes a resumed run equal an unbroken one.
-        stream = np.random.SeedSequence([settings.seed, len(history)]).generate_state(1)[0]
+        stream = np.random.SeedSequence([settings.seed, epoch]).generate_state(1)[0]
         with seeded(int(stream), device), torch.enable_grad():
             module.train()
-            order = torch.randperm(len(x)).to(device)
-            total, seen = torch.zeros((), device=device), 0
+            order, total = torch.randperm(len(x)).to(device), torch.zeros((), device=device)
             for rows, step in zip(order.tensor_split(batches), counter, strict=False):
                 for group, rate in zip(optimizer.param_groups, rates, strict=True):
                     group["lr"] = rate * SCHEDULES[settings.schedule](step / steps)
@@ -141,18 +139,22 @@ def fit(
                 value.backward()
                 optimizer.step()
                 total += value.detach() * len(rows)
-                seen += len(rows)
-                if stop := after_step is not None and after_step() is True:
-                    break
-            history.append(total.item() / seen)
-            _check_finite(module, history)
-            if after_epoch is not None and after_epoch(len(history), history[-1]) is True:
-                stop = True
+                if after_step is not None:
+                    after_step()
+        history.append(total.item() / len(x))
+        if not (total.isfinite() and all(p.isfinite().all() for p in module.parameters())):
+            raise DivergedError(
+                f"Training diverged in epoch {epoch + 1}: the loss or a weight is no longer "
+                "finite. Lower the learning rate, or scale the inputs to about 1 with "
+                f"{argument('scale')}."
+            )
         if checkpoint is not None:
             state = {"module": module.state_dict(), "optimizer": optimizer.state_dict()}
             saved = io.BytesIO()
-            torch.save({"identity": identity, "history": history, "stop": stop, **state}, saved)
+            torch.save({"identity": identity, "history": history, **state}, saved)
             write_file(checkpoint, saved.getvalue())
+        if stop_loss is not None and history[-1] <= stop_loss:
+            break
     optimizer.zero_grad()
     module.eval()
     return history
@@ -160,7 +162,7 @@ def fit(
 
 def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
     """The mean cross-entropy. One output f stands for the logits (0, f)."""
-    return nn.functional.cross_entropy(class_logits(logits), y)
+    return functional.cross_entropy(class_logits(logits), y)
 
 
 def _optimizer(
@@ -215,15 +217,6 @@ def _newton_schulz(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def _check_finite(module: nn.Module, history: list[float]) -> None:
-    if math.isfinite(history[-1]) and all(p.isfinite().all() for p in module.parameters()):
-        return
-    raise DivergedError(
-        f"Training diverged in epoch {len(history)}: the loss or a weight is no longer finite. "
-        f"Lower the learning rate, or scale the inputs to about 1 with {argument('scale')}."
-    )
-
-
 def _identity(module: nn.Module, x: Tensor, y: Tensor, settings: Settings, name: str) -> str:
     digest = hashlib.sha256(f"{name} {settings}".encode())
     for tensor in (x, y, *module.state_dict().values()):
@@ -233,31 +226,31 @@ def _identity(module: nn.Module, x: Tensor, y: Tensor, settings: Settings, name:
 
 
 def _resume(
-    checkpoint: PathLike | None, identity: str, module: nn.Module, optimizer: torch.optim.Optimizer
-) -> tuple[list[float], bool]:
-    """Load this run's checkpoint if there is one. Returns the losses so far, and whether done."""
-    if checkpoint is None or not (path := Path(checkpoint).expanduser()).is_file():
-        return [], False
+    checkpoint: Path | None, identity: str, module: nn.Module, optimizer: torch.optim.Optimizer
+) -> list[float]:
+    """Load this run's checkpoint if there is one. Returns the losses so far."""
+    if checkpoint is None or not checkpoint.is_file():
+        return []
     with reraise(f"Cannot resume from {checkpoint}; remove it to start afresh"):
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        state = torch.load(checkpoint, map_location="cpu", weights_only=True)
         if state["identity"] != identity:
-            return [], False
+            return []
         module.load_state_dict(state["module"])
         optimizer.load_state_dict(state["optimizer"])
-        return state["history"], state["stop"]
+        return list(state["history"])
 
 
 _LOOKED_AT = 8000
 _FLAT_SHARE = 0.25
 _LOPSIDED_SHARE = 0.03
 
-_BATCH = 128
 _MOST_EPOCHS = 30
 _PIXELS_SEEN = 16 * 40_000 * 32 * 32
 """Sixteen passes over CIFAR-10's learning rows, which two cores do in under half an hour."""
-_RATE = 0.3
-_DECAY = 8e-4
-_BIAS_BOOST = 64
+_PHOTONET = Settings(optimizer="sgd", lr=0.3, momentum=0.85, schedule="one-cycle")
+_PHOTONET_DECAY = 8e-4
+_PHOTONET_BOOSTS = {"conv": 1, "norm": 64, "fc": LOGIT_SCALE**2}
+"""BatchNorm's shifts learn faster, and the last layer as if its outputs were scaled down."""
 
 
 def are_photographs(x: Tensor) -> bool:
@@ -317,38 +310,23 @@ def fit_photonet(
     network: nn.Module, x: Tensor, y: Tensor, *, epochs: int, seed: int, checkpoint: Path | None
 ) -> None:
     """Train a `photonet` in place, on the device of `x`, by one cycle of SGD with augmentation."""
-    settings = Settings(
-        epochs=epochs,
-        batch_size=_BATCH,
-        optimizer="sgd",
-        lr=_RATE,
-        momentum=0.85,
-        schedule="one-cycle",
-        seed=seed,
-        device=str(x.device),
-    )
+    learned = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
+    groups = [
+        {
+            "params": [parameter for name, parameter in learned if name.startswith(kind)],
+            "lr": _PHOTONET.lr * boost,
+            "weight_decay": _PHOTONET_DECAY / boost,
+            "nesterov": True,
+        }
+        for kind, boost in _PHOTONET_BOOSTS.items()
+    ]
     fit(
         network,
         x,
         y,
-        settings,
+        replace(_PHOTONET, epochs=epochs, seed=seed, device=str(x.device)),
         loss=lambda x, y: functional.cross_entropy(network(x), y, label_smoothing=0.2),
-        groups=_groups(network),
+        groups=groups,
         augment=partial(augment, mirror=mirror_keeps_class(x.cpu(), y.cpu())),
         checkpoint=checkpoint,
     )
-
-
-def _groups(network: nn.Module) -> list[dict[str, Any]]:
-    """BatchNorm's shifts learn faster, and the last layer as if its outputs were scaled down."""
-    boosts = {"conv": 1, "norm": _BIAS_BOOST, "fc": LOGIT_SCALE**2}
-    learned = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
-    return [
-        {
-            "params": [parameter for name, parameter in learned if name.startswith(kind)],
-            "lr": _RATE * boost,
-            "weight_decay": _DECAY / boost,
-            "nesterov": True,
-        }
-        for kind, boost in boosts.items()
-    ]

@@ -1,11 +1,9 @@
 """Training in memory with a named regulariser: what `train` and studies share."""
 
-import copy
-from collections import OrderedDict
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
@@ -23,7 +21,6 @@ from genbound.theory._sharpness import SHARPNESS
 
 REGULARIZERS = ("none", "l1", "l2", "spectral", "projection", "bound")
 _STRENGTHS = {"l1": 1e-5, "l2": 1e-4, "spectral": 0.01, "projection": 1 / 16, "covering": 0.05}
-_OWNERS = {"penalty": "spectral", "limit": "projection", "bound": "bound"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,73 +61,37 @@ class TrainingRecipe(Settings):
         """Whether the architecture is one whose layers are kept orthogonal."""
         return zoo.parse(self.arch).family in zoo.ORTHOGONAL
 
-    def check_used(self) -> None:
-        """Refuse a setting that this regulariser would ignore. A study's grid may hold some."""
-        for name, owner in _OWNERS.items():
-            if getattr(self, name) is not None and self.regularize != owner:
-                needed = argument("regularize", owner)
-                raise InputError(f"{argument(name)} has no effect without {needed}.")
-        if self.strength is not None and self.regularize == "none":
-            raise InputError(
-                f"{argument('strength')} has no effect without {argument('regularize')}."
-            )
 
-
-class Trained(NamedTuple):
-    """A trained model and its initialisation, both in eval mode on the CPU."""
-
-    model: nn.Module
-    init: nn.Module
-    losses: list[float]
-
-
-def train_arrays(
+def train_model(
+    model: nn.Module,
     x: ArrayLike | Tensor,
     y: ArrayLike | Tensor,
     classes: int,
     recipe: TrainingRecipe,
-    *,
-    model: nn.Module | None = None,
     radius: float | None = None,
-    after_epoch: Callable[[nn.Module, int, float], object] | None = None,
-    progress: bool = True,
-) -> Trained:
-    """Build and train a model on examples `x` and output indices `y`.
+    **options: Any,
+) -> list[float]:
+    """Train the result of `build` in place, leave it on the CPU, and return each epoch's loss.
 
-    `model` is the result of `build`, if the caller has it. With a `radius`, in the units of `x`,
-    the loss is the robust one. `after_epoch(model, epochs, loss)` returns `True` to stop.
+    With a `radius`, in the units of `x`, the loss is the robust one. `fit` gets the `options`.
     """
     inputs, labels = torch.as_tensor(x, dtype=torch.float32), torch.as_tensor(y, dtype=torch.int64)
-    if model is None:
-        model = build(recipe, tuple(inputs.shape[1:]), classes)
-    init = copy.deepcopy(model)
-    # What has no weights is computed once, not in every epoch.
-    front, body = _split(model.to(recipe.device), recipe)
-    if len(front):
+    body = model.to(recipe.device)
+    # The zoo puts fixed features and normalisation first. They are computed once, not each epoch.
+    if fixed := (recipe.features is not None) + recipe.normalize:
+        assert isinstance(model, nn.Sequential)
+        front, body = model[:fixed], model[fixed:]
         with torch.no_grad():
             inputs = torch.cat([front(rows.to(recipe.device)) for rows in inputs.split(256)])
-    hook = partial(after_epoch, model) if after_epoch else None
     if recipe.orthogonal:
-        losses = fit_orthogonal(
-            body, inputs, labels, radius or 0, recipe, after_epoch=hook, progress=progress
-        )
-        return Trained(model.cpu().eval(), init, losses)
-    loss, projection = _objective(recipe, body, _split(init, recipe)[1], inputs, classes)
-    if radius is not None:
-        loss = RobustLoss(body, inputs.shape[1:], radius, warmup=recipe.steps(len(inputs)) or 1)
-    losses = fit(
-        body,
-        inputs,
-        labels,
-        recipe,
-        loss=loss,
-        after_step=projection,
-        after_epoch=hook,
-        progress=progress,
-    )
-    if projection is not None and losses:
-        projection(proven=True)
-    return Trained(model.cpu().eval(), init, losses)
+        losses = fit_orthogonal(body, inputs, labels, radius or 0, recipe, **options)
+    else:
+        loss, projection = _objective(recipe, body, inputs, classes, radius)
+        losses = fit(body, inputs, labels, recipe, loss=loss, after_step=projection, **options)
+        if projection is not None and losses:
+            projection(proven=True)
+    model.cpu().eval()
+    return losses
 
 
 def usual_settings(arch: str, rows: int) -> dict[str, Any]:
@@ -169,29 +130,22 @@ def build(recipe: TrainingRecipe, shape: tuple[int, ...], classes: int) -> nn.Mo
     return model
 
 
-def _split(model: nn.Module, recipe: TrainingRecipe) -> tuple[nn.Sequential, nn.Module]:
-    """The fixed features and normalisation that the zoo put first, and all the rest."""
-    fixed = (recipe.features is not None) + recipe.normalize
-    if not fixed:
-        return nn.Sequential(), model
-    parts = list(model.named_children())
-    return nn.Sequential(OrderedDict(parts[:fixed])), nn.Sequential(OrderedDict(parts[fixed:]))
-
-
 def _objective(
-    recipe: TrainingRecipe, model: nn.Module, init: nn.Module, x: Tensor, classes: int
-) -> tuple[Loss, SpectralProjection | None]:
-    shape, name = tuple(x.shape[1:]), recipe.regularize
+    recipe: TrainingRecipe, model: nn.Module, x: Tensor, classes: int, radius: float | None
+) -> tuple[Loss | None, SpectralProjection | None]:
+    """The loss, unless it is plain cross-entropy, and the projection that follows each step."""
+    shape, name, steps = tuple(x.shape[1:]), recipe.regularize, recipe.steps(len(x))
+    if radius is not None:
+        return RobustLoss(model, shape, radius, warmup=steps or 1), None
     if name == "none":
-        return lambda x, y: cross_entropy(model(x), y), None
+        return None, None
     if name == "bound":
         bound = recipe.bound or _usual_bound(recipe, classes)
         # Measured from zero, training wears the random start away, which would act as more noise.
-        start = None if bound == SHARPNESS and not zoo.parse(recipe.arch).file else init
+        init = None if bound == SHARPNESS and not zoo.parse(recipe.arch).file else deepcopy(model)
         trade = _STRENGTHS.get(bound) if recipe.strength is None else recipe.strength
-        warmup = recipe.steps(len(x)) // 4
         return BoundLoss(
-            model, shape, len(x), bound=bound, init=start, strength=trade, warmup=warmup
+            model, shape, len(x), bound=bound, init=init, strength=trade, warmup=steps // 4
         ), None
     strength = _STRENGTHS[name] if recipe.strength is None else recipe.strength
     if name == "projection":
@@ -199,7 +153,9 @@ def _objective(
         return lambda x, y: cross_entropy(held.logit_scale * model(x), y), held
     penalty: Callable[[], Tensor]
     if name == "spectral":
-        penalty = SpectralPenalty(model, shape, penalty=recipe.penalty or "sum", init=init)
+        penalty = SpectralPenalty(
+            model, shape, penalty=recipe.penalty or "sum", init=deepcopy(model)
+        )
     else:
         penalty = _weight_penalty(model, torch.abs if name == "l1" else torch.square)
     return lambda x, y: cross_entropy(model(x), y) + strength * penalty(), None

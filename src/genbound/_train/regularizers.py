@@ -64,7 +64,7 @@ class SpectralPenalty:
         if not due:
             return torch.zeros(())
         live = self._live
-        with live.full_precision():
+        with live.up_to_date():
             layers = live.layers()
             norms = live.norm_estimates(layers, passes=1)
             if self._penalty == "sum":
@@ -113,14 +113,14 @@ class SpectralProjection:
         self.limit = check_positive("limit", limit)
         self.logit_scale = check_positive("logit_scale", logit_scale)
         self._live = LiveNetwork(model, input_shape)
-        self._handles: list[str | None] = []
-        self._handled: list[str] = []
-        with self._live.full_precision(), torch.no_grad():
-            handles, layers = self._present_handles(), self._live.layers()
+        self._scales: list[Tensor | None] = []
+        self._trainable: list[int] | None = None
+        with self._live.up_to_date(), torch.no_grad():
+            scales, layers = self._present_scales(), self._live.layers()
         loose = [
             layer.name
-            for layer, handle in zip(layers, handles, strict=True)
-            if handle is None and layer.detached().norm().lower > self.limit
+            for layer, scale in zip(layers, scales, strict=True)
+            if scale is None and layer.detached().norm().lower > self.limit
         ]
         if loose:
             warnings.warn(
@@ -135,31 +135,31 @@ class SpectralProjection:
         Norms are estimated by warm-started power iteration. With `proven`, they are the slower
         upper bounds that `analyze` uses: do that once, after the last step.
         """
-        with self._live.full_precision(), torch.no_grad():
-            handles, layers = self._present_handles(), self._live.layers()
+        with self._live.up_to_date(), torch.no_grad():
+            scales, layers = self._present_scales(), self._live.layers()
             if proven:
                 uppers = [layer.to(None, torch.float64).norm().upper for layer in layers]
                 norms = torch.tensor(uppers) * (1 + 1e-5)  # Room for rounding the new weights.
             else:
                 norms = self._live.norm_estimates(layers, passes=4)
-            factors: dict[str, Tensor] = {}
-            for handle, factor in zip(handles, (self.limit / norms).clamp(max=1), strict=True):
-                if handle is not None:  # A shared weight is scaled once, for its largest use.
-                    factors[handle] = torch.minimum(factors.get(handle, factor), factor)
-            for handle, factor in factors.items():
-                self._live.model.get_parameter(handle).mul_(factor)
+            factors: dict[Tensor, Tensor] = {}
+            for scale, factor in zip(scales, (self.limit / norms).clamp(max=1), strict=True):
+                if scale is not None:  # A shared weight is scaled once, for its largest use.
+                    factors[scale] = torch.minimum(factors.get(scale, factor), factor)
+            for scale, factor in factors.items():
+                scale.mul_(factor)
 
-    def _present_handles(self) -> list[str | None]:
-        """Each layer's handle. They are found anew when parameters are pruned, added or thawed."""
-        trainable = [name for name, x in self._live.model.named_parameters() if x.requires_grad]
-        if trainable != self._handled or not self._handles:
+    def _present_scales(self) -> list[Tensor | None]:
+        """The parameter that scales each layer, found anew when the trainable ones change."""
+        trainable = [id(x) for x in self._live.model.parameters() if x.requires_grad]
+        if trainable != self._trainable:
             with torch.enable_grad():
-                self._handles = [self._handle(layer) for layer in self._live.plain_layers()]
-            self._handled = trainable
-        return self._handles
+                self._scales = [self._scale(layer) for layer in self._live.plain_layers()]
+            self._trainable = trainable
+        return self._scales
 
-    def _handle(self, layer: Affine) -> str | None:
-        """The name of a trainable parameter to which the layer's weight is proportional."""
+    def _scale(self, layer: Affine) -> Tensor | None:
+        """A trainable parameter to which the layer's weight is proportional."""
         norm = self._live.batch_norm_after(layer)
         if norm is not None and getattr(norm, "weight", None) is None:
             raise InputError(
@@ -168,12 +168,8 @@ class SpectralProjection:
             )
         if not layer.weight.requires_grad:
             return None
-        trainable = {
-            name: parameter
-            for name, parameter in self._live.model.named_parameters(remove_duplicate=False)
-            if parameter.requires_grad
-        }
-        first_name = {id(parameter): name for name, parameter in reversed(trainable.items())}
+        named = self._live.model.named_parameters(remove_duplicate=False)
+        trainable = {name: parameter for name, parameter in named if parameter.requires_grad}
         size = layer.weight.square().sum() / 2
         for source in layer.parameters[-1:] if norm else reversed(layer.parameters):
             # A parametrised weight is made of several parameters, which are kept side by side.
@@ -186,5 +182,5 @@ class SpectralProjection:
                 if slope is not None and math.isclose(
                     (slope * parameter).sum().item(), 2 * size.item(), rel_tol=1e-2
                 ):
-                    return first_name[id(parameter)]
+                    return parameter
         return None

@@ -37,36 +37,34 @@ class Training(Result):
     """The refusals that the user overrode with `assume`."""
 
     def _page(self) -> Page:
-        return training_page(self)
-
-
-def training_page(record: Training) -> Page:
-    """The measured errors, the files written, and the command that gives bounds."""
-    samples = {"training": record.train, "test": record.test}
-    errors = [
-        f"{numbers.rate(counts.errors, counts.n)} of {counts.n:,} {name} examples"
-        for name, counts in samples.items()
-        if counts
-    ]
-    command = f"genbound analyze {shlex.quote(record.model)} --init {shlex.quote(record.init)}"
-    next_step = f"For bounds: {command} --train DATA"
-    if radius := record.settings.get("radius"):
-        next_step = (
-            f"For a bound under attack: genbound holdout TEST_DATA --model "
-            f"{shlex.quote(record.model)} --metric 'robust-error[{radius:g}]'"
+        """The measured errors, the files written, and the command that gives bounds."""
+        samples = {"training": self.train, "test": self.test}
+        errors = [
+            f"{numbers.rate(counts.errors, counts.n)} of {counts.n:,} {name} examples"
+            for name, counts in samples.items()
+            if counts
+        ]
+        command = f"genbound analyze {shlex.quote(self.model)} --init {shlex.quote(self.init)}"
+        next_step = f"For bounds: {command} --train DATA"
+        if radius := self.settings.get("radius"):
+            next_step = (
+                f"For a bound under attack: genbound holdout TEST_DATA --model "
+                f"{shlex.quote(self.model)} --metric 'robust-error[{radius:g}]'"
+            )
+        settings = [
+            (name, str(value)) for name, value in self.settings.items() if value is not None
+        ]
+        return Page(
+            title=f"Training of {self.model}",
+            headline=f"The model errs on {' and '.join(errors)}. That is measured, not proved.",
+            tone="neutral",
+            summary=[
+                f"Wrote {self.model}, with {numbers.counted(self.parameters, 'parameter')}, and "
+                "its initialisation. Both take the data as stored.",
+                *([f"It predicts the column {self.label!r}."] if self.label else []),
+                next_step,
+            ],
+            assumed=self.assumed,
+            warnings=[note.message for note in self.warnings],
+            sections=[Section(title="Settings", table=Table(("Setting", "Value"), "ll", settings))],
         )
-    settings = [(name, str(value)) for name, value in record.settings.items() if value is not None]
-    return Page(
-        title=f"Training of {record.model}",
-        headline=f"The model errs on {' and '.join(errors)}. That is measured, not proved.",
-        tone="neutral",
-        summary=[
-            f"Wrote {record.model}, with {numbers.counted(record.parameters, 'parameter')}, and "
-            "its initialisation. Both take the data as stored.",
-            *([f"It predicts the column {record.label!r}."] if record.label else []),
-            next_step,
-        ],
-        assumed=record.assumed,
-        warnings=[note.message for note in record.warnings],
-        sections=[Section(title="Settings", table=Table(("Setting", "Value"), "ll", settings))],
-    )

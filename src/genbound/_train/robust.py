@@ -1,6 +1,6 @@
 """Training for certified robustness: the loss, and the trainer of orthogonal networks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -73,7 +73,7 @@ class RobustLoss:
         self._radius = check_positive("radius", radius)
         self._warmup = check_count("warmup", warmup, 1, 10**15)
         self._model, self._live, self._steps = model, LiveNetwork(model, input_shape), 0
-        with self._live.full_precision(), torch.no_grad():
+        with self._live.up_to_date(), torch.no_grad():
             network = self._live.network()
         check_logits(network)
         if network.stages:
@@ -88,7 +88,7 @@ class RobustLoss:
         """The loss on a batch of inputs and their output indices."""
         logits, live = self._model(x), self._live
         self._steps += torch.is_grad_enabled()
-        with live.full_precision():
+        with live.up_to_date():
             network = live.network()
             head = last_rows(network, live.graph)
             assert head is not None
@@ -101,19 +101,12 @@ class RobustLoss:
 
 
 def fit_orthogonal(
-    network: nn.Module,
-    x: Tensor,
-    y: Tensor,
-    radius: float,
-    settings: Settings,
-    *,
-    after_epoch: Callable[[int, float], object] | None = None,
-    progress: bool = True,
+    network: nn.Module, x: Tensor, y: Tensor, radius: float, settings: Settings, **options: Any
 ) -> list[float]:
-    """Train one of the zoo's orthogonal networks in place, and return each epoch's loss.
+    """Train one of the zoo's orthogonal networks in place by `fit`, which gets the `options`.
 
-    Its layers stay plain ones, and get their new weights after each epoch. Photographs are
-    shifted and mirrored at random if the network is convolutional.
+    Its layers stay plain ones, and get their new weights at the end. Photographs are shifted and
+    mirrored at random if the network is convolutional.
     """
     # Only the biases depend on the inputs' units, so the same settings serve bytes and floats.
     unit = float(x[:: 1 + len(x) // 4096].var(0).mean().sqrt().nan_to_num()) / _SPREAD or 1.0
@@ -133,17 +126,12 @@ def fit_orthogonal(
         logits = model(x / unit) * unit
         return robust_cross_entropy(logits, x, y, head.weight, radius, done / steps)
 
-    def store(epochs: int, loss: float) -> object:
+    if isinstance(parts[0], nn.Conv2d) and are_photographs(x):
+        options["augment"] = partial(augment, mirror=mirror_keeps_class(x.cpu(), y.cpu()))
+    if losses := fit(model, x, y, settings, loss=loss, **options):
         for layer, twin in twins.items():
             twin.store_in(layer)
-        return after_epoch and after_epoch(epochs, loss)
-
-    changes = None
-    if isinstance(parts[0], nn.Conv2d) and are_photographs(x):
-        changes = partial(augment, mirror=mirror_keeps_class(x.cpu(), y.cpu()))
-    return fit(
-        model, x, y, settings, loss=loss, augment=changes, after_epoch=store, progress=progress
-    )
+    return losses
 
 
 class _Reparametrized(nn.Module):

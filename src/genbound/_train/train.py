@@ -1,12 +1,12 @@
 """`train`: from data to an ONNX model and its initialisation."""
 
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
-
-from torch import nn
 
 from genbound._base.errors import InputError, argument, check_count, check_positive, reraise
 from genbound._base.files import PathLike, check_outputs, write_pair
@@ -20,16 +20,21 @@ from genbound._data.rows import Sample
 from genbound._data.sample import open_sample
 from genbound._data.shaping import Preprocessing
 from genbound._models.evaluation import Answers, evaluate
-from genbound._models.model import BackboneRecord
 from genbound._models.predictor import open_predictor
 from genbound._models.torch import zoo
-from genbound._models.torch.backbones import check_own_preprocessing, is_backbone, open_backbone
+from genbound._models.torch.backbones import (
+    Backbone,
+    check_own_preprocessing,
+    is_backbone,
+    open_backbone,
+)
 from genbound._network.onnx_writer import to_onnx
 from genbound._results.result import Counts
 from genbound._train.loop import usual_decay
-from genbound._train.recipe import TrainingRecipe, build, train_arrays, usual_settings
+from genbound._train.recipe import TrainingRecipe, build, train_model, usual_settings
 from genbound._train.result import Training
 
+_REGULARIZER_OF = {"penalty": "spectral", "limit": "projection", "bound": "bound"}
 _MOST_EPOCHS = 10**6
 _LARGEST_SETTING = 1e30  # It must fit a float32.
 
@@ -87,7 +92,9 @@ def train(
         InputError: The data or an argument is at fault, or training diverged.
     """
     arch, features = options.get("arch") or "mlp", options.get("features")
-    start, code = init_path(out), zoo.parse(arch).file
+    if Path(out).suffix.lower() != ".onnx":
+        raise InputError(f"{argument('out')} must name an .onnx file, as in model.onnx, not {out}.")
+    start, code = Path(out).with_suffix(".init.onnx"), zoo.parse(arch).file
     paths = [x for x in (train, test, code, features) if isinstance(x, str | os.PathLike) and x]
     check_outputs(out, start, inputs=paths)
     samples = [open_sample(train, options, name="the training data")]
@@ -119,54 +126,66 @@ def train(
         notes = check_rows(samples[1], train=samples[0])
     settle()
 
-    examples, backbone = _as_examples(samples, recipe, options)
-    settings = asdict(recipe) | {"radius": radius}
+    examples, backbone = as_examples(samples, options, recipe.features, recipe.device)
+    for other in examples[1:]:
+        other.digest()  # This reads every test row now, so that a bad one shows before training.
+    first, settings = examples[0], asdict(recipe) | {"radius": radius}
     recipe = replace(recipe, features=None) if backbone else recipe
-    model = build(recipe, examples[0].input_shape, len(examples[0].classes))
-    # The untrained model is exported first, so that a fault in that shows before the long work.
-    initial = _file(model, examples[0], recipe, backbone)
-    steps = examples[0].preprocessing
-    scaled = radius and radius * abs(steps.scale) / min(steps.std)
-    x, y = examples[0].arrays()
+    model, steps = build(recipe, first.input_shape, len(first.classes)), first.preprocessing
+    export = partial(
+        to_onnx,
+        model,
+        first.input_shape,
+        preprocessing=steps,
+        classes=first.classes,
+        columns=first.columns,
+        fixed=int(recipe.features is not None),
+        backbone=backbone.record if backbone else None,
+        regularize=regularize,
+    )
+    initial = export()  # It comes first, so that a fault in the export shows before the long work.
+    x, y = first.arrays()
     settle()
     with reraise(f"Cannot train {arch}") if code else nullcontext():
-        trained = train_arrays(x, y, len(examples[0].classes), recipe, model=model, radius=scaled)
-    write_pair((start, initial), (out, _file(model, examples[0], recipe, backbone)))
+        scaled = radius and radius * abs(steps.scale) / min(steps.std)
+        losses = train_model(model, x, y, len(first.classes), recipe, scaled)
+    write_pair((start, initial), (out, export()))
 
     # What the new model answers is only reported. A refusal could not take back its files.
     with recomputing():
         predictor = open_predictor(out, samples)
         answers = [evaluate(predictor, sample) for sample in samples]
+    counts = [Counts(found.n, int(found.errors.sum())) for found in answers]
     notes += tuple(note for part in examples for note in part.notes)
     if not (normalize or recipe.orthogonal):
-        notes += unscaled_bytes(examples[0].sample, steps)
+        notes += unscaled_bytes(first.sample, steps)
     return Training(
         genbound_version=__version__,
         model=str(out),
         init=str(start),
         label=samples[0].label and printable(samples[0].label),
         settings=settings,
-        classes=examples[0].classes,
+        classes=first.classes,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         nonzero_parameters=sum(int(parameter.count_nonzero()) for parameter in model.parameters()),
-        losses=tuple(trained.losses),
-        train=_counts(answers[0]),
-        test=None if test is None else _counts(answers[1]),
+        losses=tuple(losses),
+        train=counts[0],
+        test=None if test is None else counts[1],
         warnings=(*dict.fromkeys(notes), *_near_chance(answers[0], recipe)),
         assumed=assumed(),
     )
 
 
-def _as_examples(
-    samples: list[Sample], recipe: TrainingRecipe, options: Options
-) -> tuple[list[Examples], BackboneRecord | None]:
-    """The samples as the new layers take them, which is after the backbone if there is one."""
+def as_examples(
+    samples: Sequence[Sample], options: Options, features: str | None = None, device: str = "cpu"
+) -> tuple[list[Examples], Backbone | None]:
+    """The samples as new layers take them: after the backbone, if `features` names one."""
     steps = Preprocessing.parse(options.get("scale"), options.get("mean"), options.get("std"))
-    record = None
-    if recipe.features and is_backbone(recipe.features):
-        check_own_preprocessing(recipe.features, steps)
-        backbone = open_backbone(recipe.features, samples[0], recipe.device)
-        samples, record = [backbone.apply(sample) for sample in samples], backbone.record
+    backbone = None
+    if features and is_backbone(features):
+        check_own_preprocessing(features, steps)
+        backbone = open_backbone(features, samples[0], device)
+        samples = [backbone.apply(sample) for sample in samples]
     first = bind(
         samples[0],
         input_shape=samples[0].natural_shape,
@@ -174,36 +193,17 @@ def _as_examples(
         classes=options.get("classes"),
         preprocessing=steps,
     )
-    others = [first.alike(sample) for sample in samples[1:]]
-    for other in others:
-        other.digest()  # This reads every test row now, so that a bad one shows before training.
-    return [first, *others], record
-
-
-def init_path(out: PathLike) -> Path:
-    """Where the initialisation of the model `out` goes."""
-    if Path(out).suffix.lower() != ".onnx":
-        raise InputError(f"{argument('out')} must name an .onnx file, as in model.onnx, not {out}.")
-    return Path(out).with_suffix(".init.onnx")
-
-
-def _file(
-    model: nn.Module, examples: Examples, recipe: TrainingRecipe, backbone: BackboneRecord | None
-) -> bytes:
-    return to_onnx(
-        model,
-        examples.input_shape,
-        preprocessing=examples.preprocessing,
-        classes=examples.classes,
-        columns=examples.columns,
-        fixed=int(recipe.features is not None),
-        backbone=backbone,
-        regularize=recipe.regularize,
-    )
+    return [first, *map(first.alike, samples[1:])], backbone
 
 
 def _check_settings(recipe: TrainingRecipe, radius: float | None) -> None:
-    recipe.check_used()
+    """Refuse what is too large, and what would be ignored. A study's grid may hold the latter."""
+    for name, owner in _REGULARIZER_OF.items():
+        if getattr(recipe, name) is not None and recipe.regularize != owner:
+            needed = argument("regularize", owner)
+            raise InputError(f"{argument(name)} has no effect without {needed}.")
+    if recipe.strength is not None and recipe.regularize == "none":
+        raise InputError(f"{argument('strength')} has no effect without {argument('regularize')}.")
     check_count(argument("epochs"), recipe.epochs, 0, _MOST_EPOCHS)
     for name in ("lr", "weight_decay", "strength", "limit"):
         if (getattr(recipe, name) or 0) > _LARGEST_SETTING:
@@ -221,10 +221,6 @@ def _check_settings(recipe: TrainingRecipe, radius: float | None) -> None:
             f"No radius can be certified through {flag}, because that step has no known Lipschitz "
             "constant. Leave it out."
         )
-
-
-def _counts(answers: Answers) -> Counts:
-    return Counts(answers.n, int(answers.errors.sum()))
 
 
 def _near_chance(answers: Answers, recipe: TrainingRecipe) -> tuple[Note, ...]:
