@@ -116,7 +116,12 @@ def train(
     ] = None,
     bound: Annotated[
         str | None,
-        flag(_LOSS, "For bound: pac-bayes-sharpness, frobenius, pac-bayes-margin or covering."),
+        flag(
+            _LOSS,
+            "For bound: pac-bayes-sharpness, frobenius, pac-bayes-margin or covering. By default, "
+            "frobenius for two classes. For more, pac-bayes-sharpness if there is at most one "
+            "hidden layer and no --strength, and otherwise covering.",
+        ),
     ] = None,
     normalize: Annotated[
         bool, Option("--normalize", help="Centre each example, and scale it to norm 1.")
