@@ -19,6 +19,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from genbound._base.errors import InputError, reraise, summary
+from genbound._base.notes import keep_private
 
 PathLike = str | os.PathLike[str]
 
@@ -49,6 +50,7 @@ def existing(path: PathLike) -> Path:
     found = Path(path).expanduser()
     if not os.path.exists(found):  # noqa: PTH110 - Path.exists raises on an overlong name
         raise InputError(f"{path}: no such file or folder.")
+    keep_private(found)
     return in_use(found)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from genbound._base.errors import InputError, argument
@@ -21,12 +22,19 @@ class Note:
     code: str
     message: str
 
+    def __post_init__(self) -> None:
+        # A result is meant to be shared, so its notes name a file without the user's folders.
+        call = _CALL.get()
+        for path in sorted(call.paths, key=lambda x: -len(x.parts)) if call else ():
+            object.__setattr__(self, "message", self.message.replace(str(path), path.name))
+
 
 @dataclass
 class _Call:
     assume: tuple[str, ...]
     evidence: list[Note] | None
     """While a stored result is recomputed, evidence is collected here and refuses nothing."""
+    paths: set[Path] = field(default_factory=set)
     questions: list[str] = field(default_factory=list)
     assumed: list[Note] = field(default_factory=list)
 
@@ -67,6 +75,12 @@ def settle() -> None:
         raise InputError(f"There are {len(questions)} things to settle first:{listed}")
 
 
+def keep_private(path: Path) -> None:
+    """From now on, the notes of this call name `path` without its folders."""
+    if (call := _CALL.get()) is not None and len(path.parts) > 1:
+        call.paths.add(path)
+
+
 def vouched(code: str) -> bool:
     """Whether the user assumes `code`."""
     call = _CALL.get()
@@ -91,7 +105,9 @@ def assumed() -> tuple[Note, ...]:
 def asking(assume: str | Iterable[str] | None = None) -> Iterator[None]:
     """One call of a public function. A call inside another shares that one's assumptions."""
     outer = _CALL.get() or _Call((), None)
-    call = _Call(tuple(dict.fromkeys([*outer.assume, *_codes(assume)])), outer.evidence)
+    call = _Call(
+        tuple(dict.fromkeys([*outer.assume, *_codes(assume)])), outer.evidence, outer.paths
+    )
     token = _CALL.set(call)
     try:
         try:

@@ -7,7 +7,6 @@ from typing import Annotated, Unpack
 from typer import Argument, Option
 
 import genbound
-from genbound._base.files import check_outputs, existing, in_use
 from genbound._base.options import Options, entry_point
 from genbound._cli import flags
 from genbound._cli.flags import keywords
@@ -55,18 +54,8 @@ def study(
     device: flags.Device = "cpu",
 ) -> object:
     """Train and measure many networks, and find which measures predict overfitting."""
-    given = keywords(locals())
-    from genbound._study.store import RESULT_FILES, Store
-    from genbound._study.tasks import named_files
-
-    folder = out.expanduser()
-    results = [folder / name for name in RESULT_FILES]
-    inputs = named_files(existing(file))
-    check_outputs(*results, inputs=inputs)
-    for path in (*inputs, *Store(folder).files(), *results):
-        in_use(path)  # So that no page or table is written over it.
     try:
-        return genbound.study(**given)
+        return genbound.study(**keywords(locals()))
     except KeyboardInterrupt:
         print("genbound: stopped. Finished runs are stored: run this again.", file=sys.stderr)
         raise
