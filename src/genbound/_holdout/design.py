@@ -21,7 +21,7 @@ from genbound._holdout.gate import Gate, listed
 from genbound._holdout.metrics import KINDS, Metric
 from genbound._holdout.outcomes import Outcomes
 from genbound._holdout.sources import HeldOut, blank_cells
-from genbound.theory._holdout import IID, UNSEEN
+from genbound.theory._guarantee import IID, UNSEEN
 
 _MOST_COLUMNS = 8
 _TRIES = ("epoch", "trial", "attempt", "repeat", "try", "rollout", "run", "seed")

@@ -8,10 +8,10 @@ proof is in docs/theory/. A theorem reads no file and runs no model, and it roun
 | `_guarantee` | `Guarantee`, the one type of claim, and `Ledger`, which shares out δ |
 | `_binomial`, `_means` | Bounds on a rate and on a mean, which most others are built on |
 | `_metrics` | F1, AUC, gaps, thresholds, and bounds from few labels |
-| `_certificates` | The inequalities behind `certify` |
-| `_holdout`, `_head`, `_sharpness` | Bounds whose terms `analyze` gets by running a model |
-| `_vc`, `_rademacher`, `_pac_bayes_*` | Bounds from a network's `Profile`, listed in `_registry` |
-| `_profile`, `_complexity`, `_margins`, `_summary` | What those bounds share |
+| `_pac_bayes` | PAC-Bayes and compression inequalities, among them those behind `certify` |
+| `_holdout`, `_sharpness` | Bounds whose terms `analyze` gets by running a model |
+| `_vc`, `_norm_bounds` | Bounds from a network's `Profile`, which are listed in `BOUNDS` |
+| `_profile`, `_complexity`, `_margins` | What those bounds share |
 """
 
 import lazy_loader

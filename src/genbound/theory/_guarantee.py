@@ -6,8 +6,14 @@ from fractions import Fraction
 from typing import Literal
 
 from genbound._base.errors import InputError, check_delta
+from genbound._base.notes import Note
 
 Side = Literal["upper", "lower"]
+
+IID = Note("iid", "The examples are independent draws from the data that the model will meet.")
+UNSEEN = Note(
+    "unseen-holdout", "The held-out rows were not used to train, tune or choose the model."
+)
 
 
 @dataclass(frozen=True, kw_only=True)

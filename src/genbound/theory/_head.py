@@ -22,7 +22,7 @@ FIXED_FEATURES = Note(
     "steps may have been fitted, unless they are in a frozen part.",
 )
 _REACH = 6.0
-_LOG_MOST = math.log(1e15)
+_LOG_MOST_ROWS = math.log(1e15)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,8 +100,8 @@ def head_bound(terms: HeadTerms, delta: float, *, classes: int) -> Bound:
     def estimate(log_n: float) -> float:
         return head_risk(terms, delta, round(math.exp(log_n)))
 
-    log_needed = least_log_n(lambda log_n: estimate(log_n) < target, _LOG_MOST)
-    sizes = np.minimum(log_sample_sizes(terms.n, log_needed), _LOG_MOST)
+    log_needed = least_log_n(lambda log_n: estimate(log_n) < target, _LOG_MOST_ROWS)
+    sizes = np.minimum(log_sample_sizes(terms.n, log_needed), _LOG_MOST_ROWS)
     return make_bound(
         value,
         delta,
