@@ -15,8 +15,7 @@ import numpy as np
 
 from genbound._study import study as driver
 from genbound._study.result import Run
-from genbound._study.study import run_locally
-from genbound._study.tasks import Outcome
+from genbound._study.workers import run_locally
 
 DATA = '[data]\ntrain = "train.npz"\ntest = "test.npz"\n'
 
@@ -52,13 +51,13 @@ def bookkeeping(folder: Path, tiny: bool) -> None:
     """All but training: the grid, a worker's round trip, the store, the statistics, the tables."""
     random = np.random.default_rng(0)
 
-    def trivial(_bench, tasks, count):
+    def trivial(_plan, tasks, count):
         for key, _ in run_locally(bool, tasks, count):
             gap, *values = random.random(5).tolist()
             measures = dict(zip("abcd", values, strict=True))
-            settings = tasks[key].source.settings
+            settings = tasks[key].settings
             run = Run(id=key, settings=settings, status="done", gap=gap, measures=measures)
-            yield key, Outcome(run, final=True)
+            yield key, (run, True)
 
     print(" runs  first start  per run  restart  per run")
     for runs in [25] if tiny else [2500, 10_000]:

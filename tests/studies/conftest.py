@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from genbound._study import study as driver
+from genbound._study.runs import make_plan
+from genbound._study.settings import read_study_file
 
 DATA = '[data]\ntrain = "train.npz"\ntest = "test.npz"\n'
 
@@ -13,6 +15,16 @@ def write_data(folder, seed=0):
         np.savez(
             folder / f"{name}.npz", x=x, y=(x[:, :3] + random.normal(0, 0.3, (n, 3))).argmax(1)
         )
+
+
+def plan(path, theorems=(), delta=0.05, seed=0):
+    """What the runs of a study share, and its tasks by id."""
+    options = {"delta": delta, "trust": False, "seed": seed, "device": "cpu"}
+    return make_plan(read_study_file(path), path.parent, dict(theorems), **options)
+
+
+def stored_runs(out):
+    return [driver.read_run(path) for path in driver.run_files(out / "runs").values()]
 
 
 @pytest.fixture

@@ -4,16 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from genbound._study.runs import list_trainings, open_dataset
-from genbound._study.settings import StudyFile, read_sections
-from genbound._study.tasks import make_plan
-from tests.studies.conftest import DATA
+from genbound._study.runs import list_grid_points
+from genbound._study.settings import read_study_file
+from tests.studies.conftest import DATA, plan
 
 CLEAN = DATA + '[grid]\narch = ["mlp:4"]\nlabel_noise = [0.0, 0.5]\nbatch_size = [16]\n'
-
-
-def plan(path, seed=0):
-    return make_plan(path, delta=0.05, trust=False, seed=seed, device="cpu")
 
 
 @pytest.mark.parametrize(
@@ -32,14 +27,14 @@ def plan(path, seed=0):
 )
 def test_variants_give_the_same_runs(write, text, tmp_path, monkeypatch):
     monkeypatch.setenv("HERE", str(tmp_path))
-    expected = plan(write(CLEAN.encode())).tasks
+    expected = plan(write(CLEAN.encode()))[1]
     assert len(expected) == 2
-    assert plan(write(text.encode())).tasks == expected
+    assert plan(write(text.encode()))[1] == expected
 
 
 def test_width_depth_and_several_grids(write):
     path = write('[[grid]]\nwidth = [3, 5]\ndepth = [1, 3]\n[[grid]]\narch = "linear"\nseed = 2\n')
-    sources = [task.source for task in plan(path, seed=7).tasks.values()]
+    sources = plan(path, seed=7)[1].values()
     archs = ["mlp:3", "mlp:3,3,3", "mlp:5", "mlp:5,5,5", "linear"]
     assert [source.recipe.arch for source in sources] == archs
     assert [source.settings["seed"] for source in sources] == [7, 7, 7, 7, 2]
@@ -47,8 +42,8 @@ def test_width_depth_and_several_grids(write):
 
 
 def test_each_optimiser_gets_its_usual_weight_decay(write):
-    tasks = plan(write("[grid]\narch = 'linear'\noptimizer = ['AdamW', 'sgd']")).tasks.values()
-    assert [task.source.recipe.weight_decay for task in tasks] == [0.01, 0]
+    tasks = plan(write("[grid]\narch = 'linear'\noptimizer = ['AdamW', 'sgd']"))[1].values()
+    assert [task.recipe.weight_decay for task in tasks] == [0.01, 0]
 
 
 HUNDRED = list(range(1, 101))
@@ -119,13 +114,14 @@ def test_data_in_another_encoding(write, tmp_path):
     for name, x in (("train", 1), ("test", 2)):
         (tmp_path / f"{name}.csv").write_text(f"a,label\n{x},été\n0,hiver\n", "cp1252")
     data = '[data]\ntrain = "train.csv"\ntest = "test.csv"\nencoding = "cp1252"\n'
-    file = read_sections(write('[grid]\narch = "linear"\n', data), StudyFile)
-    dataset, _, _ = open_dataset(tmp_path, file.data, None, "cpu", as_features=False)
-    assert dataset.train.labels() == ("hiver", "été")
+    shared, _ = plan(write('[grid]\narch = "linear"\n', data))
+    assert shared.data.train.labels() == ("hiver", "été")
 
 
-def test_the_example_studies_are_valid():
+def test_the_example_studies_are_valid(monkeypatch):
+    for variable in ("MNIST", "POINTS"):
+        monkeypatch.setenv(variable, "data")
     files = sorted((Path(__file__).parents[2] / "examples/studies").glob("*.toml"))
-    grids = {file.stem: read_sections(file, StudyFile).grid for file in files}
-    counts = {name: len(list_trainings(grid, Path(), 60_000, 0)) for name, grid in grids.items()}
+    grids = {file.stem: read_study_file(file).grid for file in files}
+    counts = {name: len(list_grid_points(grid, Path(), 60_000, 0)) for name, grid in grids.items()}
     assert counts == {"capacity": 48, "margins": 9, "ranking": 128, "samples": 16, "width": 21}

@@ -15,10 +15,9 @@ from scipy import stats
 from torch import nn
 
 import genbound
-from genbound._study.store import Store
-from genbound._study.tasks import Bench, make_plan
+from genbound._study.runs import StudyPlan
 from genbound.theory import vc_bound
-from tests.studies.conftest import write_data
+from tests.studies.conftest import plan, stored_runs, write_data
 
 QUICK = '[measures]\nonly = ["l2", "log_prod_of_fro"]\n'
 LINEAR = QUICK + '[grid]\narch = "linear"\nepochs = 2\n'
@@ -87,7 +86,7 @@ def test_all_that_changes_a_result_changes_its_identity(write, tmp_path):
     def identity(text, code="def f(weights):\n    return 1\n", delta=0.05):
         (tmp_path / "mine.py").write_text(code)
         path = write(f'{text}\n[grid]\narch = "linear"')
-        (key,) = make_plan(path, delta=delta, trust=False, seed=0, device="cpu").tasks
+        (key,) = plan(path, delta=delta)[1]
         return key
 
     own = "[measures]\nextra = 'mine.py:f'"
@@ -98,7 +97,7 @@ def test_all_that_changes_a_result_changes_its_identity(write, tmp_path):
 
 
 def test_samples_nest_and_both_sets_get_the_label_noise(write):
-    data = make_plan(write(LINEAR), delta=0.05, trust=False, seed=0, device="cpu").bench.data
+    data = plan(write(LINEAR))[0].data
     (x, y), (_, clean) = data.draw(100, 0.0, seed=3)
     (few_x, few_y), (_, noisy) = data.draw(60, 0.6, seed=3)
     assert (few_x == x[:60]).all() and len(np.unique(x, axis=0)) == 100
@@ -125,20 +124,20 @@ def test_another_failure_is_tried_again(write, started, tmp_path, monkeypatch):
 
     path = write(LINEAR)
     with monkeypatch.context() as patch:
-        patch.setattr(Bench, "_run", exhausted)
+        patch.setattr(StudyPlan, "_run", exhausted)
         assert genbound.study(path, out=tmp_path / "out").runs[0].failure.startswith("MemoryError")
     assert genbound.study(path, out=tmp_path / "out").runs[0].status == "done"
 
 
 def test_ctrl_c_loses_nothing(write, cli, started, tmp_path, monkeypatch):
-    path, out, whole = write(LINEAR + "seed = [0, 1]"), tmp_path / "out", Bench._run
+    path, out, whole = write(LINEAR + "seed = [0, 1]"), tmp_path / "out", StudyPlan._run
 
-    def interrupted(bench, task):
+    def interrupted(shared, task):
         if len(started) == 2:
             raise KeyboardInterrupt
-        return whole(bench, task)
+        return whole(shared, task)
 
-    monkeypatch.setattr(Bench, "_run", interrupted)
+    monkeypatch.setattr(StudyPlan, "_run", interrupted)
     run = cli("study", path, "--out", out)
     assert run.status == 130 and "Finished runs are stored" in run.err
     assert [file.name for file in out.rglob("[!.]*.*")] == [f"{started[0]}.json"]
@@ -216,8 +215,8 @@ def test_runs_keep_the_identity_under_which_they_were_first_stored(tmp_path):
     (tmp_path / "b.csv").write_text("u,v,label\n0.25,1,a\n1.5,3,b\n")
     path = tmp_path / "s.toml"
     path.write_text('[data]\ntrain = "a.csv"\ntest = "b.csv"\n[grid]\narch = "linear"\n')
-    (task,) = make_plan(path, delta=0.05, trust=False, seed=0, device="cpu").tasks.values()
-    assert (task.id, task.source.seed) == ("r185fee65bf94371c", 3114345017)
+    ((key, task),) = plan(path)[1].items()
+    assert (key, task.seed) == ("r185fee65bf94371c", 3114345017)
 
 
 def test_the_baseline_is_scored_where_the_sample_size_varies(write, started, tmp_path):
@@ -247,8 +246,9 @@ def test_own_theorems_are_applied_marked_and_part_of_the_identity(write, started
     assert len(started) == 2 and "bound.pac-bayes-sharpness" in table
     notes = {note.code: note.message for note in result.warnings}
     assert "mine" in notes["unchecked-theorem"] and "'broken'" in notes["theorem-failed"]
-    plan = make_plan(path, delta=0.05, trust=False, seed=0, device="cpu", theorems={"a": scaled(1)})
-    assert list(pickle.loads(pickle.dumps(plan.bench)).theorems.load()) == ["a", "broken"]
+    shared, tasks = plan(path, theorems={"a": scaled(1)})
+    run, _ = pickle.loads(pickle.dumps(shared))(*tasks.values())
+    assert run.log10_uncapped["a"] == 120
 
 
 def test_a_network_without_a_graph_is_measured_all_the_same(write, started, tmp_path):
@@ -276,7 +276,9 @@ def test_a_checkpoint_with_a_frozen_part_is_bounded_as_analyze_bounds_it(write, 
 
 def test_stored_samples_still_open():
     samples = Path(__file__).parents[1] / "samples"
-    study, store = genbound.load(samples / "study/study.json"), Store(samples / "study")
-    assert store.read(store.ids()) == {run.id: run for run in study.runs}
+    study = genbound.load(samples / "study/study.json")
+    assert {run.id: run for run in stored_runs(samples / "study")} == {
+        run.id: run for run in study.runs
+    }
     assert [run.status for run in study.runs] == ["done", "done", "failed"] and study.scores
     assert genbound.load(samples / "measures.json").measures["params"] == 21

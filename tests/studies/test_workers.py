@@ -18,19 +18,18 @@ import pandas as pd
 import pytest
 
 import genbound
-from genbound._study.store import Store
-from genbound._study.study import run_locally
-from tests.studies.conftest import DATA, run_in_this_process, write_data
+from genbound._study.workers import run_locally, run_on_cluster
+from tests.studies.conftest import DATA, run_in_this_process, stored_runs, write_data
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it kills processes by POSIX signals")
 
 PATIENCE = 300
-RUNS = 6
+RUNS = 4
 STUDY = """
 [grid]
 arch = ["mlp:200", "mlp:8,8"]
 epochs = 3
-seed = [0, 1, 2]
+seed = [0, 1]
 [measures]
 extra = "gate.py:gate"
 draws = 2
@@ -122,10 +121,10 @@ class Harness:
 
     def stored(self, count):
         """The marks of the stored runs, once there are `count`. No event tells of a new file."""
-        store, deadline = Store(self.out), time.monotonic() + PATIENCE
-        while len(store.ids()) < count and time.monotonic() < deadline:
+        deadline = time.monotonic() + PATIENCE
+        while len(stored_runs(self.out)) < count and time.monotonic() < deadline:
             time.sleep(0.05)
-        return {run.measures["gate"] for run in store.read(store.ids()).values()}
+        return {run.measures["gate"] for run in stored_runs(self.out)}
 
 
 @pytest.fixture
@@ -223,8 +222,6 @@ def test_a_task_that_kills_its_process_fails_alone(tmp_path):
 def test_under_dask_only_the_task_that_kills_its_worker_fails(tmp_path):
     distributed = pytest.importorskip("distributed", reason="the extra `cluster` is not installed")
     import dask
-
-    from genbound._study.cluster import run_on_cluster
 
     # The one worker holds a finished task and a waiting one when the third kills it.
     def task(name, then):

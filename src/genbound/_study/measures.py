@@ -2,11 +2,11 @@
 
 import inspect
 import math
-import runpy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, SupportsFloat, Unpack
 
 import numpy as np
@@ -20,12 +20,10 @@ from genbound._base.errors import (
     argument,
     check_choice,
     out_of_memory,
-    reraise,
     summary,
 )
-from genbound._base.files import existing
 from genbound._base.notes import Note, assumed
-from genbound._base.options import Options, entry_point
+from genbound._base.options import Options, entry_point, listed, load_function
 from genbound._base.progress import track
 from genbound._base.text import printable
 from genbound._base.version import __version__
@@ -33,24 +31,25 @@ from genbound._models.evaluation import near_chance
 from genbound._models.kinds.module import TorchModule
 from genbound._models.torch.devices import seeded
 from genbound._network.affine import Conv
-from genbound._study.probes import GraphProbe, ModuleProbe
 from genbound._study.quantities import (
     FLOOR,
     FlatnessSettings,
     Floats,
+    MeasuredGraph,
     MeasuredModel,
-    UndefinedError,
+    MeasuredModule,
+    Weights,
 )
 from genbound._study.result import Measures
 from genbound.theory import NotApplicable
 from genbound.theory._complexity import log_lipschitz, log_spectral_complexity
 from genbound.theory._vc import effective_depth
 
-Norms = Callable[[MeasuredModel], Floats]
+Norms = Callable[[Weights], Floats]
 
 
 class Measure(NamedTuple):
-    """A function of a network. It raises `UndefinedError` where it has no value."""
+    """A function of a network. It raises `NotApplicable` where it has no value."""
 
     formula: str
     compute: Callable[[MeasuredModel], SupportsFloat]
@@ -60,7 +59,7 @@ def _products(name: str, symbol: str, norms: Norms, suffix: str = "") -> dict[st
     """A product of squared norms, and the sum that it becomes when the layers are balanced."""
 
     def product(p: MeasuredModel) -> float:
-        return float(2 * np.log(norms(p)).sum())
+        return float(2 * np.log(norms(p.trained)).sum())
 
     def over_margin(p: MeasuredModel) -> float:
         return product(p) - 2 * math.log(p.margin)
@@ -78,26 +77,28 @@ def _products(name: str, symbol: str, norms: Norms, suffix: str = "") -> dict[st
     }
 
 
-def _spectral(bars: str, norms: Norms, moves: Norms, suffix: str = "") -> dict[str, Measure]:
+def _spectral(bars: str, norms: Norms, suffix: str = "") -> dict[str, Measure]:
     """The eight measures that read spectral norms."""
     symbol = f"‖W‖{bars}"
     products = _products("spec", symbol, norms, suffix)
     over_margin = products[f"log_prod_of_spec_over_margin{suffix}"].compute
 
-    def ratios(p: MeasuredModel, sizes: Floats) -> float:
-        return float(np.square(sizes / norms(p)).sum())
+    def ratios(p: MeasuredModel, weights: Weights) -> float:
+        return float(np.square(weights.frobenius / norms(p.trained)).sum())
 
     return products | {
-        f"fro_over_spec{suffix}": Measure(f"Σ‖W‖_F²/{symbol}²", lambda p: ratios(p, p.frobenius)),
+        f"fro_over_spec{suffix}": Measure(f"Σ‖W‖_F²/{symbol}²", lambda p: ratios(p, p.trained)),
         f"log_spec_orig_main{suffix}": Measure(
             f"ln (Π{symbol}²/γ²)Σ‖W‖_F²/{symbol}²",
-            lambda p: over_margin(p) + np.log(ratios(p, p.frobenius)),
+            lambda p: over_margin(p) + np.log(ratios(p, p.trained)),
         ),
         f"log_spec_init_main{suffix}": Measure(
             f"ln (Π{symbol}²/γ²)Σ‖W−W⁰‖_F²/{symbol}²",
-            lambda p: np.log(ratios(p, p.move_frobenius)) + over_margin(p),
+            lambda p: np.log(ratios(p, p.moved)) + over_margin(p),
         ),
-        f"dist_spec_init{suffix}": Measure(f"Σ‖W−W⁰‖{bars}²", lambda p: _squares(p, moves(p))),
+        f"dist_spec_init{suffix}": Measure(
+            f"Σ‖W−W⁰‖{bars}²", lambda p: _squares(p, norms(p.moved))
+        ),
     }
 
 
@@ -105,47 +106,47 @@ def _squares(p: MeasuredModel, norms: Floats) -> float:
     return float(np.square(norms[p.distinct]).sum())
 
 
-def _pac_bayes(p: MeasuredModel, offset: Tensor) -> float:
-    sigma = p.sigma
-    return float(offset.square().sum()) / (4 * sigma**2) + math.log(p.n / sigma) + 10
+def _pac_bayes(p: MeasuredModel, vector: Tensor) -> float:
+    sigma = p.landscape.sigma()
+    return float(vector.square().sum()) / (4 * sigma**2) + math.log(p.train.n / sigma) + 10
 
 
-def _pac_bayes_magnitude(p: MeasuredModel, offset: Tensor) -> float:
-    sigma, move = p.magnitude_sigma, p.move if p.has_init else p.w
-    prior = FLOOR**2 + (sigma**2 + 1) * offset.square().mean()
-    posterior = FLOOR**2 + (sigma * move).square()
-    return float((prior / posterior).log().sum()) / 4 + math.log(p.n / sigma) + 10
+def _pac_bayes_magnitude(p: MeasuredModel, vector: Tensor) -> float:
+    sigma = p.landscape.sigma(by_magnitude=True)
+    prior = FLOOR**2 + (sigma**2 + 1) * vector.square().mean()
+    posterior = FLOOR**2 + (sigma * p.offset).square()
+    return float((prior / posterior).log().sum()) / 4 + math.log(p.train.n / sigma) + 10
 
 
 def _log_spectral_complexity(p: MeasuredModel) -> float:
-    rows = np.log([norms.row_distance for norms in p.profile.norms])
-    return float(log_spectral_complexity(p.profile.graph, np.log(p.spectral), rows))
+    rows = np.log([norms.row_distance for norms in p.graph.profile.norms])
+    return float(log_spectral_complexity(p.graph.profile.graph, np.log(p.trained.spectral), rows))
 
 
 def _stable_rank(p: MeasuredModel) -> float:
     unrolled = np.array([float(layer.frobenius()) for layer in p.layers])
-    return float(np.square(unrolled / p.spectral).mean())
+    return float(np.square(unrolled / p.trained.spectral).mean())
 
 
-RESHAPED = _spectral("ᵣ", lambda p: p.reshaped, lambda p: p.move_reshaped, "_reshaped")
+RESHAPED = _spectral("ᵣ", attrgetter("reshaped"), "_reshaped")
 """They differ from their namesakes only where a network has convolutions."""
 
 PUBLISHED: dict[str, Measure] = {
     "params": Measure("the length of w", lambda p: len(p.w)),
     "l2": Measure("‖w‖", lambda p: p.w.norm()),
     "l2_dist": Measure("‖w−w⁰‖", lambda p: p.move.norm()),
-    "param_norm": Measure("Σ‖W‖_F²", lambda p: _squares(p, p.frobenius)),
-    "fro_dist": Measure("Σ‖W−W⁰‖_F²", lambda p: _squares(p, p.move_frobenius)),
+    "param_norm": Measure("Σ‖W‖_F²", lambda p: _squares(p, p.trained.frobenius)),
+    "fro_dist": Measure("Σ‖W−W⁰‖_F²", lambda p: _squares(p, p.moved.frobenius)),
     "inverse_margin": Measure("1/γ²", lambda p: p.margin**-2),
-    **_products("fro", "‖W‖_F", lambda p: p.frobenius),
-    **_spectral("₂", lambda p: p.spectral, lambda p: p.move_spectral),
+    **_products("fro", "‖W‖_F", attrgetter("frobenius")),
+    **_spectral("₂", attrgetter("spectral")),
     **RESHAPED,
-    "path_norm": Measure("Σ over paths of Πw²", lambda p: p.path_norm),
-    "path_norm_over_margin": Measure("path_norm/γ²", lambda p: p.path_norm / p.margin**2),
-    "pacbayes_flatness": Measure("1/σ²", lambda p: p.sigma**-2),
+    "path_norm": Measure("Σ over paths of Πw²", lambda p: p.graph.path_norm),
+    "path_norm_over_margin": Measure("path_norm/γ²", lambda p: p.graph.path_norm / p.margin**2),
+    "pacbayes_flatness": Measure("1/σ²", lambda p: p.landscape.sigma() ** -2),
     "pacbayes_orig": Measure("‖w‖²/4σ² + ln(n/σ) + 10", lambda p: _pac_bayes(p, p.w)),
     "pacbayes_init": Measure("‖w−w⁰‖²/4σ² + ln(n/σ) + 10", lambda p: _pac_bayes(p, p.move)),
-    "pacbayes_mag_flatness": Measure("1/σ′²", lambda p: p.magnitude_sigma**-2),
+    "pacbayes_mag_flatness": Measure("1/σ′²", lambda p: p.landscape.sigma(by_magnitude=True) ** -2),
     "pacbayes_mag_orig": Measure(
         "magnitude-aware KL from 0", lambda p: _pac_bayes_magnitude(p, p.w)
     ),
@@ -159,16 +160,17 @@ MEASURES: dict[str, Measure] = {
     **PUBLISHED,
     "sharpness": Measure(
         "largest rise in error found in the radius",
-        lambda p: p.landscape.sharpness(p.options.radius),
+        lambda p: p.landscape.sharpness(),
     ),
     "log_lipschitz": Measure(
-        "ln Σ over paths of Π‖W‖₂", lambda p: log_lipschitz(p.profile.graph, np.log(p.spectral))
+        "ln Σ over paths of Π‖W‖₂",
+        lambda p: log_lipschitz(p.graph.profile.graph, np.log(p.trained.spectral)),
     ),
     "log_spectral_complexity": Measure(
         "ln Π‖W‖₂(Σ(‖W−W⁰‖₂,₁/‖W‖₂)^⅔)^(3/2)", _log_spectral_complexity
     ),
     "effective_depth": Measure(
-        "Σ(share of w up to each stage)", lambda p: effective_depth(p.profile.graph)
+        "Σ(share of w up to each stage)", lambda p: effective_depth(p.graph.profile.graph)
     ),
     "stable_rank": Measure("mean of ‖W‖_F²/‖W‖₂², unrolled", _stable_rank),
     "alpha": Measure("mean tail exponent α of WᵀW", lambda p: p.tails[0].mean()),
@@ -181,21 +183,19 @@ MEASURES: dict[str, Measure] = {
 Own = Callable[..., SupportsFloat | None] | str
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
-
-
 def _initial_weights(p: MeasuredModel) -> list[Tensor]:
-    return [layer.weight - move.weight for layer, move in zip(p.layers, p.moves, strict=True)]
+    return [
+        layer.weight - move.weight for layer, move in zip(p.layers, p.moved.layers, strict=True)
+    ]
 
 
 _ARGUMENTS: dict[str, Callable[[MeasuredModel], Any]] = {
-    "weights": lambda p: [_copy(layer.weight) for layer in p.layers],
-    "biases": lambda p: [None if a.bias is None else _copy(a.bias) for a in p.layers],
+    "weights": lambda p: [layer.weight.detach().clone() for layer in p.layers],
+    "biases": lambda p: [None if a.bias is None else a.bias.detach().clone() for a in p.layers],
     "initial_weights": _initial_weights,
-    "spectral_norms": lambda p: torch.tensor(p.spectral).to(p.w),
+    "spectral_norms": lambda p: torch.tensor(p.trained.spectral).to(p.w),
     "margins": lambda p: torch.tensor(p.margins).to(p.w),
-    "parameters": lambda p: _copy(p.w).requires_grad_(),
+    "parameters": lambda p: p.w.detach().clone().requires_grad_(),
     "model": lambda p: partial(p.logits, p.w),
     "x": lambda p: p.data()[0],
     "y": lambda p: p.data()[1],
@@ -204,8 +204,8 @@ _ARGUMENTS: dict[str, Callable[[MeasuredModel], Any]] = {
 
 def own_measure(source: Own) -> tuple[str, Measure]:
     """The name and the measure of a function, or of `file.py:function`."""
-    function, name = load_function(source) if isinstance(source, str) else (source, None)
-    name = name or getattr(function, "__name__", "")
+    function = load_function(source) if isinstance(source, str) else source
+    name = source.rpartition(":")[2] if isinstance(source, str) else getattr(source, "__name__", "")
     if not callable(function) or not name.isidentifier():
         raise InputError(
             f"An extra measure is a function with a name, or file.py:function, not {source!r}."
@@ -224,20 +224,9 @@ def own_measure(source: Own) -> tuple[str, Measure]:
             value = function(**arguments)
         if value is not None:
             return float(value.detach() if isinstance(value, Tensor) else value)
-        raise UndefinedError("its function returned None")
+        raise NotApplicable("its function returned None")
 
     return name, Measure((inspect.getdoc(function) or "your own").splitlines()[0], compute)
-
-
-def load_function(source: str) -> tuple[Any, str]:
-    """The function that `file.py:function` names, and its name. The file is run."""
-    file, _, name = source.rpartition(":")
-    if not file.endswith(".py"):
-        raise InputError(f"Name your function as file.py:function, not {source!r}.")
-    with reraise(f"Cannot run {file}"):
-        names = runpy.run_path(str(existing(file)))
-    functions = [key for key, value in names.items() if callable(value)]
-    return names[check_choice(f"function in {file}:", name, functions)], name
 
 
 @entry_point()
@@ -292,7 +281,7 @@ def measures(
                 f"Measures need the layers of {subject.predictor.name}: {subject.obstacle}. Any "
                 "torch module will do."
             )
-        found = measure(subject, chosen, settings, twins=only is not None)
+        found = measure(subject, chosen, settings, always_reshaped=only is not None)
     return replace(found, assumed=assumed())
 
 
@@ -301,7 +290,7 @@ def choose(only: str | Sequence[str] | None, extra: Own | Sequence[Own]) -> dict
     names = MEASURES if only is None else only.split(",") if isinstance(only, str) else only
     checked = [check_choice("measure", str(name).strip(), MEASURES) for name in names]
     chosen = {name: MEASURES[name] for name in checked}
-    for source in [extra] if isinstance(extra, str) or not isinstance(extra, Sequence) else extra:
+    for source in listed(extra):
         name, own = own_measure(source)
         if name in MEASURES or name in chosen:
             raise InputError(f"There is already a measure named {name!r}. Rename your function.")
@@ -320,22 +309,22 @@ def measure(
     chosen: Mapping[str, Measure],
     options: FlatnessSettings,
     *,
-    twins: bool = True,
+    always_reshaped: bool = True,
 ) -> Measures:
     """The measures of a model and data that are already read.
 
-    Without `twins`, those of reshaped kernels are left out where there is no convolution.
+    Without `always_reshaped`, those of reshaped kernels are left out where there is no convolution.
     """
     assert subject.data.train is not None and subject.trained_on is not None
     values: dict[str, float | None] = {}
     reasons, failures = {}, []
-    with _probing(subject, options) as probe:
-        if not twins and not any(isinstance(layer, Conv) for layer in probe.layers):
+    with _measured(subject, options) as model:
+        if not always_reshaped and not any(isinstance(layer, Conv) for layer in model.layers):
             chosen = {name: measure for name, measure in chosen.items() if name not in RESHAPED}
         for name in track(chosen, "Measuring", len(chosen)):
             try:
-                values[name] = _value(chosen[name], probe)
-            except (UndefinedError, NotApplicable) as error:
+                values[name] = _value(chosen[name], model)
+            except NotApplicable as error:
                 values[name], reasons[name] = None, printable(str(error))
             except Exception as error:
                 if out_of_memory(error):
@@ -358,21 +347,21 @@ def measure(
 
 
 @contextmanager
-def _probing(subject: Subject, options: FlatnessSettings) -> Iterator[MeasuredModel]:
+def _measured(subject: Subject, options: FlatnessSettings) -> Iterator[MeasuredModel]:
     if subject.network is not None:
-        yield GraphProbe(subject, options)
+        yield MeasuredGraph(subject, options, subject.network)
         return
     model = subject.predictor.model
     with model.running():
         try:
-            yield ModuleProbe(subject, options)
+            yield MeasuredModule(subject, options)
         finally:  # Pruning keeps the weights of the last call, which may have been noisy ones.
             model.call(subject.predictor.first_feed.example())
 
 
-def _value(measure: Measure, probe: MeasuredModel) -> float:
+def _value(measure: Measure, model: MeasuredModel) -> float:
     with np.errstate(all="ignore"):
-        value = float(measure.compute(probe))
+        value = float(measure.compute(model))
     if not math.isfinite(value):
-        raise UndefinedError(f"it comes to {value}, as when a norm is zero or overflows")
+        raise NotApplicable(f"it comes to {value}, as when a norm is zero or overflows")
     return value

@@ -1,25 +1,49 @@
-"""The quantities that measures are made of, each computed once and only if it is asked for."""
+"""The quantities that measures are made of, each computed once and only if it is asked for.
+
+They come from a model's graph or, if it has none, from the module itself. A quantity that has no
+value for a model raises `NotApplicable` with the reason.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import brentq
-from torch import Tensor
+from torch import Tensor, nn
 
-from genbound._base.errors import argument, check_count, check_positive, summary
+from genbound._analyze.data import some_rows
+from genbound._analyze.operator_norms import gives_scores, own_margins, score_margins
+from genbound._analyze.subject import Subject
+from genbound._base.errors import InputError, argument, check_count, check_positive, summary
+from genbound._data.rows import join
+from genbound._models.kinds.module import Arguments, TorchModule
+from genbound._models.model import UserModel, select
 from genbound._network.affine import Affine, Conv, Diagonal
-from genbound._network.network import Network
+from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers
+from genbound._network.margins import batch_rows, margins
+from genbound._network.network import Network, evaluate, rewrite
 from genbound._network.norms.dense import dense_norm
-from genbound.theory._profile import Profile
+from genbound._network.ops import Activation
+from genbound.theory._profile import NotApplicable, Profile
+
+Floats = NDArray[np.float64]
 
 MOST_EXAMPLES, MOST_DRAWS = 10**9, 10_000
+FLOOR = 1e-3
+"""ε: the noise that a weight of zero still gets, where noise follows magnitude."""
+_RISE = 0.1
+"""The rise in the training error at which noise is as large as the network bears."""
+_DOUBLINGS = 24
+_ASCENT_STEPS = 20
+_LEAST_EIGENVALUES = 20
+_LEAST_TAIL = 5
+_MOST_CUTS = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,237 +62,70 @@ class FlatnessSettings:
         check_count("seed", self.seed, 0, 2**64 - 1)
 
 
-class UndefinedError(Exception):
-    """A measure has no value for this network. The message says why."""
+@dataclass
+class Weights:
+    """Layers with their norms. Each array has an entry for each use of a layer."""
 
+    layers: Sequence[Affine]
+    subject: Subject | None = None
+    """One that has the operator norms of these very layers, so that they are computed once."""
 
-class Parameters:
-    """To and from the vector w."""
+    @cached_property
+    def frobenius(self) -> Floats:
+        """‖W‖_F, of the kernel for a convolution."""
+        return np.array([float(layer.weight.norm()) for layer in self.layers])
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        layers = network.layers
-        self._owners = first_uses(layers)
-        self.distinct = sorted(set(self._owners))
-        self.vector = self.flatten(layers)
+    @cached_property
+    def spectral(self) -> Floats:
+        """‖W‖₂."""
+        if self.subject is not None:
+            return np.array([layer.norm_upper for layer in self.subject.layers])
+        return np.array([layer.norm().upper for layer in self.layers])
 
-    def flatten(self, layers: Sequence[Affine]) -> Tensor:
-        """The vector of layers that are shaped like the network's."""
-        return torch.cat([part.flatten() for part in self._parts(layers)])
-
-    def network_at(self, vector: Tensor) -> Network:
-        """The network whose parameters are `vector`, differentiably and in its precision."""
-        layers = self.network.layers
-        parts = self._parts(layers)
-        pieces = vector.split([part.numel() for part in parts])
-        shaped = (piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True))
-        new = {
-            i: (next(shaped), None if layers[i].bias is None else next(shaped))
-            for i in self.distinct
-        }
-        return self.network.with_layers(
-            [
-                replace(layer, weight=new[owner][0], bias=new[owner][1])
-                for layer, owner in zip(layers, self._owners, strict=True)
-            ]
-        )
-
-    def _parts(self, layers: Sequence[Affine]) -> list[Tensor]:
-        pairs = ((layers[i].weight, layers[i].bias) for i in self.distinct)
-        return [part for pair in pairs for part in pair if part is not None]
-
-
-def first_uses(layers: Sequence[Affine]) -> list[int]:
-    """For each use of a layer, the place of that layer's first use."""
-    return [
-        next(i for i, earlier in enumerate(layers) if i == use or _shared(earlier, layer))
-        for use, layer in enumerate(layers)
-    ]
-
-
-def _shared(first: Affine, second: Affine) -> bool:
-    if not first.parameters or first.parameters != second.parameters:
-        return False
-    if first.bias is None or second.bias is None:
-        return first.bias is second.bias and torch.equal(first.weight, second.weight)
-    return torch.equal(first.bias, second.bias) and torch.equal(first.weight, second.weight)
-
-
-RISE = 0.1
-"""The rise in the training error at which noise is as large as the network bears."""
-FLOOR = 1e-3
-"""ε: the noise that a weight of zero still gets, where noise follows magnitude."""
-_DOUBLINGS = 24
-_ASCENT_STEPS = 20
-
-
-class Landscape:
-    """The error on some training rows, as a function of the vector of parameters."""
-
-    def __init__(
-        self,
-        w: Tensor,
-        margins: Callable[[Tensor], Iterator[Tensor]],
-        rows: int,
-        options: FlatnessSettings,
-    ) -> None:
-        """`margins` gives those of all the `rows` at a vector of parameters, batch by batch."""
-        self._w, self._margins, self._rows = w.float(), margins, rows
-        self._seed, self._draws = options.seed, options.draws
-        self._noisy_errors: dict[tuple[bool, float], float] = {}
-        self._error = self._error_at(self._w)
-
-    def tolerance(self, *, by_magnitude: bool) -> float:
-        """The σ at which Gaussian noise raises the mean error by `RISE`, to 1 %.
-
-        The noise has deviation σ, or √(σ²wᵢ² + ε²). Every σ meets the same draws, which are made on
-        the CPU so that they are the same on any device.
-        """
-        w = self._w
-
-        def noise() -> Iterator[Tensor]:
-            generator = torch.Generator().manual_seed(self._seed)
-            for _ in range(self._draws):
-                yield torch.randn(len(w), generator=generator).to(w.device)
-
-        def excess(log2_sigma: float) -> float:
-            if (key := (by_magnitude, log2_sigma)) not in self._noisy_errors:
-                sigma = 2**log2_sigma
-                spread = (sigma * w).square().add(FLOOR**2).sqrt() if by_magnitude else sigma
-                errors = [self._error_at(w + spread * draw) for draw in noise()]
-                self._noisy_errors[key] = sum(errors) / len(errors)
-            return self._noisy_errors[key] - self._error - RISE
-
-        here = 0.0 if by_magnitude else math.log2(float(w.square().mean().sqrt()) or 1)
-        too_large = excess(here) >= 0
-        step = -1 if too_large else 1
-        for _ in range(_DOUBLINGS):
-            if (excess(here + step) >= 0) != too_large:
-                return float(2 ** brentq(excess, here, here + step, xtol=0.014))
-            here += step
-        if too_large:
-            raise UndefinedError(f"the least noise already raises the error by {RISE}")
-        raise UndefinedError(f"no noise raises the error by {RISE}: it is near chance")
-
-    def sharpness(self, radius: float) -> float:
-        """The largest rise in the error that projected ascent finds within `radius`.
-
-        It climbs the mean of sigmoid(−margin/τ), with τ a quarter of the median margin's size.
-        """
-        with torch.no_grad():
-            temperature = float(torch.cat(list(self._margins(self._w))).abs().median()) / 4 or 1.0
-        shift, worst = torch.zeros_like(self._w), self._error
-        for step in range(_ASCENT_STEPS):
-            gradient, error = self._slope(self._w + shift, temperature)
-            worst = max(worst, error)
-            if not (length := gradient.norm()) > 0:
-                break
-            shift += gradient / length * radius * (1 - step / _ASCENT_STEPS)
-            shift *= (radius / shift.norm()).clamp_max(1)
-        return max(worst, self._error_at(self._w + shift)) - self._error
-
-    @torch.no_grad()
-    def _error_at(self, vector: Tensor) -> float:
-        return 1 - sum(int((batch > 0).sum()) for batch in self._margins(vector)) / self._rows
-
-    @torch.enable_grad()
-    def _slope(self, vector: Tensor, temperature: float) -> tuple[Tensor, float]:
-        vector, gradient, right = vector.requires_grad_(), torch.zeros_like(vector), 0
-        for batch in self._margins(vector):
-            errors = torch.sigmoid(-batch / temperature).sum()
-            try:
-                gradient += torch.autograd.grad(errors, vector)[0]
-            except RuntimeError as error:  # A module's gradient may be sparse, or absent.
-                raise UndefinedError(f"it has no gradient to climb ({summary(error)})") from error
-            right += int((batch > 0).sum())
-        return gradient, 1 - right / self._rows
-
-
-LEAST_EIGENVALUES = 20
-_LEAST_TAIL = 5
-_MOST_CUTS = 2000
-
-
-def eigenvalues(weight: Tensor) -> NDArray[np.float64]:
-    """The non-zero eigenvalues of WᵀW, ascending. A kernel's taps are matrices of their own."""
-    taps = weight.double().reshape(*weight.shape[:2], -1).permute(2, 0, 1)
-    if taps.shape[1] > taps.shape[2]:
-        taps = taps.mT
-    values = np.sort(torch.linalg.eigvalsh(taps @ taps.mT).flatten().cpu().numpy())
-    kept: NDArray[np.float64] = values[values > 1e-12 * values[-1]]
-    return kept
-
-
-def tail_exponent(ascending: NDArray[np.float64]) -> float | None:
-    """α of a density ∝ λ^−α, by maximum likelihood on the tail that a power law fits best.
-
-    The tail's start minimises the Kolmogorov–Smirnov distance (Clauset, Shalizi and Newman 2009).
-    There is no α for too few values, or for equal ones.
-    """
-    if len(ascending) < LEAST_EIGENVALUES:
-        return None
-    logs, last = np.log(ascending), len(ascending) - _LEAST_TAIL
-    fits = []
-    for start in np.linspace(0, last, min(last + 1, _MOST_CUTS)).round().astype(int):
-        excess = logs[start:] - logs[start]
-        if excess[-1] > 1e-6:
-            rate = 1 / excess.mean()
-            above = np.arange(1, len(excess) + 1) / len(excess) + np.expm1(-rate * excess)
-            fits.append((max(above.max(), 1 / len(excess) - above.min()), 1 + rate))
-    return float(min(fits)[1]) if fits else None
-
-
-Floats = NDArray[np.float64]
+    @cached_property
+    def reshaped(self) -> Floats:
+        """`spectral`, with each kernel taken as a matrix of one row for each output channel."""
+        norms = self.spectral.copy()
+        for use, layer in enumerate(self.layers):
+            if isinstance(layer, Conv):
+                norms[use] = dense_norm(layer.weight.flatten(1)).upper
+        return norms
 
 
 class MeasuredModel(ABC):
-    """A model's float64 layers, its n training rows and perhaps its initialisation.
+    """A model's float64 layers, its n training rows and perhaps its initialisation."""
 
-    Arrays have an entry for each use of a layer. `w` holds all the parameters as one vector.
-    """
+    w: Tensor
+    """All the parameters as one vector."""
+    offset: Tensor
+    """w − w⁰, where w⁰ is zero if there is no initialisation."""
 
     def __init__(
         self,
+        subject: Subject,
+        options: FlatnessSettings,
         layers: Sequence[Affine],
         reference: Sequence[Affine | None],
-        w: Tensor,
-        n: int,
-        options: FlatnessSettings,
     ) -> None:
-        self.layers, self._reference, self.w, self.n = layers, reference, w, n
-        self.options, self.has_init = options, any(reference)
-        self.distinct = sorted(set(first_uses(layers)))
-        """The place of each layer's first use."""
-        self.frobenius = _frobenius(layers)
+        assert subject.data.train is not None
+        self.subject, self.options, self.train = subject, options, subject.data.train
+        self.layers, self._reference = layers, reference
+        self.trained = Weights(layers, None if subject.network is None else subject)
+        self.first_uses = [
+            next(i for i, earlier in enumerate(layers) if i == use or _shared(earlier, layer))
+            for use, layer in enumerate(layers)
+        ]
+        """For each use of a layer, the place of that layer's first use."""
+        self.distinct = sorted(set(self.first_uses))
 
-    @property
-    @abstractmethod
-    def profile(self) -> Profile:
-        """The graph and its norms, as the theorems see them."""
-
-    @property
-    @abstractmethod
-    def spectral(self) -> Floats:
-        """‖W‖₂."""
-
-    @property
+    @cached_property
     @abstractmethod
     def margins(self) -> Floats:
-        """That of each training row."""
+        """The margin of each training row."""
 
-    @property
+    @cached_property
     @abstractmethod
-    def move(self) -> Tensor:
-        """w − w⁰."""
-
-    @property
-    @abstractmethod
-    def path_norm(self) -> float:
-        """The sum over paths of the product of squared weights."""
-
-    @property
-    @abstractmethod
-    def landscape(self) -> Landscape:
+    def landscape(self) -> "Landscape":
         """The error around the weights, on the `chosen` rows."""
 
     @abstractmethod
@@ -279,12 +136,19 @@ class MeasuredModel(ABC):
     def data(self) -> tuple[Any, Tensor]:
         """All the training inputs as `logits` takes them, and their output indices."""
 
+    @property
+    def graph(self) -> "MeasuredGraph":
+        """This model, for a measure that needs its graph."""
+        if not isinstance(self, MeasuredGraph):
+            raise NotApplicable(f"it needs the whole graph ({self.subject.obstacle})")
+        return self
+
     @cached_property
     def chosen(self) -> NDArray[np.bool_]:
         """A seeded choice of training rows, for the costly measures."""
-        random = np.random.default_rng(self.options.seed)
-        chosen = np.zeros(self.n, dtype=bool)
-        chosen[random.choice(self.n, min(self.n, self.options.examples), replace=False)] = True
+        n, random = self.train.n, np.random.default_rng(self.options.seed)
+        chosen = np.zeros(n, dtype=bool)
+        chosen[random.choice(n, min(n, self.options.examples), replace=False)] = True
         return chosen
 
     @cached_property
@@ -292,73 +156,325 @@ class MeasuredModel(ABC):
         """γ: the tenth percentile of the training margins."""
         margin = float(np.quantile(self.margins, 0.1, method="inverted_cdf"))
         if margin <= 0:
-            raise UndefinedError("a tenth or more of the training examples are wrong, so γ ≤ 0")
+            raise NotApplicable("a tenth or more of the training examples are wrong, so γ ≤ 0")
         return margin
 
-    def need_init(self) -> None:
-        """Leave a measure of distance without a value, unless there is an initialisation."""
-        if not self.has_init:
-            raise UndefinedError(f"it needs the initialisation ({argument('init')})")
-
     @cached_property
-    def moves(self) -> tuple[Affine, ...]:
+    def moved(self) -> Weights:
         """The layers W − W⁰."""
-        self.need_init()
-        return tuple(a.minus(b) for a, b in zip(self.layers, self._reference, strict=True))
+        self._need_init()
+        return Weights([a.minus(b) for a, b in zip(self.layers, self._reference, strict=True)])
 
-    @cached_property
-    def move_frobenius(self) -> Floats:
-        """‖W − W⁰‖_F."""
-        return _frobenius(self.moves)
-
-    @cached_property
-    def move_spectral(self) -> Floats:
-        """‖W − W⁰‖₂."""
-        return np.array([layer.norm().upper for layer in self.moves])
-
-    @cached_property
-    def reshaped(self) -> Floats:
-        """`spectral`, with each kernel taken as a matrix of one row for each output channel."""
-        return _reshaped(self.layers, self.spectral)
-
-    @cached_property
-    def move_reshaped(self) -> Floats:
-        """The same of W − W⁰."""
-        return _reshaped(self.moves, self.move_spectral)
+    @property
+    def move(self) -> Tensor:
+        """w − w⁰, for a measure that has no value without an initialisation."""
+        self._need_init()
+        return self.offset
 
     @cached_property
     def tails(self) -> tuple[Floats, Floats]:
         """The tail exponent and the operator norm of each layer that has enough eigenvalues."""
         fits = [
-            (alpha, self.spectral[i])
+            (alpha, self.trained.spectral[i])
             for i in self.distinct
             if not isinstance(self.layers[i], Diagonal)
             if (alpha := tail_exponent(eigenvalues(self.layers[i].weight))) is not None
         ]
         if not fits:
-            raise UndefinedError(f"no layer has {LEAST_EIGENVALUES} eigenvalues to fit a tail to")
+            raise NotApplicable(f"no layer has {_LEAST_EIGENVALUES} eigenvalues to fit a tail to")
         alphas, norms = np.array(fits).T
         return alphas, norms
 
-    @property
-    def sigma(self) -> float:
-        """The deviation of the noise that the network bears."""
-        return self.landscape.tolerance(by_magnitude=False)
+    def _need_init(self) -> None:
+        if not any(self._reference):
+            raise NotApplicable(f"it needs the initialisation ({argument('init')})")
+
+
+def _shared(first: Affine, second: Affine) -> bool:
+    if not first.parameters or first.parameters != second.parameters:
+        return False
+    if first.bias is None or second.bias is None:
+        return first.bias is second.bias and torch.equal(first.weight, second.weight)
+    return torch.equal(first.bias, second.bias) and torch.equal(first.weight, second.weight)
+
+
+class MeasuredGraph(MeasuredModel):
+    """`w` holds the layers' weights and biases, a shared layer's once."""
+
+    def __init__(self, subject: Subject, options: FlatnessSettings, network: Network) -> None:
+        self._network = network.to(subject.device)
+        layers = self._network.layers
+        reference = [start and start.to(subject.device, None) for start in subject.reference]
+        super().__init__(subject, options, layers, reference)
+        self.w = self._vector(layers)
+        self.offset = self._vector([a.minus(b) for a, b in zip(layers, reference, strict=True)])
 
     @property
-    def magnitude_sigma(self) -> float:
-        """The same, relative to each weight's magnitude."""
-        return self.landscape.tolerance(by_magnitude=True)
+    def profile(self) -> Profile:
+        """The graph and its norms, as the theorems see them."""
+        return self.subject.profile
+
+    @cached_property
+    def margins(self) -> Floats:
+        return self.profile.margins
+
+    @cached_property
+    def path_norm(self) -> float:
+        """The sum of the logits for an input of ones, with squared weights and no activations."""
+        nodes = rewrite(
+            self._network_at(self.w.square()).nodes,
+            lambda _, new: new.inputs[0] if isinstance(new.op, Activation) else new,
+        )
+        return float(evaluate(nodes, self.w.new_ones(1, *nodes[0].shape)).sum())
+
+    @cached_property
+    def landscape(self) -> "Landscape":
+        x, y = self.data(self.chosen)
+        size = batch_rows(max(node.size for node in self._network.nodes), x.device)
+        with torch.no_grad():
+            entered = [self._network.enter(rows).float() for rows in x.split(size)]
+
+        def margins_at(vector: Tensor) -> Iterator[Tensor]:
+            return map(margins, map(self._network_at(vector).logits, entered), y.split(size))
+
+        return Landscape(self.w, margins_at, self.options)
+
+    def logits(self, w: Tensor, x: Tensor) -> Tensor:
+        return self._network_at(w)(x)
+
+    def data(self, chosen: NDArray[np.bool_] | None = None) -> tuple[Tensor, Tensor]:
+        examples = self.subject.examples
+        if chosen is not None:
+            examples = replace(examples, sample=some_rows(examples.sample, chosen))
+        x, y = map(torch.from_numpy, examples.arrays())
+        return x.to(self.w), y.to(self.w.device)
+
+    def _parts(self, layers: Sequence[Affine]) -> list[Tensor]:
+        pairs = ((layers[i].weight, layers[i].bias) for i in self.distinct)
+        return [part for pair in pairs for part in pair if part is not None]
+
+    def _vector(self, layers: Sequence[Affine]) -> Tensor:
+        return torch.cat([part.flatten() for part in self._parts(layers)])
+
+    def _network_at(self, vector: Tensor) -> Network:
+        """The network whose parameters are `vector`, differentiably and in its precision."""
+        pieces = _shaped_like(self._parts(self.layers), vector)
+        new = {
+            i: (next(pieces), None if self.layers[i].bias is None else next(pieces))
+            for i in self.distinct
+        }
+        uses = zip(self.layers, self.first_uses, strict=True)
+        layers = [replace(layer, weight=new[i][0], bias=new[i][1]) for layer, i in uses]
+        return self._network.with_layers(layers)
 
 
-def _frobenius(layers: Sequence[Affine]) -> Floats:
-    return np.array([float(layer.weight.norm()) for layer in layers])
+def _shaped_like(parts: Collection[Tensor], vector: Tensor) -> Iterator[Tensor]:
+    pieces = vector.split([part.numel() for part in parts])
+    return (piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True))
 
 
-def _reshaped(layers: Sequence[Affine], norms: Floats) -> Floats:
-    return np.array(
-        [
-            dense_norm(layer.weight.flatten(1)).upper if isinstance(layer, Conv) else norm
-            for layer, norm in zip(layers, norms, strict=True)
-        ]
-    )
+class MeasuredModule(MeasuredModel):
+    """`w` holds every parameter as it is stored. Use it while the model is `running`."""
+
+    def __init__(self, subject: Subject, options: FlatnessSettings) -> None:
+        assert subject.trained_on is not None and subject.trained_on.truth is not None
+        self._predictor, self._truth = subject.predictor, subject.trained_on.truth
+        self._caller = _Caller(subject.predictor.model)
+        module, init = self._caller.module, subject.init
+        found = find_layers(module, subject.predictor.first_feed.example())
+        if not found.sources:
+            raise InputError(NO_LAYERS)
+        layers, self.w = _weights(module, found, subject.device)
+        reference: Sequence[Affine | None] = [None] * len(layers)
+        self.offset = self.w
+        if init is not None:
+            if not isinstance(init, TorchModule) or _shapes(init.source) != _shapes(module):
+                raise InputError(
+                    f"{argument('init')} is not this model's initialisation: it must be a module, "
+                    "or its weights, with the same names and shapes of parameters."
+                )
+            with init.running():
+                reference, start = _weights(init.source, found, subject.device)
+            self.offset = self.w - start
+        super().__init__(subject, options, layers, reference)
+
+    @cached_property
+    def margins(self) -> Floats:
+        self._need_scores()
+        return own_margins(self._predictor, self.train, self._truth)
+
+    @cached_property
+    def landscape(self) -> "Landscape":
+        self._need_scores()
+        rows, truth = some_rows(self.train, self.chosen), self._truth[self.chosen]
+
+        def margins_at(vector: Tensor) -> Iterator[Tensor]:
+            return score_margins(self._predictor, rows, truth, partial(self._call_at, vector))
+
+        return Landscape(self.w, margins_at, self.options)
+
+    def logits(self, w: Tensor, x: Any) -> Tensor:
+        args, kwargs = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
+        with torch.enable_grad():
+            output = self._call_at(w, Arguments(args, kwargs))
+        scores: Tensor = select(output, self._predictor.first_feed.output)
+        return scores
+
+    def data(self) -> tuple[Any, Tensor]:
+        feed = self._predictor.feed(self.train)
+        rows = join([feed.arrange(chunk, start) for start, chunk, _ in feed.picked.chunks()])
+        args, kwargs = feed.argument(rows)
+        x = args[0] if len(args) == 1 and isinstance(args[0], Tensor) else args or kwargs
+        return x, torch.tensor(self._truth, dtype=torch.int64, device=self.w.device)
+
+    def _need_scores(self) -> None:
+        if not gives_scores(self._predictor):
+            raise NotApplicable("the model gives labels, and no scores to take margins of")
+
+    def _call_at(self, vector: Tensor, given: Arguments) -> Any:
+        """The module's output if its parameters were `vector`. Its own are not written to."""
+        own = _parameters(self._caller)
+        pieces = zip(own, _shaped_like(own.values(), vector), strict=True)
+        values = {name: piece.to(own[name], copy=True) for name, piece in pieces}
+        # cuDNN has no gradient for a recurrent layer in eval mode.
+        cudnn = torch.backends.cudnn.enabled
+        torch.backends.cudnn.enabled = cudnn and not vector.requires_grad
+        try:
+            return torch.func.functional_call(self._caller, values, (given,))
+        except RuntimeError as error:
+            raise NotApplicable(f"the model fails on other weights: {summary(error)}") from error
+        finally:
+            torch.backends.cudnn.enabled = cudnn
+
+
+class _Caller(nn.Module):
+    """Calls a module as its predictor does."""
+
+    def __init__(self, model: UserModel) -> None:
+        super().__init__()
+        self.module: nn.Module = model.source
+        self.forward = model.call
+
+
+def _parameters(module: nn.Module) -> dict[str, Tensor]:
+    return {name: x for name, x in module.named_parameters() if x.is_floating_point()}
+
+
+def _shapes(module: nn.Module) -> list[tuple[str, torch.Size]]:
+    return [(name, x.shape) for name, x in _parameters(module).items()]
+
+
+def _weights(
+    module: nn.Module, found: FoundLayers, device: torch.device
+) -> tuple[list[Affine], Tensor]:
+    """A module's layers, and all its parameters as one vector."""
+    layers = [layer.detached().to(device, None) for layer in found.layers(module, torch.float64)]
+    flat = [x.detach().flatten().to(device, torch.float64) for x in _parameters(module).values()]
+    return layers, torch.cat(flat)
+
+
+class Landscape:
+    """The error on some training rows, as a function of the vector of parameters."""
+
+    def __init__(
+        self, w: Tensor, margins: Callable[[Tensor], Iterator[Tensor]], options: FlatnessSettings
+    ) -> None:
+        """`margins` gives those of the rows at a vector of parameters, batch by batch."""
+        self._w, self._margins, self._options = w.float(), margins, options
+        self._noisy_errors: dict[tuple[bool, float], float] = {}
+        self._error = _error(self._margins_at(self._w))
+
+    def sigma(self, *, by_magnitude: bool = False) -> float:
+        """The σ at which Gaussian noise raises the mean error by `_RISE`, to 1 %.
+
+        The noise has deviation σ, or √(σ²wᵢ² + ε²). Every σ meets the same draws, which are made on
+        the CPU so that they are the same on any device.
+        """
+        w = self._w
+
+        def excess(log2_sigma: float) -> float:
+            if (key := (by_magnitude, log2_sigma)) not in self._noisy_errors:
+                sigma, generator = 2**log2_sigma, torch.Generator().manual_seed(self._options.seed)
+                spread = (sigma * w).square().add(FLOOR**2).sqrt() if by_magnitude else sigma
+                errors = []
+                for _ in range(self._options.draws):
+                    noise = torch.randn(len(w), generator=generator).to(w.device)
+                    errors.append(_error(self._margins_at(w + spread * noise)))
+                self._noisy_errors[key] = sum(errors) / len(errors)
+            return self._noisy_errors[key] - self._error - _RISE
+
+        here = 0.0 if by_magnitude else math.log2(float(w.square().mean().sqrt()) or 1)
+        too_large = excess(here) >= 0
+        step = -1 if too_large else 1
+        for _ in range(_DOUBLINGS):
+            if (excess(here + step) >= 0) != too_large:
+                return float(2 ** brentq(excess, here, here + step, xtol=0.014))
+            here += step
+        if too_large:
+            raise NotApplicable(f"the least noise already raises the error by {_RISE}")
+        raise NotApplicable(f"no noise raises the error by {_RISE}: it is near chance")
+
+    def sharpness(self) -> float:
+        """The largest rise in the error that projected ascent finds within the radius.
+
+        It climbs the mean of sigmoid(−margin/τ), with τ a quarter of the median margin's size.
+        """
+        temperature = float(self._margins_at(self._w).abs().median()) / 4 or 1.0
+        radius, shift, worst = self._options.radius, torch.zeros_like(self._w), self._error
+        for step in range(_ASCENT_STEPS):
+            gradient, error = self._slope(self._w + shift, temperature)
+            worst = max(worst, error)
+            if not (length := gradient.norm()) > 0:
+                break
+            shift += gradient / length * radius * (1 - step / _ASCENT_STEPS)
+            shift *= (radius / shift.norm()).clamp_max(1)
+        return max(worst, _error(self._margins_at(self._w + shift))) - self._error
+
+    @torch.no_grad()
+    def _margins_at(self, vector: Tensor) -> Tensor:
+        return torch.cat(list(self._margins(vector)))
+
+    @torch.enable_grad()
+    def _slope(self, vector: Tensor, temperature: float) -> tuple[Tensor, float]:
+        vector, gradient, batches = vector.requires_grad_(), torch.zeros_like(vector), []
+        for batch in self._margins(vector):
+            errors = torch.sigmoid(-batch / temperature).sum()
+            try:
+                gradient += torch.autograd.grad(errors, vector)[0]
+            except RuntimeError as error:  # A module's gradient may be sparse, or absent.
+                raise NotApplicable(f"it has no gradient to climb ({summary(error)})") from error
+            batches.append(batch.detach())
+        return gradient, _error(torch.cat(batches))
+
+
+def _error(margins: Tensor) -> float:
+    return 1 - int((margins > 0).sum()) / len(margins)
+
+
+def eigenvalues(weight: Tensor) -> Floats:
+    """The non-zero eigenvalues of WᵀW, ascending. A kernel's taps are matrices of their own."""
+    taps = weight.double().reshape(*weight.shape[:2], -1).permute(2, 0, 1)
+    if taps.shape[1] > taps.shape[2]:
+        taps = taps.mT
+    values = np.sort(torch.linalg.eigvalsh(taps @ taps.mT).flatten().cpu().numpy())
+    kept: Floats = values[values > 1e-12 * values[-1]]
+    return kept
+
+
+def tail_exponent(ascending: Floats) -> float | None:
+    """α of a density ∝ λ^−α, by maximum likelihood on the tail that a power law fits best.
+
+    The tail's start minimises the Kolmogorov–Smirnov distance (Clauset, Shalizi and Newman 2009).
+    There is no α for too few values, or for equal ones.
+    """
+    if len(ascending) < _LEAST_EIGENVALUES:
+        return None
+    logs, last = np.log(ascending), len(ascending) - _LEAST_TAIL
+    fits = []
+    for start in np.linspace(0, last, min(last + 1, _MOST_CUTS)).round().astype(int):
+        excess = logs[start:] - logs[start]
+        if excess[-1] > 1e-6:
+            rate = 1 / excess.mean()
+            above = np.arange(1, len(excess) + 1) / len(excess) + np.expm1(-rate * excess)
+            fits.append((max(above.max(), 1 / len(excess) - above.min()), 1 + rate))
+    return float(min(fits)[1]) if fits else None

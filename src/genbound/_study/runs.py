@@ -1,74 +1,112 @@
-"""The runs of a study: its data, and the grid or folder of trained models that gives them."""
+"""From a study file to its tasks, and what a worker does with each.
 
+A task is one point of a grid, or one checkpoint. Its id is a digest of all that its result depends
+on, so a stored run with that id need not be done again.
+"""
+
+import hashlib
+import inspect
 import itertools
+import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
+import joblib
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
+from genbound._analyze.analyze import report_on
 from genbound._analyze.data import open_data
+from genbound._analyze.result import Margins
 from genbound._analyze.subject import Subject, open_subject
-from genbound._base.errors import InputError
+from genbound._analyze.theorems import Request, Theorems, check_theorems
+from genbound._base.errors import InputError, reraise, summary
 from genbound._base.files import existing, file_sha256, in_use
-from genbound._base.notes import Note
-from genbound._base.options import Options
-from genbound._base.text import printable
+from genbound._base.notes import Note, asking, assumed
+from genbound._base.options import Options, load_function
+from genbound._base.text import listing, one_line, printable
+from genbound._base.version import __version__
 from genbound._data.checks import check_rows, unscaled_bytes
-from genbound._data.examples import Examples, bind
+from genbound._data.examples import Examples
 from genbound._data.labels import shared_classes
 from genbound._data.rows import Sample, numbered_row
 from genbound._data.sample import open_sample
-from genbound._data.shaping import Preprocessing
 from genbound._models.opening import SUFFIXES
 from genbound._models.torch import zoo
-from genbound._models.torch.backbones import check_own_preprocessing, open_backbone
-from genbound._study.result import Setting
+from genbound._models.torch.backbones import Backbone
+from genbound._models.torch.devices import seeded
+from genbound._study.measures import choose, is_measurable, measure
+from genbound._study.quantities import FlatnessSettings
+from genbound._study.result import Run, Setting
 from genbound._study.settings import (
     RECIPE_KEYS,
     Checkpoints,
-    Code,
     Data,
     FileSection,
-    derive_seed,
-    digest,
-    find_code,
-    locate,
+    MeasuresSection,
+    StudyFile,
+    code_digest,
     locate_backbone,
+    locate_code,
 )
-from genbound._study.store import OWN_COLUMNS
 from genbound._train.loop import DivergedError, usual_decay
 from genbound._train.recipe import TrainingRecipe, build, train_model
+from genbound._train.train import as_examples
 
 Pair = tuple[NDArray[np.float32], NDArray[np.int64]]
+
+FIRST_COLUMNS = ["run", "status", "failure"]
+NUMBER_COLUMNS = ["n", "epochs_run", "train_error", "test_error", "gap"]
+_RESERVED = ("checkpoint", *FIRST_COLUMNS, *NUMBER_COLUMNS)
+_MOST_RUNS = 100_000
+_MOST_GROWTH = 1e6
+_NUMBER = r"-?(?:\d{1,15}(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d\d?)?(?![A-Za-z\d])"
+_SETTING = re.compile(rf"([A-Za-z][A-Za-z\d_]*)=({_NUMBER}|[A-Za-z\d]+)")
+_ONE_AT_A_TIME = threading.Lock()  # Tracing and thread counts are global to a process.
+_QUANTILE_STEP = 4
+# Random labels rightly put the test error at chance, and the driver has looked at the data's scale.
+_IGNORED_WARNINGS = ("above-baseline", "near-chance", "unscaled-bytes")
+_WARNINGS_OF_MEASURES = ("near-chance", "measure-failed")
+
+
+def digest(*parts: object) -> str:
+    """SHA-256 of plain data."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """The two samples as they are stored, and the keywords that describe them to `open_subject`."""
+    """The two samples as they are stored, and their classes and preprocessing."""
 
     train: Sample
     test: Sample
-    description: dict[str, Any]
+    options: Options
 
-    def bind(self) -> tuple[Examples, Examples]:
+    def bind(
+        self, backbone: str | None = None, device: str = "cpu"
+    ) -> tuple[list[Examples], Backbone | None]:
         """Both samples as a model that is built for them takes them."""
-        given = self.description
-        train = bind(
-            self.train,
-            input_shape=self.train.natural_shape,
-            outputs=None,
-            classes=given["classes"] or shared_classes(self.train, self.test),
-            preprocessing=Preprocessing.parse(given["scale"], given["mean"], given["std"]),
-        )
-        return train, train.alike(self.test)
+        classes = self.options["classes"] or shared_classes(self.train, self.test)
+        samples = self.train, self.test
+        return as_examples(samples, self.options | {"classes": classes}, backbone, device)
+
+    @cached_property
+    def arrays(self) -> tuple[int, Pair, Pair]:
+        """The number of classes, and both samples in full."""
+        (train, test), _ = self.bind()
+        (x, y), (test_x, test_y) = train.arrays(), test.arrays()
+        inputs, test_inputs = (part.astype(np.float32, copy=False) for part in (x, test_x))
+        return len(train.classes), (inputs, y), (test_inputs, test_y)
 
     def draw(self, samples: int, label_noise: float, seed: int) -> tuple[Pair, Pair]:
         """A run's training and test data, which depend on nothing but these three numbers.
@@ -76,7 +114,7 @@ class Dataset:
         Under one seed, a smaller sample is part of a larger one, and so is a smaller set of noisy
         labels. The test labels get noise too, so that both samples are of one distribution.
         """
-        classes, (x, y), (test_x, test_y) = self._arrays
+        classes, (x, y), (test_x, test_y) = self.arrays
         order, *streams = np.random.default_rng(seed).spawn(3)
         y, test_y = (
             np.where(
@@ -89,63 +127,37 @@ class Dataset:
         rows = order.permutation(len(y))[:samples]
         return (x[rows], y[rows]), (test_x, test_y)
 
-    @property
-    def classes(self) -> int:
-        """The number of classes."""
-        return self._arrays[0]
 
-    @cached_property
-    def _arrays(self) -> tuple[int, Pair, Pair]:
-        train, test = self.bind()
-        (x, y), (test_x, test_y) = train.arrays(), test.arrays()
-        inputs, test_inputs = (part.astype(np.float32, copy=False) for part in (x, test_x))
-        return len(train.classes), (inputs, y), (test_inputs, test_y)
-
-
-def open_dataset(
-    folder: Path, data: Data, backbone: str | None, device: str, *, as_features: bool
+def _open_dataset(
+    data: Data, backbone: str | None, device: str, *, as_features: bool
 ) -> tuple[Dataset, str, tuple[Note, ...]]:
     """Read and check every row. Returns the data, a digest of all that matters in it, and notes.
 
     A `backbone` reads the rows here, once. With `as_features`, its features are the data.
     """
-    description = data.model_dump(include={"classes", "scale", "mean", "std"})
+    options: Any = data.model_dump(include={"classes", "scale", "mean", "std"})
     reading: Any = data.model_dump(exclude={"train", "test"}, exclude_defaults=True)
-    samples = [open_sample(locate(folder, path), reading) for path in (data.train, data.test)]
+    samples = [open_sample(Path(path), reading) for path in (data.train, data.test)]
     checked = *check_rows(samples[0]), *check_rows(samples[1], train=samples[0], held_out=True)
-    if backbone is None:
-        train, test = Dataset(samples[0], samples[1], description).bind()
+    (train, test), opened = Dataset(samples[0], samples[1], options).bind(backbone, device)
+    if opened is None:
         contents = [train.digest(), test.digest()]
     else:
-        check_own_preprocessing(backbone, Preprocessing.parse(data.scale, data.mean, data.std))
-        opened = open_backbone(backbone, samples[0], device)
-        featured = [opened.apply(sample) for sample in samples]
-        train, test = Dataset(featured[0], featured[1], description).bind()
         contents = [
             digest(opened.identify(sample)[1].hex(), examples.arrays()[1].tolist())
             for sample, examples in zip(samples, (train, test), strict=True)
         ]
         contents.append(opened.record.sha256)
-        samples = featured if as_features else samples
+        samples = [train.sample, test.sample] if as_features else samples
     if contents[0] == contents[1]:
         raise InputError("[data] train and test hold the same examples, so there is no gap.")
     steps = train.preprocessing
-    identity = digest(
-        contents,
-        train.classes,
-        train.columns,
-        train.input_shape,
-        steps.scale,
-        steps.mean,
-        steps.std,
-    )
-    notes = (
-        *train.notes,
-        *test.notes,
-        *checked,
-        *(unscaled_bytes(train.sample, train.preprocessing) if data.scale is None else ()),
-    )
-    return Dataset(_in_memory(samples[0]), _in_memory(samples[1]), description), identity, notes
+    layout = train.classes, train.columns, train.input_shape
+    identity = digest(contents, *layout, steps.scale, steps.mean, steps.std)
+    notes = (*train.notes, *test.notes, *checked)
+    if data.scale is None:
+        notes += unscaled_bytes(train.sample, steps)
+    return Dataset(_in_memory(samples[0]), _in_memory(samples[1]), options), identity, notes
 
 
 def _in_memory(sample: Sample) -> Sample:
@@ -155,73 +167,61 @@ def _in_memory(sample: Sample) -> Sample:
     return replace(sample, name=Path(sample.name).name, read=read, notes=(), place=numbered_row)
 
 
-MOST_RUNS = 100_000
-_MOST_GROWTH = 1e6
-
-
-class Opened(NamedTuple):
-    """A run's network with its data: as the bounds read it, and whole for the measures."""
-
-    bounded: Subject
-    whole: Subject
-    epochs: int | None
-
-
 @dataclass(frozen=True)
-class GridPoint:
-    """One point of a grid. `content` is what its identity rests on beside the settings."""
+class Task:
+    """A run that is yet to be done."""
 
     settings: dict[str, Any]
     content: str
+    """A digest of the code and the files that it reads, beside the data."""
+    seed: int
+
+    def open(self, data: Dataset, device: str) -> tuple[Subject, Subject, int | None]:
+        """The network as the bounds read it, the whole of it for the measures, and its epochs."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class GridPoint(Task):
+    """A network to train. Its seed is that of the initialisation, the batches and the measures."""
+
     recipe: TrainingRecipe
 
-    @property
-    def seed(self) -> int:
-        """What seeds the initialisation, the batches and the measures."""
-        return self.recipe.seed
-
-    def open(self, data: Dataset, device: str) -> Opened:
-        """Train the network."""
-        given = self.settings
-        train, test = data.draw(given["samples"], given["label_noise"], given["seed"])
-        recipe = replace(self.recipe, device=device)
-        model = build(recipe, train[0].shape[1:], data.classes)
+    def open(self, data: Dataset, device: str) -> tuple[Subject, Subject, int]:
+        given, classes, recipe = self.settings, data.arrays[0], replace(self.recipe, device=device)
+        (x, y), test = data.draw(given["samples"], given["label_noise"], given["seed"])
+        model = build(recipe, x.shape[1:], classes)
         init = deepcopy(model)
         losses = train_model(
-            model, *train, data.classes, recipe, stop_loss=given["stop_loss"], progress=False
+            model, x, y, classes, recipe, stop_loss=given["stop_loss"], progress=False
         )
         if _largest(model) > _MOST_GROWTH * max(1.0, _largest(init)):
             raise DivergedError(
                 "Training diverged: the weights grew a millionfold. Lower the learning rate."
             )
-        options: Options = {"classes": range(data.classes)}
-        samples = open_data(options, train, test, checked=False)
-        # This initialisation is known to be honest, so its `start` is not checked.
+        options: Options = {"classes": range(classes)}
+        samples = open_data(options, (x, y), test, checked=False)
+        # This initialisation is known to be honest, so it is not checked.
         subject = open_subject(model, samples, options, init=init, device=device, whole=True)
-        return Opened(subject, subject, len(losses))
+        return subject, subject, len(losses)
 
 
 def _largest(model: torch.nn.Module) -> float:
     return max(float(parameter.detach().abs().max()) for parameter in model.parameters())
 
 
-def count_runs(grids: Sequence[FileSection]) -> None:
-    """Refuse grids that are too large to list."""
-    count = sum(math.prod(len(set(values)) for _, values in grid) for grid in grids)
-    if count > MOST_RUNS:
-        raise InputError(f"The grid has {count:,} runs; the limit is {MOST_RUNS:,}. Split it.")
-
-
-def list_trainings(
+def list_grid_points(
     grids: Sequence[FileSection], folder: Path, n: int, seed: int
 ) -> list[GridPoint]:
     """Every combination of every grid's values, for training data of `n` examples."""
-    find = cache(partial(find_code, folder))
-    trainings = []
-    for grid in grids:
-        axes = {key: dict.fromkeys(values) for key, values in grid}
-        for values in itertools.product(*axes.values()):
-            settings = dict(zip(axes, values, strict=True))
+    axes = [{key: dict.fromkeys(values) for key, values in grid} for grid in grids]
+    count = sum(math.prod(map(len, grid.values())) for grid in axes)
+    if count > _MOST_RUNS:
+        raise InputError(f"The grid has {count:,} runs; the limit is {_MOST_RUNS:,}. Split it.")
+    points, content_of = [], cache(code_digest)
+    for grid in axes:
+        for values in itertools.product(*grid.values()):
+            settings = dict(zip(grid, values, strict=True))
             settings["samples"] = settings["samples"] or n
             if settings["samples"] > n:
                 raise InputError(
@@ -232,12 +232,15 @@ def list_trainings(
                 settings["seed"] = seed
             if settings["weight_decay"] is None:
                 settings["weight_decay"] = usual_decay(settings["optimizer"])
-            trainings.append(_training(settings, find(settings["arch"]), folder))
-    return trainings
+            arch = locate_code(folder, settings["arch"])
+            content, recipe = content_of(arch), _recipe(settings, arch, folder)
+            points.append(GridPoint(settings, content, recipe.seed, recipe))
+    return points
 
 
-def _training(settings: dict[str, Any], code: Code, folder: Path) -> GridPoint:
-    arch, width, depth = code.located, settings["width"], settings["depth"]
+def _recipe(settings: dict[str, Any], arch: str, folder: Path) -> TrainingRecipe:
+    """How to train one point. If it has only one of `width` and `depth`, it gets the other."""
+    width, depth = settings["width"], settings["depth"]
     if width or depth:
         zoo.parse(arch)
         if arch not in ("mlp", "cnn"):
@@ -248,62 +251,45 @@ def _training(settings: dict[str, Any], code: Code, folder: Path) -> GridPoint:
         settings |= {"width": width or (256 if arch == "mlp" else 32), "depth": depth or 2}
         arch += ":" + ",".join([str(settings["width"])] * settings["depth"])
     keywords = {key: settings[key] for key in RECIPE_KEYS}
-    keywords.update(arch=arch, seed=derive_seed(settings))
+    keywords.update(arch=arch, seed=int(digest(settings)[:8], 16))
     if locate_backbone(folder, settings["features"]):
         keywords["features"] = None  # The study's data is that backbone's features already.
-    return GridPoint(settings, code.content, TrainingRecipe(**keywords))
-
-
-def try_models(trainings: Iterable[GridPoint], data: Dataset) -> None:
-    """Build each kind of model and run it on two rows, so that none fails hours later."""
-    examples, _ = data.bind()
-    kinds = {(t.recipe.arch, t.recipe.features, t.recipe.no_bias): t.recipe for t in trainings}
-    for recipe in kinds.values():
-        build(recipe, examples.input_shape, len(examples.classes))
-
-
-_NUMBER = r"-?(?:\d{1,15}(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d\d?)?(?![A-Za-z\d])"
-_SETTING = re.compile(rf"([A-Za-z][A-Za-z\d_]*)=({_NUMBER}|[A-Za-z\d]+)")
+    return TrainingRecipe(**keywords)
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    """One model file. `content` is what its identity rests on beside the settings."""
+class Checkpoint(Task):
+    """A model file. As in `analyze`, the bounds take a frozen part of it for data."""
 
-    settings: dict[str, Any]
-    content: str
-    seed: int
     path: Path
     init: Path | None
     options: Options
 
-    def open(self, data: Dataset, device: str) -> Opened:
-        """Read the network. As in `analyze`, the bounds take a frozen part of it for data."""
-        options: Any = self.options | data.description
+    def open(self, data: Dataset, device: str) -> tuple[Subject, Subject, None]:
+        options = self.options | data.options
         samples = open_data(options, data.train, data.test, checked=False)
         read = partial(open_subject, self.path, samples, options, init=self.init, device=device)
         bounded = read()
         bounded.start.check()
-        return Opened(bounded, bounded if bounded.features is None else read(whole=True), None)
+        return bounded, bounded if bounded.features is None else read(whole=True), None
 
 
-def list_checkpoints(
-    section: Checkpoints, data: Data, base: Path, seed: int, trust: bool
+def _list_checkpoints(
+    section: Checkpoints, data: Data, backbone: str | None, seed: int, trust: bool
 ) -> tuple[list[Checkpoint], tuple[Note, ...]]:
     """The models in the folder and below it, by name, and a note of the files that are none."""
-    folder = existing(locate(base, section.folder))
-    common = None if section.init is None else existing(locate(base, section.init))
-    code = None if section.arch is None else find_code(base, section.arch)
-    if code is not None:
-        zoo.parse(code.located)
-    features = locate_backbone(base, section.features) or section.features
+    folder = existing(section.folder)
+    common = None if section.init is None else existing(section.init)
+    code = section.arch and code_digest(section.arch)
+    if section.arch is not None:
+        zoo.parse(section.arch)
     answers = section.model_dump(include={"weights", "output", "threshold"}, exclude_none=True)
-    options: Any = {"arch": code and code.located, "features": features, "trust": trust}
+    options: Any = {"arch": section.arch, "features": backbone or section.features, "trust": trust}
     options |= {"no_bias": section.no_bias, **answers}
-    reading = code and code.content, section.features, section.no_bias, seed, *answers.items()
+    reading = code, section.features, section.no_bias, seed, *answers.items()
 
     files = sorted(p for p in folder.rglob("*") if p.is_file() and not p.name.startswith("."))
-    inputs = {locate(base, name).resolve() for name in (data.train, data.test, section.init or "")}
+    inputs = {Path(name).resolve() for name in (data.train, data.test, section.init) if name}
     others = [path.name for path in files if path.suffix.lower() not in SUFFIXES]
     paths = [
         path
@@ -311,29 +297,29 @@ def list_checkpoints(
         if path.suffix.lower() in SUFFIXES and not path.stem.endswith(".init")
         if path.resolve() not in inputs
     ]
-    if not 0 < len(paths) <= MOST_RUNS:
+    if not 0 < len(paths) <= _MOST_RUNS:
         raise InputError(
-            f"{folder} must be a folder of 1 to {MOST_RUNS:,} models ({', '.join(SUFFIXES)}), but "
+            f"{folder} must be a folder of 1 to {_MOST_RUNS:,} models ({', '.join(SUFFIXES)}), but "
             f"holds {len(paths):,}."
         )
     checkpoints = []
     names = [path.relative_to(folder).as_posix() for path in paths]
-    for path, settings in zip(paths, _settings(names), strict=True):
+    for path, settings in zip(paths, _settings_in_names(names), strict=True):
         own = path.with_name(f"{path.stem}.init{path.suffix}")
         init = own if own.is_file() else common
-        content = digest(_content(path), init and _content(init), reading)
+        content = digest(_file_digests(path), init and _file_digests(init), reading)
         checkpoints.append(Checkpoint(settings, content, seed, path, init, options))
     message = f"Files that are not models were passed over: {len(others):,}, such as "
     return checkpoints, tuple(Note("other-files", f"{message}{name}.") for name in others[:1])
 
 
-def _content(path: Path) -> list[str]:
+def _file_digests(path: Path) -> list[str]:
     """The digests of a model and, if it has one under the usual name, of its ONNX side file."""
     side = path.with_name(f"{path.name}.data")
     return [file_sha256(in_use(file)) for file in (path, side) if file.is_file()]
 
 
-def _settings(names: list[str]) -> list[dict[str, Setting]]:
+def _settings_in_names(names: list[str]) -> list[dict[str, Setting]]:
     """Each file's name and the `key=value` parts of its path. A key is a number if it always is."""
     found = [dict(_SETTING.findall(name.rpartition(".")[0])) for name in names]
     textual = {key for row in found for key, text in row.items() if not re.fullmatch(_NUMBER, text)}
@@ -341,8 +327,181 @@ def _settings(names: list[str]) -> list[dict[str, Setting]]:
     for name, row in zip(names, found, strict=True):
         settings: dict[str, Setting] = {"checkpoint": printable(name)}
         for key, text in row.items():
-            column = f"{key}_setting" if key in ("checkpoint", *OWN_COLUMNS) else key
+            column = f"{key}_setting" if key in _RESERVED else key
             whole = text.lstrip("-").isdecimal()
             settings[column] = text if key in textual else int(text) if whole else float(text)
         rows.append(settings)
     return rows
+
+
+def _load_theorems(functions: Theorems, files: Sequence[str]) -> Theorems:
+    """Those that were given in Python and those named as `file.py:function`, by name."""
+    found = dict(functions)
+    for source in files:
+        if (name := source.rpartition(":")[2]) in found:
+            raise InputError(f"Two theorems are named {name!r}. Rename one.")
+        found[name] = load_function(source)
+    return check_theorems(found)
+
+
+def _fingerprint(value: Any, seen: set[FunctionType]) -> object:
+    """A function's code, with the values and the functions of its own module that it names."""
+    if isinstance(value, partial):
+        return _fingerprint([value.func, *value.args, *sorted(value.keywords.items())], seen)
+    if isinstance(value, list | tuple):
+        return [_fingerprint(item, seen) for item in value]
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, _fingerprint(value.co_consts, seen)]
+    if isinstance(value, FunctionType) and value not in seen:
+        seen.add(value)
+        named = inspect.getclosurevars(value)
+        near = [
+            (name, x)
+            for name, x in sorted({**named.globals, **named.nonlocals}.items())
+            if not isinstance(x, FunctionType) or x.__module__ == value.__module__
+        ]
+        return _fingerprint([value.__code__, value.__defaults__, value.__kwdefaults__, near], seen)
+    if isinstance(value, FunctionType | ModuleType | type):
+        return value.__name__
+    with reraise("A theorem uses a value that cannot be sent to the workers"):
+        return joblib.hash(joblib.wrap_non_picklable_objects(value, keep_wrapper=False))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyPlan:
+    """All that the runs of a study share, with `identity` as its digest. A worker gets it once."""
+
+    data: Dataset
+    wanted: MeasuresSection
+    theorems: Theorems
+    delta: float
+    device: str
+    assume: tuple[str, ...]
+    identity: str
+    notes: tuple[Note, ...]
+    version: str = __version__
+
+    def __call__(self, task: Task) -> tuple[Run, bool]:
+        """The task's run, and whether doing it again would end the same way.
+
+        It is done on one thread, so that its sums are added in the same order anywhere.
+        """
+        with _ONE_AT_A_TIME, threadpool_limits(1):
+            torch.set_num_threads(1)
+            try:
+                with asking(self.assume), seeded(task.seed):
+                    return self._run(task), True
+            except InputError as error:
+                return self.failed(task, str(error)), isinstance(error, DivergedError)
+            except Exception as error:  # Memory may run out, say. The other runs go on.
+                return self.failed(task, f"{type(error).__name__}: {summary(error)}."), False
+
+    def id_of(self, task: Task) -> str:
+        """The name of a task's run. The letter keeps spreadsheets from reading it as a number."""
+        return "r" + digest(self.identity, task.settings, task.content)[:16]
+
+    def failed(self, task: Task, reason: str) -> Run:
+        """The record of a run that failed."""
+        failure = one_line(reason)
+        return Run(id=self.id_of(task), settings=task.settings, status="failed", failure=failure)
+
+    def _run(self, task: Task) -> Run:
+        if self.version != __version__:
+            raise InputError(f"A worker has genbound {__version__}, the driver {self.version}.")
+        bounded, subject, epochs = task.open(self.data, self.device)
+        wanted, theorems = self.wanted, _load_theorems(self.theorems, self.wanted.theorems)
+        report = report_on(bounded, Request(delta=self.delta, theorems=theorems, seed=task.seed))
+        assert report.train is not None and report.holdout is not None
+        train_error, test_error = (c.errors / c.n for c in (report.train, report.holdout))
+        warnings = [note for note in report.warnings if note.code not in _IGNORED_WARNINGS]
+        values: dict[str, float | None] = {}
+        if not is_measurable(subject):
+            warnings.append(Note("no-layers", f"No measure applies: {one_line(subject.obstacle)}."))
+        else:
+            options = FlatnessSettings(**wanted.searches, seed=task.seed)
+            measured = measure(subject, choose(wanted.only, wanted.extra), options)
+            values = measured.measures
+            warnings += [note for note in measured.warnings if note.code in _WARNINGS_OF_MEASURES]
+        bounds = {name: bound for name, bound in report.bounds.items() if name != "holdout"}
+        return Run(
+            id=self.id_of(task),
+            settings=task.settings,
+            status="done",
+            n=report.train.n,
+            epochs_run=epochs,
+            train_error=train_error,
+            test_error=test_error,
+            gap=test_error - train_error,
+            measures=values,
+            bounds={name: bound.value for name, bound in bounds.items()},
+            log10_uncapped={name: bound.log10_uncapped for name, bound in bounds.items()},
+            normalized_margins=_normalized(report.margins),
+            warnings=tuple(warnings),
+        )
+
+
+def _normalized(margins: Margins | None) -> tuple[float, ...]:
+    if margins is None or margins.log10_normalizer is None or abs(margins.log10_normalizer) > 200:
+        return ()
+    return tuple(q / 10**margins.log10_normalizer for q in margins.quantiles[::_QUANTILE_STEP])
+
+
+def make_plan(
+    file: StudyFile,
+    folder: Path,
+    theorems: Theorems,
+    *,
+    delta: float,
+    trust: bool,
+    seed: int,
+    device: str,
+) -> tuple[StudyPlan, dict[str, Task]]:
+    """Read the data of a study whose file is in `folder`, and list its tasks by id."""
+    wanted, assume = file.measures, tuple(dict.fromkeys(note.code for note in assumed()))
+    names = sorted(choose(wanted.only, wanted.extra))
+    unchecked = list(_load_theorems(theorems, wanted.theorems))
+    backbone, trains = _backbone(file, folder), file.checkpoints is None
+    data, content, notes = _open_dataset(file.data, backbone, device, as_features=trains)
+    tasks: Sequence[Task]
+    if file.checkpoints is None:
+        tasks = points = list_grid_points(file.grid, folder, data.train.n, seed)
+        # Each kind of model is built and run on two rows now, so that none fails hours later.
+        kinds = {(x.recipe.arch, x.recipe.features, x.recipe.no_bias): x.recipe for x in points}
+        (train, _), _ = data.bind()
+        for recipe in kinds.values():
+            build(recipe, train.input_shape, len(train.classes))
+    else:
+        tasks, skipped = _list_checkpoints(file.checkpoints, file.data, backbone, seed, trust)
+        notes += skipped
+    if unchecked:
+        message = f"Your own bounds, which genbound has not checked: {listing(unchecked)}."
+        notes += (Note("unchecked-theorem", message),)
+
+    extras, files = (sorted(map(code_digest, code)) for code in (wanted.extra, wanted.theorems))
+    own = [(name, _fingerprint(theorems[name], set())) for name in sorted(theorems)]
+    identity = digest(content, names, extras, wanted.searches, delta, *own, *files, *sorted(assume))
+    plan = StudyPlan(
+        data=data,
+        wanted=wanted,
+        theorems={name: joblib.wrap_non_picklable_objects(x) for name, x in theorems.items()},
+        delta=delta,
+        device=device,
+        assume=assume,
+        identity=identity,
+        notes=notes,
+    )
+    return plan, {plan.id_of(task): task for task in tasks}
+
+
+def _backbone(file: StudyFile, folder: Path) -> str | None:
+    """The backbone that all of the study's models stand behind, if they do."""
+    named = {name for grid in file.grid for name in vars(grid)["features"]}
+    if file.checkpoints is not None:
+        named = {file.checkpoints.features}
+    backbones = {locate_backbone(folder, name) for name in named}
+    if len(backbones) > 1:
+        raise InputError(
+            "The runs of a study share one backbone, or have none. Give each backbone in features "
+            "a study of its own."
+        )
+    return backbones.pop()

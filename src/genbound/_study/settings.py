@@ -1,13 +1,11 @@
-"""A study file: what it may hold, and the names and seeds that follow from it."""
+"""A study file: what it may hold, and where the files that it names are."""
 
-import hashlib
-import json
 import os
 import re
 import tomllib
 import typing
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -23,6 +21,7 @@ from genbound._base.errors import InputError, check_choice, reraise
 from genbound._base.files import existing, file_sha256
 from genbound._models.torch.backbones import HUB, is_backbone
 from genbound._models.torch.zoo import MOST_LAYERS, MOST_WIDTH
+from genbound._study.measures import MEASURES
 from genbound._study.quantities import MOST_DRAWS, MOST_EXAMPLES, FlatnessSettings
 from genbound._train.recipe import TrainingRecipe
 
@@ -64,64 +63,36 @@ class FileSection(BaseModel):
         return tidy
 
 
-S = TypeVar("S", bound=FileSection)
+def locate(folder: Path, name: str) -> Path:
+    """A path that a study file in `folder` names. It may hold `~` and `$VARIABLE`."""
+    expanded = os.path.expandvars(name.strip())
+    if expanded.startswith("$"):
+        raise InputError(f"The path {name} begins with an environment variable that is not set.")
+    return (folder / os.path.expanduser(expanded)).absolute()  # noqa: PTH111 - never raises
 
 
-def read_sections(path: Path, layout: type[S]) -> S:
-    """Parse a TOML file, and check it against `layout`. All faults are told at once."""
-    with reraise(f"Cannot read {path}"), path.open("rb") as stream:
-        content = stream.read(MOST_BYTES + 1)
-    if len(content) > MOST_BYTES:
-        raise InputError(f"{path} is larger than 1 MiB, the limit for a study file.")
-    with reraise(f"{path} is not UTF-8 text; save it as that"):
-        text = content.decode("utf-8-sig")
-    try:
-        if _LONG_KEY.search(text):
-            raise RecursionError
-        return layout.model_validate(tomllib.loads(text))
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply. {_NESTING}") from None
-    except ValidationError as error:
-        faults = dict.fromkeys(_fault(fault) for fault in error.errors()[:10])
-        raise InputError("\n".join(f"{path}: {fault}" for fault in faults)) from None
-    except ValueError as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Text needs straight quotes, single ones around "
-            "backslashes; numbers have decimal points; spaces are plain ones, and a key that holds "
-            "one needs quotes."
-        ) from None
+def locate_backbone(folder: Path, features: str | None) -> str | None:
+    """The backbone that `features` names in a study file in `folder`, if it names one."""
+    if features is None or features.startswith(HUB):
+        return features
+    return str(locate(folder, features)) if is_backbone(features, folder) else None
 
 
-def _fault(error: Any) -> str:
-    section, key, *_ = [*(part for part in error["loc"] if isinstance(part, str)), "", ""]
-    place = f"[{section}] {key}".strip()
-    if error["type"] == "value_error":
-        cause = error["ctx"]["error"]
-        return f"in {place}: {cause}" if section else str(cause)
-    if error["type"] == "missing":
-        return f"{place} is missing."
-    if error["type"] == "too_short":
-        return f"{place} is an empty list. Give it a value, or leave it out."
-    if error["type"] == "model_type":
-        return f"{section} must be a section, headed [{section}]."
-    value = error["input"]
-    if isinstance(value, list | dict):
-        return f"{place} cannot hold a {'list' if isinstance(value, list) else 'table'} there."
-    wanted = error["msg"].removeprefix("Input should be ").replace("a valid integer", "whole")
-    wanted = wanted.replace("a valid boolean", "true or false").replace("valid ", "")
-    return f"{place} must be {wanted}, not {value!r:.80}.{_nearest(error)}"
+def locate_code(folder: Path, name: str) -> str:
+    """`file.py:function` with the file's whole path. Any other name stands for itself."""
+    file, _, function = name.rpartition(":")
+    return f"{locate(folder, file)}:{function}" if file.endswith(".py") else name
 
 
-def _nearest(error: Any) -> str:
-    value, limits = error["input"], error.get("ctx", {})
-    if error["type"] in ("greater_than_equal", "less_than_equal"):
-        return f" The nearest valid value is {next(iter(limits.values())):.15g}."
-    if error["type"] == "int_type" and isinstance(value, float) and abs(value) < 1e15:
-        return f" Did you mean {round(value)}?"
-    if isinstance(value, str) and re.fullmatch(r"[\d.eE+-]+|true|false", value.lower()):
-        return f" Did you mean {value.lower()}, without quotes?"
-    return ""
+def code_digest(name: str) -> str:
+    """`file.py:function` with the file's digest in place of its path, for the identity of runs."""
+    file, _, function = name.rpartition(":")
+    return f"{file_sha256(existing(file))}:{function}" if file.endswith(".py") else name
 
+
+# The context of validation is the study file's folder.
+Located = Annotated[str, AfterValidator(lambda name, info: str(locate(info.context, name)))]
+Code = Annotated[str, AfterValidator(lambda name, info: locate_code(info.context, name))]
 
 RECIPE_KEYS = {
     key: kind for key, kind in typing.get_type_hints(TrainingRecipe).items() if key != "device"
@@ -131,8 +102,8 @@ RECIPE_KEYS = {
 class Data(FileSection):
     """[data]: the keys are the flags of `analyze`, and are checked where those are."""
 
-    train: str
-    test: str
+    train: Located
+    test: Located
     label: str | None = None
     classes: Any = None
     layout: str | None = None
@@ -175,9 +146,9 @@ Grid = create_model("Grid", __base__=FileSection, **_AXES)
 class Checkpoints(FileSection):
     """[checkpoints]: trained models that stand in for a grid."""
 
-    folder: str
-    init: str | None = None
-    arch: str | None = None
+    folder: Located
+    init: Located | None = None
+    arch: Code | None = None
     features: str | None = None
     no_bias: bool = False
     weights: str | None = None
@@ -188,13 +159,18 @@ class Checkpoints(FileSection):
 class MeasuresSection(FileSection):
     """[measures]: the flags of `measures`, the user's theorems, and whether to divide by n."""
 
-    only: list[str] = []
-    extra: list[str] = []
-    theorems: list[str] = []
+    only: list[str] = list(MEASURES)
+    extra: list[Code] = []
+    theorems: list[Code] = []
     radius: float = Field(default=FlatnessSettings.radius, gt=0)
     examples: int = Field(default=FlatnessSettings.examples, ge=1, le=MOST_EXAMPLES)
     draws: int = Field(default=FlatnessSettings.draws, ge=1, le=MOST_DRAWS)
     over_n: bool = False
+
+    @property
+    def searches(self) -> dict[str, Any]:
+        """The settings of flatness and sharpness."""
+        return self.model_dump(include={"radius", "examples", "draws"})
 
 
 class StudyFile(FileSection):
@@ -211,52 +187,58 @@ class StudyFile(FileSection):
             raise InputError("A study has either a [grid] to train or [checkpoints] to read.")
         return self
 
-    def in_any_grid(self, key: str) -> list[Any]:
-        """The values that the grids give one setting."""
-        return [value for grid in self.grid for value in getattr(grid, key)]
+
+def read_study_file(path: Path) -> StudyFile:
+    """Parse the file and check it. All faults are told at once."""
+    with reraise(f"Cannot read {path}"), path.open("rb") as stream:
+        content = stream.read(MOST_BYTES + 1)
+    if len(content) > MOST_BYTES:
+        raise InputError(f"{path} is larger than 1 MiB, the limit for a study file.")
+    with reraise(f"{path} is not UTF-8 text; save it as that"):
+        text = content.decode("utf-8-sig")
+    try:
+        if _LONG_KEY.search(text):
+            raise RecursionError
+        return StudyFile.model_validate(tomllib.loads(text), context=path.parent)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. {_NESTING}") from None
+    except ValidationError as error:
+        faults = dict.fromkeys(_fault(fault) for fault in error.errors()[:10])
+        raise InputError("\n".join(f"{path}: {fault}" for fault in faults)) from None
+    except ValueError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, single ones around "
+            "backslashes; numbers have decimal points; spaces are plain ones, and a key that holds "
+            "one needs quotes."
+        ) from None
 
 
-def locate(folder: Path, name: str) -> Path:
-    """A path that a study file in `folder` names. It may hold `~` and `$VARIABLE`."""
-    expanded = os.path.expandvars(name.strip())
-    if expanded.startswith("$"):
-        raise InputError(f"The path {name} begins with an environment variable that is not set.")
-    return (folder / os.path.expanduser(expanded)).absolute()  # noqa: PTH111 - never raises
+def _fault(error: Any) -> str:
+    section, key, *_ = [*(part for part in error["loc"] if isinstance(part, str)), "", ""]
+    place = f"[{section}] {key}".strip()
+    if error["type"] == "value_error":
+        cause = error["ctx"]["error"]
+        return f"in {place}: {cause}" if section else str(cause)
+    if error["type"] == "missing":
+        return f"{place} is missing."
+    if error["type"] == "too_short":
+        return f"{place} is an empty list. Give it a value, or leave it out."
+    if error["type"] == "model_type":
+        return f"{section} must be a section, headed [{section}]."
+    value = error["input"]
+    if isinstance(value, list | dict):
+        return f"{place} cannot hold a {'list' if isinstance(value, list) else 'table'} there."
+    wanted = error["msg"].removeprefix("Input should be ").replace("a valid integer", "whole")
+    wanted = wanted.replace("a valid boolean", "true or false").replace("valid ", "")
+    return f"{place} must be {wanted}, not {value!r:.80}.{_nearest(error)}"
 
 
-def locate_backbone(folder: Path, features: str | None) -> str | None:
-    """The backbone that `features` names in a study file in `folder`, if it names one."""
-    if features is None or features.startswith(HUB):
-        return features
-    return str(locate(folder, features)) if is_backbone(features, folder) else None
-
-
-def digest(*parts: object) -> str:
-    """SHA-256 of plain data."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-def run_id(*parts: object) -> str:
-    """A run's name. The letter keeps spreadsheets from reading it as a number."""
-    return "r" + digest(*parts)[:16]
-
-
-def derive_seed(*parts: object) -> int:
-    """A 32-bit seed."""
-    return int(digest(*parts)[:8], 16)
-
-
-class Code(NamedTuple):
-    """An ARCH or a `file.py:function`, as a worker can find it, and what it stands for."""
-
-    located: str
-    content: str
-
-
-def find_code(folder: Path, name: str) -> Code:
-    """Resolve `file.py:function` against the study's folder. Any other name stands for itself."""
-    file, _, function = name.rpartition(":")
-    if not file.endswith(".py"):
-        return Code(name, name)
-    path = locate(folder, file)
-    return Code(f"{path}:{function}", f"{file_sha256(existing(path))}:{function}")
+def _nearest(error: Any) -> str:
+    value, limits = error["input"], error.get("ctx", {})
+    if error["type"] in ("greater_than_equal", "less_than_equal"):
+        return f" The nearest valid value is {next(iter(limits.values())):.15g}."
+    if error["type"] == "int_type" and isinstance(value, float) and abs(value) < 1e15:
+        return f" Did you mean {round(value)}?"
+    if isinstance(value, str) and re.fullmatch(r"[\d.eE+-]+|true|false", value.lower()):
+        return f" Did you mean {value.lower()}, without quotes?"
+    return ""

@@ -1,111 +1,51 @@
-"""`study`: do the runs that are not yet stored, then write the table and the statistics."""
+"""`study`: do the runs that are not yet stored, then write the table and the statistics.
 
-import pickle
-import signal
-import threading
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+The study's folder gets one file in `runs/` for each finished run, written once. Those files may
+come from other grids and other data.
+"""
+
+import csv
+import json
+import math
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import ClassVar
 
 import joblib
-from joblib.externals.loky import ProcessPoolExecutor
-from tqdm import tqdm
+import pandas as pd
+from pyarrow import parquet
 
-from genbound._analyze.theorems import Theorems
+from genbound._analyze.theorems import Theorems, check_theorems
 from genbound._base.errors import InputError, argument, check_count, check_delta
 from genbound._base.files import PathLike, check_outputs, existing, in_use, output_folder
 from genbound._base.notes import Note, assumed
 from genbound._base.options import entry_point
 from genbound._base.progress import track
+from genbound._base.text import printable
+from genbound._base.version import __version__
 from genbound._models.torch.devices import open_device
+from genbound._results.result import Result, json_text, read_document
+from genbound._study.figures import UNCAPPED
+from genbound._study.measures import PUBLISHED, RESHAPED
 from genbound._study.result import Run, Study
-from genbound._study.settings import digest
-from genbound._study.statistics import summarize
-from genbound._study.store import RESULT_FILES, Store, check_free, write_result
-from genbound._study.tasks import Outcome, PendingRun, StudyPlan, make_plan, named_files
-
-Task = TypeVar("Task")
-Done = TypeVar("Done")
-
-_ATTEMPTS = 3
-_IDLE_SECONDS = 20  # after which the workers of a killed driver end themselves
-_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
-
-_work: Callable[[Any], Any]
-
-
-def run_locally(
-    work: Callable[[Task], Done], tasks: Mapping[str, Task], workers: int
-) -> Generator[tuple[str, Done | None], None, None]:
-    """Yield each task's key with its outcome, or with `None` if it keeps killing its process.
-
-    `work`, with the data that it holds, is sent once to each process. Each process has a pool to
-    itself, so that a crash names its task and disturbs no other.
-    """
-    # As bytes, so that the processes import torch side by side, and not while each is being fed.
-    parcel = pickle.dumps(work)
-    waiting = deque(tasks)
-    crashes: Counter[str] = Counter()
-    pools: set[ProcessPoolExecutor] = set()
-    running: dict[Future[Done], tuple[ProcessPoolExecutor, str]] = {}
-
-    def start() -> ProcessPoolExecutor:
-        pool = ProcessPoolExecutor(
-            1, timeout=_IDLE_SECONDS, env=_ONE_THREAD, initializer=_receive, initargs=(parcel,)
-        )
-        pools.add(pool)
-        return pool
-
-    def feed(pool: ProcessPoolExecutor) -> None:
-        if not waiting:
-            return
-        key = waiting.popleft()
-        try:
-            future = pool.submit(_call, tasks[key])
-        except BrokenExecutor:
-            pools.remove(pool)
-            pool.shutdown(kill_workers=True)
-            pool = start()
-            future = pool.submit(_call, tasks[key])
-        running[future] = pool, key
-
-    try:
-        for _ in range(min(workers, len(tasks))):
-            feed(start())
-        while running:
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                pool, key = running.pop(future)
-                if not isinstance(future.exception(), BrokenExecutor):
-                    yield key, future.result()
-                elif crashes[key] + 1 < _ATTEMPTS:
-                    crashes[key] += 1
-                    waiting.appendleft(key)
-                else:
-                    yield key, None
-                feed(pool)
-    finally:
-        for pool in pools:
-            pool.shutdown(kill_workers=True)
-
-
-def _receive(parcel: bytes) -> None:
-    global _work
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver, which ends us
-    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process leaks.
-    _work = pickle.loads(parcel)
-
-
-def _call(task: Any) -> Any:
-    return _work(task)
-
+from genbound._study.runs import FIRST_COLUMNS, NUMBER_COLUMNS, StudyPlan, Task, digest, make_plan
+from genbound._study.settings import read_study_file
+from genbound._study.statistics import score
+from genbound._study.workers import run_locally, run_on_cluster
 
 _MOST_WORKERS = 4096
 _CRASHED = "Its worker process died each time that it was tried. It may have run out of memory."
+_RESULT_FILES = ("results.parquet", "results.csv", "study.json")
+_FORMULA = re.compile(r"^(?=\s*[=+\-@]|[\t\r\n])")
+_BASELINE = "1/n"
+_SEEDS = 4  # The fewest that give the 12 pairs which Dziugaite et al. ask of an environment.
 
 
 @entry_point()
@@ -154,65 +94,203 @@ def study(
         raise InputError(
             f"{argument('scheduler')} needs Dask. In genbound's clone: pip install '.[cluster]'"
         )
-    path = existing(file)
-    check_outputs(*(Path(out, name) for name in RESULT_FILES), inputs=named_files(path))
-    plan = make_plan(
-        path,
-        delta=check_delta(delta),
-        trust=trust,
-        seed=seed,
-        device=str(device),
-        theorems=theorems,
-        assume=tuple(dict.fromkeys(note.code for note in assumed())),
-    )
+    delta, theorems, path = check_delta(delta), check_theorems(theorems), existing(file)
+    content = read_study_file(path)
+    inputs = path, content.data.train, content.data.test
+    check_outputs(*(Path(out, name) for name in _RESULT_FILES), inputs=inputs)
+    try:
+        plan, tasks = make_plan(
+            content, path.parent, theorems, delta=delta, trust=trust, seed=seed, device=str(device)
+        )
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
     overridden = assumed()
-    with output_folder(out, named_files(path)) as folder:
-        check_free(folder)
-        runs, notes = _complete(plan, folder.path, workers, scheduler)
-        result = replace(summarize(path.stem, plan, runs, notes), assumed=overridden)
-        write_result(folder, result)
+    with output_folder(out, inputs) as folder:
+        folder.check_free(_RESULT_FILES, _earlier_result(folder.path))
+        runs, notes = _complete(plan, tasks, folder.path / "runs", workers, scheduler)
+        result = replace(_summarize(path.stem, plan, runs, notes), assumed=overridden)
+        contents = *_tables(result.runs), json_text(result.to_dict())
+        folder.replace(
+            dict(zip(_RESULT_FILES, contents, strict=True)), _earlier_result(folder.path)
+        )
     return result
 
 
+@dataclass(frozen=True, kw_only=True, repr=False)
+class _RunFile(Result):
+    kind: ClassVar[str] = "run"
+    format: ClassVar[int] = 1
+
+    genbound_version: str
+    run: Run
+
+
+def run_files(folder: Path) -> dict[str, Path]:
+    """The file of each stored run, which no output may replace. Other files are the user's."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise InputError(
+            f"{folder} is in the way of the study's folder of runs. Move it, or choose another "
+            "folder."
+        )
+    return {path.stem: in_use(path) for path in folder.glob(f"r{'[0-9a-f]' * 16}.json")}
+
+
+def read_run(path: Path) -> Run:
+    """A stored run."""
+    try:
+        return _RunFile._from_dict(read_document(path), path).run
+    except InputError as error:
+        raise InputError(f"{error} Remove that file to do its run again.") from error
+
+
 def _complete(
-    plan: StudyPlan, out: Path, workers: int | None, scheduler: str | None
+    plan: StudyPlan,
+    tasks: dict[str, Task],
+    folder: Path,
+    workers: int | None,
+    scheduler: str | None,
 ) -> tuple[list[Run], list[Note]]:
-    """All the plan's runs in order: read from the store, or done now and put there."""
-    store = Store(out)
-    for path in store.files():
-        in_use(path)  # So that no page or table is written over it.
-    runs = store.read(plan.tasks)
-    pending = {key: task for key, task in plan.tasks.items() if key not in runs}
+    """The run of each task in order: read from the folder of runs, or done now and put there."""
+    stored = run_files(folder)
+    runs = {key: read_run(stored[key]) for key in tasks if key in stored}
+    pending = {key: task for key, task in tasks.items() if key not in stored}
+    if scheduler is None or not pending:
+        outcomes = run_locally(plan, pending, workers or joblib.cpu_count())
+    else:
+        name = digest(plan.identity, plan.wanted.model_dump(), plan.device, str(folder.resolve()))
+        outcomes = run_on_cluster(plan, pending, scheduler, f"genbound{name[:12]}")
     unsettled = 0
-    if pending:
-        with closing(_outcomes(plan, pending, workers, scheduler, out)) as outcomes:
-            for key, outcome in track(outcomes, "Runs", len(pending)):
-                runs[key], final = outcome or (pending[key].failed(_CRASHED), False)
-                if final:
-                    store.write(runs[key])
-                unsettled += not final
+    with closing(outcomes):
+        for key, outcome in track(outcomes, "Runs", len(pending)):
+            runs[key], final = outcome or (plan.failed(pending[key], _CRASHED), False)
+            if final:
+                _RunFile(genbound_version=__version__, run=runs[key]).save(folder / f"{key}.json")
+            unsettled += not final
 
     notes = []
     if unsettled:
         message = f"Failed runs that are tried again when the study is next started: {unsettled:,}."
         notes.append(Note("to-retry", message))
-    if others := len(store.ids() - plan.tasks.keys()):
+    if others := len(stored.keys() - tasks.keys()):
         message = f"Stored runs of other settings, data or code, left out here: {others:,}."
         notes.append(Note("other-runs", message))
-    return [runs[key] for key in plan.tasks], notes
+    return [runs[key] for key in tasks], notes
 
 
-def _outcomes(
-    plan: StudyPlan,
-    tasks: dict[str, PendingRun],
-    workers: int | None,
-    scheduler: str | None,
-    out: Path,
-) -> Generator[tuple[str, Outcome | None], None, None]:
-    if scheduler is None:
-        return run_locally(plan.bench, tasks, workers or joblib.cpu_count())
-    from genbound._study.cluster import run_on_cluster
+def _earlier_result(folder: Path) -> list[str]:
+    """Those of the three result files that are there, and that a study wrote."""
+    files = (folder / name for name in _RESULT_FILES)
+    return [file.name for file in files if file.is_file() and _is_result(file)]
 
-    bench = plan.bench
-    name = digest(plan.identity, bench.only, bench.extra, bench.device, str(out.resolve()))
-    return run_on_cluster(bench, tasks, scheduler, f"genbound{name[:12]}")
+
+def _is_result(file: Path) -> bool:
+    try:
+        if file.suffix == ".parquet":
+            return bool(parquet.read_schema(file).names[: len(FIRST_COLUMNS)] == FIRST_COLUMNS)
+        if file.suffix == ".csv":
+            start = "".join(f'"{name}",' for name in FIRST_COLUMNS).encode()
+            with file.open("rb") as stream:
+                return stream.read(len(start)) == start
+        document = json.loads(file.read_bytes())
+        return isinstance(document, dict) and document.get("kind") == Study.kind
+    except (OSError, ValueError):
+        return False
+
+
+def _tables(runs: Sequence[Run]) -> tuple[bytes, str]:
+    """The table as Parquet and as CSV. A number that a run lacks is left empty."""
+    parts = [
+        pd.DataFrame([(run.id, run.status, run.failure) for run in runs], columns=FIRST_COLUMNS),
+        pd.DataFrame([run.settings for run in runs]),
+        pd.DataFrame(map(attrgetter(*NUMBER_COLUMNS), runs), columns=NUMBER_COLUMNS, dtype=float),
+        pd.DataFrame([run.bounds for run in runs], dtype=float).add_prefix("bound."),
+        pd.DataFrame([run.log10_uncapped for run in runs], dtype=float).add_prefix(UNCAPPED),
+        pd.DataFrame([run.measures for run in runs], dtype=float).add_prefix("measure."),
+    ]
+    types = {"failure": "string", "n": "Int64", "epochs_run": "Int64"}
+    table = pd.concat(parts, axis=1).astype(types)
+    # An apostrophe goes before text that a spreadsheet would run as a formula.
+    text = table.replace(_FORMULA, "'", regex=True)
+    return (
+        table.to_parquet(index=False),
+        text.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"),
+    )
+
+
+def _summarize(name: str, plan: StudyPlan, runs: Sequence[Run], notes: Sequence[Note]) -> Study:
+    """The result of a study whose `runs` have all ended, in the order of its tasks."""
+    if "only" not in plan.wanted.model_fields_set:
+        runs = _without_repeats(runs)
+    if plan.wanted.over_n:
+        runs = [_over_n(run) for run in runs]
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    varying = [key for key in keys if len({run.settings.get(key) for run in runs}) > 1]
+    axes = tuple(key for key in varying if key not in ("seed", "checkpoint"))
+    done = [run for run in runs if run.status == "done"]
+    rows = [
+        run.measures
+        | {UNCAPPED + name: v for name, v in run.log10_uncapped.items() if v is not None}
+        for run in done
+    ]
+    names = dict.fromkeys(measure for row in rows for measure in row)
+    columns = {measure: [row.get(measure) for row in rows] for measure in names}
+    if len({run.n for run in done}) > 1:
+        columns[_BASELINE] = [1 / run.n if run.n else None for run in done]
+    scores = score(
+        columns,
+        # Equal gaps must tie, whichever two errors they are the difference of.
+        [round(run.gap, 12) for run in done if run.gap is not None],
+        {axis: [run.settings.get(axis) for run in done] for axis in axes},
+        plan.data.test.n,
+    )
+    warnings = dict.fromkeys([*plan.notes, *notes, *_warnings(done, axes, plan.wanted.over_n)])
+    return Study(
+        genbound_version=__version__,
+        name=printable(name),
+        delta=plan.delta,
+        axes=axes,
+        runs=tuple(runs),
+        scores=tuple(s for s in scores if s.measure != _BASELINE),
+        baseline=next((s for s in scores if s.measure == _BASELINE), None),
+        warnings=tuple(Note(note.code, printable(note.message)) for note in warnings),
+    )
+
+
+def _without_repeats(runs: Sequence[Run]) -> Sequence[Run]:
+    """Leave out the measures of reshaped kernels, if no run has a convolution to set them apart."""
+    same = {name: name.removesuffix("_reshaped") for name in RESHAPED}
+    if any(run.measures.get(a) != run.measures.get(b) for run in runs for a, b in same.items()):
+        return runs
+    return [
+        replace(run, measures={name: v for name, v in run.measures.items() if name not in same})
+        for run in runs
+    ]
+
+
+def _over_n(run: Run) -> Run:
+    """Each published measure μ as √(μ/n), or as the logarithm of that."""
+    measures = dict(run.measures)
+    for name, value in run.measures.items():
+        if name not in PUBLISHED or value is None or run.n is None:
+            continue
+        if name.startswith("log_"):
+            measures[name] = (value - math.log(run.n)) / 2
+        else:
+            measures[name] = math.sqrt(value / run.n) if value >= 0 else None
+    return replace(run, measures=measures)
+
+
+def _warnings(done: Sequence[Run], axes: Sequence[str], over_n: bool) -> Iterator[Note]:
+    by_code = defaultdict(list)
+    for run in done:
+        for code, note in {note.code: note for note in run.warnings}.items():
+            by_code[code].append(note.message)
+    for code, messages in by_code.items():
+        yield Note(code, f"In {len(messages):,} of the runs, as in this one: {messages[0]}")
+    repeats = Counter(tuple(run.settings.get(axis) for axis in axes) for run in done)
+    if axes and done and max(repeats.values()) < _SEEDS:
+        message = f"With fewer than {_SEEDS} seeds for each setting, the sign-errors are noisy."
+        yield Note("few-seeds", message)
+    if not over_n and len({run.n for run in done}) > 1:
+        message = "The sample size varies. To rank √(measure/n), set over_n = true in [measures]."
+        yield Note("sample-size-varies", message)
