@@ -24,7 +24,7 @@ from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.progress import track
 from genbound._data.arrays import as_rows, off_device, read_pair, split_dictionary, to_array
-from genbound._data.folders import upright
+from genbound._data.files import upright
 from genbound._data.labels import Array, flat_labels
 from genbound._data.rows import (
     GIB,

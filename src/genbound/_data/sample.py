@@ -1,27 +1,43 @@
 """`open_sample` and `table_of`: the ways in for data, whatever its form."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from genbound._base.errors import InputError, argument, check_choice, reraise
 from genbound._base.files import existing
+from genbound._base.notes import Note
 from genbound._base.options import DataOptions
+from genbound._base.text import fold, listing, quote
 from genbound._data.arrays import (
     as_frame,
     choose_arrays,
     is_frame,
-    is_idx,
-    read_idx,
-    read_npz,
     read_pair,
     split_dictionary,
 )
-from genbound._data.folders import parquet_parts, read_images, upright
-from genbound._data.rows import Sample
-from genbound._data.tables import FrameTable, Table, check_no_sheet, table_sample
+from genbound._data.files import is_idx, parquet_parts, read_idx, read_images, read_npz, upright
+from genbound._data.labels import (
+    Array,
+    flat_labels,
+)
+from genbound._data.rows import (
+    Chunk,
+    Sample,
+    with_labels,
+)
+from genbound._data.tables import (
+    LABEL_NAMES,
+    FrameTable,
+    JsonTable,
+    ParquetTable,
+    Table,
+    check_no_sheet,
+)
 
 __all__ = ["Sample", "check_layout", "open_sample", "table_of"]
 
@@ -103,8 +119,6 @@ def table_of(
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     # Each reader of tables imports pandas and pyarrow, which other data does not need.
     if parts := parquet_parts(path):
-        from genbound._data.records import ParquetTable
-
         check_no_sheet(path, sheet, main)
         return ParquetTable(path, parts)
     if path.is_dir() or suffix == ".npz":
@@ -116,8 +130,6 @@ def table_of(
             return Workbook(path, label, sheet, main)
         text = read_utf8(path, encoding)
         if suffix in _JSON:
-            from genbound._data.records import JsonTable
-
             return JsonTable(str(path), text, suffix != ".json", sheet, main)
         check_no_sheet(path, sheet, main)
         return DelimitedTable(str(path), text, label)
@@ -184,3 +196,91 @@ def _is_batch(item: object) -> bool:
     if not isinstance(item, tuple | list) or len(item) != 2:
         return False
     return all(len(getattr(part, "shape", ())) for part in item)
+
+
+def table_sample(
+    table: Table,
+    label: str | None,
+    *,
+    labelled: bool,
+    aside: Sequence[str],
+    drop: Sequence[str],
+    inputs: Collection[str] | None,
+) -> Sample:
+    """The examples in a table. Chunks are frames of every column but the label's and `drop`.
+
+    In a file, a single column of lists gives arrays. Unless `labelled`, no labels are read, and a
+    column that `label` or its own name shows to hold them is left out if it is not among `inputs`.
+    """
+    index = table.row_numbers(label)
+    if labelled and len(table.stored) - len(index) < 2:
+        raise InputError(
+            f"{table.name} has only one column of data: its columns are {listing(table.columns)}. "
+            "It needs labels and features. In a text file, separate them by commas or tabs."
+        )
+    if labelled:
+        label = table.label_column(label, [*aside, *drop], inputs)
+        unseen = {table.position(label)}
+    else:
+        names = LABEL_NAMES if label is None else [fold(str(label))]
+        candidates = table._candidates([*aside, *drop], inputs)
+        unseen = {table.position(title) for title in candidates if fold(title) in names}
+    unseen |= set(map(table.position, drop))
+    kept = [at for at in table.stored if at not in unseen]
+    index = [at for at in index if at in kept]
+    apart = [at for at in dict.fromkeys(map(table.position, aside)) if at in kept]
+    data = [at for at in kept if at not in index]
+    features = [at for at in data if at not in apart] or data
+    titles = table.columns
+    if not features:
+        raise InputError(f"{table.name} holds no features: its columns are {listing(titles)}.")
+    label = label if labelled else None
+    notes = table.notes + table.review(features, None if label is None else table.position(label))
+    if index:
+        message = (
+            f"The column {listing(titles[at] for at in index)} of {table.name} only numbers the "
+            "rows, so a model gets it only if it names it."
+        )
+        notes += (Note("index-column", message),)
+    y = None if label is None else flat_labels(table.labels(label), table.name, table.place)
+    lists = table.in_file and len(features) == 1 and not apart and table.holds_lists(features[0])
+
+    def read() -> Iterator[Chunk]:
+        if lists:
+            return with_labels((_stacked(x, table.name) for x in table.frames(features)), y)
+        return with_labels(table.model_frames(kept), y)
+
+    return Sample(
+        table.name,
+        table.n,
+        next(read())[0].shape[1:] if lists else (len(features),),
+        read,
+        y,
+        tuple(titles[at] for at in features) if table.has_names(features) and not lists else None,
+        notes=notes,
+        place=table.place,
+        label=label,
+        row_numbers=() if lists else tuple(titles[at] for at in index),
+        aside=tuple(titles[at] for at in apart if at not in features),
+        table=table,
+        written=table.written if table.typeless else None,
+    )
+
+
+def _stacked(frame: Any, name: str) -> Array:
+    """A frame's one column of lists, or of lists of lists, as one array."""
+    import pyarrow as pa
+
+    name = f"{name}, column {quote(str(frame.columns[0]))}"
+    with reraise(f"{name} must hold numbers or lists of numbers"):
+        column, shape = pa.array(frame.iloc[:, 0]), [len(frame)]
+    while hasattr(column, "value_lengths"):
+        lengths = column.value_lengths().unique().to_pylist()
+        if len(lengths) != 1 or not lengths[0]:
+            raise InputError(f"{name}: the lists differ in length, or one is empty or missing.")
+        shape.append(lengths[0])
+        column = column.flatten()
+    values = np.asarray(column.to_numpy(zero_copy_only=False))
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold numbers or lists of numbers, not {column.type}.")
+    return values.reshape(shape)
