@@ -1,7 +1,4 @@
-"""Arrays: in memory, in any of the forms of `Rows`, or in .npz and IDX files.
-
-A file's header is checked against its size, and its values are streamed.
-"""
+"""Examples and labels that are held in memory, in any of the forms of `Rows`."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,11 +15,14 @@ from genbound._data.rows import (
     Chunk,
     Rows,
     Sample,
+    are_arrays,
     check_counts,
+    check_names,
     chunk_rows,
     count,
     each,
     example_shape,
+    is_numeric,
     is_sparse,
     is_table,
     numbered_row,
@@ -30,20 +30,25 @@ from genbound._data.rows import (
     take,
     with_labels,
 )
-from genbound._data.tables import check_names
 
 _LABEL_KEYS = ("y", "label", "labels", "target")
 _EXAMPLES = re.compile(r"(?i)(?<![a-z])(x(?=$|[^a-z]|tr|te|val)|images)")
 
 
-def read_pair(x: object, y: object, name: str) -> Sample:
+def read_pair(x: Any, y: Any, name: str, label: str | None = None) -> Sample:
     """Examples and their labels, matched by position. With `y=None` they are unlabelled."""
     labels = None if y is None else flat_labels(to_array(y, name), name, numbered_row)
     whole = as_rows(x, name, None if labels is None else len(labels))
     n, shape, columns = count(whole), example_shape(whole), None
     check_counts(name, n, n if labels is None else len(labels))
-    if hasattr(x, "iloc") and hasattr(y, "iloc"):
-        _check_indexes(x, y, name)
+    indexed = hasattr(x, "iloc") and hasattr(y, "iloc")
+    if indexed and not x.index.equals(y.index) and set(x.index) == set(y.index):
+        doubt(
+            "index-order",
+            f"The examples and the labels of {name} have the same index in different orders, and "
+            "are paired by position.",
+            "Pass y.loc[x.index] to pair them by index, or y.to_numpy() to pair them by position.",
+        )
     if is_table(whole) and any(isinstance(title, str) for title in whole.columns):
         columns = tuple(tidy(str(title)) for title in whole.columns)
         check_names(name, columns)
@@ -53,19 +58,9 @@ def read_pair(x: object, y: object, name: str) -> Sample:
         pieces = (take(whole, slice(at, at + step)) for at in range(0, n, step))
         return with_labels((off_device(piece, name) for piece in pieces), labels)
 
-    title = getattr(y, "name", None) if hasattr(y, "iloc") and hasattr(y, "dtype") else None
-    label = None if title is None else str(title)
+    if label is None and hasattr(y, "iloc") and y.ndim == 1 and y.name is not None:
+        label = str(y.name)
     return Sample(name, n, shape, read, labels, columns, label=label)
-
-
-def _check_indexes(x: Any, y: Any, name: str) -> None:
-    if not x.index.equals(y.index) and set(x.index) == set(y.index):
-        doubt(
-            "index-order",
-            f"The examples and the labels of {name} have the same index in different orders, and "
-            "are paired by position.",
-            "Pass y.loc[x.index] to pair them by index, or y.to_numpy() to pair them by position.",
-        )
 
 
 def split_dictionary(
@@ -115,7 +110,7 @@ def choose_arrays(
 
 def as_rows(x: Any, name: str, n: int | None = None) -> Rows:
     """`x` in one of the forms of `Rows`, but for tensors. `n` is how many rows it should hold."""
-    several = isinstance(x, tuple | list) and x and all(len(getattr(p, "shape", ())) for p in x)
+    several = isinstance(x, tuple | list) and x and are_arrays(x)
     # A list of arrays holds examples, unless only the reading as several inputs fits the labels.
     if several and len(x) != n and all(part.shape[0] == n for part in x):
         x = tuple(x)
@@ -145,18 +140,13 @@ def _one_input(x: Any, name: str) -> Rows:
 
 def _is_grid(items: Any) -> bool:
     """Whether a list holds numbers, or lists and arrays of numbers that are all of one shape."""
-    if hasattr(items[0], "shape"):
-        return len({getattr(item, "shape", None) for item in items}) == 1 and not isinstance(
-            items[0], str
-        )
+    if hasattr(items[0], "shape") and not isinstance(items[0], str):
+        return len({getattr(item, "shape", None) for item in items}) == 1
     try:
-        return np.asarray(items).dtype.kind in "biuf" or _holds_gaps(items)
-    except ValueError:  # Ragged.
+        cells = np.asarray(items)
+    except ValueError:  # The lists differ in length.
         return False
-
-
-def _holds_gaps(items: Any) -> bool:
-    return all(cell is None or isinstance(cell, int | float) for cell in np.ravel(items).tolist())
+    return is_numeric(cells) or all(isinstance(x, int | float | None) for x in cells.flat)
 
 
 def off_device(rows: Rows, name: str) -> Rows:
@@ -179,7 +169,7 @@ def as_frame(table: Any) -> Any:
     return table if hasattr(table, "iloc") else table.to_pandas()
 
 
-def frame_values(frame: Any, name: str, place: Place) -> Array:
+def _frame_values(frame: Any, name: str, place: Place) -> Array:
     """A frame's numbers, with NaN where one is missing. Text that is no number is refused."""
     dtypes = set(frame.dtypes)
     if dtypes and all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
@@ -190,19 +180,16 @@ def frame_values(frame: Any, name: str, place: Place) -> Array:
             values[:, position] = column.to_numpy(values.dtype, na_value=np.nan)
             continue
         cells = column.astype(object).to_numpy(na_value=np.nan)
-        try:
-            values[:, position] = cells
-        except (TypeError, ValueError, OverflowError):
-            read = [cell_number(cell) for cell in cells]
-            if strays := [row for row, value in enumerate(read) if value is None]:
-                # One stray cell leaves numbers such as 1,5 as text, and they are not the cause.
-                row = min(strays, key=lambda row: is_number(str(cells[row])))
-                raise InputError(
-                    f"{name}, {place(row)}, column {quote(str(title))}: {quote(str(cells[row]))} "
-                    "is not a number. Write the column as numbers, or leave it out with "
-                    f"{argument('drop', str(title))}."
-                ) from None
-            values[:, position] = read
+        read = [cell_number(cell) for cell in cells]
+        if strays := [row for row, value in enumerate(read) if value is None]:
+            # One stray cell leaves numbers such as 1,5 as text, and they are not the cause.
+            row = min(strays, key=lambda row: is_number(str(cells[row])))
+            raise InputError(
+                f"{name}, {place(row)}, column {quote(str(title))}: {quote(str(cells[row]))} is "
+                "not a number. Write the column as numbers, or leave it out with "
+                f"{argument('drop', str(title))}."
+            )
+        values[:, position] = read
     return values
 
 
@@ -230,8 +217,8 @@ def to_array(data: Any, name: str) -> Array:
 
 def numbers(rows: Rows, name: str, place: Place = numbered_row) -> Array:
     """Rows as one array of real numbers, with NaN where one is missing."""
-    if hasattr(rows, "iloc"):
-        return frame_values(rows, name, place) if rows.ndim == 2 else numbers(rows.to_numpy(), name)
+    if is_table(rows):
+        return _frame_values(rows, name, place)
     if isinstance(rows, dict | tuple):
         raise InputError(f"{name} has {len(rows)} inputs, where one array of numbers is needed.")
     if isinstance(rows, list) and len(shapes := [*dict.fromkeys(map(np.shape, rows))]) > 1:

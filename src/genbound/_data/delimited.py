@@ -1,23 +1,19 @@
-"""CSV and TSV files as people save them, and Excel workbooks, which are read in the same way.
+"""Text tables as people save them, and Excel sheets, which are read in the same way.
 
-Python's `csv` module reads the top of a file, to find its separator, titles and header. Arrow then
-splits the rest into columns of text, and `cells.py` gives each column its type.
+`_Outline` finds a file's separator, titles and header with Python's `csv` module, and lets Arrow
+split the rest into columns of text. `DelimitedTable` gives each column its type. Arrow parses the
+numbers, each to the nearest float.
 """
 
 import copy
 import csv
 import datetime
-import gzip
 import io
 import re
-import warnings
-import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from functools import cached_property
 from itertools import dropwhile, islice
-from pathlib import Path
 from statistics import multimode
 from typing import Any
 
@@ -26,24 +22,22 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from pandas.arrays import ArrowExtensionArray
 
-from genbound._base.errors import InputError, argument, reraise
+from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt
 from genbound._base.text import fold, listing, quote, tidy
-from genbound._data import rows as limits
 from genbound._data.labels import GROUP_MARKS, NUMBER_FORMS, Array, is_number
+from genbound._data.rows import chunk_rows
 from genbound._data.tables import LABEL_NAMES, FrameTable, Table
 
 Record = tuple[int, list[str]]  # The number of its first line, and its cells.
-
-_HEAD_RECORDS = 100
-_HEAD_CELLS = 20_000
-_LINE_END = re.compile(rb"\r\n?|\n")
-
-
 Cells = Any  # A column of Arrow strings.
 Readings = dict[str, "pd.Series[Any]"]  # A column of numbers, by each decimal mark that fits it.
 
+_HEAD = 100
+_HEAD_CELLS = 20_000
+_LINE_END = re.compile(rb"\r\n?|\n")
 _GAPS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 # What pandas.read_csv takes for a missing value.
 _MISSING = pa.array([
@@ -53,44 +47,67 @@ _MISSING = pa.array([
 _TRUTH = pa.array(["false", "true"])
 _FRACTION = re.compile(r"-?(0\.\d+|\d+\.(\d\d?|\d{4,}))")  # Its point cannot group thousands.
 _FIRST = 50  # Cells that are tried before a whole column is.
-_HEAD = 100
-SHEET_ERRORS = ["#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!"]
+_SHEET_ERRORS = ["#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!"]
 
 
-class TextTable(Table):
-    """Columns of text. Each is typed when it is first read, as pandas would type it.
+class DelimitedTable(Table):
+    """A text table in UTF-8, held in memory. A column is typed when it is first read.
 
-    Numbers may also have decimal commas and grouped thousands. Where a column's cells fit either
-    decimal mark, as 1,234 does, the other columns show which is meant.
+    Types are those that pandas gives, but numbers may also have decimal commas and grouped
+    thousands. Where a column fits either decimal mark, as 1,234 does, the other columns show which
+    is meant. `label` may settle that a first line with numbers in it is the header.
     """
 
     typeless = True
 
-    def __init__(
-        self,
-        name: str,
-        cells: list[Cells],
-        titles: Sequence[str | int],
-        separator: str,
-        notes: tuple[Note, ...],
-    ) -> None:
-        super().__init__(name, len(cells[0]) if cells else 0, titles, notes)
-        self._cells, self._titles, self._separator = cells, titles, separator
+    def __init__(self, name: str, data: bytes, label: str | None, separators: str = "\t;,|"):
+        self._outline = outline = _Outline(name, data, label, separators)
+        self._header, self._separator = outline.header, outline.separator
+        names = outline.names()
+        columns = outline.columns(len(names))
+        named = [bool(self._header and title.strip()) for title in names]
+        self._kept = kept = [at for at, x in enumerate(columns) if named[at] or not _all_blank(x)]
+        titles = [names[at] if names[at].strip() else f"Unnamed: {at}" for at in kept]
+        if titles and not names[kept[0]].strip() and "Unnamed: 0" not in titles:
+            titles[0] = "Unnamed: 0"
+        self._titles = titles if self._header else list(map(int, titles))
+        self._nameless = {place for place, at in enumerate(kept) if not names[at].strip()}
+        self._cells = [columns[at] for at in kept]
         self._readings: dict[int, Readings] = {}
-        self.check_rows()
+        super().__init__(name, len(columns[0]), self._titles, outline.notes)
+        self.check_rows(pd.DataFrame(dict(enumerate(map(ArrowExtensionArray, self._cells)))))
+        self._check_units()
+
+    def place(self, row: int) -> str:
+        return f"line {next(islice(self._outline.body(), row, None))[0]}"
 
     def written(self, name: str) -> "pd.Series[Any]":
         cells = self._cells[at := self.position(name)]
-        return series(pc.if_else(pc.equal(cells, ""), None, cells)).rename(self._titles[at])
+        return _series(pc.if_else(pc.equal(cells, ""), None, cells)).rename(self._titles[at])
 
-    def holds_text(self, position: int) -> bool:
-        first = self._cells[position][:_HEAD].to_pylist()
-        return sum(map(is_text, first)) > sum(map(is_number, first))
+    def has_names(self, positions: Sequence[int]) -> bool:
+        return bool(self._header) and super().has_names(positions)
+
+    def row_numbers(self, label: str | None) -> list[int]:
+        count = 0
+        while len(self.columns) - count > 1 and (
+            count in self._nameless
+            or (len(self.columns) - count > 2 and self._is_index(count, label))
+        ):
+            count += 1
+        return list(range(count))
 
     def holds_lists(self, position: int) -> bool:
         return False
 
     def review(self, features: Sequence[int], label: int | None) -> tuple[Note, ...]:
+        if self._header and (nameless := self._nameless & {*features, label}):
+            raise InputError(
+                f"{self.name}, line {self._header[0]}, column {self._kept[min(nameless)] + 1} has "
+                "no name in the header. Name the column or remove it."
+            )
+        if label is not None and not self._header:
+            self._check_first_label(label)
         notes = []
         first, title = self._column(features[0]).to_numpy(), self.columns[features[0]]
         counts = self.n >= 10 and first.dtype.kind in "iuf" and first[0] in (0, 1)
@@ -102,7 +119,7 @@ class TextTable(Table):
             notes.append(Note("row-numbers", message))
         text = [at for at in features if not self._read(at)]
         for at in text:
-            if not self.holds_text(at) and (row := self._first_misfit(at, ".,")) >= 0:
+            if not self._is_mostly_text(at) and (row := self._first_misfit(at, ".,")) >= 0:
                 message = f"{self._cell(row, at)} is not a number, so the whole column is text."
                 notes.append(Note("numbers-as-text", message))
         # A model that takes text may have learnt these cells as text, which they are to pandas.
@@ -114,16 +131,28 @@ class TextTable(Table):
             notes.append(Note("number-format", message))
         return tuple(notes)
 
-    def check_rows(self) -> None:
-        super().check_rows()
+    def _check_first_label(self, position: int) -> None:
+        """In a file that seems to have no header, refuse a first row that may be one after all."""
+        column = self._cells[position]
+        first, others = column[0].as_py(), column[1:].unique().to_pylist()
+        if _is_text(first) and first not in others and self.n > 2 * len(others) + 3:
+            raise InputError(
+                f"{self._cell(0, position)}: {quote(first)} could be a label that occurs once, or "
+                f"the column's name. If the line is a header, give that name as {argument('label')}"
+                "; if not, add a header."
+            )
+
+    def _check_units(self) -> None:
+        """Doubt a first row that has text above each column of numbers, as a row of units has."""
         head = (cells[:_HEAD].to_pylist() for cells in self._cells)
         above = [first for first, *rest in head if len(rest) > 9 and all(map(is_number, rest))]
-        if len(above) > 1 and not any(map(is_number, above)) and any(map(is_text, above)):
+        if len(above) > 1 and not any(map(is_number, above)) and any(map(_is_text, above)):
             evidence = f"{self.name}, {self.place(0)} has text above each column of numbers."
             doubt("summary-row", evidence, "If it is a second line of the header, remove it.")
 
-    def _rows_with(self, position: int, text: str) -> Array:
-        return np.asarray(pc.indices_nonzero(pc.equal(self._cells[position], text)))
+    def _is_mostly_text(self, position: int) -> bool:
+        first = self._cells[position][:_HEAD].to_pylist()
+        return sum(map(_is_text, first)) > sum(map(is_number, first))
 
     def _codes(self, position: int) -> list[str]:
         cells = self._cells[position]
@@ -136,31 +165,14 @@ class TextTable(Table):
         found = self._read(position)
         return next(iter(found.values())).to_numpy(float) if found else np.zeros(self.n)
 
-    def _row(self, row: int) -> list[str]:
-        return [column[row].as_py() for column in self._cells]
-
-    def _cell(self, row: int, position: int) -> str:
-        return f"{self.name}, {self.place(row)}, column {quote(self.columns[position])}"
-
-    def _frames(self, positions: list[int], step: int) -> Iterator[pd.DataFrame]:
-        columns = [
-            column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
-            for column in map(self._typed, positions)
-        ]
-        titles = pd.Index([self._titles[at] for at in positions])
-        for start in range(0, self.n, step):
-            rows = pd.RangeIndex(start, min(start + step, self.n))
-            cut = {at: column[start : start + step] for at, column in enumerate(columns)}
-            yield pd.DataFrame(cut, index=rows).set_axis(titles, axis=1)
-
     def _column(self, position: int) -> "pd.Series[Any]":
         return self._typed(position).rename(self._titles[position])
 
     def _labels(self, position: int) -> Array:
-        if (whole := integers(self._cells[position])) is not None:
+        if (whole := _integers(self._cells[position])) is not None:
             return np.asarray(whole)
         coded = self._cells[position].dictionary_encode()
-        texts = ["" if x in SHEET_ERRORS else x for x in coded.chunks[-1].dictionary.to_pylist()]
+        texts = ["" if x in _SHEET_ERRORS else x for x in coded.chunks[-1].dictionary.to_pylist()]
         # A label such as 1,0 is a number only in a table that writes its other numbers so.
         if any("," in text and is_number(text) for text in texts):
             others = [at for at in self.stored if at != position]
@@ -176,7 +188,7 @@ class TextTable(Table):
             if len(self._marks) == 1:
                 return found[min(self._marks)]
             # Beside semicolons, 1.234 may well be a thousand and more.
-            if (european or not are_floats(cells)) and position not in self._index:
+            if (european or not _are_floats(cells)) and position not in self._index:
                 point, comma = (column.to_numpy(float) for column in found.values())
                 row = int(((point != comma) & ~np.isnan(point)).argmax())
                 low, high = sorted((point[row], comma[row]), key=abs)
@@ -189,27 +201,27 @@ class TextTable(Table):
             return found["."]
         if found and (european or "." not in self._marks):
             return found[","]
-        mixed = not found and self._separator != "," and not self.holds_text(position)
+        mixed = not found and self._separator != "," and not self._is_mostly_text(position)
         if mixed and position not in self._index and self._first_misfit(position, ".,") < 0:
             row = max(self._first_misfit(position, mark) for mark in ".,")
             raise InputError(
                 f"{self._cell(row, position)}: {quote(cells[row].as_py())} has another decimal "
                 "mark than the cells before it. Use only one."
             )
-        return series(with_gaps(cells))
+        return _series(_with_gaps(cells))
 
     def _first_misfit(self, position: int, marks: str) -> int:
         """The first row that is neither missing nor a number by one of the marks, or −1."""
-        cells = with_gaps(self._cells[position])
+        cells = _with_gaps(self._cells[position])
         return int(pc.index(pc.or_(_fits(cells, marks[0]), _fits(cells, marks[-1])), False).as_py())
 
     def _is_styled(self, position: int) -> bool:
         numbers = any(column.dtype.kind in "iuf" for column in self._read(position).values())
-        return numbers and not are_floats(self._cells[position])
+        return numbers and not _are_floats(self._cells[position])
 
     def _read(self, position: int) -> Readings:
         if position not in self._readings:
-            self._readings[position] = readings(self._cells[position])
+            self._readings[position] = _readings(self._cells[position])
         return self._readings[position]
 
     @cached_property
@@ -223,470 +235,14 @@ class TextTable(Table):
         return {mark for marks in found if len(marks) == 1 for mark in marks}
 
 
-def is_text(cell: str) -> bool:
-    """Whether a cell is neither a number nor a way to say that there is none."""
-    return not is_number(cell) and cell.strip().lower() not in _GAPS
-
-
-def blank(cells: Cells) -> Any:
-    """Which cells hold nothing but spaces."""
-    return pc.or_(pc.equal(pc.binary_length(cells), 0), pc.utf8_is_space(cells))
-
-
-def all_blank(cells: Cells) -> bool:
-    """Whether a column holds nothing but spaces."""
-    return bool(pc.all(blank(cells)).as_py())
-
-
-def with_gaps(cells: Cells) -> Cells:
-    """The cells, with null where pandas would see a missing value."""
-    missing = pc.is_in(cells, _MISSING)
-    return pc.if_else(missing, None, cells) if pc.any(missing).as_py() else cells
-
-
-def integers(cells: Cells) -> Any:
-    """A column of nothing but digits as 64-bit integers, or else `None`."""
-    return _cast(cells, pa.int64()) if _all(pc.ascii_is_decimal, cells) else None
-
-
-def readings(cells: Cells) -> Readings:
-    """A column's numbers by each decimal mark that fits all its cells. Text has none."""
-    first = cells[0].as_py()
-    if _FRACTION.fullmatch(first) and (floats := _cast(cells, pa.float64())) is not None:
-        return {".": series(floats)}  # The usual case, in which one cell settles the rest.
-    plain = _plain_numbers(cells)
-    if plain is not None and plain.dtype.kind != "f":
-        return {".": plain, ",": plain}
-    if plain is not None and not _all(lambda some: _fits(with_gaps(some), ","), cells):
-        return {".": plain}
-    cells = with_gaps(cells)
-    plain = _plain_numbers(cells)
-    found = {".": _numbers(cells, ".") if plain is None else plain, ",": _numbers(cells, ",")}
-    return {mark: column for mark, column in found.items() if column is not None}
-
-
-def are_floats(cells: Cells) -> bool:
-    """Whether a program would read every cell that is not missing as a float."""
-    return _cast(pc.utf8_trim_whitespace(with_gaps(cells)), pa.float64()) is not None
-
-
-def _plain_numbers(cells: Cells) -> "pd.Series[Any] | None":
-    """A column of numbers as programs write them, with pandas's type for it, or else `None`."""
-    if (whole := integers(cells)) is not None:
-        return series(whole)
-    floats = _cast(cells, pa.float64())
-    if floats is None:
-        return _truths(cells)
-    if floats.null_count or not _all(_matches(r"^[+-]?\d+$"), cells):
-        return series(floats)
-    unsigned = pc.utf8_ltrim(cells, "+")
-    for kind in (pa.int64(), pa.uint64()):
-        if (whole := _cast(unsigned, kind)) is not None:
-            return series(whole)
-    if pc.max(pc.binary_length(cells)).as_py() > 300:
-        return series(floats)
-    return pd.Series([int(cell) for cell in cells.to_pylist()], dtype=object)
-
-
-def _numbers(cells: Cells, decimal: str) -> "pd.Series[Any] | None":
-    """A column of numbers as people write them, or else `None`.
-
-    `decimal` is the decimal mark, and the other mark groups thousands.
-
-    >>> _numbers(pa.chunked_array([["1.234,5", " −2", "True"]]), ",").tolist()
-    [1234.5, -2.0, 1.0]
-    """
-    if not _all(lambda some: _fits(some, decimal), cells):
-        return None
-    cells = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
-    if (truths := _truths(cells)) is not None:
-        return truths
-    cells = pc.coalesce(pc.index_in(cells, _TRUTH).cast(cells.type), cells)
-    cells = pc.replace_substring_regex(cells, f"[{'.,'.replace(decimal, '')}{GROUP_MARKS}]", "")
-    return _plain_numbers(pc.replace_substring(pc.replace_substring(cells, ",", "."), "−", "-"))
-
-
-def _fits(cells: Cells, decimal: str) -> Any:
-    """Which cells are numbers with this decimal mark."""
-    return _matches(NUMBER_FORMS[decimal])(pc.utf8_trim_whitespace(cells))
-
-
-def _truths(cells: Cells) -> "pd.Series[Any] | None":
-    spelt = _all(lambda some: pc.or_(pc.is_in(pc.ascii_lower(some), _TRUTH), some.is_null()), cells)
-    return series(cells.cast(pa.bool_())) if spelt else None
-
-
-def series(values: Any) -> "pd.Series[Any]":
-    """An Arrow column as pandas would have read it."""
-    column: pd.Series[Any] = values.to_pandas()
-    return column.mask(column.isna(), np.nan) if column.dtype == object else column
-
-
-def _matches(pattern: str) -> Any:
-    return lambda cells: pc.match_substring_regex(cells, pattern)
-
-
-def _all(test: Any, cells: Cells) -> bool:
-    return all(pc.all(test(some), min_count=0).as_py() for some in (cells[:_FIRST], cells))
-
-
-def _cast(cells: Cells, kind: Any) -> Any:
-    try:
-        cells[:_FIRST].cast(kind)
-        return cells.cast(kind)
-    except pa.ArrowInvalid:
-        return None
-
-
-def read_utf8(path: Path, encoding: str | None) -> bytes:
-    """A text file, plain or gzipped, as UTF-8 without a byte-order mark."""
-    pieces: list[bytes] = []
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with reraise(f"Cannot read {path}"), opener(path, "rb") as stream:
-        stored = path.stat().st_size
-        while piece := stream.read(2**26):
-            pieces.append(piece)
-            limits.check_expansion(str(path), stored, size := sum(map(len, pieces)))
-            if max(stored, size) > limits.MAX_TABLE_BYTES:
-                raise InputError(
-                    f"{path} holds over {limits.MAX_TABLE_BYTES // limits.GIB} GiB, the limit for "
-                    "text tables. Save it as Parquet or .npz, which are streamed."
-                )
-    data = b"".join(pieces)
-    if encoding is None and data.isascii() and b"\0" not in data[:8]:
-        return data
-    try:
-        text = data.decode(encoding or "utf-8").removeprefix("\ufeff")
-        if "\0" not in text[:8]:  # UTF-16 often passes for UTF-8 with these between letters.
-            return text.encode()
-    except LookupError:
-        raise InputError(
-            f"{argument('encoding', encoding)} is not an encoding. Try cp1252, utf-16 or utf-8."
-        ) from None
-    except UnicodeError:
-        pass
-    raise InputError(
-        f"{path} is not {encoding or 'UTF-8'} text. Name its encoding, as in "
-        f"{argument('encoding', 'cp1252')} or {argument('encoding', 'utf-16')}, or save it as "
-        "'CSV UTF-8'."
-    )
-
-
-class DelimitedTable(TextTable):
-    """A text table in UTF-8, which is held in memory.
-
-    `label` may settle that a first line with numbers in it is the header.
-    """
-
-    def __init__(self, name: str, data: bytes, label: str | None, separators: str = "\t;,|"):
-        self.name, self._data = name, data
-        self._separator, head = self._top(separators)
-        rows = [cells for _, cells in head]
-        width = max(multimode(_filled(cells) for cells in rows if len(cells) > 1), default=1)
-        top = 0
-        while top < len(rows) - 1 and _is_title(rows[top], rows[top + 1 :], width):
-            top += 1
-        # A stray quotation mark up here would swallow rows. Only a strict reading refuses it.
-        if any({"\r", "\n"} & set(cell) for cells in rows[: top + 1] for cell in cells):
-            list(islice(self._records(self._separator, strict=True), top + 1))
-        self._header = head[top] if _is_header(rows[top], rows[top + 1 :], label) else None
-        self._head = head[top + bool(self._header) :]
-        if not self._head:
-            raise InputError(f"{name} holds no examples below its header, line {head[top][0]}.")
-        names = self._names()
-        columns = _without_blank_rows(self._by_arrow(len(names)) or self._by_line(len(names)))
-        named = [bool(self._header and title.strip()) for title in names]
-        kept = [at for at, cells in enumerate(columns) if named[at] or not all_blank(cells)]
-        titles = [names[at] if names[at].strip() else f"Unnamed: {at}" for at in kept]
-        if titles and not names[kept[0]].strip() and "Unnamed: 0" not in titles:
-            titles[0] = "Unnamed: 0"
-        self._kept = kept
-        self._nameless = {place for place, at in enumerate(kept) if not names[at].strip()}
-        super().__init__(
-            name,
-            [columns[at] for at in kept],
-            titles if self._header else list(map(int, titles)),
-            self._separator,
-            tuple(self._top_notes(head[:top])),
-        )
-
-    def place(self, row: int) -> str:
-        return f"line {next(islice(self._body(), row, None))[0]}"
-
-    def has_names(self, positions: Sequence[int]) -> bool:
-        return bool(self._header) and super().has_names(positions)
-
-    def row_numbers(self, label: str | None) -> list[int]:
-        count = 0
-        while len(self.columns) - count > 1 and (
-            count in self._nameless
-            or (len(self.columns) - count > 2 and self._is_index(count, label))
-        ):
-            count += 1
-        return list(range(count))
-
-    def review(self, features: Sequence[int], label: int | None) -> tuple[Note, ...]:
-        if self._header and (nameless := self._nameless & {*features, label}):
-            raise InputError(
-                f"{self.name}, line {self._header[0]}, column {self._kept[min(nameless)] + 1} has "
-                "no name in the header. Name the column or remove it."
-            )
-        if label is not None and not self._header:
-            self._check_first_label(label)
-        return super().review(features, label)
-
-    def _records(self, separator: str, strict: bool, padded: bool = True) -> Iterator[Record]:
-        """Each record that is not blank. If `padded`, spaces at the start of a cell are skipped."""
-        line = 1
-        stream = io.TextIOWrapper(io.BytesIO(self._data), "utf-8", newline="")
-        reader = csv.reader(stream, delimiter=separator, skipinitialspace=padded, strict=strict)
-        try:
-            for cells in reader:
-                if any(map(str.strip, cells)):
-                    yield line, cells
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(
-                f"{self.name}, line {line}: {error}. Is a quotation mark astray?"
-            ) from error
-
-    def _body(self) -> Iterator[Record]:
-        """The records of data. Text keeps its spaces, unless some stand before quotation marks."""
-        padded = b' "' in self._data and any(
-            cell.startswith(" ") and cell.lstrip(" ").startswith('"')
-            for line, cells in self._records(self._separator, strict=False, padded=False)
-            if line >= self._head[0][0]
-            for cell in cells
-        )
-        records = self._records(self._separator, strict=True, padded=padded)
-        return dropwhile(lambda record: record[0] < self._head[0][0], records)
-
-    def _top(self, separators: str) -> tuple[str, list[Record]]:
-        """The separator that splits the first records most evenly, and those records."""
-        heads: dict[str, list[Record]] = {}
-        failures = []
-        for separator in separators:
-            head, size = [], 0
-            try:  # By a wrong separator, a wide row is too long a cell.
-                for record in islice(self._records(separator, strict=False), _HEAD_RECORDS):
-                    head.append(record)
-                    if (size := size + len(record[1])) > _HEAD_CELLS and len(head) >= 10:
-                        break
-                heads[separator] = head
-            except InputError as error:
-                failures.append(error)
-        count = min(map(len, heads.values()), default=0)
-        scores = {separator: _evenness(head[:count]) for separator, head in heads.items()}
-        if failures and not any(score[0] for score in scores.values()):
-            raise failures[0]
-        separator = max(scores, key=scores.__getitem__)
-        if not (head := heads[separator]):
-            raise InputError(f"{self.name} holds no examples.")
-        if not scores[separator][0] and len(head[0][1]) == 1 and not scores[","][1]:
-            separator = ","  # It has one column, of sentences or predictions.
-        return separator, heads[separator]
-
-    def _names(self) -> list[str]:
-        """A name for each cell of a row, which may be blank. Without a header, numbers from 1."""
-        widths = [_width(cells) for _, cells in self._head]
-        if not self._header:
-            return [str(at) for at in range(1, max(multimode(widths)) + 1)]
-        line, header = self._header
-        unpadded = self._records(self._separator, strict=False, padded=False)
-        written = next((cells for at, cells in unpadded if at >= line), header)
-        if [cell.lstrip(" ") for cell in written] == header:
-            header = written  # pandas keeps the spaces before a name, and so a model expects them.
-        names = header[: _width(header)]
-        if tidy(names[0]).startswith("# "):  # numpy.savetxt writes its header as a comment.
-            names[0] = tidy(names[0])[2:]
-        first = [cells[0].strip().strip('"') for _, cells in self._head]
-        if len(header) == len(names) and set(widths) == {len(names) + 1} and _counts_up(first):
-            return ["", *names]  # R's write.table gives row numbers no cell in the header.
-        return names + [""] * (min(max(multimode(widths)), len(header)) - len(names))
-
-    def _top_notes(self, titles: list[Record]) -> Iterator[Note]:
-        if titles:
-            start = (self._header or self._head[0])[0]
-            message = (
-                f"The table in {self.name} starts at line {start}. The text above is left out."
-            )
-            yield Note("title-lines", message)
-        if not self._header:
-            message = f"{self.name} has no header, so its columns are named by position, from 1."
-            yield Note("no-header", message)
-        elif _count_numbers(self._header[1]):
-            message = f"Line {self._header[0]} of {self.name} is the header, though it has numbers."
-            yield Note("numeric-header", message)
-
-    def _by_arrow(self, width: int) -> list[Cells]:
-        """The columns of a regular file, quickly. For any other file, none."""
-        data, (line, first) = self._data, self._head[0]
-        if len(first) < width:
-            return []
-        start = next(islice(_LINE_END.finditer(data), line - 2, None)).end() if line > 1 else 0
-        keys, quoted = [str(at) for at in range(len(first))], b'"' in data
-        try:
-            columns: list[Cells] = pyarrow.csv.read_csv(
-                pa.py_buffer(data)[start:],
-                pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=2**21),
-                pyarrow.csv.ParseOptions(delimiter=self._separator, newlines_in_values=quoted),
-                pyarrow.csv.ConvertOptions(
-                    check_utf8=False, column_types=dict.fromkeys(keys, "string")
-                ),
-            ).columns
-        except pa.ArrowInvalid:
-            return []
-        # Arrow lets a stray quotation mark swallow lines, so it must have made a row of each.
-        if quoted:
-            lines = data.count(b"\n", start) + (not data.endswith(b"\n"))
-            if b"\r" in data:
-                lines += data.count(b"\r", start) - data.count(b"\r\n", start)
-            if lines != len(columns[0]) or data.count(b'"', start) % 2 or b' "' in data:
-                return []
-        return columns[:width] if all(map(all_blank, columns[width:])) else []
-
-    def _by_line(self, width: int) -> list[Cells]:
-        """The columns of a file with ragged or blank lines, or the line that is at fault."""
-        records, pieces = self._body(), []
-        spanning: list[Record] = []
-        while some := list(islice(records, limits.chunk_rows([width]))):
-            for line, cells in some:
-                if len(cells) < width or any(map(str.strip, cells[width:])):
-                    spaces = " Columns must be separated by commas or tabs, not by spaces."
-                    raise InputError(
-                        f"{self.name}, line {line}: the row has {len(cells)} cells, but the table "
-                        f"has {width} columns. It begins {quote(self._separator.join(cells))}."
-                        + (spaces if width == 1 else " Mend or remove the line.")
-                    )
-            spanning += [record for record in some if "\n" in "".join(record[1])]
-            columns = zip(*(cells[:width] for _, cells in some), strict=True)
-            pieces.append([pa.array(column, pa.string()) for column in columns])
-        self._check_quotes(spanning)
-        return [pa.chunked_array([x[at] for x in pieces], pa.string()) for at in range(width)]
-
-    def _check_quotes(self, spanning: list[Record]) -> None:
-        """Doubt records of several lines if, in most of them, each line would be a whole row."""
-        rows = [
-            line
-            for line, cells in spanning
-            if len(cells) > 1
-            and {x.count(self._separator) for x in self._separator.join(cells).split("\n")}
-            == {len(cells) - 1}
-        ]
-        if rows and (self._separator == "\t" or 2 * len(rows) > len(spanning)):
-            doubt(
-                "stray-quote",
-                f"{self.name}, line {rows[0]}: a quotation mark joins this row and the next ones "
-                "into one cell.",
-                "Save the table with a library that quotes its cells, as pandas's to_csv does.",
-            )
-
-    def _check_first_label(self, position: int) -> None:
-        """In a file that seems to have no header, refuse a first row that may be one after all."""
-        column = self._cells[position]
-        first, others = column[0].as_py(), column[1:].unique().to_pylist()
-        if is_text(first) and first not in others and self.n > 2 * len(others) + 3:
-            raise InputError(
-                f"{self._cell(0, position)}: {quote(first)} could be a label that occurs once, or "
-                f"the column's name. If the line is a header, give that name as {argument('label')}"
-                "; if not, add a header."
-            )
-
-
-def _evenness(head: Sequence[Record]) -> tuple[bool, int, int]:
-    """Whether the records below any titles are all split, how many alike, and their numbers."""
-    split = [cells for _, cells in head if len(cells) > 1]
-    throughout = all(len(cells) > 1 for _, cells in head[len(head) // 2 :])
-    alike = max(Counter(map(len, split)).values(), default=0)
-    return throughout, alike, sum(map(_count_numbers, split))
-
-
-def _width(cells: Sequence[str]) -> int:
-    return max(at for at, cell in enumerate(cells, 1) if cell.strip())
-
-
-def _count_numbers(cells: Sequence[str]) -> int:
-    return sum(map(is_number, cells))
-
-
-def _filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _counts_up(cells: list[str]) -> bool:
-    return cells in ([str(start + step) for step in range(len(cells))] for start in (0, 1))
-
-
-def _is_title(cells: list[str], below: list[list[str]], width: int) -> bool:
-    """Whether a record above the table is prose: it begins with text and is not a full row."""
-    filled = [cell for cell in cells if cell.strip()]
-    if is_number(filled[0]) or _count_numbers(filled) > 1:
-        return False
-    if len(filled) < width and any(
-        _filled(row) >= width and not _count_numbers(row) for row in below
-    ):
-        return True  # The header is yet to come.
-    if not cells[0].strip() and len(filled) > 1:
-        return False  # It is a header that gives its index columns no names.
-    if len(filled) == width - 1 and len(cells) > 1:
-        # It is a header or a row that lacks one cell, unless it is one word at the left.
-        return width == 2 and bool(cells[0].strip())
-    return len(filled) < width
-
-
-def _is_header(cells: list[str], below: list[list[str]], label: str | None) -> bool:
-    """Whether a table's first record names its columns, which some do by numbers."""
-    columns = [[row[at] for row in below if at < len(row)] for at in range(len(cells))]
-    if not _count_numbers(cells):
-        # It is a row if the labels are chosen by position, and its own label recurs below.
-        at = int(str(label)) - 1 if str(label).isdecimal() else -1
-        return not (0 <= at < len(cells) and cells[at] in columns[at])
-    pairs = list(zip(cells, columns, strict=True))
-    words = [fold(cell) for cell, column in pairs if is_text(cell) and cell not in column]
-    if {*LABEL_NAMES, "y", fold(str(label))} & set(words):
-        return True
-    if 2 * len(words) > len(cells):
-        # It is a row if its words all stand above text, and its numbers all recur below.
-        return not all(
-            x in column if is_number(x) else not _count_numbers(column) for x, column in pairs
-        )
-    run = [tidy(cell) for cell in cells if is_number(cell)]
-    return _counts_up(run) and len(run) >= 3 and len(run) + len(words) == _filled(cells)
-
-
-def _without_blank_rows(columns: list[Cells]) -> list[Cells]:
-    empty = pa.scalar(True)
-    for column in columns:
-        empty = pc.and_(empty, blank(column))
-        if not pc.any(empty).as_py():
-            return columns
-    return [column.filter(pc.invert(empty)) for column in columns]
-
-
 class Workbook(DelimitedTable):
-    """The one sheet that holds a table, or `sheet`. Formulas give their saved values."""
+    """The rows of a sheet, which are spelt out as a CSV file and then read as one."""
 
-    def __init__(self, path: Path, label: str | None, sheet: str | None, main: bool) -> None:
-        import openpyxl
-
-        with reraise(f"{path} is truncated, or is not an .xlsx workbook"), path.open("rb") as file:
-            unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
-            limits.check_expansion(str(path), path.stat().st_size, unpacked)
-            with (
-                warnings.catch_warnings(action="ignore", category=UserWarning),  # About styles.
-                closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
-            ):
-                rows = list(_sheet_rows(_choose_sheet(path, book.worksheets, sheet, main)))
-        width = max(map(len, rows), default=0)
-        if width * len(rows) > limits.MAX_VALUES:
-            raise InputError(
-                f"{path} spans {width * len(rows):,} cells; the limit is {limits.MAX_VALUES:,}. "
-                "Remove stray cells, or save the table as CSV."
-            )
+    def __init__(self, name: str, rows: list[list[Any]], label: str | None) -> None:
         text = io.StringIO()
-        csv.writer(text).writerows([*map(_spelt, row), *[""] * (width - len(row))] for row in rows)
-        super().__init__(str(path), text.getvalue().encode(), label, ",")
-        body = rows[self._head[0][0] - 1 :]
+        csv.writer(text).writerows(map(_spelt, row) for row in rows)
+        super().__init__(name, text.getvalue().encode(), label, ",")
+        body = rows[self._outline.start - 1 :]
         dates = {at for row in body for at, x in enumerate(row) if type(x) is datetime.datetime}
         self._dates = [self._titles[place] for place, at in enumerate(self._kept) if at in dates]
 
@@ -707,43 +263,359 @@ class Workbook(DelimitedTable):
 
     @cached_property
     def _without_errors(self) -> "Workbook":
-        clean, errors = copy.copy(self), pa.array(SHEET_ERRORS)
+        clean, errors = copy.copy(self), pa.array(_SHEET_ERRORS)
         clean._cells = [pc.if_else(pc.is_in(cells, errors), "", cells) for cells in self._cells]
         clean._readings = {}
         return clean
-
-
-def _choose_sheet(path: Path, sheets: list[Any], wanted: str | None, main: bool) -> Any:
-    if named := [sheet for sheet in sheets if sheet.title.casefold() == str(wanted).casefold()]:
-        return named[0]
-    filled = [sheet for sheet in sheets if any(_sheet_rows(sheet))]
-    tables = [sheet for sheet in filled if not _is_prose(sheet)] or filled or sheets[:1]
-    hidden = [sheet.title for sheet in tables if sheet.sheet_state != "visible"]
-    if len(tables) > 1 or hidden or (wanted is not None and main):
-        raise InputError(
-            f"{path} has the sheets {listing(sheet.title for sheet in filled)}"
-            + (f" (hidden: {listing(hidden)})" if hidden else "")
-            + f". Choose one of them with {argument('sheet')}."
-        )
-    return tables[0]
-
-
-def _is_prose(sheet: Any) -> bool:
-    """Whether a sheet, such as a cover, is short and lacks even two rows of two cells."""
-    rows = list(islice(filter(None, _sheet_rows(sheet)), 20))
-    return len(rows) < 20 and sum(len(row) - row.count(None) > 1 for row in rows) < 2
-
-
-def _sheet_rows(sheet: Any) -> Iterator[list[Any]]:
-    sheet.reset_dimensions()  # Some programs state a sheet's size wrongly, and rows would be lost.
-    for values in sheet.iter_rows(values_only=True):
-        row = list(values)
-        while row and row[-1] in (None, ""):
-            row.pop()
-        yield row
 
 
 def _spelt(value: object) -> str:
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     return "" if value is None else str(value)
+
+
+class _Outline:
+    """A text table's `separator`, its `header` if any, and the line at which its rows `start`."""
+
+    def __init__(self, name: str, data: bytes, label: str | None, separators: str) -> None:
+        self.name, self._data = name, data
+        self.separator, head = self._top(separators)
+        rows = [cells for _, cells in head]
+        width = max(multimode(_filled(cells) for cells in rows if len(cells) > 1), default=1)
+        top = 0
+        while top < len(rows) - 1 and _is_title(rows[top], rows[top + 1 :], width):
+            top += 1
+        # A stray quotation mark up here would swallow rows. Only a strict reading refuses it.
+        if any({"\r", "\n"} & set(cell) for cells in rows[: top + 1] for cell in cells):
+            list(islice(self._records(self.separator, strict=True), top + 1))
+        self.header = head[top] if _is_header(rows[top], rows[top + 1 :], label) else None
+        self._head = head[top + bool(self.header) :]
+        if not self._head:
+            raise InputError(f"{name} holds no examples below its header, line {head[top][0]}.")
+        self.start = self._head[0][0]
+        self.notes = tuple(self._notes(titled=top > 0))
+
+    def names(self) -> list[str]:
+        """A name for each cell of a row, which may be blank. Without a header, numbers from 1."""
+        widths = [_width(cells) for _, cells in self._head]
+        if not self.header:
+            return [str(at) for at in range(1, max(multimode(widths)) + 1)]
+        line, header = self.header
+        unpadded = self._records(self.separator, strict=False, padded=False)
+        written = next((cells for at, cells in unpadded if at >= line), header)
+        if [cell.lstrip(" ") for cell in written] == header:
+            header = written  # pandas keeps the spaces before a name, and so a model expects them.
+        names = header[: _width(header)]
+        if tidy(names[0]).startswith("# "):  # numpy.savetxt writes its header as a comment.
+            names[0] = tidy(names[0])[2:]
+        first = [cells[0].strip().strip('"') for _, cells in self._head]
+        if len(header) == len(names) and set(widths) == {len(names) + 1} and _counts_up(first):
+            return ["", *names]  # R's write.table gives row numbers no cell in the header.
+        return names + [""] * (min(max(multimode(widths)), len(header)) - len(names))
+
+    def columns(self, width: int) -> list[Cells]:
+        """The cells below the header, without the blank rows."""
+        columns, empty = self._by_arrow(width) or self._by_line(width), pa.scalar(True)
+        for column in columns:
+            empty = pc.and_(empty, _blank(column))
+            if not pc.any(empty).as_py():
+                return columns
+        return [column.filter(pc.invert(empty)) for column in columns]
+
+    def body(self) -> Iterator[Record]:
+        """The records of data. Text keeps its spaces, unless some stand before quotation marks."""
+        padded = b' "' in self._data and any(
+            cell.startswith(" ") and cell.lstrip(" ").startswith('"')
+            for line, cells in self._records(self.separator, strict=False, padded=False)
+            if line >= self.start
+            for cell in cells
+        )
+        records = self._records(self.separator, strict=True, padded=padded)
+        return dropwhile(lambda record: record[0] < self.start, records)
+
+    def _records(self, separator: str, strict: bool, padded: bool = True) -> Iterator[Record]:
+        """Each record that is not blank. If `padded`, spaces at the start of a cell are skipped."""
+        line = 1
+        stream = io.TextIOWrapper(io.BytesIO(self._data), "utf-8", newline="")
+        reader = csv.reader(stream, delimiter=separator, skipinitialspace=padded, strict=strict)
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{self.name}, line {line}: {error}. Is a quotation mark astray?"
+            ) from error
+
+    def _top(self, separators: str) -> tuple[str, list[Record]]:
+        """The separator that splits the first records most evenly, and those records."""
+        heads: dict[str, list[Record]] = {}
+        failures = []
+        for separator in separators:
+            head, size = [], 0
+            try:  # By a wrong separator, a wide row is too long a cell.
+                for record in islice(self._records(separator, strict=False), _HEAD):
+                    head.append(record)
+                    if (size := size + len(record[1])) > _HEAD_CELLS and len(head) >= 10:
+                        break
+                heads[separator] = head
+            except InputError as error:
+                failures.append(error)
+        count = min(map(len, heads.values()), default=0)
+        scores = {separator: _evenness(head[:count]) for separator, head in heads.items()}
+        if failures and not any(score[0] for score in scores.values()):
+            raise failures[0]
+        separator = max(scores, key=scores.__getitem__)
+        if not (head := heads[separator]):
+            raise InputError(f"{self.name} holds no examples.")
+        if not scores[separator][0] and len(head[0][1]) == 1 and not scores[","][1]:
+            separator = ","  # It has one column, of sentences or predictions.
+        return separator, heads[separator]
+
+    def _notes(self, titled: bool) -> Iterator[Note]:
+        if titled:
+            line = self.header[0] if self.header else self.start
+            message = f"The table in {self.name} starts at line {line}. The text above is left out."
+            yield Note("title-lines", message)
+        if not self.header:
+            message = f"{self.name} has no header, so its columns are named by position, from 1."
+            yield Note("no-header", message)
+        elif _numbers(self.header[1]):
+            message = f"Line {self.header[0]} of {self.name} is the header, though it has numbers."
+            yield Note("numeric-header", message)
+
+    def _by_arrow(self, width: int) -> list[Cells]:
+        """The columns of a regular file, quickly. For any other file, none."""
+        data, (line, first) = self._data, self._head[0]
+        if len(first) < width:
+            return []
+        start = next(islice(_LINE_END.finditer(data), line - 2, None)).end() if line > 1 else 0
+        keys, quoted = [str(at) for at in range(len(first))], b'"' in data
+        try:
+            columns: list[Cells] = pyarrow.csv.read_csv(
+                pa.py_buffer(data)[start:],
+                pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=2**21),
+                pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=quoted),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(keys, "string")
+                ),
+            ).columns
+        except pa.ArrowInvalid:
+            return []
+        # Arrow lets a stray quotation mark swallow lines, so it must have made a row of each.
+        if quoted:
+            lines = data.count(b"\n", start) + (not data.endswith(b"\n"))
+            if b"\r" in data:
+                lines += data.count(b"\r", start) - data.count(b"\r\n", start)
+            if lines != len(columns[0]) or data.count(b'"', start) % 2 or b' "' in data:
+                return []
+        return columns[:width] if all(map(_all_blank, columns[width:])) else []
+
+    def _by_line(self, width: int) -> list[Cells]:
+        """The columns of a file with ragged or blank lines, or the line that is at fault."""
+        records, pieces = self.body(), []
+        spanning: list[Record] = []
+        while some := list(islice(records, chunk_rows([width]))):
+            for line, cells in some:
+                if len(cells) < width or any(map(str.strip, cells[width:])):
+                    spaces = " Columns must be separated by commas or tabs, not by spaces."
+                    raise InputError(
+                        f"{self.name}, line {line}: the row has {len(cells)} cells, but the table "
+                        f"has {width} columns. It begins {quote(self.separator.join(cells))}."
+                        + (spaces if width == 1 else " Mend or remove the line.")
+                    )
+            spanning += [record for record in some if "\n" in "".join(record[1])]
+            columns = zip(*(cells[:width] for _, cells in some), strict=True)
+            pieces.append([pa.array(column, pa.string()) for column in columns])
+        self._check_quotes(spanning)
+        return [pa.chunked_array([x[at] for x in pieces], pa.string()) for at in range(width)]
+
+    def _check_quotes(self, spanning: list[Record]) -> None:
+        """Doubt records of several lines if, in most of them, each line would be a whole row."""
+        rows = [
+            line
+            for line, cells in spanning
+            if len(cells) > 1
+            and {x.count(self.separator) for x in self.separator.join(cells).split("\n")}
+            == {len(cells) - 1}
+        ]
+        if rows and (self.separator == "\t" or 2 * len(rows) > len(spanning)):
+            doubt(
+                "stray-quote",
+                f"{self.name}, line {rows[0]}: a quotation mark joins this row and the next ones "
+                "into one cell.",
+                "Save the table with a library that quotes its cells, as pandas's to_csv does.",
+            )
+
+
+def _evenness(head: Sequence[Record]) -> tuple[bool, int, int]:
+    """Whether the records below any titles are all split, how many alike, and their numbers."""
+    split = [cells for _, cells in head if len(cells) > 1]
+    throughout = all(len(cells) > 1 for _, cells in head[len(head) // 2 :])
+    alike = max(Counter(map(len, split)).values(), default=0)
+    return throughout, alike, sum(map(_numbers, split))
+
+
+def _width(cells: Sequence[str]) -> int:
+    return max(at for at, cell in enumerate(cells, 1) if cell.strip())
+
+
+def _numbers(cells: Sequence[str]) -> int:
+    return sum(map(is_number, cells))
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _counts_up(cells: list[str]) -> bool:
+    return cells in ([str(start + step) for step in range(len(cells))] for start in (0, 1))
+
+
+def _is_title(cells: list[str], below: list[list[str]], width: int) -> bool:
+    """Whether a record above the table is prose: it begins with text and is not a full row."""
+    filled = [cell for cell in cells if cell.strip()]
+    if is_number(filled[0]) or _numbers(filled) > 1:
+        return False
+    if len(filled) < width and any(_filled(row) >= width and not _numbers(row) for row in below):
+        return True  # The header is yet to come.
+    if not cells[0].strip() and len(filled) > 1:
+        return False  # It is a header that gives its index columns no names.
+    if len(filled) == width - 1 and len(cells) > 1:
+        # It is a header or a row that lacks one cell, unless it is one word at the left.
+        return width == 2 and bool(cells[0].strip())
+    return len(filled) < width
+
+
+def _is_header(cells: list[str], below: list[list[str]], label: str | None) -> bool:
+    """Whether a table's first record names its columns, which some do by numbers."""
+    columns = [[row[at] for row in below if at < len(row)] for at in range(len(cells))]
+    if not _numbers(cells):
+        # It is a row if the labels are chosen by position, and its own label recurs below.
+        at = int(str(label)) - 1 if str(label).isdecimal() else -1
+        return not (0 <= at < len(cells) and cells[at] in columns[at])
+    pairs = list(zip(cells, columns, strict=True))
+    words = [fold(cell) for cell, column in pairs if _is_text(cell) and cell not in column]
+    if {*LABEL_NAMES, "y", fold(str(label))} & set(words):
+        return True
+    if 2 * len(words) > len(cells):
+        # It is a row if its words all stand above text, and its numbers all recur below.
+        return not all(x in column if is_number(x) else not _numbers(column) for x, column in pairs)
+    run = [tidy(cell) for cell in cells if is_number(cell)]
+    return _counts_up(run) and len(run) >= 3 and len(run) + len(words) == _filled(cells)
+
+
+def _is_text(cell: str) -> bool:
+    """Whether a cell is neither a number nor a way to say that there is none."""
+    return not is_number(cell) and cell.strip().lower() not in _GAPS
+
+
+def _blank(cells: Cells) -> Any:
+    """Which cells hold nothing but spaces."""
+    return pc.or_(pc.equal(pc.binary_length(cells), 0), pc.utf8_is_space(cells))
+
+
+def _all_blank(cells: Cells) -> bool:
+    """Whether a column holds nothing but spaces."""
+    return bool(pc.all(_blank(cells)).as_py())
+
+
+def _with_gaps(cells: Cells) -> Cells:
+    """The cells, with null where pandas would see a missing value."""
+    missing = pc.is_in(cells, _MISSING)
+    return pc.if_else(missing, None, cells) if pc.any(missing).as_py() else cells
+
+
+def _integers(cells: Cells) -> Any:
+    """A column of nothing but digits as 64-bit integers, or else `None`."""
+    return _cast(cells, pa.int64()) if _all(pc.ascii_is_decimal, cells) else None
+
+
+def _readings(cells: Cells) -> Readings:
+    """A column's numbers by each decimal mark that fits all its cells. Text has none."""
+    first = cells[0].as_py()
+    if _FRACTION.fullmatch(first) and (floats := _cast(cells, pa.float64())) is not None:
+        return {".": _series(floats)}  # The usual case, in which one cell settles the rest.
+    plain = _plain_numbers(cells)
+    if plain is not None and plain.dtype.kind != "f":
+        return {".": plain, ",": plain}
+    if plain is not None and not _all(lambda some: _fits(_with_gaps(some), ","), cells):
+        return {".": plain}
+    cells = _with_gaps(cells)
+    plain = _plain_numbers(cells)
+    found = {
+        ".": _styled_numbers(cells, ".") if plain is None else plain,
+        ",": _styled_numbers(cells, ","),
+    }
+    return {mark: column for mark, column in found.items() if column is not None}
+
+
+def _are_floats(cells: Cells) -> bool:
+    """Whether a program would read every cell that is not missing as a float."""
+    return _cast(pc.utf8_trim_whitespace(_with_gaps(cells)), pa.float64()) is not None
+
+
+def _plain_numbers(cells: Cells) -> "pd.Series[Any] | None":
+    """A column of numbers as programs write them, with pandas's type for it, or else `None`."""
+    if (whole := _integers(cells)) is not None:
+        return _series(whole)
+    floats = _cast(cells, pa.float64())
+    if floats is None:
+        return _truths(cells)
+    if floats.null_count or not _all(lambda x: pc.match_substring_regex(x, r"^[+-]?\d+$"), cells):
+        return _series(floats)
+    unsigned = pc.utf8_ltrim(cells, "+")
+    for kind in (pa.int64(), pa.uint64()):
+        if (whole := _cast(unsigned, kind)) is not None:
+            return _series(whole)
+    if pc.max(pc.binary_length(cells)).as_py() > 300:
+        return _series(floats)
+    return pd.Series([int(cell) for cell in cells.to_pylist()], dtype=object)
+
+
+def _styled_numbers(cells: Cells, decimal: str) -> "pd.Series[Any] | None":
+    """A column of numbers as people write them, or else `None`.
+
+    `decimal` is the decimal mark, and the other mark groups thousands.
+
+    >>> _styled_numbers(pa.chunked_array([["1.234,5", " −2", "True"]]), ",").tolist()
+    [1234.5, -2.0, 1.0]
+    """
+    if not _all(lambda some: _fits(some, decimal), cells):
+        return None
+    cells = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
+    if (truths := _truths(cells)) is not None:
+        return truths
+    cells = pc.coalesce(pc.index_in(cells, _TRUTH).cast(cells.type), cells)
+    cells = pc.replace_substring_regex(cells, f"[{'.,'.replace(decimal, '')}{GROUP_MARKS}]", "")
+    return _plain_numbers(pc.replace_substring(pc.replace_substring(cells, ",", "."), "−", "-"))
+
+
+def _fits(cells: Cells, decimal: str) -> Any:
+    """Which cells are numbers with this decimal mark."""
+    return pc.match_substring_regex(pc.utf8_trim_whitespace(cells), NUMBER_FORMS[decimal])
+
+
+def _truths(cells: Cells) -> "pd.Series[Any] | None":
+    spelt = _all(lambda some: pc.or_(pc.is_in(pc.ascii_lower(some), _TRUTH), some.is_null()), cells)
+    return _series(cells.cast(pa.bool_())) if spelt else None
+
+
+def _series(values: Any) -> "pd.Series[Any]":
+    """An Arrow column as pandas would have read it."""
+    column: pd.Series[Any] = values.to_pandas()
+    return column.mask(column.isna(), np.nan) if column.dtype == object else column
+
+
+def _all(test: Any, cells: Cells) -> bool:
+    return all(pc.all(test(some), min_count=0).as_py() for some in (cells[:_FIRST], cells))
+
+
+def _cast(cells: Cells, kind: Any) -> Any:
+    try:
+        cells[:_FIRST].cast(kind)
+        return cells.cast(kind)
+    except pa.ArrowInvalid:
+        return None

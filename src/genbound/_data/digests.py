@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from numpy.typing import NDArray
 from genbound._base.errors import InputError, reraise
 from genbound._base.files import existing, file_sha256
 from genbound._data.labels import Array, label_text
-from genbound._data.rows import Rows, is_numeric, is_sparse, is_table, parts
+from genbound._data.rows import Rows, is_numeric, is_sparse, is_table
 from genbound._results.result import Fingerprint
 
+NOTHING = Fingerprint("nothing", None)
 _CACHED_VALUES = 2**16
 
 
@@ -23,7 +25,8 @@ def row_hashes(rows: Rows) -> NDArray[np.uint64]:
     """A hash of each row. Equal numbers hash alike in any dtype, and in an array or a table."""
     if isinstance(rows, dict | tuple):
         inputs = [rows[key] for key in sorted(rows, key=str)] if isinstance(rows, dict) else rows
-        return _mixed([row_hashes(part) for part in inputs])
+        each = np.stack([row_hashes(part) for part in inputs], axis=1)
+        return np.asarray(each @ (_keys(len(inputs)) | np.uint64(1)))
     if hasattr(rows, "iloc"):
         return _table_hashes(rows if rows.ndim == 2 else rows.to_frame())
     if is_sparse(rows):
@@ -48,11 +51,6 @@ def _bytes(row: object) -> bytes:
             return row.tobytes()
         row = row.tolist()
     return repr(row).encode(errors="backslashreplace")
-
-
-def _mixed(hashes: list[NDArray[np.uint64]]) -> NDArray[np.uint64]:
-    mixed: NDArray[np.uint64] = np.stack(hashes, axis=1) @ (_keys(len(hashes)) | np.uint64(1))
-    return mixed
 
 
 def _table_hashes(frame: Any) -> NDArray[np.uint64]:
@@ -104,9 +102,6 @@ def _keys(width: int) -> NDArray[np.uint64]:
     return np.frombuffer(hashlib.shake_128(b"genbound").digest(8 * width), "<u8")
 
 
-NOTHING = Fingerprint("nothing", None)
-
-
 def of_rows(chunks: Iterable[Rows]) -> Fingerprint:
     """A hash of decoded rows, in their order. It is the same in any format, dtype and chunking."""
     columns: dict[str, Any] = {}
@@ -148,10 +143,8 @@ def of_model(model: Any) -> Fingerprint:
         return of_file(model)
     if hasattr(model, "state_dict") or hasattr(model, "get_params"):
         state = model.state_dict() if hasattr(model, "state_dict") else model
-        try:
+        with suppress(TypeError, RecursionError):  # It may hold what cannot be pickled either.
             return Fingerprint("parameters", _of_object(state, ()).hex())
-        except (TypeError, RecursionError):  # It holds something that cannot be pickled either.
-            return NOTHING
     return NOTHING
 
 
@@ -185,9 +178,7 @@ def _weights_beside(path: Path) -> list[Path]:
 
 def _columns(rows: Rows, name: str) -> Iterator[tuple[str, Rows]]:
     if isinstance(rows, dict | tuple):
-        for key, part in zip(
-            rows if isinstance(rows, dict) else range(len(rows)), parts(rows), strict=True
-        ):
+        for key, part in rows.items() if isinstance(rows, dict) else enumerate(rows):
             yield from _columns(part, f"{name}/{key}")
     elif is_table(rows):
         yield from ((f"{name}/{title}", cells) for title, cells in rows.items())
@@ -197,7 +188,7 @@ def _columns(rows: Rows, name: str) -> Iterator[tuple[str, Rows]]:
 
 def _encoded(cells: Rows) -> bytes:
     """Numbers as 64-bit floats; all else as text, each cell led by its length."""
-    if hasattr(cells, "tocsr"):
+    if is_sparse(cells):
         return b"".join(_encoded(row.indices) + b"|" + _encoded(row.data) for row in cells.tocsr())
     if hasattr(cells, "iloc"):
         if cells.dtype == "category":

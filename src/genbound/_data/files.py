@@ -1,7 +1,7 @@
-"""Folders of images or of Parquet parts, and pictures in memory.
+"""What files and folders hold: text, a workbook's sheet, arrays, Parquet parts or images.
 
-A file that is left out could change a bound, so only hidden files and well-known side files are
-passed over.
+An array's header is checked against the file's size, and its values are streamed. A file that is
+left out of a folder could change a bound, so only hidden files and well-known side files are.
 """
 
 import gzip
@@ -12,8 +12,9 @@ import struct
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,9 @@ from genbound._base.text import listing, quote, tidy
 from genbound._data.arrays import choose_arrays
 from genbound._data.labels import Array, flat_labels
 from genbound._data.rows import (
+    GIB,
+    MAX_TABLE_BYTES,
+    MAX_VALUES,
     Sample,
     check_counts,
     check_expansion,
@@ -46,6 +50,7 @@ _SPLIT = re.compile(
     r"(?i)(?:.*[ _=-])?(train|test|val|dev|eval|holdout)(?:ing|id|idation)?(?:[ _.-].*|\d*)"
 )
 _MAX_DEPTH = 32
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 _IMAGE = re.compile(
     r"(?i).*\.(a?png|jpe?g|jpe|jfif|pjpe?g|bmp|dib|gif|tiff?|webp|p[bgnp]m|avif|jp2)|[^.]*"
@@ -53,6 +58,232 @@ _IMAGE = re.compile(
 _FORMATS = ("PNG", "JPEG", "BMP", "DIB", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 _GREY, _DEEP = {"1", "L", "LA"}, {"I", "I;16", "I;16B", "I;16L", "F"}
 _ORIENTATION = 0x0112  # The number of the EXIF tag that says how to turn a photograph.
+
+
+def _open(path: Path) -> AbstractContextManager[Any]:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def read_utf8(path: Path, encoding: str | None) -> bytes:
+    """A text file, plain or gzipped, as UTF-8 without a byte-order mark."""
+    pieces: list[bytes] = []
+    with reraise(f"Cannot read {path}"), _open(path) as stream:
+        stored = path.stat().st_size
+        while piece := stream.read(2**26):
+            pieces.append(piece)
+            check_expansion(str(path), stored, size := sum(map(len, pieces)))
+            if max(stored, size) > MAX_TABLE_BYTES:
+                raise InputError(
+                    f"{path} holds over {MAX_TABLE_BYTES // GIB} GiB, the limit for "
+                    "text tables. Save it as Parquet or .npz, which are streamed."
+                )
+    data = b"".join(pieces)
+    if encoding is None and data.isascii() and b"\0" not in data[:8]:
+        return data
+    try:
+        text = data.decode(encoding or "utf-8").removeprefix("\ufeff")
+        if "\0" not in text[:8]:  # UTF-16 often passes for UTF-8 with these between letters.
+            return text.encode()
+    except LookupError:
+        raise InputError(
+            f"{argument('encoding', encoding)} is not an encoding. Try cp1252, utf-16 or utf-8."
+        ) from None
+    except UnicodeError:
+        pass
+    raise InputError(
+        f"{path} is not {encoding or 'UTF-8'} text. Name its encoding, as in "
+        f"{argument('encoding', 'cp1252')} or {argument('encoding', 'utf-16')}, or save it as "
+        "'CSV UTF-8'."
+    )
+
+
+def read_sheet(path: Path, sheet: str | None, main: bool) -> list[list[Any]]:
+    """The rows of `sheet`, or of the only sheet with a table. Formulas give their saved values."""
+    import openpyxl
+
+    with reraise(f"{path} is truncated, or is not an .xlsx workbook"), path.open("rb") as file:
+        unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+        check_expansion(str(path), path.stat().st_size, unpacked)
+        with (
+            warnings.catch_warnings(action="ignore", category=UserWarning),  # About styles.
+            closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
+        ):
+            rows = list(_sheet_rows(_choose_sheet(path, book.worksheets, sheet, main)))
+    width = max(map(len, rows), default=0)
+    if width * len(rows) > MAX_VALUES:
+        raise InputError(
+            f"{path} spans {width * len(rows):,} cells; the limit is {MAX_VALUES:,}. "
+            "Remove stray cells, or save the table as CSV."
+        )
+    return [row + [None] * (width - len(row)) for row in rows]
+
+
+def _choose_sheet(path: Path, sheets: list[Any], wanted: str | None, main: bool) -> Any:
+    if named := [sheet for sheet in sheets if sheet.title.casefold() == str(wanted).casefold()]:
+        return named[0]
+    filled = [sheet for sheet in sheets if any(_sheet_rows(sheet))]
+    tables = [sheet for sheet in filled if not _is_prose(sheet)] or filled or sheets[:1]
+    hidden = [sheet.title for sheet in tables if sheet.sheet_state != "visible"]
+    if len(tables) > 1 or hidden or (wanted is not None and main):
+        raise InputError(
+            f"{path} has the sheets {listing(sheet.title for sheet in filled)}"
+            + (f" (hidden: {listing(hidden)})" if hidden else "")
+            + f". Choose one of them with {argument('sheet')}."
+        )
+    return tables[0]
+
+
+def _is_prose(sheet: Any) -> bool:
+    """Whether a sheet, such as a cover, is short and lacks even two rows of two cells."""
+    rows = list(islice(filter(None, _sheet_rows(sheet)), 20))
+    return len(rows) < 20 and sum(len(row) - row.count(None) > 1 for row in rows) < 2
+
+
+def _sheet_rows(sheet: Any) -> Iterator[list[Any]]:
+    sheet.reset_dimensions()  # Some programs state a sheet's size wrongly, and rows would be lost.
+    for values in sheet.iter_rows(values_only=True):
+        row = list(values)
+        while row and row[-1] in (None, ""):
+            row.pop()
+        yield row
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """An array that stands `offset` bytes into a stream."""
+
+    name: str
+    open: Callable[[], AbstractContextManager[Any]]
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fortran: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.offset + math.prod(self.shape) * self.dtype.itemsize
+
+    def check(self, held: int) -> None:
+        if held != self.size:
+            amount = "more" if held > self.size else f"only {held:,}"
+            raise InputError(
+                f"{self.name} is truncated or damaged: its header claims {self.size:,} bytes "
+                f"(shape {self.shape}), but it holds {amount}."
+            )
+        if not self.shape:
+            raise InputError(f"{self.name} is a single value, not one row per example.")
+        check_size(self.name, self.shape[0], self.shape[1:])
+
+    def pieces(self) -> Iterator[Array]:
+        n, shape = self.shape[0], self.shape[1:]
+        # In Fortran order every row is spread over the whole file.
+        step = n if self.fortran else chunk_rows(shape)
+        with reraise(f"{self.name} is truncated or damaged"), self.open() as stream:
+            stream.read(self.offset)
+            for start in range(0, n, step):
+                rows = min(step, n - start)
+                data = stream.read(rows * math.prod(shape) * self.dtype.itemsize)
+                if start + rows == n:
+                    stream.read(1)  # Reaching the end verifies the checksum.
+                piece = np.frombuffer(data, self.dtype)
+                yield piece.reshape((rows, *shape), order="F" if self.fortran else "C")
+
+
+def _sample(name: str, x: _Stored, y: _Stored | None, notes: tuple[Note, ...] = ()) -> Sample:
+    if x.dtype.kind not in "biuf":
+        raise InputError(f"{x.name} must hold real numbers, not {x.dtype}.")
+    labels = None
+    if y is not None:
+        check_counts(name, x.shape[0], y.shape[0])
+        labels = flat_labels(np.concatenate(list(y.pieces())), name, numbered_row)
+    return Sample(
+        name, x.shape[0], x.shape[1:], lambda: with_labels(x.pieces(), labels), labels, notes=notes
+    )
+
+
+def read_npz(path: Path, options: DataOptions, labelled: bool, main: bool) -> Sample:
+    """The arrays `x` and, if `labelled`, `y` of an .npz file. Nothing is unpickled."""
+    with reraise(f"{path} is truncated, or is not an .npz file"), zipfile.ZipFile(path) as archive:
+        members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+        x_key, y_key = choose_arrays(str(path), list(members), options, labelled, main)
+        x = _npy(path, x_key, members.pop(x_key))
+        y = None if y_key is None else _npy(path, y_key, members.pop(y_key))
+    message = f"The arrays {listing(members)} of {path} were not read."
+    unused = members and labelled and options.get("sheet") is None
+    return _sample(str(path), x, y, (Note("unused-arrays", message),) if unused else ())
+
+
+def _npy(path: Path, key: str, member: zipfile.ZipInfo) -> _Stored:
+    name = f"{key} in {path}"
+
+    @contextmanager
+    def opened() -> Iterator[Any]:
+        with zipfile.ZipFile(path) as archive, archive.open(member.filename) as stream:
+            yield stream
+
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise InputError(f"{name} is not compressed as numpy.savez_compressed would. Save it so.")
+    check_expansion(name, min(member.compress_size, path.stat().st_size), member.file_size)
+    with opened() as stream:
+        first = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(stream)
+        stored = _Stored(name, opened, stream.tell(), shape, dtype, fortran)
+    if dtype.hasobject:
+        raise InputError(
+            f"{name} holds Python objects, and loading those could run code. Save it as numbers "
+            f"or strings, as with {key}.astype(float) or {key}.astype(str)."
+        )
+    stored.check(member.file_size)
+    return stored
+
+
+def is_idx(path: Path) -> bool:
+    """Whether a file begins as an IDX file does."""
+    with reraise(f"Cannot read {path}"), _open(path) as stream:
+        magic = stream.read(4)
+    return len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_TYPES
+
+
+def read_idx(path: Path, labelled: bool) -> Sample:
+    """An IDX images file, with the labels file that stands beside it."""
+    x = _idx(path)
+    if len(x.shape) == 1:
+        raise InputError(f"{path} is an IDX labels file. Give the images file beside it.")
+    if not labelled:
+        return _sample(str(path), x, None)
+    stem = re.sub(r"idx\d", "idx1", path.name.removesuffix(".gz"))
+    stem = "labels".join(stem.rsplit("images", 1))
+    names = [f"{stem}.gz", stem] if path.suffix == ".gz" else [stem, f"{stem}.gz"]
+    for labels in map(path.with_name, names):
+        if "images" in path.name and labels.is_file():
+            return _sample(str(path), x, _idx(in_use(labels)))
+    expected = names[0] if "images" in path.name else "named with 'labels' in place of 'images'"
+    raise InputError(f"{path} needs its labels file beside it, {expected}.")
+
+
+def _idx(path: Path) -> _Stored:
+    if not is_idx(path):
+        raise InputError(f"{path} is not an IDX file.")
+    with reraise(f"{path} is truncated or damaged"), _open(path) as stream:
+        _, _, kind, rank = stream.read(4)
+        shape = struct.unpack(f">{rank}I", stream.read(4 * rank))
+        dtype = np.dtype(_IDX_TYPES[kind])
+        stored = _Stored(str(path), lambda: _open(path), 4 + 4 * rank, shape, dtype)
+        held = path.stat().st_size
+        if isinstance(stream, gzip.GzipFile):
+            check_expansion(str(path), held, stored.size)
+            # A gzip file ends with its size modulo 2³². Only if that disagrees is it unpacked here.
+            agrees = _last_word(path) == stored.size % 2**32
+            held = stored.size if agrees else stream.seek(stored.size + 1)
+    stored.check(held)
+    return stored
+
+
+def _last_word(path: Path) -> int:
+    with path.open("rb") as stream:
+        stream.seek(-4, 2)
+        return int.from_bytes(stream.read(4), "little")
 
 
 def _files(
@@ -104,8 +335,8 @@ def parquet_parts(path: Path) -> list[Path]:
 
 
 def _is_parquet(path: Path) -> bool:
-    if path.suffix.lower() in (".parquet", ".pq") or not path.is_file():
-        return path.suffix.lower() in (".parquet", ".pq")
+    if (named := path.suffix.lower() in (".parquet", ".pq")) or not path.is_file():
+        return named
     with reraise(f"Cannot read {path}"), path.open("rb") as file:
         return file.read(5) == b"PAR1\x15"
 
@@ -298,148 +529,3 @@ def _survey(
         if count
     ]
     return sizes, "RGB" if "RGB" in modes else next(iter(modes)), notes
-
-
-_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-
-
-@dataclass(frozen=True)
-class _Stored:
-    """An array that stands `offset` bytes into a stream."""
-
-    name: str
-    open: Callable[[], AbstractContextManager[Any]]
-    offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    fortran: bool = False
-
-    @property
-    def size(self) -> int:
-        return self.offset + math.prod(self.shape) * self.dtype.itemsize
-
-    def check(self, held: int) -> None:
-        if held != self.size:
-            amount = "more" if held > self.size else f"only {held:,}"
-            raise InputError(
-                f"{self.name} is truncated or damaged: its header claims {self.size:,} bytes "
-                f"(shape {self.shape}), but it holds {amount}."
-            )
-        if not self.shape:
-            raise InputError(f"{self.name} is a single value, not one row per example.")
-        check_size(self.name, self.shape[0], self.shape[1:])
-
-    def pieces(self) -> Iterator[Array]:
-        n, shape = self.shape[0], self.shape[1:]
-        # In Fortran order every row is spread over the whole file.
-        step = n if self.fortran else chunk_rows(shape)
-        with reraise(f"{self.name} is truncated or damaged"), self.open() as stream:
-            stream.read(self.offset)
-            for start in range(0, n, step):
-                rows = min(step, n - start)
-                data = stream.read(rows * math.prod(shape) * self.dtype.itemsize)
-                if start + rows == n:
-                    stream.read(1)  # Reaching the end verifies the checksum.
-                piece = np.frombuffer(data, self.dtype)
-                yield piece.reshape((rows, *shape), order="F" if self.fortran else "C")
-
-
-def _sample(name: str, x: _Stored, y: _Stored | None, notes: tuple[Note, ...] = ()) -> Sample:
-    if x.dtype.kind not in "biuf":
-        raise InputError(f"{x.name} must hold real numbers, not {x.dtype}.")
-    labels = None
-    if y is not None:
-        check_counts(name, x.shape[0], y.shape[0])
-        labels = flat_labels(np.concatenate(list(y.pieces())), name, numbered_row)
-    return Sample(
-        name, x.shape[0], x.shape[1:], lambda: with_labels(x.pieces(), labels), labels, notes=notes
-    )
-
-
-def read_npz(path: Path, options: DataOptions, labelled: bool, main: bool) -> Sample:
-    """The arrays `x` and, if `labelled`, `y` of an .npz file. Nothing is unpickled."""
-    with reraise(f"{path} is truncated, or is not an .npz file"), zipfile.ZipFile(path) as archive:
-        members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-        x_key, y_key = choose_arrays(str(path), list(members), options, labelled, main)
-        x = _npy(path, x_key, members.pop(x_key))
-        y = None if y_key is None else _npy(path, y_key, members.pop(y_key))
-    message = f"The arrays {listing(members)} of {path} were not read."
-    unused = members and labelled and options.get("sheet") is None
-    return _sample(str(path), x, y, (Note("unused-arrays", message),) if unused else ())
-
-
-def _npy(path: Path, key: str, member: zipfile.ZipInfo) -> _Stored:
-    name = f"{key} in {path}"
-
-    @contextmanager
-    def opened() -> Iterator[Any]:
-        with zipfile.ZipFile(path) as archive, archive.open(member.filename) as stream:
-            yield stream
-
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise InputError(f"{name} is not compressed as numpy.savez_compressed would. Save it so.")
-    check_expansion(name, min(member.compress_size, path.stat().st_size), member.file_size)
-    with opened() as stream:
-        first = npy.read_magic(stream) == (1, 0)
-        read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        shape, fortran, dtype = read_header(stream)
-        stored = _Stored(name, opened, stream.tell(), shape, dtype, fortran)
-    if dtype.hasobject:
-        raise InputError(
-            f"{name} holds Python objects, and loading those could run code. Save it as numbers "
-            f"or strings, as with {key}.astype(float) or {key}.astype(str)."
-        )
-    stored.check(member.file_size)
-    return stored
-
-
-def is_idx(path: Path) -> bool:
-    """Whether a file begins as an IDX file does."""
-    with reraise(f"Cannot read {path}"), _open_idx(path) as stream:
-        magic = stream.read(4)
-    return len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_TYPES
-
-
-def read_idx(path: Path, labelled: bool) -> Sample:
-    """An IDX images file, with the labels file that stands beside it."""
-    x = _idx(path)
-    if len(x.shape) == 1:
-        raise InputError(f"{path} is an IDX labels file. Give the images file beside it.")
-    if not labelled:
-        return _sample(str(path), x, None)
-    stem = re.sub(r"idx\d", "idx1", path.name.removesuffix(".gz"))
-    stem = "labels".join(stem.rsplit("images", 1))
-    names = [f"{stem}.gz", stem] if path.suffix == ".gz" else [stem, f"{stem}.gz"]
-    for labels in map(path.with_name, names):
-        if "images" in path.name and labels.is_file():
-            return _sample(str(path), x, _idx(in_use(labels)))
-    expected = names[0] if "images" in path.name else "named with 'labels' in place of 'images'"
-    raise InputError(f"{path} needs its labels file beside it, {expected}.")
-
-
-def _open_idx(path: Path) -> AbstractContextManager[Any]:
-    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
-
-
-def _idx(path: Path) -> _Stored:
-    if not is_idx(path):
-        raise InputError(f"{path} is not an IDX file.")
-    with reraise(f"{path} is truncated or damaged"), _open_idx(path) as stream:
-        _, _, kind, rank = stream.read(4)
-        shape = struct.unpack(f">{rank}I", stream.read(4 * rank))
-        dtype = np.dtype(_IDX_TYPES[kind])
-        stored = _Stored(str(path), lambda: _open_idx(path), 4 + 4 * rank, shape, dtype)
-        held = path.stat().st_size
-        if isinstance(stream, gzip.GzipFile):
-            check_expansion(str(path), held, stored.size)
-            # A gzip file ends with its size modulo 2³². Only if that disagrees is it unpacked here.
-            agrees = _last_word(path) == stored.size % 2**32
-            held = stored.size if agrees else stream.seek(stored.size + 1)
-    stored.check(held)
-    return stored
-
-
-def _last_word(path: Path) -> int:
-    with path.open("rb") as stream:
-        stream.seek(-4, 2)
-        return int.from_bytes(stream.read(4), "little")

@@ -1,5 +1,6 @@
 """Which subgroup and which group each row is in: from a column, or from a value for each row."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,17 +22,10 @@ class Membership:
     values: tuple[str, ...]
     codes: Array
 
-    def subsets(self) -> dict[str | None, Array]:
-        """The rows that have each value. Those that have none are a subset too."""
-        names = (
-            f"{self.name}={value}" if value else f"{self.name} is missing" for value in self.values
-        )
-        return dict(zip(names, split(self.codes), strict=True))
-
 
 def open_subgroups(by: Any, table: Table | None, n: int) -> Membership:
     """The subgroups that `by` names."""
-    name, cells = _cells("by", by, table, n)
+    name, cells = _given_cells("by", by, table, n)
     if (found := distinct(cells, MOST_SUBGROUPS)) is None:
         raise InputError(
             f"{name} has over {MOST_SUBGROUPS:,} different values, too many for subgroups. Put "
@@ -42,7 +36,7 @@ def open_subgroups(by: Any, table: Table | None, n: int) -> Membership:
 
 def open_groups(group: Any, table: Table | None, n: int) -> Membership:
     """The groups that `group` names. Every row needs one."""
-    name, cells = _cells("group", group, table, n)
+    name, cells = _given_cells("group", group, table, n)
     found = distinct(cells, n)
     assert found is not None
     values, codes = found
@@ -68,7 +62,7 @@ def check_order(keyword: str, given: Any, data: Any) -> None:
         )
 
 
-def _cells(keyword: str, given: Any, table: Table | None, n: int) -> tuple[str, Array]:
+def _given_cells(keyword: str, given: Any, table: Table | None, n: int) -> tuple[str, Array]:
     if isinstance(given, str):
         if table is None:
             raise InputError(
@@ -77,16 +71,13 @@ def _cells(keyword: str, given: Any, table: Table | None, n: int) -> tuple[str, 
             )
         return table.columns[table.position(given)], table.labels(given)
     cells = np.asarray(given, dtype=object if isinstance(given, list | tuple) else None)
-    if cells.shape != (n,) or (cells.dtype == object and not all(map(_is_plain, cells))):
+    kinds = set(map(type, cells.flat)) if cells.dtype == object else set()
+    if cells.shape != (n,) or not all(issubclass(kind, Hashable) for kind in kinds):
         raise InputError(
             f"{argument(keyword)} takes one column's name, or one value for each of the {n:,} rows."
         )
     name = getattr(given, "name", None)
     return name if isinstance(name, str) else keyword, cells
-
-
-def _is_plain(cell: object) -> bool:
-    return type(cell).__hash__ is not None
 
 
 def split(codes: Array) -> list[Array]:

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from genbound._data.rows import (
     MAX_STREAM_BYTES,
     Chunk,
     Sample,
+    are_arrays,
     check_counts,
     check_size,
     chunk_rows,
@@ -55,24 +57,21 @@ class _Unpacker:
     rotate: str | None
 
     def __call__(self, item: Any) -> tuple[Any, Any]:
-        x, y = self._split(item)
-        return upright(x, self.rotate, self.name), y
-
-    def _split(self, item: Any) -> tuple[Any, Any]:
+        sequence = isinstance(item, list | tuple) and bool(item)
         if isinstance(item, Mapping):
             x, y, _ = split_dictionary(item, self.name, self.label, self.labelled)
-            return x, y
-        sequence = isinstance(item, list | tuple) and bool(item)
-        if not self.labelled:
+        elif not self.labelled:
             wrapped = sequence and len(item) <= 2 and not np.isscalar(item[0])
-            return (item[0] if wrapped or isinstance(item, tuple) else item), None
-        if sequence and len(item) == 2:
-            return item[0], item[1]
-        found = f"{len(item)} items" if sequence else f"a {type(item).__name__}"
-        raise InputError(
-            f"{self.name} must give pairs (x, y) of examples and labels, but gives {found}. "
-            "Several inputs go in a dictionary, or as ((x1, x2), y)."
-        )
+            x, y = item[0] if wrapped or isinstance(item, tuple) else item, None
+        elif sequence and len(item) == 2:
+            x, y = item
+        else:
+            found = f"{len(item)} items" if sequence else f"a {type(item).__name__}"
+            raise InputError(
+                f"{self.name} must give pairs (x, y) of examples and labels, but gives {found}. "
+                "Several inputs go in a dictionary, or as ((x1, x2), y)."
+            )
+        return upright(x, self.rotate, self.name), y
 
     def collate(self, items: list[Any]) -> tuple[Any, Any]:
         """Stack examples. PyTorch's own function refuses images, and transposes lists."""
@@ -164,7 +163,7 @@ def _stack(items: Sequence[Any]) -> Any:
     first = items[0]
     if isinstance(first, Mapping):
         return {key: _stack([item[key] for item in items]) for key in first}
-    if isinstance(first, tuple) and all(len(getattr(part, "shape", ())) for part in first):
+    if isinstance(first, tuple) and are_arrays(first):
         return tuple(map(_stack, zip(*items, strict=True)))
     if np.isscalar(first):
         return list(items)
@@ -241,8 +240,7 @@ def _private_randomness(state: list[Any]) -> Iterator[None]:
 def _chunks(batches: Iterable[Any], unpack: _Unpacker, state: list[Any]) -> Iterator[Chunk]:
     """The batches as rows. Random transforms repeat in every pass that starts from `state`."""
     name, state, start, end = unpack.name, list(state), 0, object()
-    with reraise(f"Cannot read {name}"), _private_randomness(state):
-        stream = iter(batches)
+    stream = chain(batches)  # It starts `batches` only at the first `next`, inside the guards.
     while True:
         with reraise(f"Cannot read {name}"), _private_randomness(state):
             batch = next(stream, end)
@@ -255,8 +253,10 @@ def _chunks(batches: Iterable[Any], unpack: _Unpacker, state: list[Any]) -> Iter
                 f"{name} gives single examples, not batches. Pass a pair (x, y) of arrays, a "
                 "Dataset, or a DataLoader with a batch size."
             )
-        several = isinstance(x, tuple) and all(len(getattr(p, "shape", ())) for p in x)
-        x = each(lambda part: as_rows(part, name), x) if several else as_rows(x, name, _length(y))
+        if isinstance(x, tuple) and are_arrays(x):
+            x = tuple(as_rows(part, name) for part in x)
+        else:
+            x = as_rows(x, name, None if y is None else len(y))
         x = off_device(x, name)
         if y is not None:
             check_counts(f"A batch of {name}", count(x), len(y))
@@ -264,10 +264,6 @@ def _chunks(batches: Iterable[Any], unpack: _Unpacker, state: list[Any]) -> Iter
         # The copies keep a batch from changing if the user's code reuses its buffers.
         yield each(copy.copy, x), copy.copy(y)
         start += count(x)
-
-
-def _length(y: Array | None) -> int | None:
-    return None if y is None else len(y)
 
 
 def _spooled(batches: Iterable[Any], unpack: _Unpacker) -> Sample:

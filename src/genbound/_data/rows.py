@@ -5,7 +5,8 @@ say), or several of those side by side: a dictionary of named inputs, or a tuple
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,14 +17,9 @@ from numpy.typing import NDArray
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt
 from genbound._base.progress import track
-from genbound._data.labels import (
-    Array,
-    Place,
-    check_spellings,
-    encode,
-    in_order,
-)
-from genbound._data.shaping import Preprocessing, Shaping, channels_last, plan_shaping
+from genbound._base.text import listing
+from genbound._data.labels import Array, Place, check_spellings, encode, in_order
+from genbound._data.shaping import Preprocessing, Shaping, plan_shaping
 
 Rows = Any
 Chunk = tuple[Rows, Array | None]
@@ -106,6 +102,16 @@ def is_numeric(rows: Rows) -> bool:
     return isinstance(rows, np.ndarray) and rows.dtype.kind in "biuf"
 
 
+def are_arrays(items: Iterable[Any]) -> bool:
+    """Whether each item is an array or a tensor with at least one axis."""
+    return all(len(getattr(item, "shape", ())) for item in items)
+
+
+def channels_last(shape: Sequence[int]) -> bool:
+    """Whether an image's shape can only be (H, W, C)."""
+    return shape[-1] <= 4 < shape[0] or shape[-1] == 1 < shape[0]
+
+
 def example_shape(rows: Rows) -> tuple[int, ...]:
     """The shape of one row. Sentences, pictures of mixed sizes and several inputs have none."""
     return tuple(map(int, getattr(rows, "shape", ())[1:]))
@@ -122,6 +128,12 @@ def check_size(name: str, n: int, shape: Sequence[int]) -> None:
         raise InputError(f"{name} holds no features: one example has shape {tuple(shape)}.")
     if values > MAX_VALUES:
         raise InputError(f"{name}: one example has {values:,} values; the limit is {MAX_VALUES:,}.")
+
+
+def check_names(name: str, names: Sequence[str]) -> None:
+    """Refuse a table in which two columns have one name."""
+    if repeated := [title for title, times in Counter(names).items() if title and times > 1]:
+        raise InputError(f"{name} has several columns named {listing(repeated)}. Rename them.")
 
 
 def check_expansion(name: str, packed: int, unpacked: int) -> None:
@@ -212,9 +224,7 @@ class Sample:
     @cached_property
     def known_labels(self) -> tuple[str, ...]:
         """The distinct labels among `known`."""
-        if self.known is None:
-            return ()
-        return self._checked(encode(self.known, self.name, self.place)[0])
+        return () if self.known is None else self._distinct([(0, None, self.known)])
 
     def labels(self) -> tuple[str, ...]:
         """The distinct labels, sorted, as text. For a loader this takes one pass."""
@@ -222,15 +232,14 @@ class Sample:
 
     @cached_property
     def _all_labels(self) -> tuple[str, ...]:
-        found: set[str] = set()
-        for start, _, y in track(self.chunks(), "Reading labels"):
-            assert y is not None
-            found.update(encode(y, self.name, shifted(self.place, start))[0])
-        return self._checked(found)
+        return self._distinct(track(self.chunks(), "Reading labels"))
 
-    def _checked(self, labels: Collection[str]) -> tuple[str, ...]:
-        check_spellings(labels, f"the labels of {self.name}")
-        return in_order(labels)
+    def _distinct(self, chunks: Iterable[tuple[int, Rows, Any]]) -> tuple[str, ...]:
+        found: dict[str, None] = {}
+        for start, _, y in chunks:
+            found |= dict.fromkeys(encode(y, self.name, shifted(self.place, start))[0])
+        check_spellings(found, f"the labels of {self.name}")
+        return in_order(found)
 
     def shaping(
         self,

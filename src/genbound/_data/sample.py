@@ -20,7 +20,16 @@ from genbound._data.arrays import (
     read_pair,
     split_dictionary,
 )
-from genbound._data.files import is_idx, parquet_parts, read_idx, read_images, read_npz, upright
+from genbound._data.files import (
+    is_idx,
+    parquet_parts,
+    read_idx,
+    read_images,
+    read_npz,
+    read_sheet,
+    read_utf8,
+    upright,
+)
 from genbound._data.labels import (
     Array,
     flat_labels,
@@ -28,6 +37,7 @@ from genbound._data.labels import (
 from genbound._data.rows import (
     Chunk,
     Sample,
+    are_arrays,
     with_labels,
 )
 from genbound._data.tables import (
@@ -43,6 +53,7 @@ __all__ = ["Sample", "check_layout", "open_sample", "table_of"]
 
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".data")
 _JSON = (".json", ".jsonl", ".ndjson")
+_WORKBOOK = (".xlsx", ".xlsm")
 _CONVERT = {
     ".eval": " Convert it with `inspect log convert FILE --to json --output-dir FOLDER`.",
     ".xls": " Save it as .xlsx.",
@@ -79,10 +90,7 @@ def open_sample(
     if isinstance(data, Sample):
         sample = data
     elif (table := table_of(data, options, name=name, main=main)) is not None:
-        label, drop = options.get("label"), among(table)
-        sample = table_sample(
-            table, label, labelled=labelled, aside=aside, drop=drop, inputs=inputs
-        )
+        sample = _table_sample(table, options.get("label"), labelled, aside, among(table), inputs)
     else:
         if drop and isinstance(data, tuple | list) and len(data) == 2 and is_frame(data[0]):
             table = FrameTable(frame := as_frame(data[0]), name)
@@ -108,8 +116,8 @@ def table_of(
         return data
     if is_frame(data):
         check_no_sheet(name, sheet, main)
-        table = FrameTable(as_frame(data), name)
-        table.check_rows()
+        table = FrameTable(frame := as_frame(data), name)
+        table.check_rows(frame)
         return table
     if not isinstance(data, str | os.PathLike):
         return None
@@ -117,22 +125,20 @@ def table_of(
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"{path} is not an ordinary file. Data is read more than once: save it.")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    # Each reader of tables imports pandas and pyarrow, which other data does not need.
     if parts := parquet_parts(path):
         check_no_sheet(path, sheet, main)
         return ParquetTable(path, parts)
     if path.is_dir() or suffix == ".npz":
         return None
-    if suffix in (*_DELIMITED, *_JSON, ".xlsx", ".xlsm"):
-        from genbound._data.delimited import DelimitedTable, Workbook, read_utf8
+    if suffix in _JSON:
+        return JsonTable(str(path), read_utf8(path, encoding), suffix != ".json", sheet, main)
+    if suffix in (*_DELIMITED, *_WORKBOOK):
+        from genbound._data.delimited import DelimitedTable, Workbook  # Imports pandas.
 
-        if suffix in (".xlsx", ".xlsm"):
-            return Workbook(path, label, sheet, main)
-        text = read_utf8(path, encoding)
-        if suffix in _JSON:
-            return JsonTable(str(path), text, suffix != ".json", sheet, main)
+        if suffix in _WORKBOOK:
+            return Workbook(str(path), read_sheet(path, sheet, main), label)
         check_no_sheet(path, sheet, main)
-        return DelimitedTable(str(path), text, label)
+        return DelimitedTable(str(path), read_utf8(path, encoding), label)
     if is_idx(path):
         return None
     raise InputError(
@@ -155,53 +161,46 @@ def _read(data: Any, options: DataOptions, name: str, labelled: bool, main: bool
     path = existing(data) if isinstance(data, str | os.PathLike) else None
     if path and path.suffix.lower() == ".npz":
         return read_npz(path, options, labelled, main)
-    if isinstance(data, Mapping) and "x" in data and "y" in data:
-        x_key, y_key = choose_arrays(name, list(map(str, data)), options, labelled, main)
-        with reraise(f"Cannot read {name}"):
-            x, y = data[x_key], None if y_key is None else data[y_key]
-        return replace(read_pair(upright(x, rotate, name), y, name), label=y_key)
-    check_no_sheet(path or name, sheet, main)
+    arrays = isinstance(data, Mapping) and "x" in data and "y" in data
+    if not arrays:
+        check_no_sheet(path or name, sheet, main)
     if path:
         return read_images(path, rotate, labelled) if path.is_dir() else read_idx(path, labelled)
-    if isinstance(data, Mapping):
-        x, y, key = split_dictionary(data, name, label, labelled)
-        return replace(read_pair(upright(x, rotate, name), y, name), label=key)
-    if not labelled and not isinstance(data, tuple) and _is_bare(data):
-        return read_pair(upright(data, rotate, name), None, name)
-    if isinstance(data, tuple | list) and len(data) == 2 and not all(map(_is_batch, data)):
-        if labelled and data[1] is None:
-            raise InputError(f"{name} has None for its labels.")
-        return read_pair(upright(data[0], rotate, name), data[1] if labelled else None, name)
+    array = hasattr(data, "shape") and not hasattr(data, "column_names")  # Not a datasets.Dataset.
     stream = isinstance(data, Iterable) or hasattr(data, "__getitem__")
-    array = hasattr(data, "shape") and not hasattr(data, "column_names")
-    if not stream or array or isinstance(data, bytes):
+    listed_examples = isinstance(data, list) and not (data and _is_batch(data[0]))
+    if arrays:
+        x_key, key = choose_arrays(name, list(map(str, data)), options, labelled, main)
+        with reraise(f"Cannot read {name}"):
+            x, y = data[x_key], None if key is None else data[key]
+    elif isinstance(data, Mapping):
+        x, y, key = split_dictionary(data, name, label, labelled)
+    elif not labelled and (array or listed_examples):
+        x, y, key = data, None, None
+    elif isinstance(data, tuple | list) and len(data) == 2 and not all(map(_is_batch, data)):
+        x, y, key = data[0], data[1] if labelled else None, None
+        if labelled and y is None:
+            raise InputError(f"{name} has None for its labels.")
+    elif array or isinstance(data, bytes) or not stream:
         raise InputError(
             f"{name} must be a pair (x, y) of examples and labels, a frame, a Dataset, a "
             f"DataLoader or a path, not a lone {type(data).__name__}."
         )
-    from genbound._data.loaders import read_loader  # Imports torch.
+    else:
+        from genbound._data.loaders import read_loader  # Imports torch.
 
-    return read_loader(data, name, label, labelled, rotate)
-
-
-def _is_bare(data: Any) -> bool:
-    """Whether unlabelled data is its rows alone: an array, or a list of examples."""
-    if isinstance(data, list):
-        return not (data and _is_batch(data[0]))
-    return hasattr(data, "shape") and not hasattr(data, "column_names")
+        return read_loader(data, name, label, labelled, rotate)
+    return read_pair(upright(x, rotate, name), y, name, key)
 
 
 def _is_batch(item: object) -> bool:
     """Whether an item of a list is itself a pair of arrays."""
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        return False
-    return all(len(getattr(part, "shape", ())) for part in item)
+    return isinstance(item, tuple | list) and len(item) == 2 and are_arrays(item)
 
 
-def table_sample(
+def _table_sample(
     table: Table,
     label: str | None,
-    *,
     labelled: bool,
     aside: Sequence[str],
     drop: Sequence[str],
@@ -223,8 +222,8 @@ def table_sample(
         unseen = {table.position(label)}
     else:
         names = LABEL_NAMES if label is None else [fold(str(label))]
-        candidates = table._candidates([*aside, *drop], inputs)
-        unseen = {table.position(title) for title in candidates if fold(title) in names}
+        candidates = table.unused_columns([*aside, *drop], inputs)
+        label, unseen = None, {table.position(x) for x in candidates if fold(x) in names}
     unseen |= set(map(table.position, drop))
     kept = [at for at in table.stored if at not in unseen]
     index = [at for at in index if at in kept]
@@ -234,7 +233,6 @@ def table_sample(
     titles = table.columns
     if not features:
         raise InputError(f"{table.name} holds no features: its columns are {listing(titles)}.")
-    label = label if labelled else None
     notes = table.notes + table.review(features, None if label is None else table.position(label))
     if index:
         message = (

@@ -195,7 +195,7 @@ def _first_rows(table: Table) -> Any:
         with suppress(InputError):
             next(table.frames([at]))
             readable.append(at)
-    return next(table.frames(readable)).iloc[:_HEAD]
+    return next(table.frames(readable or None)).iloc[:_HEAD]
 
 
 def _uncoded(rows: Rows) -> Rows:

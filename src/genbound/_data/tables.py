@@ -1,13 +1,14 @@
-"""`Table`, which every reader of a table returns, and the labelled examples that one holds."""
+"""`Table`, which every reader of a table returns, and the tables that keep their own types.
+
+Those are frames, JSON and Parquet. pandas and pyarrow are imported only where they are used,
+because a bound from two counts needs neither.
+"""
 
 import json
 import math
 import re
-from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ from genbound._data.labels import (
 )
 from genbound._data.rows import (
     check_expansion,
+    check_names,
     check_size,
     chunk_rows,
     join,
@@ -46,12 +48,15 @@ _SUMMARY = re.compile(
     r"(?i)\W*((grand |sub-?)?total\w*|sum(me|a)?|gesamt|mean|average|avg|overall|all)\b"
 )
 _NESTED = (list, tuple, dict, np.ndarray)
+_NUMBERS = (int, float, np.number, np.bool_)
 _TRUTHS = {"False": 0.0, "True": 1.0}
 # Inspect grades an answer as correct, partly correct, incorrect or not given.
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
+# Where the logs of Inspect and promptfoo keep their records, each after a key that marks the log.
+_LOGS = {"eval": "samples", "evalId": "results.results", "config": "results.results"}
 
 
-class Table(ABC):
+class Table:
     """Named columns of `n` cells. Every pass gives the same rows in the same order.
 
     `columns` are the names with their spaces and accents tidied. Frames keep the names as pandas
@@ -72,6 +77,7 @@ class Table(ABC):
         self.columns = tuple(tidy(str(title)) for title in titles)
         self.stored = range(len(titles))
         self._paths: dict[int, pd.Series[Any]] = {}
+        self._saved_index: list[int] = []
         check_size(name, n, [len(titles)])
         check_names(name, self.columns)
 
@@ -93,12 +99,8 @@ class Table(ABC):
     def frames(self, positions: Sequence[int] | None = None) -> Iterator["pd.DataFrame"]:
         """One pass over all columns, or these, in frames with pandas's types."""
         positions = list(range(len(self.columns)) if positions is None else positions)
-        if self._paths.keys() & positions:
-            import pandas as pd
-
-            whole = pd.concat([self._series(at) for at in positions], axis=1)
-            return FrameTable(whole, self.name).frames()
-        return self._frames(positions, 4 * chunk_rows([len(positions)]))
+        read = self._joined_columns if self._paths.keys() & positions else self._frames
+        return read(positions, 4 * chunk_rows([len(positions)]))
 
     def model_frames(self, positions: Sequence[int]) -> Iterator["pd.DataFrame"]:
         """These columns as a model gets them. Only a workbook's differ from its `frames`."""
@@ -130,10 +132,8 @@ class Table(ABC):
         values = [words[text] if text in words else cell_number(text) for text in texts]
         if None in values:
             stray = values.index(None)
-            raise InputError(
-                f"{self.name}, {self.place(int((codes == stray).argmax()))}, column "
-                f"{quote(self.columns[position])}: {quote(texts[stray])} is not a number."
-            )
+            cell = self._cell(int((codes == stray).argmax()), position)
+            raise InputError(f"{cell}: {quote(texts[stray])} is not a number.")
         return np.array([*values, math.nan]).take(codes)
 
     def written(self, name: str) -> "pd.Series[Any]":
@@ -159,7 +159,7 @@ class Table(ABC):
                     + self._offer(label)
                 )
             return self.columns[found]
-        candidates = self._candidates(skip, inputs)
+        candidates = self.unused_columns(skip, inputs)
         coordinates = find_column(self.columns, "x") is not None
         names = LABEL_NAMES if coordinates else (*LABEL_NAMES, "y")
         named = [title for title in candidates if fold(title) in names]
@@ -172,13 +172,15 @@ class Table(ABC):
             + "".join(f" {note.message}" for note in self.notes)
         )
 
+    def unused_columns(self, skip: Collection[str], inputs: Collection[str] | None) -> list[str]:
+        """The columns that have no other known use than to hold the labels."""
+        used = {*map(self.position, skip), *self.row_numbers(None)}
+        used |= {at for name in inputs or () if (at := find_column(self.columns, name)) is not None}
+        return [self.columns[at] for at in self.stored if at not in used]
+
     def has_names(self, positions: Sequence[int]) -> bool:
         """Whether these columns have real names, as opposed to pandas's 0, 1, 2 and so on."""
         return [self.columns[at] for at in positions] != list(map(str, range(len(positions))))
-
-    def holds_text(self, position: int) -> bool:
-        """Whether a column is of another type than numbers."""
-        return self._series(position).dtype.kind not in "biuf"
 
     def holds_lists(self, position: int) -> bool:
         """Whether a column has a list or a dictionary in any cell."""
@@ -186,32 +188,35 @@ class Table(ABC):
 
     def row_numbers(self, label: str | None) -> list[int]:
         """The positions of the columns that only number the rows."""
-        return [0] if len(self.stored) > 1 and self._is_index(0, label) else []
+        others = [at for at in self.stored if at not in self._saved_index]
+        first = others[:1] if len(others) > 1 and self._is_index(others[0], label) else []
+        return [*self._saved_index, *first]
 
     def review(self, features: Sequence[int], label: int | None) -> tuple[Note, ...]:
         """Refuse, or remark on, what this choice of columns leaves in doubt."""
         return ()
 
-    def check_rows(self) -> None:
+    def check_rows(self, written: "pd.DataFrame") -> None:
         """Doubt a row that is no example: the header again, or a row of totals."""
         if len(self.stored) > 1 and self.has_names(self.stored):
-            for row in self._rows_with(self.stored[-1], self.columns[-1])[:1].tolist():
-                same = sum(map(str.__eq__, map(tidy, self._row(row)), self.columns))
+            for row in _rows_with(written.iloc[:, -1], self.columns[-1])[:1].tolist():
+                same = sum(map(str.__eq__, map(tidy, _row_texts(written, row)), self.columns))
                 if same >= max(2, len(self.stored) - 1):
                     evidence = f"{self.name}, {self.place(row)} repeats the header."
                     doubt("repeated-header", evidence, "If files were joined, keep only the first.")
+        usual = _row_texts(written, self.n // 2)
         for row in sorted({0, *range(max(0, self.n - 5), self.n)}):
-            if self._is_summary(row):
+            if self._is_summary(written, row, usual):
                 evidence = f"{self.name}, {self.place(row)} looks like a row of totals or averages."
                 doubt("summary-row", evidence, "Remove such rows, or they count as examples.")
 
-    def _is_summary(self, row: int) -> bool:
+    def _is_summary(self, written: "pd.DataFrame", row: int, usual: list[str]) -> bool:
         """Whether a row is headed by a word such as Total, or most of its numbers are sums."""
-        cells, usual = self._row(row), self._row(self.n // 2)
+        cells = _row_texts(written, row)
         at = next((at for at, cell in enumerate(cells) if cell.strip()), 0)
         # The word may also be a category or begin a sentence, so it is not enough by itself.
         word = len(cells[at]) < 25 and bool(_SUMMARY.match(cells[at]))
-        word = word and len(self._rows_with(at, cells[at])) == 1
+        word = word and len(_rows_with(written.iloc[:, at], cells[at])) == 1
         gaps = any(not x.strip() and y.strip() for x, y in zip(cells, usual, strict=True))
         if word and (is_number(usual[at]) or (gaps and len(cells[at].split()) < 3)):
             return True
@@ -232,26 +237,13 @@ class Table(ABC):
             wanted = [rest.sum(), rest.mean()] if or_mean and np.ptp(rest) else [rest.sum()]
             return bool(np.isclose(values[row], wanted, 1e-6, 0).any())
 
-    def _row(self, row: int) -> list[str]:
-        """A row's cells as text. A cell that is neither text nor a number is empty."""
-        return [_as_text(self._column(at).iloc[row]) for at in self.stored]
-
-    def _rows_with(self, position: int, text: str) -> Array:
-        column = self._column(position)
-        if not self.holds_text(position) or self.holds_lists(position):
-            return np.zeros(0, int)
-        return np.flatnonzero((column == text).to_numpy(bool, na_value=False))
-
     def _floats(self, position: int) -> Array:
-        if self.holds_text(position):
-            return np.zeros(self.n)
-        return self._column(position).to_numpy(float, na_value=np.nan)
+        column = self._column(position)
+        numeric = column.dtype.kind in "biuf"
+        return column.to_numpy(float, na_value=np.nan) if numeric else np.zeros(self.n)
 
-    def _candidates(self, skip: Collection[str], inputs: Collection[str] | None) -> list[str]:
-        """The columns that have no other known use than to hold the labels."""
-        used = {*map(self.position, skip), *self.row_numbers(None)}
-        used |= {at for name in inputs or () if (at := find_column(self.columns, name)) is not None}
-        return [self.columns[at] for at in self.stored if at not in used]
+    def _cell(self, row: int, position: int) -> str:
+        return f"{self.name}, {self.place(row)}, column {quote(self.columns[position])}"
 
     def _is_index(self, position: int, label: str | None) -> bool:
         """Whether a column is nameless, or is named like an index and has no fraction or repeat."""
@@ -284,11 +276,9 @@ class Table(ABC):
         root = find_column(self.columns, str(name).partition(".")[0])
         if root is not None and self.holds_lists(root):
             return f"Name a value inside {quote(self.columns[root])}: {self._inside(root)}."
-        return f"Its columns are {listing(self.columns, 30)}." + (
-            " If it has more, separate them by commas or tabs, not by spaces."
-            if len(self.columns) == 1
-            else ""
-        )
+        spaces = " If it has more, separate them by commas or tabs, not by spaces."
+        hint = spaces if len(self.columns) == 1 else ""
+        return f"Its columns are {listing(self.columns, 30)}.{hint}"
 
     def _inside(self, position: int) -> str:
         cells = (cell for cell in self._series(position) if isinstance(cell, _NESTED) and len(cell))
@@ -305,7 +295,8 @@ class Table(ABC):
 
     def _codes(self, position: int) -> Collection[object]:
         """A column's different cells, if any could be a code with a leading zero."""
-        return self._series(position).unique() if self.holds_text(position) else ()
+        column = self._series(position)
+        return () if column.dtype.kind in "biuf" else column.unique()
 
     def _series(self, position: int) -> "pd.Series[Any]":
         return self._paths[position] if position in self._paths else self._column(position)
@@ -314,11 +305,19 @@ class Table(ABC):
         column = self._series(position)
         return column.to_numpy(object, na_value=np.nan) if column.hasnans else column.to_numpy()
 
-    @abstractmethod
-    def _column(self, position: int) -> "pd.Series[Any]": ...
+    def _column(self, position: int) -> "pd.Series[Any]":
+        raise NotImplementedError
 
-    @abstractmethod
-    def _frames(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]: ...
+    def _frames(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
+        """Frames of `step` rows. A subclass may know a way that reads no whole columns."""
+        return self._joined_columns(positions, step)
+
+    def _joined_columns(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
+        import pandas as pd
+
+        whole = pd.concat([self._series(at) for at in positions], axis=1)
+        for start in range(0, self.n, step):
+            yield whole.iloc[start : start + step].copy()
 
 
 class FrameTable(Table):
@@ -332,9 +331,6 @@ class FrameTable(Table):
 
     def has_names(self, positions: Sequence[int]) -> bool:
         return any(isinstance(self._frame.columns[at], str) for at in positions)
-
-    def _row(self, row: int) -> list[str]:
-        return list(map(_as_text, self._frame.iloc[row]))
 
     def _column(self, position: int) -> "pd.Series[Any]":
         return self._frame.iloc[:, position]
@@ -384,12 +380,6 @@ class _SomeRows(Table):
         return FrameTable(frame, self.name).frames()
 
 
-def check_names(name: str, names: Sequence[str]) -> None:
-    """Refuse a table in which two columns have one name."""
-    if repeated := [title for title, times in Counter(names).items() if title and times > 1]:
-        raise InputError(f"{name} has several columns named {listing(repeated)}. Rename them.")
-
-
 def check_no_sheet(name: object, sheet: str | None, main: bool) -> None:
     """Refuse `sheet` for a call's main data if that has no parts to choose from."""
     if main and sheet is not None:
@@ -412,10 +402,16 @@ def is_nested(column: "pd.Series[Any]") -> bool:
     return any(issubclass(kind, _NESTED) for kind in kinds)
 
 
-def _as_text(cell: object) -> str:
-    if isinstance(cell, str):
-        return cell
-    return label_text(cell) if isinstance(cell, int | float | np.number | np.bool_) else ""
+def _row_texts(frame: "pd.DataFrame", row: int) -> list[str]:
+    """A row's cells as text. A cell that is neither text nor a number is empty."""
+    cells = (label_text(x) if isinstance(x, _NUMBERS) else x for x in frame.iloc[row])
+    return [cell if isinstance(cell, str) else "" for cell in cells]
+
+
+def _rows_with(column: "pd.Series[Any]", text: str) -> Array:
+    if is_nested(column):
+        return np.zeros(0, int)
+    return np.flatnonzero((column == text).to_numpy(bool, na_value=False))
 
 
 def _follow(cell: Any, path: str) -> Any:
@@ -437,10 +433,6 @@ def _paths_in(cell: Any, path: str) -> Iterator[str]:
             yield from _paths_in(value, f"{path}.{key}")
         else:
             yield f"{path}.{key}"
-
-
-# Where the logs of Inspect and promptfoo keep their records, each after a key that marks the log.
-_LOGS = {"eval": "samples", "evalId": "results.results", "config": "results.results"}
 
 
 class JsonTable(FrameTable):
@@ -474,7 +466,7 @@ class JsonTable(FrameTable):
         with reraise(f"{name} cannot be read as a table"):
             frame = pd.DataFrame(rows)
         super().__init__(frame, name)
-        self.check_rows()
+        self.check_rows(frame)
 
     def place(self, row: int) -> str:
         if not self._by_line:
@@ -537,29 +529,35 @@ def _arrays(value: Any, path: str) -> Iterator[tuple[str, list[Any]]]:
 
 
 class ParquetTable(Table):
-    """A table with the types that `pandas.read_parquet` gives. A stored index is a column."""
+    """A table with the types that `pandas.read_parquet` gives. A saved index is a column.
+
+    A column is streamed if it has the same pandas type in any slice, and otherwise read whole.
+    """
 
     def __init__(self, path: Path, parts: list[Path]) -> None:
+        import pyarrow as pa
         import pyarrow.dataset as ds
         import pyarrow.parquet as pq
 
-        self._path, self._parts = path, parts
-        n, unpacked, self._schemas, self._gapless = 0, 0, [], []
+        self._parts, n, unpacked = parts, 0, 0
         for part in parts:
             with _damaged(part), pq.ParquetFile(part) as file:
-                chunks = list(_column_chunks(file.metadata))
-                self._schemas.append(file.schema_arrow)
-                self._gapless.append({c.path_in_schema for c in chunks} - _with_gaps(chunks))
-                n += file.metadata.num_rows
+                schema, n = file.schema_arrow, n + file.metadata.num_rows
+                groups = map(file.metadata.row_group, range(file.num_row_groups))
+                chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
                 # Runs of equal values take no room even when unpacked, so count a byte for each.
                 unpacked += sum(max(c.total_uncompressed_size, c.num_values) for c in chunks)
-            if odd := set(self._schemas[-1].names) ^ set(self._schemas[0].names):
+                steady = _steady_columns(schema, chunks)
+            if part == parts[0]:
+                names, streamed = schema.names, steady
+            if odd := set(schema.names) ^ set(names):
                 raise InputError(
                     f"{parts[0]} and {part} are not parts of one table: only one of them has "
                     f"{listing(sorted(odd))}."
                 )
+            streamed &= steady
         check_expansion(str(path), sum(part.stat().st_size for part in parts), unpacked)
-        super().__init__(str(path), n, self._schemas[0].names)
+        check_names(str(path), names)
         with _damaged(path):
             self._dataset = ds.dataset(
                 list(map(str, parts)),
@@ -567,88 +565,55 @@ class ParquetTable(Table):
                 partitioning=ds.HivePartitioning.discover(infer_dictionary=True),
                 partition_base_dir=str(path),
             )
-            self._schema = self._dataset.schema
-            self._pandas = self._schema.pandas_metadata or {}
-            stored = self._pandas.get("index_columns", [])
-        super().__init__(str(path), n, self._schema.names)  # With the partitions' columns.
-        self._index = [at for at, title in enumerate(self._schema.names) if title in stored]
+            fields = list(self._dataset.schema)  # With the columns that the folders' names hold.
+            self._pandas = self._dataset.schema.pandas_metadata or {}
+            index = self._pandas.get("index_columns", [])
+        self._titles = [field.name for field in fields]
+        super().__init__(str(path), n, self._titles)
+        self._saved_index = [at for at in self.stored if self._titles[at] in index]
+        self._streamed = {
+            at for at in self.stored if (fields[at].name, fields[at].type) in streamed
+        }
+        self._nested = {at for at in self.stored if pa.types.is_nested(fields[at].type)}
 
     def holds_lists(self, position: int) -> bool:
-        import pyarrow as pa
-
-        if position not in self.stored:
-            return super().holds_lists(position)
-        return bool(pa.types.is_nested(self._schema.field(position).type))
-
-    def row_numbers(self, label: str | None) -> list[int]:
-        others = [at for at in self.stored if at not in self._index]
-        first = others[:1] if len(others) > 1 and self._is_index(others[0], label) else []
-        return [*self._index, *first]
+        return (
+            super().holds_lists(position) if position in self._paths else position in self._nested
+        )
 
     def _column(self, position: int) -> "pd.Series[Any]":
-        return self._whole([self._schema.field(position).name]).iloc[:, 0]
+        return self._whole([self._titles[position]]).iloc[:, 0]
 
     def _frames(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
-        import pandas as pd
+        if self._streamed.isdisjoint(positions):
+            return self._joined_columns(positions, step)
+        return self._stream(positions, step)
 
-        titles = [self._schema.field(at).name for at in positions]
-        streamed = [title for title in titles if title in self._steady]
-        held = [title for title in titles if title not in self._steady]
-        order = pd.Index([*streamed, *held]).get_indexer(pd.Index(titles))
-        whole = self._whole(held) if held else pd.DataFrame(index=range(self.n))
-        if not streamed:
-            yield from (whole.iloc[start : start + step] for start in range(0, self.n, step))
-            return
-        start = 0
-        for frame in self._stream(streamed, step):
-            frame.index = pd.RangeIndex(start, start := start + len(frame))
-            if start > self.n:
-                break
-            yield frame.join(whole.loc[frame.index]).take(order, axis=1) if held else frame
-        if start != self.n:
-            raise self._miscounted()
-
-    @cached_property
-    def _steady(self) -> set[str]:
-        """The columns that have the same pandas type in any slice, and so can be streamed.
-
-        Categories differ between slices, and a gap turns whole numbers or truth values into floats
-        or objects.
-        """
-        import pyarrow as pa
-
-        def steady(field: Any, gapless: set[str]) -> bool:
-            exact = pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)
-            return (
-                field.type == self._schema.field(field.name).type
-                and not pa.types.is_dictionary(field.type)
-                and (field.name in gapless or not exact)
-            )
-
-        parts = zip(self._schemas, self._gapless, strict=True)
-        return set.intersection(
-            *({f.name for f in schema if steady(f, gapless)} for schema, gapless in parts)
-        )
-
-    def _stream(self, titles: list[str], step: int) -> Iterator["pd.DataFrame"]:
+    def _stream(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
         import pyarrow.parquet as pq
 
+        streamed = [self._titles[at] for at in positions if at in self._streamed]
+        held = self._whole([self._titles[at] for at in positions if at not in self._streamed])
+        start = 0
         for part in self._parts:
             with _damaged(part), pq.ParquetFile(part, buffer_size=2**16, pre_buffer=False) as file:
-                for batch in file.iter_batches(step, columns=titles, use_threads=False):
-                    yield self._to_pandas(batch.select(titles))
+                for batch in file.iter_batches(step, columns=streamed, use_threads=False):
+                    rows = range(start, start := start + len(batch))
+                    self._check_count(max(start, self.n))
+                    frame = self._to_pandas(batch.select(streamed)).set_axis(rows)
+                    yield frame.join(held[rows.start : start])[[self._titles[x] for x in positions]]
+        self._check_count(start)
 
     def _whole(self, titles: list[str]) -> "pd.DataFrame":
-        with _damaged(self._path):
-            frame = self._to_pandas(self._dataset.to_table(columns=titles, use_threads=False))
-        if len(frame) != self.n:
-            raise self._miscounted()
-        return frame
+        with _damaged(self.name):
+            rows = self._dataset.to_table(columns=titles, use_threads=False)
+            self._check_count(len(rows))
+            return self._to_pandas(rows)
 
-    def _miscounted(self) -> InputError:
-        return InputError(
-            f"{self._path} is damaged: it does not hold the {self.n:,} rows it claims."
-        )
+    def _check_count(self, rows: int) -> None:
+        if rows != self.n:
+            claimed = f"the {self.n:,} rows it claims"
+            raise InputError(f"{self.name} is damaged: it does not hold {claimed}.")
 
     def _to_pandas(self, rows: Any) -> "pd.DataFrame":
         rows.validate(full=True)  # Reading checks neither text nor the codes of categories.
@@ -658,15 +623,19 @@ class ParquetTable(Table):
         return frame.set_axis(rows.schema.names, axis=1)
 
 
-def _damaged(path: Path) -> AbstractContextManager[None]:
+def _damaged(path: Path | str) -> AbstractContextManager[None]:
     return reraise(f"{path} is truncated, or is not a Parquet file")
 
 
-def _column_chunks(metadata: Any) -> Iterator[Any]:
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        yield from map(group.column, range(group.num_columns))
+def _steady_columns(schema: Any, chunks: list[Any]) -> set[tuple[str, Any]]:
+    """The name and type of each column whose pandas type is the same in any slice of a file.
 
+    Categories differ between slices, and a missing value turns whole numbers or truth values into
+    floats or objects.
+    """
+    from pyarrow.types import is_boolean, is_dictionary, is_integer
 
-def _with_gaps(chunks: list[Any]) -> set[str]:
-    """The columns that may have missing values."""
-    return {c.path_in_schema for c in chunks if not c.is_stats_set or c.statistics.null_count != 0}
+    gaps = {c.path_in_schema for c in chunks if not c.is_stats_set or c.statistics.null_count != 0}
+    exact = {field.name for field in schema if is_integer(field.type) or is_boolean(field.type)}
+    changing = gaps & exact | {field.name for field in schema if is_dictionary(field.type)}
+    return {(field.name, field.type) for field in schema if field.name not in changing}
