@@ -19,7 +19,6 @@ from scipy import stats
 import genbound
 from benchmarks.idx import images
 from genbound._base.files import write_file
-from genbound._network.robustness import module_radii
 from genbound._train.recipe import TrainingRecipe, build, train_model
 
 # Each change from the plain recipe, with its strengths. For `orthogonal` that is the radius.
@@ -58,14 +57,14 @@ def one_run(folder, change, strength, seed):
     init = copy.deepcopy(model)
     train_model(model, x, y, 10, recipe, radius, progress=False)
     profile = genbound.profile(model, (x, y), init=init)
-    radii = module_radii(model, test_x, test_y).values
     # Normalisation has no Lipschitz constant, so those runs have no radius in pixels.
-    robust = {
-        f"robust_{r}": np.nan if change == "normalised" else (radii <= r).mean() for r in RADII
-    }
+    metrics = ["error", *(f"robust-error[{r:g}]" for r in RADII if change != "normalised")]
+    held = genbound.holdout((test_x, test_y), model=model, metrics=metrics, classes=range(10))
+    measured = {claim.metric: claim.estimate for claim in held.guarantees}
+    robust = {f"robust_{r}": measured.get(f"robust-error[{r:g}]", np.nan) for r in RADII}
     return {
         "train_error": (profile.margins <= 0).mean(),
-        "test_error": (radii == 0).mean(),
+        "test_error": measured["error"],
         **robust,
         "log10_product": np.log10([layer.spectral for layer in profile.norms]).sum(),
         "log10_covering": genbound.theory.covering_bound(profile, 0.05).log10_uncapped,

@@ -6,7 +6,6 @@ from torch import nn
 
 import genbound
 from genbound._models.torch import zoo
-from genbound._network.robustness import module_radii
 from genbound._train.loop import Settings, fit
 from genbound._train.recipe import TrainingRecipe, usual_settings
 from genbound._train.robust import RobustLoss, _Reparametrized, orthogonalize
@@ -53,7 +52,7 @@ def test_a_convolutional_network_keeps_norms_of_1():
     model = trained(x, y, 2, recipe, radius=2)[0]
     layers = genbound.operator_norms(model, (2, 10, 7)).layers
     assert [layer.norm_upper for layer in layers[:-1]] == pytest.approx([1] * 6, abs=1e-5)
-    assert (module_radii(model, x, y).values > 2).mean() > 0.9
+    assert (radii_of(model, (x, y)) > 2).mean() > 0.9
 
 
 def test_a_stored_layer_computes_what_it_did_in_training():
@@ -75,7 +74,7 @@ def test_the_loss_certifies_more_rows_than_cross_entropy():
         model = zoo.build("mlp:8", (2,), 2)
         loss = RobustLoss(model, (2,), 0.8, warmup=100) if robust else None
         fit(model, x, y, Settings(epochs=25, lr=0.1), loss=loss, progress=False)
-        return (module_radii(model, x, y).values <= 0.8).mean()
+        return (radii_of(model, (x, y)) <= 0.8).mean()
 
     assert uncertified(True) < 0.15 < 0.3 < uncertified(False)
 
