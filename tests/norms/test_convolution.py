@@ -6,9 +6,8 @@ import torch
 from hypothesis import given, settings
 
 from genbound import InputError
-from genbound._network.norms.convolution import conv_norm
+from genbound._network.norms.convolution import ConvGeometry, conv_norm
 from genbound._network.norms.dense import dense_norm
-from genbound._network.norms.kernel import ConvGeometry
 from tests.norms.truth import MODES, convolutions, exact_norm, gap, same
 
 

@@ -9,9 +9,17 @@ import torch
 from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 
-from genbound._network.norms.banded import BandedPlan, banded_bound, shortened
+from genbound._network.norms.convolution import (
+    BandedPlan,
+    ConvGeometry,
+    Kernel,
+    Operator,
+    axes_of,
+    banded_bound,
+    kernel_of,
+    shortened,
+)
 from genbound._network.norms.dense import factor_below
-from genbound._network.norms.kernel import ConvGeometry, Kernel, axes_of, kernel_of
 from genbound._network.norms.torus import (
     Frequencies,
     Symbol,
@@ -20,7 +28,6 @@ from genbound._network.norms.torus import (
     ring_around,
     torus_bound,
 )
-from genbound._network.norms.witness import Operator
 from tests.norms.truth import convolutions, exact_norm, same, unrolled
 
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._network.norms.convolution import conv_norm, singular_values
+from genbound._network.norms.convolution import ConvGeometry, conv_norm, singular_values
 from genbound._network.norms.dense import Interval, dense_norm
-from genbound._network.norms.kernel import ConvGeometry, PaddingMode
+from genbound._network.norms.torus import PaddingMode
 from genbound._network.ops import SLACK, NoRuleError, Op, Shape, overlap, taps
 from genbound.theory._profile import LayerShape, Step
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._network.norms.kernel import PaddingMode
+from genbound._network.norms.torus import PaddingMode
 from genbound.theory._profile import Step
 
 # Operations without weights. Each knows how to run and what the theorems may assume of it.

@@ -1,33 +1,110 @@
 """The norm of a convolution, and estimates of a layer's singular values for drawing."""
 
+import cmath
+import itertools
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
-from genbound._network.norms.banded import affordable_plan, banded_bound
+from genbound._base.errors import InputError
 from genbound._network.norms.dense import (
     Interval,
+    factor_below,
+    gain,
+    gram,
     lanczos,
     largest_entry,
     noise,
     normalized,
+    proven_level,
     rescaled,
+    slack,
     times_power_of_two,
 )
-from genbound._network.norms.kernel import ConvGeometry, Kernel, kernel_of
 from genbound._network.norms.torus import (
+    Axis,
     Frequencies,
+    Indices,
+    Kernel,
+    PaddingMode,
     Ring,
+    Wave,
     angles,
     polyphase,
     ring_around,
     torus_bound,
 )
-from genbound._network.norms.witness import Witness
+
+
+@dataclass(frozen=True)
+class ConvGeometry:
+    """A convolution on maps of `size` (height, width). A 1-D convolution has height 1.
+
+    `padding` is (top, bottom, left, right).
+    """
+
+    size: tuple[int, int]
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
+    dilation: tuple[int, int] = (1, 1)
+    groups: int = 1
+    padding_mode: PaddingMode = "zeros"
+
+    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Convolve a batch of shape (n, channels, height, width). Gradients flow."""
+        top, bottom, left, right = self.padding
+        if self.padding_mode == "zeros" and (top, left) == (bottom, right):
+            padding = (top, left)
+        else:
+            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+            x, padding = functional.pad(x, (left, right, top, bottom), mode), (0, 0)
+        return functional.conv2d(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+
+def axes_of(geometry: ConvGeometry, kernel: tuple[int, ...]) -> tuple[Axis, Axis]:
+    """The vertical and horizontal axes of a convolution with a kernel of this height and width."""
+
+    def along(index: int) -> Axis:
+        size, stride = geometry.size[index], geometry.stride[index]
+        taps, dilation = kernel[index], geometry.dilation[index]
+        before, after = geometry.padding[2 * index : 2 * index + 2]
+        room = size + before + after - (taps - 1) * dilation
+        if min(size, stride, dilation, room) < 1 or min(before, after) < 0:
+            raise InputError(f"A kernel of {kernel[0]} × {kernel[1]} does not fit {geometry}.")
+        outputs = (room - 1) // stride + 1
+        axis = Axis(size, outputs, taps, -before, stride, dilation, geometry.padding_mode)
+        return axis if before or axis.stop > size else replace(axis, mode="zeros")
+
+    return along(0), along(1)
+
+
+def kernel_of(weight: Tensor, geometry: ConvGeometry) -> tuple[Kernel, int] | None:
+    """The convolution divided by 2^exponent, and that exponent. None if no tap has any effect."""
+    down, across = (axis.undilated() for axis in axes_of(geometry, weight.shape[2:]))
+    largest = largest_entry(weight)
+    taps = weight.detach().unflatten(0, (geometry.groups, -1)).permute(3, 4, 0, 1, 2)
+    for dim, axis in enumerate((down, across)):
+        live = axis.live_taps()
+        if not live:
+            return None
+        if len(live) < axis.taps:
+            dead = torch.ones(axis.taps, dtype=torch.bool, device=taps.device)
+            dead[live] = False
+            taps = taps.index_fill(dim, dead.nonzero()[:, 0], 0)
+            taps = taps.narrow(dim, live[0], live[-1] - live[0] + 1)
+            largest = largest_entry(taps)
+    if largest == 0:
+        return None
+    taps, exponent = normalized(taps, largest)
+    mass = torch.linalg.vector_norm(taps, dim=(3, 4)).sum((0, 1)).max()
+    return Kernel(taps, (down.trimmed(), across.trimmed()), float(mass)), exponent
 
 
 class Effort(NamedTuple):
@@ -155,3 +232,326 @@ def _eigenvalue_quantiles(matrices: Tensor, count: int) -> NDArray[np.float64]:
     )
     ranks = ritz.shares.cumsum() - ritz.shares / 2
     return np.interp(np.linspace(1, 0, count), ranks, ritz.values)
+
+
+FEW_STEPS, MOST_STEPS = 16, 200
+MOST_BASIS_ENTRIES = 2**26
+FLOPS_PER_TAP = 1e6
+"""The overhead of handling one tap, in floating-point operations."""
+FLOPS_PER_PASS = 16
+"""What reading and writing one number costs, in floating-point operations."""
+
+
+class Operator:
+    """A convolution as a linear map, made of plain matrix products, whose rounding is known.
+
+    Its inputs and outputs have shape (groups, channels, height, width).
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._extent = tuple(axis.stop - axis.start for axis in kernel.axes)
+        windows = itertools.product(*map(_slices, kernel.axes))
+        self._taps = list(zip(kernel.taps.flatten(0, 1), windows, strict=True))
+        # Only the inputs that are read take part, so they are numbered afresh.
+        ranks = (np.unique(axis.sources(), return_inverse=True)[1] for axis in kernel.axes)
+        self._sources = [torch.from_numpy(rank).to(kernel.taps.device) for rank in ranks]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for dim, axis, sources in zip((2, 3), self._kernel.axes, self._sources, strict=True):
+            if axis.mode == "zeros":
+                ends = (max(0, -axis.start), max(0, axis.stop - axis.size))
+                x = functional.pad(x, (0, 0) * (3 - dim) + ends)
+            else:
+                x = x.index_select(dim, sources)
+        down, across = (axis.outputs for axis in self._kernel.axes)
+        y = x.new_zeros(*self._kernel.taps.shape[2:4], down * across)
+        for tap, (rows, columns) in self._taps:
+            y.baddbmm_(tap, x[:, :, rows, columns].flatten(2))
+        return y.view(*y.shape[:2], down, across)
+
+    def transposed(self, y: Tensor) -> Tensor:
+        x = y.new_zeros(len(y), self._kernel.taps.shape[4], *self._extent)
+        flat = y.flatten(2)
+        for tap, (rows, columns) in self._taps:
+            x[:, :, rows, columns].add_(torch.bmm(tap.mT, flat).unflatten(2, y.shape[2:]))
+        for dim, axis, sources in zip((2, 3), self._kernel.axes, self._sources, strict=True):
+            if axis.mode == "zeros":
+                first = max(0, -axis.start)
+                x = x.narrow(dim, first, min(axis.stop, axis.size) - axis.start - first)
+            else:
+                x = x.movedim(dim, 0)
+                merged = x.new_zeros(int(sources.max()) + 1, *x.shape[1:])
+                x = merged.index_put_((sources,), x, accumulate=True).movedim(0, dim)
+        return x
+
+    def witnessed(self, y: Tensor) -> float:
+        """The lower bound that an output proves."""
+        return gain(y, self.transposed(y), _allowance(self._kernel))
+
+
+def _allowance(kernel: Kernel) -> float:
+    """Bounds the rounding error of the transposed convolution, on an output of norm 1."""
+    height, width, _, outputs, _ = kernel.taps.shape
+    copies = math.prod(axis.copies() for axis in kernel.axes)
+    return slack(outputs + height * width + copies) * kernel.unsigned_norm
+
+
+class Witness(NamedTuple):
+    """Lower bounds from the torus's best `wave`, on `density` outputs for each degree."""
+
+    kernel: Kernel
+    rings: tuple[Ring, Ring]
+    wave: Wave
+    density: int
+
+    def plain(self) -> float:
+        """What the wave itself proves, in its own group."""
+        part = self._own_group(next(self._corners()))
+        channels, planes = self._factors(part)
+        # The wave lies in two directions of channel space, so only those need be convolved.
+        image = Operator(replace(part, taps=channels.T @ part.taps)).transposed(planes[None])
+        output = torch.tensordot(channels, planes, 1)
+        spread = float(channels.norm() * planes.norm() / output.norm())
+        return gain(output, image, 2 * spread * _allowance(part))
+
+    def polished(self) -> float:
+        """What the wave proves after one step of power iteration."""
+        part = self._own_group(next(self._corners()))
+        operator = Operator(part)
+        output = operator(operator.transposed(self._output(part)[None]))
+        return operator.witnessed(output) if output.any() else 0.0
+
+    def refined(self, flops: float, tolerance: float, enough: float) -> float:
+        """What Lanczos reaches from the wave, stopping once it has `enough`."""
+        parts = list(self._corners())
+        flops_each = flops / len(parts)
+        too_dear = _affordable_steps(parts[0], flops_each) < FEW_STEPS
+        if too_dear and len(parts) > 1 and self.density > 1:  # Edge modes fit in small corners.
+            return self._replace(density=self.density // 2).refined(flops, tolerance, enough)
+        return max(self._refined(part, flops_each, tolerance, enough) for part in parts)
+
+    def _refined(self, part: Kernel, flops: float, tolerance: float, enough: float) -> float:
+        group = self.wave.group
+        if _affordable_steps(part, flops) < FEW_STEPS:
+            part, group = self._own_group(part), 0
+        if (steps := _affordable_steps(part, flops)) < 2:
+            return 0.0
+        # The noise reaches the other groups, and the modes that cling to a padded edge.
+        output = self._output(part)
+        start = noise(output.expand(part.taps.shape[2], -1, -1, -1))
+        direction = functional.normalize(output.flatten(), dim=0).view_as(output)
+        start[group] += 4 * start.norm() * direction
+        operator = Operator(part)
+
+        def square(y: Tensor) -> Tensor:
+            return operator(operator.transposed(y))
+
+        ritz = lanczos(square, start, steps, tolerance, enough**2)
+        return operator.witnessed(ritz.vector)
+
+    def _own_group(self, part: Kernel) -> Kernel:
+        return replace(part, taps=part.taps[:, :, self.wave.group, None])
+
+    def _corners(self) -> Iterator[Kernel]:
+        """The convolution with only some of a large map's outputs: their norm is no larger."""
+        for down, across in itertools.product(*map(self._ends, self.kernel.axes, self.rings)):
+            yield replace(self.kernel, axes=(down, across))
+
+    def _ends(self, axis: Axis, ring: Ring) -> list[Axis]:
+        outputs = 3 + self.density * axis.degree * axis.spacing
+        if axis.mode != "zeros":
+            outputs += self.density + max(-axis.start, axis.stop - axis.size)
+        if ring.closed or outputs >= axis.outputs:
+            return [axis]
+        first = replace(axis, outputs=outputs)
+        last = replace(first, start=axis.start + (axis.outputs - outputs) * axis.stride)
+        return [first] if axis.mode == "zeros" else [first, last]
+
+    def _output(self, part: Kernel) -> Tensor:
+        """The wave as a real output of one group, fading toward any edge."""
+        wave: Tensor = torch.tensordot(*self._factors(part), 1)
+        return wave
+
+    def _factors(self, part: Kernel) -> tuple[Tensor, Tensor]:
+        """That output as the product of channels × 2 and 2 × height × width."""
+        profiles = []
+        for axis, ring, step in zip(part.axes, self.rings, self.wave.steps, strict=True):
+            places = torch.arange(axis.outputs, dtype=torch.float64, device=part.taps.device)
+            profile = torch.exp(1j * step * (axis.stride // ring.axis.stride) * places)
+            window = torch.sin((places + 1) * (math.pi / (axis.outputs + 1)))
+            profiles.append(profile if ring.closed else profile * window)
+        # Of all its complex multiples, take the one whose real part is largest.
+        square = math.prod(complex(each.square().sum()) for each in (self.wave.channels, *profiles))
+        channels = self.wave.channels * cmath.exp(-0.5j * cmath.phase(square))
+        plane = torch.outer(*profiles)
+        return torch.view_as_real(channels), torch.stack([plane.real, -plane.imag])
+
+
+def _affordable_steps(kernel: Kernel, flops: float) -> int:
+    height, width, groups, outputs, inputs = kernel.taps.shape
+    positions = groups * math.prod(axis.outputs for axis in kernel.axes)
+    per_tap = 4 * outputs * inputs + 4 * FLOPS_PER_PASS * (outputs + inputs)
+    steps = int(flops / (height * width * (positions * per_tap + FLOPS_PER_TAP)))
+    return min(steps, MOST_STEPS, MOST_BASIS_ENTRIES // (positions * outputs))
+
+
+def _slices(axis: Axis) -> list[slice]:
+    """The positions that each tap reads, counted from the axis's start."""
+    length = (axis.outputs - 1) * axis.stride + 1
+    firsts = range(0, axis.reach + 1, axis.dilation)
+    return [slice(first, first + length, axis.stride) for first in firsts]
+
+
+SMALLEST_BLOCK = 64
+FLOPS_PER_ENTRY, FLOPS_PER_BLOCK = 150, 4e6
+"""The overheads of moving one number about and of handling one block, in multiplications."""
+MOST_ENTRIES = 2**25
+LONGEST_AXIS = 2**14
+
+
+@dataclass(frozen=True)
+class BandedPlan:
+    """Factorise along `kernel`'s first axis. The norm sought is at most `factor` times its norm."""
+
+    kernel: Kernel
+    factor: float
+
+    @property
+    def rows(self) -> int:
+        """How many rows of the input make a block. No output reads from more than two blocks."""
+        along, across = self.kernel.axes
+        if along.mode == "circular":
+            return along.size
+        line = across.size * self.kernel.taps.shape[4]
+        return min(along.size, max(along.reach, -(-SMALLEST_BLOCK // line)))
+
+    @property
+    def flops(self) -> float:
+        """Roughly what one test costs. It is infinite if the blocks would fill the memory."""
+        along, across = self.kernel.axes
+        groups, outputs, inputs = self.kernel.taps.shape[2:]
+        blocks, line = -(-along.size // self.rows), across.size * inputs
+        side = self.rows * line
+        products = groups * (along.taps * across.taps * inputs) ** 2
+        lines = groups * (along.taps * line) ** 2
+        block = groups * min(blocks, 2) * side**2
+        counts = 2 * (along.taps * self.rows) ** 2 + (across.taps * across.size) ** 2
+        if max(products, lines, block, counts) > MOST_ENTRIES:
+            return math.inf
+        kinds = min(blocks, 4)
+        building = (
+            products * (1.2 * outputs + FLOPS_PER_ENTRY)
+            + lines * (2 * across.taps**2 + FLOPS_PER_ENTRY)
+            + kinds * block * (2 * along.taps**2 + FLOPS_PER_ENTRY)
+            + kinds * counts * 2 * (2 * self.rows + across.outputs)
+        )
+        factoring = groups * (blocks / 3 + 2.2 * (blocks - 1)) * side**3
+        return building + factoring + blocks * (block * FLOPS_PER_ENTRY + FLOPS_PER_BLOCK)
+
+
+def affordable_plan(kernel: Kernel, flops: float, enough: float) -> BandedPlan | None:
+    """The cheapest plan whose factor is at most `enough`, or else the best that `flops` buy."""
+    turned = Kernel(kernel.taps.transpose(0, 1), kernel.axes[::-1], kernel.mass)
+    best, length = None, 1
+    while length < LONGEST_AXIS and (best is None or best.factor > enough):
+        length += 1 + length // 10
+        # The cost is only linear in the first axis, so that one may stay longer.
+        plans = [
+            _shortened_plan(each, stretch * length, length)
+            for each in (kernel, turned)
+            for stretch in (1, 2, 4)
+        ]
+        plans = [plan for plan in plans if plan.factor < math.inf]
+        if plans and min(plan.flops for plan in plans) > flops:
+            break
+        plans = [plan for plan in (*plans, best) if plan and plan.flops <= flops]
+        best = min(plans, key=lambda plan: (max(plan.factor, enough), plan.flops), default=None)
+    return best
+
+
+def _shortened_plan(kernel: Kernel, *lengths: int) -> BandedPlan:
+    (along, first), (across, second) = map(shortened, kernel.axes, lengths)
+    return BandedPlan(Kernel(kernel.taps, (along, across), kernel.mass), first * second)
+
+
+def shortened(axis: Axis, length: int) -> tuple[Axis, float]:
+    """The axis cut to about `length` inputs, and the most by which that can divide the norm.
+
+    Each window of neighbouring inputs meets the same columns on the short axis as on the long
+    one, and a banded matrix's norm is nearly reached on some window.
+    """
+    removed = (axis.size - length) // axis.stride
+    if removed <= 0:
+        return axis, 1.0
+    if axis.mode == "circular" or removed >= axis.outputs:
+        return axis, math.inf
+    short = replace(axis, size=axis.size - removed * axis.stride, outputs=axis.outputs - removed)
+    # Inputs this near an end are copied into the padding, or miss an output.
+    edges = sum(
+        max(0, overhang + 1, axis.reach - overhang - axis.stride + 1)
+        for overhang in (-axis.start, axis.stop - axis.size)
+    )
+    window = short.size - edges - axis.stride + 1
+    if window < max(1, 2 * axis.reach):
+        return axis, math.inf
+    loss = axis.reach * math.sin(math.pi / (2 * window + 2))
+    return short, (1 + slack(8)) / math.sqrt(1 - loss**2)
+
+
+def banded_bound(plan: BandedPlan, guess: float, margin: float, upper: float) -> float:
+    """Prove a bound just above `guess`, widening `margin` until it holds or passes `upper`."""
+    kernel = plan.kernel
+    along, across = kernel.axes
+    blocks = list(_blocks(plan))
+    height, width, _, outputs, inputs = kernel.taps.shape
+    error = 2 * slack(outputs + height**2 + width**2) * kernel.unsigned_norm**2
+    size, side = along.size * across.size * inputs, plan.rows * across.size * inputs
+    guess = max(guess, math.sqrt(error))
+    while (trial := guess * (1 + margin)) * plan.factor < upper:
+        if _is_below(blocks, level := trial**2):
+            proven = math.sqrt(proven_level(level, size, 2 * side, error))
+            return min(upper, proven * plan.factor * (1 + slack(0)))
+        margin *= 10 if margin < 1e-3 else 3
+    return upper
+
+
+def _is_below(blocks: list[tuple[Tensor, Tensor]], level: float) -> bool:
+    """Whether the block Cholesky factorisation of `level·I − Gram` runs to its end."""
+    carried: Tensor | float = 0.0
+    for diagonal, coupling in blocks:
+        factor, exists = factor_below(diagonal + carried, level)
+        if not exists.all():
+            return False
+        carried = gram(torch.linalg.solve_triangular(factor, coupling, upper=False).mT)
+    return True
+
+
+def _blocks(plan: BandedPlan) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each diagonal block of the Gram matrix, with the block to its right."""
+    (along, across), taps, rows = plan.kernel.axes, plan.kernel.taps, plan.rows
+    columns = taps.permute(2, 0, 1, 4, 3)
+    products = gram(columns.flatten(1, 3)).view(*columns.shape[:4], *columns.shape[1:4])
+    # Letters: group g, taps (a, b), channel c, input position (i, j). Capitals index columns.
+    meetings = _meetings(across.reads(), across.size, across.size, taps)
+    lines = torch.einsum("gabcABC,bBjJ->aAgjcJC", products, meetings).contiguous()
+
+    reads = along.reads()
+    lowest, highest = np.where(reads < 0, along.size, reads).min(1), reads.max(1)
+    known: dict[tuple[int, bytes], tuple[Tensor, Tensor]] = {}  # Inner blocks are all alike.
+    for first in range(0, along.size, rows):
+        own, span = min(rows, along.size - first), min(2 * rows, along.size - first)
+        local = reads[(highest >= first) & (lowest < first + own)] - first
+        local[(local < 0) | (local >= span)] = -1
+        key = (span, local.tobytes())
+        if key not in known:
+            strip = torch.einsum("aAgjcJC,aAiI->gijcIJC", lines, _meetings(local, own, span, taps))
+            strip = strip.flatten(4).flatten(1, 3)
+            known[key] = strip[:, :, : strip.shape[1]], strip[:, :, strip.shape[1] :]
+        yield known[key]
+
+
+def _meetings(reads: Indices, rows: int, columns: int, like: Tensor) -> Tensor:
+    """How many outputs read input i with tap a and input I with tap A, indexed (a, A, i, I)."""
+    hits = torch.from_numpy(reads[:, :, None] == np.arange(columns)).to(like)
+    return torch.einsum("oai,oAI->aAiI", hits[:, :, :rows], hits)
