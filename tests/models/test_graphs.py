@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import genbound
-from genbound._network import ops as activations
-from genbound._network.affine import Affine, Conv, Window
+from genbound._network import ops
+from genbound._network.affine import Affine, Conv
 from genbound._network.builder import Builder
-from genbound._network.ops import pad
 from genbound._network.readers.read import checked_network, read_model
 from genbound._network.readers.torch_reader import trace
 from tests.models.examples import (
@@ -94,17 +93,16 @@ def check_layer(layer):
         )
 
 
-@given(st.data(), st.sampled_from(["zeros", "circular", "reflect", "replicate"]))
+@given(st.data(), st.sampled_from(["constant", "circular", "reflect", "replicate"]))
 def test_a_convolutions_counts(data, mode):
     def pair(low, high):
         return [data.draw(st.integers(low, high)) for _ in range(2)]
 
-    builder = Builder(torch.float64, torch.device("cpu"), [])
+    builder = Builder()
     groups = data.draw(st.integers(1, 2))
     weight = torch.randn(2, 2 // groups, *pair(1, 3), dtype=torch.float64)
-    x = builder.apply(pad(pair(0, 3) + pair(0, 3), mode), builder.input((2, *pair(5, 6))))
-    window = Window(pair(1, 3), [(0, 0)] * 2, pair(1, 2), groups)
-    layer = builder.conv(x, weight, torch.randn(2), window).op
+    x = builder.apply(ops.pad(pair(0, 3) + pair(0, 3), mode), builder.input((2, *pair(5, 6))))
+    layer = builder.conv(x, weight, torch.randn(2), pair(1, 3), 0, pair(1, 2), groups).op
     check_layer(layer)
     ones = Conv(**vars(layer) | {"weight": torch.ones_like(weight)})
     assert layer.shape().overlap == unrolled(ones)[0].sum(0).max() * groups / 2
@@ -113,11 +111,11 @@ def test_a_convolutions_counts(data, mode):
 @pytest.mark.parametrize(
     "activation",
     [
-        *(x for x in vars(activations).values() if isinstance(x, activations.Activation)),
-        *activations.GELU.values(),
-        activations.elu(-3, 2, 0.5),
-        activations.softplus(4),
-        activations.hard_sigmoid(0.2, 0.5),
+        *ops.ACTIVATIONS.values(),
+        *ops.GELU.values(),
+        ops.elu(-3, 2, 0.5),
+        ops.softplus(4),
+        ops.hard_sigmoid(0.2, 0.5),
     ],
 )
 def test_activation_constants_are_safe_and_close(activation):

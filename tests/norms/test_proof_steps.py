@@ -14,7 +14,6 @@ from genbound._network.norms.convolution import (
     ConvGeometry,
     Kernel,
     Operator,
-    axes_of,
     banded_bound,
     kernel_of,
     shortened,
@@ -70,7 +69,7 @@ def test_the_banded_test_fails_just_below_the_norm_and_passes_just_above(case):
 @given(convolutions(("zeros", "reflect", "replicate"), (1, 1), (45, 60)), st.integers(6, 44))
 def test_a_shortened_axis_bounds_the_long_one(case, length):
     weight, geometry = case
-    short, factor = shortened(axes_of(geometry, weight.shape[2:])[1], length)
+    short, factor = shortened(geometry.axes(weight.shape[2:])[1], length)
     if factor < math.inf:
         smaller = replace(geometry, size=(1, short.size))
         assert exact_norm(weight, geometry) <= factor * exact_norm(weight, smaller) * (1 + 1e-14)
@@ -78,7 +77,7 @@ def test_a_shortened_axis_bounds_the_long_one(case, length):
 
 def test_the_factor_for_shortening_is_nearly_attained():
     weight, geometry = torch.tensor([1.0, 0, 1]).view(1, 1, 1, 3), ConvGeometry((1, 200))
-    short, factor = shortened(axes_of(geometry, (1, 3))[1], 20)
+    short, factor = shortened(geometry.axes((1, 3))[1], 20)
     ratio = exact_norm(weight, geometry) / exact_norm(weight, ConvGeometry((1, short.size)))
     assert 1.01 < ratio <= factor < 1.02
 
@@ -92,7 +91,7 @@ def test_blocks_are_as_deep_as_the_kernel_reaches():
 @given(convolutions())
 def test_the_witness_operator_is_the_convolution(case):
     weight, geometry = case
-    axes = axes_of(geometry, weight.shape[2:])
+    axes = geometry.axes(weight.shape[2:])
     assume(all(axis.live_taps() for axis in axes))
     taps = weight.double().unflatten(0, (geometry.groups, -1)).permute(3, 4, 0, 1, 2)
     matrix, operator = unrolled(weight, geometry), Operator(Kernel(taps, axes, mass=0))

@@ -1,23 +1,21 @@
 """Operations with weights. All sizes are of the unrolled matrix, and differentiable."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from genbound._network.norms.convolution import ConvGeometry, conv_norm, singular_values
 from genbound._network.norms.dense import Interval, dense_norm
-from genbound._network.norms.torus import PaddingMode
-from genbound._network.ops import SLACK, NoRuleError, Op, Shape, overlap, taps
+from genbound._network.norms.torus import Indices, PaddingMode, most_copies
+from genbound._network.ops import SLACK, NoRuleError, Op, Shape
 from genbound.theory._profile import LayerShape, Step
-
-SPECTRUM_POINTS = 32
 
 
 def _root(squares: Tensor) -> Tensor:
@@ -26,7 +24,7 @@ def _root(squares: Tensor) -> Tensor:
     return torch.where(positive, squares, 1).sqrt() * positive
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class Affine(Op):
     """One use of a layer x ↦ Wx + b, with one entry of `bias` for each channel."""
 
@@ -41,37 +39,34 @@ class Affine(Op):
     unfolded: "Affine | None" = None
     """The dense layer or convolution as it was before anything was folded into it."""
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        return self._apply(inputs[0], self.bias)
-
     def linear(self, x: Tensor) -> Tensor:
         """Wx, for a stack of inputs."""
-        return self._apply(x, None)
+        return replace(self, bias=None)(x)
 
     def describe(self, step: Step, input_shape: Shape) -> Step:
         return replace(step, kind="affine", layer=self.shape())
 
     def shape(self) -> LayerShape:
-        """The layer's counts."""
-        channels, groups, positions, most = self._counts()
+        channels, groups, positions, overlap = self._counts()
         return LayerShape(
             inputs=math.prod(self.input_shape),
             outputs=channels * positions,
             channels=channels,
             groups=groups,
             positions=positions,
-            overlap=most,
+            overlap=overlap,
             has_bias=self.bias is not None,
             parameters=self.weight.numel() + (0 if self.bias is None else self.bias.numel()),
         )
 
     def norm(self, *, tight: bool = False) -> Interval:
         """A proven upper and a witnessed lower bound on ‖W‖₂."""
-        raise NotImplementedError
+        weight, geometry = self._operator()
+        return dense_norm(weight) if geometry is None else conv_norm(weight, geometry, tight=tight)
 
     def singular_values(self) -> tuple[float, ...]:
         """Estimates of W's singular values, evenly spaced in rank."""
-        raise NotImplementedError
+        return singular_values(*self._operator())
 
     def augmented_norm(self, spectral: float, *, last: bool) -> float:
         """An upper bound on ‖[[W, b], [0, 1]]‖₂, without the lower row if the layer is `last`."""
@@ -84,7 +79,6 @@ class Affine(Op):
         return _root((squares * counts).sum())
 
     def bias_norm(self) -> Tensor:
-        """‖b‖."""
         if self.bias is None:
             return self.weight.new_zeros(())
         return _root(self.bias.square().sum() * self._counts()[2])
@@ -111,22 +105,22 @@ class Affine(Op):
         return replace(self, weight=self.weight - reference.weight, bias=bias)
 
     def to(self, device: torch.device | str | None, dtype: torch.dtype | None) -> Self:
-        """The layer on another device or in another precision."""
-        bias = None if self.bias is None else self.bias.to(device, dtype)
-        unfolded = self.unfolded and self.unfolded.to(device, dtype)
-        return replace(self, weight=self.weight.to(device, dtype), bias=bias, unfolded=unfolded)
+        return self._converted(lambda tensor: tensor.to(device, dtype))
 
     def detached(self) -> Self:
-        """The layer without gradients."""
-        bias = None if self.bias is None else self.bias.detach()
-        unfolded = self.unfolded and self.unfolded.detached()
-        return replace(self, weight=self.weight.detach(), bias=bias, unfolded=unfolded)
+        return self._converted(Tensor.detach)
 
-    def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        raise NotImplementedError
+    def _converted(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        bias = None if self.bias is None else convert(self.bias)
+        unfolded = self.unfolded and self.unfolded._converted(convert)
+        return replace(self, weight=convert(self.weight), bias=bias, unfolded=unfolded)
+
+    def _operator(self) -> tuple[Tensor, ConvGeometry | None]:
+        """A matrix, or a kernel with its geometry, that has the singular values of W."""
+        return self.weight, None
 
     def _counts(self) -> tuple[int, int, int, int]:
-        """Channels, groups, positions and overlap."""
+        """Channels, groups, positions and overlap, as `LayerShape` defines them."""
         raise NotImplementedError
 
     def _row_squares(self) -> tuple[Tensor, Tensor | int]:
@@ -135,23 +129,16 @@ class Affine(Op):
         return self.weight.reshape(channels, -1).square().sum(1, keepdim=True), positions
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Dense(Affine):
     """A matrix applied along the last axis, at every position of the others."""
 
     kind = "dense"
 
-    def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.linear(x, self.weight, bias)
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
 
     def _counts(self) -> tuple[int, int, int, int]:
         return len(self.weight), 1, math.prod(self.input_shape[:-1]), 1
-
-    def norm(self, *, tight: bool = False) -> Interval:
-        return dense_norm(self.weight)
-
-    def singular_values(self) -> tuple[float, ...]:
-        return singular_values(self.weight, count=SPECTRUM_POINTS)
 
     def augmented_norm(self, spectral: float, *, last: bool) -> float:
         if self.bias is None:
@@ -166,11 +153,35 @@ class Dense(Affine):
         return dense_norm(matrix).upper * SLACK
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Embedding(Dense):
     """A table of vectors, as the matrix that takes a one-hot token to its vector."""
 
     kind = "embedding"
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal(Affine):
+    """A scale and shift of one shape, broadcast over the input: BatchNorm, a standardiser."""
+
+    kind = "diagonal"
+
+    shift_only: bool = False
+    """Whether it came from an addition, so that its weight is all ones."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight = self.weight.to(x)  # One inside a `Stage` does not move with its network.
+        return x * weight if self.bias is None else torch.addcmul(self.bias.to(x), x, weight)
+
+    def _counts(self) -> tuple[int, int, int, int]:
+        channels = self.weight.numel()
+        return channels, channels, math.prod(self.input_shape) // channels, 1
+
+    def norm(self, *, tight: bool = False) -> Interval:
+        largest = float(self.weight.abs().max())
+        return Interval(largest, largest)
+
+    def _operator(self) -> tuple[Tensor, None]:
+        return self.weight.reshape(-1, 1, 1), None  # Each channel is a 1 × 1 block.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -181,30 +192,41 @@ class Conv(Affine):
 
     geometry: ConvGeometry
 
-    @property
-    def reads_zeros(self) -> bool:
-        """Whether some taps may read a zero in place of an input."""
-        return self.geometry.padding_mode == "zeros" and any(self.geometry.padding)
-
-    def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        result = self.geometry.apply(x.flatten(0, 1), self.weight, bias)
+    def __call__(self, x: Tensor) -> Tensor:
+        result = self.geometry.apply(x.flatten(0, 1), self.weight, self.bias)
         return result.reshape(*x.shape[:2], *result.shape[1:])
 
-    def _taps(self) -> list[NDArray[np.int64]]:
+    def after_padding(self, widths: Sequence[int], mode: PaddingMode) -> Self | None:
+        """The one convolution that also does an `F.pad` just before this one, if there is one."""
         g = self.geometry
-        sides = (g.padding[:2], g.padding[2:])
-        axes = zip(g.size, self.weight.shape[2:], g.stride, g.dilation, sides, strict=True)
-        return [taps(n, k, s, d, side, g.padding_mode) for n, k, s, d, side in axes]
+        if isinstance(self, TransposedConv) or (mode != "zeros" and any(g.padding)):
+            return None
+        left, right, top, bottom = (*widths, 0, 0, 0, 0)[:4]
+        size = g.size[0] - top - bottom, g.size[1] - left - right
+        # A 1-D convolution's height falls below 1 here if its channels were padded.
+        if any(widths[4:]) or min(widths, default=0) < 0 or min(size) < 1:
+            return None
+        padding = tuple(map(operator.add, g.padding, (top, bottom, left, right)))
+        geometry = replace(g, size=size, padding=padding, padding_mode=mode)
+        return replace(self, input_shape=(*self.input_shape[:2], *size), geometry=geometry)
+
+    def _operator(self) -> tuple[Tensor, ConvGeometry]:
+        return self.weight, self.geometry
+
+    def _reads(self) -> list[Indices]:
+        """Along each axis, the input that each output reads with each tap, or −1 for a zero."""
+        return [axis.reads() for axis in self.geometry.axes(self.weight.shape[2:])]
 
     def _counts(self) -> tuple[int, int, int, int]:
-        rows, columns = self._taps()
+        rows, columns = self._reads()
         positions = self.input_shape[0] * len(rows) * len(columns)
-        return len(self.weight), self.geometry.groups, positions, overlap(rows) * overlap(columns)
+        overlap = most_copies(rows) * most_copies(columns)
+        return len(self.weight), self.geometry.groups, positions, overlap
 
     def _row_squares(self) -> tuple[Tensor, Tensor | int]:
         # Where r taps read one input, their weights add: (Σw)² ≤ r·Σw² covers that.
         weights, counts = [], []
-        for table in self._taps():
+        for table in self._reads():
             repeats = (table[:, :, None] == table[:, None, :]).sum(2) * (table >= 0)
             kinds, count = np.unique(repeats, axis=0, return_counts=True)
             weights.append(torch.as_tensor(kinds).to(self.weight))
@@ -212,41 +234,7 @@ class Conv(Affine):
         squares = weights[0] @ self.weight.square().sum(1) @ weights[1].T
         return squares.flatten(1), self.input_shape[0] * torch.outer(*counts).flatten()
 
-    def norm(self, *, tight: bool = False) -> Interval:
-        return conv_norm(self.weight, self.geometry, tight=tight)
 
-    def singular_values(self) -> tuple[float, ...]:
-        return singular_values(self.weight, self.geometry, count=SPECTRUM_POINTS)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Diagonal(Affine):
-    """A scale and shift of one shape, broadcast over the input: BatchNorm, a standardiser."""
-
-    kind = "diagonal"
-
-    shift_only: bool = False
-    """Whether it came from an addition, so that its weight is all ones."""
-
-    def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        weight = self.weight.to(x)  # One inside a `Stage` does not move with its network.
-        return x * weight if bias is None else torch.addcmul(bias.to(x), x, weight)
-
-    def _counts(self) -> tuple[int, int, int, int]:
-        channels = self.weight.numel()
-        return channels, channels, math.prod(self.input_shape) // channels, 1
-
-    def norm(self, *, tight: bool = False) -> Interval:
-        largest = float(self.weight.abs().max())
-        return Interval(largest, largest)
-
-    def singular_values(self) -> tuple[float, ...]:
-        values = self.weight.abs().flatten().sort(descending=True).values
-        ranks = torch.linspace(0, len(values) - 1, min(len(values), SPECTRUM_POINTS))
-        return tuple(values[ranks.round().long()].tolist())
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TransposedConv(Conv):
     """The transpose of the convolution with this `geometry`, whose size is thus the output's.
 
@@ -255,92 +243,34 @@ class TransposedConv(Conv):
 
     kind = "transposed-conv"
 
-    @property
-    def reads_zeros(self) -> bool:
-        return True
-
-    def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        g = self.geometry
+    def __call__(self, x: Tensor) -> Tensor:
+        kernel, g = self._operator()
         full = functional.conv_transpose2d(
-            x.flatten(0, 1), self._kernel(), None, g.stride, 0, 0, g.groups, g.dilation
+            x.flatten(0, 1), kernel, None, g.stride, 0, 0, g.groups, g.dilation
         )
         top, _, left, _ = g.padding
         bottom, right = g.size[0] + top - full.shape[2], g.size[1] + left - full.shape[3]
         result = functional.pad(full, (-left, right, -top, bottom))
-        result = result if bias is None else result + bias[:, None, None]
+        result = result if self.bias is None else result + self.bias[:, None, None]
         return result.reshape(*x.shape[:2], *result.shape[1:])
 
-    def _taps(self) -> list[NDArray[np.int64]]:
+    def _operator(self) -> tuple[Tensor, ConvGeometry]:
+        return _channels_swapped(self.weight, self.geometry.groups), self.geometry
+
+    def _reads(self) -> list[Indices]:
         tables = []
-        for size, written in zip(self.geometry.size, super()._taps(), strict=True):
+        for size, written in zip(self.geometry.size, super()._reads(), strict=True):
             table = np.full((size, written.shape[1]), -1)
             inputs, taps = np.nonzero(written >= 0)
             table[written[inputs, taps], taps] = inputs
             tables.append(table)
         return tables
 
-    def norm(self, *, tight: bool = False) -> Interval:
-        return conv_norm(self._kernel(), self.geometry, tight=tight)
 
-    def singular_values(self) -> tuple[float, ...]:
-        return singular_values(self._kernel(), self.geometry, count=SPECTRUM_POINTS)
-
-    def _kernel(self) -> Tensor:
-        return _channels_swapped(self.weight, self.geometry.groups)
-
-
-@dataclass(frozen=True)
-class Window:
-    """How a convolution slides, with an entry for each of its axes."""
-
-    stride: Sequence[int]
-    padding: Sequence[tuple[int, int]]
-    dilation: Sequence[int]
-    groups: int
-    mode: PaddingMode = "zeros"
-    output_padding: Sequence[int] | None = None
-    """Given only for a transposed convolution."""
-
-    def after_padding(self, widths: Sequence[int], mode: PaddingMode) -> "Window | None":
-        """This window with an earlier `F.pad` taken over, if one convolution can do both."""
-        axes = len(self.padding)
-        pads_itself = any(side for pair in self.padding for side in pair)
-        if self.output_padding is not None or (mode != "zeros" and pads_itself):
-            return None
-        if any(widths[2 * axes :]) or min(widths, default=0) < 0:
-            return None
-        extra = (*widths, *[0] * 2 * axes)
-        padding = [
-            (before + extra[2 * place], after + extra[2 * place + 1])
-            for (before, after), place in zip(self.padding, reversed(range(axes)), strict=True)
-        ]
-        return Window(self.stride, padding, self.dilation, self.groups, mode)
-
-
-def each_axis(values: int | Sequence[int], axes: int) -> list[int]:
+def each_axis(values: Any, axes: int) -> list[Any]:
     """One of torch's arguments, which may be given once for all axes, as a list."""
-    listed = [values] if isinstance(values, int) else list(values)
+    listed = list(values) if isinstance(values, Sequence) else [values]
     return listed * axes if len(listed) == 1 else listed
-
-
-def torch_window(
-    kernel: Sequence[int],
-    stride: int | Sequence[int] = 1,
-    padding: str | int | Sequence[int] = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-    output_padding: int | Sequence[int] | None = None,
-) -> Window:
-    """The window that torch's arguments mean, for a kernel of these sizes."""
-    axes = len(kernel)
-    steps = each_axis(dilation, axes)
-    if isinstance(padding, str):
-        spans = [d * (k - 1) * (padding == "same") for d, k in zip(steps, kernel, strict=True)]
-        sides = [(span // 2, span - span // 2) for span in spans]
-    else:
-        sides = [(side, side) for side in each_axis(padding, axes)]
-    extra = None if output_padding is None else each_axis(output_padding, axes)
-    return Window(each_axis(stride, axes), sides, steps, groups, output_padding=extra)
 
 
 def convolution(
@@ -348,44 +278,47 @@ def convolution(
     kernel: Tensor,
     bias: Tensor | None,
     input_shape: Shape,
-    window: Window,
     parameters: tuple[str, ...],
+    stride: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int | tuple[int, int]] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    output_padding: int | Sequence[int] | None = None,
 ) -> Conv:
-    """The layer for a kernel as torch and ONNX store it. One over a single axis gets height 1."""
+    """The layer that torch's arguments mean. With `output_padding` it is a transposed convolution.
+
+    An axis's padding may also be a pair, for its two ends.
+    """
     axes = kernel.ndim - 2
     if axes not in (1, 2) or len(input_shape) != kernel.ndim:
         raise NoRuleError("there is a rule for 1-D and 2-D convolutions only")
     if axes == 1:
         kernel, input_shape = kernel[:, :, None], (*input_shape[:2], 1, input_shape[2])
-    stride, dilation = (1, *window.stride)[-2:], (1, *window.dilation)[-2:]
-    padding, size = [(0, 0), *window.padding][-2:], input_shape[2:]
-    if window.output_padding is not None:
-        extra = (0, *window.output_padding)[-2:]
-        if any(more >= step for more, step in zip(extra, stride, strict=True)):
-            raise NoRuleError("there is no rule for output padding as large as the stride")
-        kernel = _channels_swapped(kernel, window.groups)
-        each = zip(size, kernel.shape[2:], stride, dilation, padding, extra, strict=True)
-        size = tuple((n - 1) * s + d * (k - 1) + 1 - sum(p) + more for n, k, s, d, p, more in each)
-    if min(*padding[0], *padding[1]) < 0:
+
+    def both_axes(values: Any, for_height: int) -> tuple[Any, ...]:
+        return (for_height, *each_axis(values, axes))[-2:]
+
+    stride, dilation = both_axes(stride, 1), both_axes(dilation, 1)
+    reaches = [d * (k - 1) for d, k in zip(dilation, kernel.shape[2:], strict=True)]
+    if padding == "same":
+        ends = [(reach // 2, reach - reach // 2) for reach in reaches]
+    else:
+        given = both_axes(0 if padding == "valid" else padding, 0)
+        ends = [x if isinstance(x, tuple) else (x, x) for x in given]
+    if min(*ends[0], *ends[1]) < 0:
         raise NoRuleError("there is no rule for a convolution with negative padding")
-    geometry = ConvGeometry(
-        size=(size[0], size[1]),
-        stride=(stride[0], stride[1]),
-        padding=(*padding[0], *padding[1]),
-        dilation=(dilation[0], dilation[1]),
-        groups=window.groups,
-        padding_mode=window.mode,
-    )
-    return (Conv if window.output_padding is None else TransposedConv)(
-        name=name,
-        weight=kernel,
-        bias=bias,
-        input_shape=input_shape,
-        parameters=parameters,
-        geometry=geometry,
-    )
+    geometry = ConvGeometry(input_shape[2:], stride, (*ends[0], *ends[1]), dilation, groups)
+    if output_padding is None:
+        return Conv(name, kernel, bias, input_shape, parameters, geometry=geometry)
+    extra = both_axes(output_padding, 0)
+    if any(more >= step for more, step in zip(extra, stride, strict=True)):
+        raise NoRuleError("there is no rule for output padding as large as the stride")
+    each = zip(geometry.size, stride, reaches, ends, extra, strict=True)
+    size = tuple((n - 1) * s + reach + 1 - sum(cut) + more for n, s, reach, cut, more in each)
+    kernel, geometry = _channels_swapped(kernel, groups), replace(geometry, size=size)
+    return TransposedConv(name, kernel, bias, input_shape, parameters, geometry=geometry)
 
 
 def _channels_swapped(kernel: Tensor, groups: int) -> Tensor:
     """The kernel with inputs and outputs exchanged, in each group."""
-    return kernel.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)  # type: ignore[no-any-return]
+    return torch.unflatten(kernel, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)

@@ -1,7 +1,7 @@
 """A network's layers as the theorems want them: their norms, reference weights and noise."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -14,7 +14,7 @@ from genbound._base.progress import track
 from genbound._models.kinds.module import TorchModule
 from genbound._network.affine import Affine, Dense, Diagonal
 from genbound._network.found_layers import find_layers
-from genbound._network.network import Network, Node, evaluate, rewrite
+from genbound._network.network import Network, evaluate
 from genbound._network.ops import SLACK, Activation, Op, Reshape
 from genbound._results.result import Layer
 from genbound.theory._profile import Graph, LayerNorms, Step
@@ -99,7 +99,7 @@ def layer_norms(
 
 def head_difference(network: Network) -> torch.Tensor | None:
     """The norm of the difference of the last layer's rows, if it is dense and gives two logits."""
-    node = _unshaped(network.nodes[-1])
+    node = network.nodes[-1].before(Reshape)
     head = node.op
     if not isinstance(head, Dense) or node.size != 2 or len(head.weight) != 2:
         return None
@@ -118,14 +118,14 @@ def last_rows(network: Network, graph: Graph) -> tuple[Tensor, Step | None] | No
 
     With them comes the activation before that layer, if a dense layer feeds the activation.
     """
-    head = _unshaped(network.nodes[-1])
+    head = network.nodes[-1].before(Reshape)
     if not (isinstance(head.op, Dense) and sees_one_vector(head.op)):
         return None
     rows = head.op.weight
     if len(rows) == 1:
         rows = functional.pad(rows, (0, 0, 1, 0))
-    bend = _unshaped(head.inputs[0])
-    if isinstance(bend.op, Activation) and sees_one_vector(_unshaped(bend.inputs[0]).op):
+    bend = head.inputs[0].before(Reshape)
+    if isinstance(bend.op, Activation) and sees_one_vector(bend.inputs[0].before(Reshape).op):
         return rows, graph.steps[list(network.nodes).index(bend)]
     return rows, None
 
@@ -142,47 +142,29 @@ def noisy_logits(
     constant 1 where it has a bias.
     """
     sizes: list[Tensor] = []
-    places = [node for node in network.nodes if isinstance(node.op, Affine)]
-    ops = {
-        node: _Noisy(layer, sigma, generator, sizes)
-        for node, layer, sigma in zip(places, network.layers, sigmas, strict=True)
-    }
-    nodes = rewrite(network.nodes, lambda old, new: replace(new, op=ops.get(old, old.op)))
-    return evaluate(nodes, entered).reshape(len(entered), -1), sizes
+    sigma_of = dict(zip(network.layers, sigmas, strict=True))
 
+    def normal(like: Tensor, shape: Sequence[int]) -> Tensor:
+        return like.new_empty(len(like), *shape).normal_(generator=generator)
 
-@dataclass(frozen=True, eq=False)
-class _Noisy(Op):
-    layer: Affine
-    sigma: Tensor | float | None
-    generator: torch.Generator | None
-    sizes: list[Tensor] = field(repr=False)
-
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        x, layer = inputs[0], self.layer
-        clean = layer(x)
-        if sees_one_vector(layer):  # Its outputs get independent noise, which is quicker to draw.
-            size = torch.linalg.vector_norm(x.flatten(1), dim=1)
-            self.sizes.append(size if layer.bias is None else (size.square() + 1).sqrt())
-            if self.sigma is None:
-                return clean
-            scale = (self.sigma * self.sizes[-1]).reshape(-1, *[1] * (clean.ndim - 1))
-            return torch.addcmul(clean, scale, self._normal(x, clean.shape[1:]))
-        if self.sigma is None:
+    def noisy(op: Op, x: Tensor, *others: Tensor) -> Tensor:
+        clean = op(x, *others)
+        if not isinstance(op, Affine):
             return clean
+        if one_vector := sees_one_vector(op):
+            size = torch.linalg.vector_norm(x.flatten(1), dim=1)
+            sizes.append(size if op.bias is None else (size.square() + 1).sqrt())
+        if (sigma := sigma_of[op]) is None:
+            return clean
+        if one_vector:  # Its outputs get independent noise, which is quicker to draw.
+            scale = (sigma * sizes[-1]).reshape(-1, *[1] * (clean.ndim - 1))
+            return torch.addcmul(clean, scale, normal(x, clean.shape[1:]))
 
         def move(row: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-            return replace(layer, weight=weight, bias=bias)(row[None])[0]
+            return replace(op, weight=weight, bias=bias)(row[None])[0]
 
-        noise = [self._normal(x, p.shape) for p in (layer.weight, layer.bias) if p is not None]
+        noise = [normal(x, p.shape) for p in (op.weight, op.bias) if p is not None]
         moved: Tensor = torch.vmap(move)(x, *noise)
-        return clean + self.sigma * moved
+        return clean + sigma * moved
 
-    def _normal(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        return torch.randn(len(x), *shape, generator=self.generator, dtype=x.dtype, device=x.device)
-
-
-def _unshaped(node: Node) -> Node:
-    while isinstance(node.op, Reshape):
-        node = node.inputs[0]
-    return node
+    return evaluate(network.nodes, entered, noisy).reshape(len(entered), -1), sizes

@@ -14,10 +14,9 @@ from torch.nn import functional
 
 from genbound._data.shaping import Preprocessing
 from genbound._network.affine import Affine, Dense, Diagonal
-from genbound._network.builder import Extreme
 from genbound._network.network import Network, Node, ancestry, evaluate
 from genbound._network.norms.dense import ChainEnd, chain_end, chain_flops, log_chain_bound
-from genbound._network.ops import SLACK, Activation, Concat, Mixing, Reshape
+from genbound._network.ops import SLACK, Activation, Concat, Extreme, Mixing, Reshape
 from genbound._results.result import Layer
 from genbound.theory._complexity import log_lipschitz
 from genbound.theory._profile import Graph
@@ -126,7 +125,7 @@ def _with_merged_head(network: Network) -> Network:
         outputs = evaluate(ancestry(logits, start), zeros).reshape(logits.size, -1)
         matrix = torch.autograd.grad(outputs.trace(), zeros)[0].reshape(logits.size, -1)
     flat = Node("flatten", Reshape((1, start.size)), (start,), (1, start.size))
-    head = Dense(name="head", weight=matrix, bias=None, input_shape=flat.shape)
+    head = Dense("head", matrix, None, flat.shape)
     return replace(network, nodes=ancestry(Node("head", head, (flat,), (1, logits.size))))
 
 
@@ -188,26 +187,21 @@ def _with_sharper_maxima(network: Network, log_norms: NDArray[np.float64]) -> Gr
     """The graph, with the larger constant of two branches wherever their maximum has no more."""
     steps = list(network.graph().steps)
     for index, node in enumerate(network.nodes):
-        pair = node.inputs[0] if isinstance(node.op, Extreme) else None
-        if pair is None or not isinstance(pair.op, Concat) or len(pair.inputs) != 2:
+        if not (isinstance(node.op, Extreme) and node.op.axes == (0,)):
             continue
-        first, second = pair.inputs
-        stacked = isinstance(node.op, Extreme) and node.op.axes == (0,) and first.shape[0] == 1
-        stacked = stacked and first.shape == second.shape and pair.shape[0] == 2
-        if stacked and (node.size == 1 or _pointwise_source(first) is _pointwise_source(second)):
+        pair = node.inputs[0]
+        if not (isinstance(pair.op, Concat) and len(pair.inputs) == pair.shape[0] == 2):
+            continue
+        # The earliest node whose i-th value alone decides a branch's i-th.
+        sources = {x.before(Activation | Diagonal | Reshape) for x in pair.inputs}
+        stacked = all(x.shape[0] == 1 for x in pair.inputs)
+        if stacked and (node.size == 1 or len(sources) == 1):
             ends = steps[steps[index].inputs[0]].inputs
             low, high = sorted(log_lipschitz(Graph(tuple(steps[: i + 1])), log_norms) for i in ends)
             if low > -math.inf:
                 share = SLACK / math.hypot(1, math.exp(low - high))
                 steps[index] = replace(steps[index], lipschitz=share)
     return Graph(tuple(steps))
-
-
-def _pointwise_source(node: Node) -> Node:
-    """The earliest node whose i-th value alone decides this one's i-th."""
-    while isinstance(node.op, Activation | Diagonal | Reshape):
-        node = node.inputs[0]
-    return node
 
 
 def _witnessed_slope(network: Network) -> float:

@@ -1,15 +1,18 @@
 """The Network: nodes in topological order, with learned scales folded into their neighbours."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import UnionType
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from genbound._base.notes import Note
-from genbound._network.affine import Affine, Conv, Dense, Diagonal
+from genbound._network.affine import Affine, Conv, Dense, Diagonal, TransposedConv
 from genbound._network.ops import SIGMOID, Concat, NoRuleError, Op, Opaque, Reshape, Shape
 from genbound.theory._profile import Graph, Step
 
@@ -28,6 +31,10 @@ class Node:
         """Scalars in its output."""
         return math.prod(self.shape)
 
+    def before(self, kinds: type | UnionType) -> "Node":
+        """The node that feeds a run of operations of these kinds, if one ends here; else itself."""
+        return self.inputs[0].before(kinds) if isinstance(self.op, kinds) else self
+
 
 def ancestry(last: Node, first: Node | None = None) -> list[Node]:
     """`last` and all that it is computed from, in topological order, not going past `first`."""
@@ -43,12 +50,14 @@ def ancestry(last: Node, first: Node | None = None) -> list[Node]:
     return list(order)
 
 
-def evaluate(nodes: Sequence[Node], x: Tensor) -> Tensor:
-    """The last node's output, when the first node's is the stack `x`."""
+def evaluate(
+    nodes: Sequence[Node], x: Tensor, call: Callable[..., Tensor] = operator.call
+) -> Tensor:
+    """The last node's output, when the first node's is the stack `x`. `call` applies each op."""
     last_use = {source: node for node in nodes[1:] for source in node.inputs}
     values = {nodes[0]: x}
     for node in nodes[1:]:
-        values[node] = node.op(*(values[source] for source in node.inputs))
+        values[node] = call(node.op, *(values[source] for source in node.inputs))
         for source in set(node.inputs):
             if last_use[source] is node:
                 del values[source]
@@ -71,6 +80,10 @@ class Stage:
     note: Note
     nodes: Sequence[Node] = ()
     """The same function as a graph, if it was read as one."""
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], note: Note) -> Self:
+        return cls(lambda x: evaluate(nodes, x.reshape(x.shape[0], *nodes[0].shape)), note, nodes)
 
     @property
     def scaling(self) -> Diagonal | None:
@@ -139,15 +152,13 @@ class Network:
         return Graph(tuple(steps))
 
 
-# Folding learned scales and shifts into their neighbours, by a rule fixed beforehand.
-#
-# A diagonal layer goes into the affine layer just before it. Failing that, it goes into the one
-# just after it, reshapes aside. Failing both, it stays a layer. Nothing is folded across a
-# nonlinearity or a fork, and no shift is folded into a convolution that pads with zeros.
-
-
 def fold(nodes: Sequence[Node]) -> list[Node]:
-    """The same function with as few diagonal layers as the rule allows."""
+    """The same function with learned scales and shifts folded in, by a rule fixed beforehand.
+
+    A diagonal layer goes into the affine layer just before it. Failing that, it goes into the one
+    just after it, reshapes aside. Failing both, it stays a layer. Nothing is folded across a
+    nonlinearity or a fork, and no shift is folded into a convolution that pads with zeros.
+    """
     return _merge(_merge(nodes, backward=True), backward=False)
 
 
@@ -229,7 +240,8 @@ def _into_next(source: Node, node: Node) -> Node | None:
     groups = 1
     if isinstance(layer, Conv):
         groups = layer.geometry.groups
-        if layer.reads_zeros and diagonal.bias is not None:
+        pads_zeros = layer.geometry.padding_mode == "zeros" and any(layer.geometry.padding)
+        if (pads_zeros or isinstance(layer, TransposedConv)) and diagonal.bias is not None:
             return None
     place = source.shape, layer.input_shape, _channel_axis(layer)
     gains = _along(diagonal.weight, *place)
@@ -263,21 +275,20 @@ _DROPPED = Note(
 def assemble(output: Node, input_shape: Shape, stages: tuple[Stage, ...] = ()) -> Network:
     """The folded Network that ends in `output`, or `NoRuleError` naming all that is in the way."""
     logits = _logits(output)
-    ending = ancestry(output, logits)
     nodes = ancestry(logits)
     if opaque := [node for node in nodes if isinstance(node.op, Opaque)]:
         entry = opaque[-1]
         stage, nodes = ancestry(entry), ancestry(logits, entry)
         if set(stage) & set(nodes) != {entry} or not _normalizes(stage):
             raise no_rule([(x.name, x.op.what) for x in opaque if isinstance(x.op, Opaque)])
-        stages = (*stages, Stage(_runner(stage), _NORMALIZED))
+        stages = (*stages, Stage.of(stage, _NORMALIZED))
     nodes = _named(fold(nodes))
     if not any(isinstance(node.op, Affine) for node in nodes):
         raise NoRuleError("the model has no layer with weights")
-    squashed = any(not isinstance(node.op, Reshape) for node in ending[1:])
-    return Network(
-        input_shape, nodes, stages, Stage(_runner(ending), _DROPPED, ending) if squashed else None
+    dropped = (
+        None if output.before(Reshape) is logits else Stage.of(ancestry(output, logits), _DROPPED)
     )
+    return Network(input_shape, nodes, stages, dropped)
 
 
 def no_rule(problems: Sequence[tuple[str, str]]) -> NoRuleError:
@@ -292,10 +303,6 @@ def no_rule(problems: Sequence[tuple[str, str]]) -> NoRuleError:
             for what, at in places.items()
         )
     )
-
-
-def _runner(nodes: Sequence[Node]) -> Callable[[Tensor], Tensor]:
-    return lambda x: evaluate(nodes, x.reshape(x.shape[0], *nodes[0].shape))
 
 
 def _logits(node: Node) -> Node:

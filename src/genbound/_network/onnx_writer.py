@@ -2,11 +2,8 @@
 
 import copy
 import json
-import logging
 import math
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -19,7 +16,7 @@ from genbound._base.errors import reraise
 from genbound._base.version import __version__
 from genbound._data.shaping import Preprocessing
 from genbound._models.model import MARK, BackboneRecord
-from genbound._models.torch.devices import full_precision
+from genbound._network.readers.torch_reader import exporting
 
 PREPROCESSED = "genbound_preprocessed"
 _SCALED = "genbound_standardized"
@@ -90,7 +87,7 @@ def _export(module: nn.Module, input_shape: tuple[int, ...], fixed: int) -> onnx
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
     from onnxscript import optimizer
 
-    with reraise("Cannot write the model as ONNX"), _quiet(), full_precision():
+    with reraise("Cannot write the model as ONNX"), exporting():
         program = torch.onnx.export(
             copy.deepcopy(_Tapped(module, fixed) if fixed else module)
             .to("cpu", torch.float32)
@@ -144,16 +141,3 @@ def _prepend(
         graph.initializer.append(onnx.numpy_helper.from_array(constant, name))
         graph.node.insert(index, onnx.helper.make_node(operation, [source, name], [output], output))
         source = output
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence the exporter's remarks on packages and deprecations, which users cannot act on."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)

@@ -1,25 +1,21 @@
-"""Operations without weights. Each knows how to run and what the theorems may assume of it."""
+"""The operations of a graph. Each knows how to run and what the theorems may assume of it.
+
+A graph describes its source run on a batch of one example, so shapes keep the source's own batch
+axis wherever the source moves it. An operation runs on a stack of such tensors.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._network.norms.torus import PaddingMode
+from genbound._network.norms.torus import Axis, PaddingMode, most_copies
 from genbound.theory._profile import Step
-
-# Operations without weights. Each knows how to run and what the theorems may assume of it.
-#
-# A graph describes its source run on a batch of one example, so shapes keep the source's own batch
-# axis wherever the source moves it. An operation runs on a stack of such tensors.
-
 
 Shape = tuple[int, ...]
 
@@ -34,7 +30,7 @@ class NoRuleError(Exception):
 class Op:
     """An operation of the graph."""
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
+    def __call__(self, *inputs: Any, **_: Any) -> Tensor:
         raise NotImplementedError
 
     def describe(self, step: Step, input_shape: Shape) -> Step:
@@ -43,10 +39,10 @@ class Op:
 
 
 class Sum(Op):
-    """The sum of tensors of one shape."""
+    """The sum of two tensors of one shape."""
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        return sum(inputs[1:], inputs[0])
+    def __call__(self, left: Tensor, right: Tensor) -> Tensor:
+        return left + right
 
     def describe(self, step: Step, input_shape: Shape) -> Step:
         return replace(step, kind="sum")
@@ -71,8 +67,8 @@ class Reshape(Op):
 
     shape: Shape
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        return inputs[0].reshape(inputs[0].shape[0], *self.shape)
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.reshape(x.shape[0], *self.shape)
 
     def describe(self, step: Step, input_shape: Shape) -> Step:
         return step
@@ -89,7 +85,6 @@ class Mapped(Op):
         return result
 
 
-@dataclass(frozen=True)
 class Mixing(Mapped):
     """A fixed linear map whose entries have one sign: a transpose, slice, padding or average."""
 
@@ -101,12 +96,45 @@ class Mixing(Mapped):
         return step if square == 1 else replace(step, lipschitz=math.sqrt(square) * SLACK)
 
 
+class Selection(Mixing):
+    """Each output is one of the inputs, or zero."""
+
+
 @dataclass(frozen=True)
 class Pad(Mixing):
     """Padding, which a convolution after it takes over. `widths` is in `F.pad`'s order."""
 
     widths: tuple[int, ...]
     mode: PaddingMode
+
+
+def pad(widths: Sequence[int], mode: Any = None, value: float | None = None) -> Pad:
+    """Padding, from the arguments of `F.pad`."""
+    if value:
+        raise NoRuleError("there is no rule for padding with a constant other than zero")
+    kept = tuple(widths)
+    while len(kept) > 2 and kept[-2:] == (0, 0):
+        kept = kept[:-2]
+    if mode in (None, "constant"):
+        return Pad(partial(functional.pad, pad=kept), kept, "zeros")
+
+    def function(x: Tensor) -> Tensor:
+        axes = len(kept) // 2  # These modes want exactly two axes before the padded ones.
+        padded = functional.pad(x.reshape(1, -1, *x.shape[-axes:]), kept, mode)
+        return padded.reshape(*x.shape[:-axes], *padded.shape[-axes:])
+
+    return Pad(function, kept, mode)
+
+
+@dataclass(frozen=True)
+class Ordering(Mapped):
+    """A 1-Lipschitz function that orders values, as a sort does (Anil, Lucas and Grosse 2019)."""
+
+    comparisons: float
+    """How many comparisons decide it, for each output."""
+
+    def describe(self, step: Step, input_shape: Shape) -> Step:
+        return replace(step, sign_tests=int(step.size * self.comparisons))
 
 
 @dataclass(frozen=True)
@@ -126,6 +154,44 @@ class MaxPool(Mapped):
         )
 
 
+def max_pool(
+    function: Callable[[Tensor], Tensor], ceil_mode: bool, *settings: Sequence[Any]
+) -> MaxPool:
+    """Max-pooling, given each pooled axis's size, kernel, stride, dilation and pair of padding."""
+    window = overlap = 1
+    for size, taps, stride, dilation, (before, after) in zip(*settings, strict=True):
+        ends = before, after + (stride - 1 if ceil_mode else 0)
+        window *= taps
+        overlap *= most_copies(Axis.sliding(size, taps, stride, dilation, ends, "zeros").reads())
+    return MaxPool(function, window, overlap)
+
+
+@dataclass(frozen=True)
+class Extreme(MaxPool):
+    """The `largest` or else the least entry along some axes."""
+
+    axes: tuple[int, ...]
+    largest: bool
+
+
+def extreme(shape: Shape, axes: Sequence[int], keep: bool, *, largest: bool) -> Extreme:
+    """The maximum or minimum along these axes of a tensor of this shape."""
+    along = tuple(_axis(shape, axis) for axis in axes)
+    function = partial(torch.amax if largest else torch.amin, dim=along, keepdim=keep)
+    return Extreme(function, math.prod(shape[axis] for axis in along), 1, along, largest)
+
+
+def sort(shape: Shape, axis: int, *, descending: bool = False) -> Ordering:
+    """Sorting along one axis of a tensor of this shape."""
+    return Ordering(lambda x: x.sort(axis, descending).values, (shape[_axis(shape, axis)] - 1) / 2)
+
+
+def _axis(shape: Shape, axis: int) -> int:
+    if not shape:
+        raise NoRuleError("there is no rule for ordering a single number")
+    return axis % len(shape)
+
+
 @dataclass(frozen=True)
 class Opaque(Mapped):
     """A function with no Lipschitz constant that the theorems can use.
@@ -142,9 +208,6 @@ class Opaque(Mapped):
 SOFTMAX = "an inner softmax, as in attention,"
 """What an `Opaque` softmax is called, in the one place where it has no rule."""
 
-_SEAMLESS_THRESHOLD = 15
-"""From here on, the jump of torch's softplus is below float32's rounding."""
-
 
 @dataclass(frozen=True)
 class Activation(Op):
@@ -158,8 +221,8 @@ class Activation(Op):
     rising: bool = False
     """Whether it never falls."""
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        return self.function(inputs[0])
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.function(x)
 
     def describe(self, step: Step, input_shape: Shape) -> Step:
         at_zero = abs(float(self.function(torch.zeros((), dtype=torch.float64))))
@@ -175,18 +238,24 @@ class Activation(Op):
 
 
 RELU = Activation(torch.relu, kinks=1, homogeneous=True, slope=0.0, rising=True)
-ABS = Activation(torch.abs, kinks=1, homogeneous=True, slope=-1.0)
 NEGATE = Activation(torch.neg, kinks=0, homogeneous=True)
 SIGMOID = Activation(torch.sigmoid, 0.25, rising=True)
-TANH = Activation(torch.tanh, rising=True)
-SOFTSIGN = Activation(functional.softsign, rising=True)
-SILU = Activation(functional.silu, 1.1)
-MISH = Activation(functional.mish, 1.09)
-HARDSWISH = Activation(functional.hardswish, 1.5)
-SELU = Activation(functional.selu, 1.7581, rising=True)
 GELU = {
     form: Activation(partial(functional.gelu, approximate=form), 1.13) for form in ("none", "tanh")
 }
+ACTIVATIONS = {
+    "relu": RELU,
+    "neg": NEGATE,
+    "sigmoid": SIGMOID,
+    "abs": Activation(torch.abs, kinks=1, homogeneous=True, slope=-1.0),
+    "tanh": Activation(torch.tanh, rising=True),
+    "softsign": Activation(functional.softsign, rising=True),
+    "silu": Activation(functional.silu, 1.1),
+    "mish": Activation(functional.mish, 1.09),
+    "hardswish": Activation(functional.hardswish, 1.5),
+    "selu": Activation(functional.selu, 1.7581, rising=True),
+}
+"""The activations that take no settings, by their names in torch."""
 
 
 def leaky_relu(slope: float) -> Activation:
@@ -218,27 +287,24 @@ def celu(alpha: float) -> Activation:
 
 def softplus(beta: float = 1.0, threshold: float = math.inf) -> Activation:
     """ln(1 + exp(βx)) / β. torch jumps to x where βx passes `threshold`."""
-    if beta == 0 or threshold < _SEAMLESS_THRESHOLD:
+    if beta == 0 or threshold < 15:  # From 15 on, the jump is below float32's rounding.
         raise NoRuleError("this softplus jumps, so it has no Lipschitz constant")
     return Activation(lambda x: -functional.logsigmoid(-beta * x) / beta, rising=True)
 
 
 def swish(alpha: float) -> Activation:
     """x·sigmoid(αx), whose slopes are SiLU's for any α but 0."""
-    return Activation(lambda x: x * torch.sigmoid(alpha * x), SILU.lipschitz)
+    return Activation(lambda x: x * torch.sigmoid(alpha * x), ACTIVATIONS["silu"].lipschitz)
 
 
 def clip(low: float | None, high: float | None) -> Activation:
     """x held between two limits, as in ReLU6 and hard tanh."""
-    limits = [limit for limit in (low, high) if limit is not None and math.isfinite(limit)]
-    floor, ceiling = -math.inf if low is None else low, math.inf if high is None else high
-    if (floor, ceiling) == (0, math.inf):
+    ends = -math.inf if low is None else low, math.inf if high is None else high
+    if ends == (0, math.inf):
         return RELU
+    kinks = list(filter(math.isfinite, ends))
     return Activation(
-        lambda x: x.clamp(floor, ceiling),
-        kinks=len(limits),
-        homogeneous=not any(limits),
-        rising=True,
+        lambda x: x.clamp(*ends), kinks=len(kinks), homogeneous=not any(kinks), rising=True
     )
 
 
@@ -247,81 +313,3 @@ def hard_sigmoid(slope: float, level: float) -> Activation:
     return Activation(
         lambda x: (slope * x + level).clamp(0, 1), abs(slope) * SLACK, kinks=2, rising=slope >= 0
     )
-
-
-SPELT_OUT = (SILU, MISH, HARDSWISH, SOFTSIGN, *GELU.values(), softplus())
-"""Activations that exporters spell out in several operations."""
-
-
-_NUMPY_MODES: dict[str, Literal["constant", "wrap", "reflect", "edge"]] = {
-    "zeros": "constant",
-    "circular": "wrap",
-    "reflect": "reflect",
-    "replicate": "edge",
-}
-
-
-def taps(
-    size: int,
-    kernel: int,
-    stride: int,
-    dilation: int,
-    padding: tuple[int, int],
-    mode: str = "zeros",
-) -> NDArray[np.int64]:
-    """Along one axis, the input that each tap of each window reads, or −1 for a padded zero."""
-    padded = np.pad(np.arange(1, size + 1), padding, _NUMPY_MODES[mode]) - 1
-    starts = np.arange(0, len(padded) - dilation * (kernel - 1), stride)
-    return np.asarray(padded[starts[:, None] + dilation * np.arange(kernel)])
-
-
-def overlap(table: NDArray[np.int64]) -> int:
-    """The most times that one input stands in a table of taps."""
-    return int(np.bincount(table[table >= 0], minlength=1).max())
-
-
-def max_pool(
-    function: Callable[[Tensor], Tensor],
-    sizes: Sequence[int],
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    dilation: Sequence[int],
-    padding: Sequence[tuple[int, int]],
-    ceil_mode: bool,
-) -> MaxPool:
-    """Max-pooling over sliding windows, each argument given for each pooled axis."""
-    tables = [
-        taps(n, k, s, d, (before, after + (s - 1) * ceil_mode))
-        for n, k, s, d, (before, after) in zip(
-            sizes, kernel, stride, dilation, padding, strict=True
-        )
-    ]
-    return MaxPool(function, math.prod(kernel), math.prod(map(overlap, tables)))
-
-
-def adaptive_max_pool(
-    function: Callable[[Tensor], Tensor], sizes: Sequence[int], outputs: Sequence[int]
-) -> MaxPool:
-    """Max-pooling of each axis to a given number of windows, which overlap where they must."""
-    window = most = 1
-    for size, count in zip(sizes, outputs, strict=True):
-        spans = [np.arange(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
-        window *= max(map(len, spans))
-        most *= overlap(np.concatenate(spans))
-    return MaxPool(function, window, most)
-
-
-def pad(widths: Sequence[int], mode: PaddingMode) -> Pad:
-    """Padding with `widths` in `F.pad`'s order, in one of a convolution's padding modes."""
-    kept = tuple(widths)
-    while len(kept) > 2 and kept[-2:] == (0, 0):
-        kept = kept[:-2]
-    if mode == "zeros":
-        return Pad(partial(functional.pad, pad=kept), kept, mode)
-
-    def function(x: Tensor) -> Tensor:
-        axes = len(kept) // 2  # These modes want exactly two axes before the padded ones.
-        padded = functional.pad(x.reshape(1, -1, *x.shape[-axes:]), kept, mode)
-        return padded.reshape(*x.shape[:-axes], *padded.shape[-axes:])
-
-    return Pad(function, kept, mode)

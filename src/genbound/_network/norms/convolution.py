@@ -3,7 +3,7 @@
 import cmath
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -50,10 +50,10 @@ class ConvGeometry:
     `padding` is (top, bottom, left, right).
     """
 
-    size: tuple[int, int]
-    stride: tuple[int, int] = (1, 1)
-    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
-    dilation: tuple[int, int] = (1, 1)
+    size: tuple[int, ...]
+    stride: tuple[int, ...] = (1, 1)
+    padding: tuple[int, ...] = (0, 0, 0, 0)
+    dilation: tuple[int, ...] = (1, 1)
     groups: int = 1
     padding_mode: PaddingMode = "zeros"
 
@@ -67,27 +67,19 @@ class ConvGeometry:
             x, padding = functional.pad(x, (left, right, top, bottom), mode), (0, 0)
         return functional.conv2d(x, weight, bias, self.stride, padding, self.dilation, self.groups)
 
-
-def axes_of(geometry: ConvGeometry, kernel: tuple[int, ...]) -> tuple[Axis, Axis]:
-    """The vertical and horizontal axes of a convolution with a kernel of this height and width."""
-
-    def along(index: int) -> Axis:
-        size, stride = geometry.size[index], geometry.stride[index]
-        taps, dilation = kernel[index], geometry.dilation[index]
-        before, after = geometry.padding[2 * index : 2 * index + 2]
-        room = size + before + after - (taps - 1) * dilation
-        if min(size, stride, dilation, room) < 1 or min(before, after) < 0:
-            raise InputError(f"A kernel of {kernel[0]} × {kernel[1]} does not fit {geometry}.")
-        outputs = (room - 1) // stride + 1
-        axis = Axis(size, outputs, taps, -before, stride, dilation, geometry.padding_mode)
-        return axis if before or axis.stop > size else replace(axis, mode="zeros")
-
-    return along(0), along(1)
+    def axes(self, kernel: Sequence[int]) -> tuple[Axis, Axis]:
+        """The vertical and horizontal axes, for a kernel of this height and width."""
+        ends = self.padding[:2], self.padding[2:]
+        each = zip(self.size, kernel, self.stride, self.dilation, ends, strict=True)
+        down, across = (Axis.sliding(*settings, self.padding_mode) for settings in each)
+        if min(down.outputs, across.outputs) < 1:
+            raise InputError(f"A kernel of {kernel[0]} × {kernel[1]} does not fit {self}.")
+        return down, across
 
 
 def kernel_of(weight: Tensor, geometry: ConvGeometry) -> tuple[Kernel, int] | None:
     """The convolution divided by 2^exponent, and that exponent. None if no tap has any effect."""
-    down, across = (axis.undilated() for axis in axes_of(geometry, weight.shape[2:]))
+    down, across = (axis.undilated() for axis in geometry.axes(weight.shape[2:]))
     largest = largest_entry(weight)
     taps = weight.detach().unflatten(0, (geometry.groups, -1)).permute(3, 4, 0, 1, 2)
     for dim, axis in enumerate((down, across)):
@@ -95,9 +87,8 @@ def kernel_of(weight: Tensor, geometry: ConvGeometry) -> tuple[Kernel, int] | No
         if not live:
             return None
         if len(live) < axis.taps:
-            dead = torch.ones(axis.taps, dtype=torch.bool, device=taps.device)
-            dead[live] = False
-            taps = taps.index_fill(dim, dead.nonzero()[:, 0], 0)
+            dead = [tap for tap in range(axis.taps) if tap not in live]
+            taps = taps.index_fill(dim, torch.tensor(dead, device=taps.device), 0)
             taps = taps.narrow(dim, live[0], live[-1] - live[0] + 1)
             largest = largest_entry(taps)
     if largest == 0:
@@ -189,14 +180,15 @@ def singular_values(
 ) -> tuple[float, ...]:
     """Estimate up to `count` singular values, evenly spaced in rank from largest to smallest.
 
-    A convolution is taken on a small torus, whatever its padding.
+    A stack of matrices stands for their block-diagonal matrix. A convolution is taken on a small
+    torus, whatever its padding.
 
     >>> singular_values(torch.diag(torch.tensor([1.0, 4.0, 2.0, 3.0, 5.0])), count=3)
     (5.0, 3.0, 1.0)
     """
     if geometry is None:
         matrix, exponent = normalized(weight, largest_entry(weight))
-        matrices = matrix[None]
+        matrices = matrix.view(-1, *matrix.shape[-2:])
     elif found := kernel_of(weight, geometry):
         matrices, exponent = _symbols(found[0]), found[1]
     else:

@@ -2,13 +2,13 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
@@ -23,9 +23,12 @@ from genbound._network.norms.dense import (
 )
 
 PaddingMode = Literal["zeros", "circular", "reflect", "replicate"]
-
-
 Indices = NDArray[np.int64]
+
+
+def most_copies(indices: Indices) -> int:
+    """The most times that one input stands among these indices, where −1 stands for a zero."""
+    return int(np.bincount(indices[indices >= 0], minlength=1).max())
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,21 @@ class Axis:
     stride: int
     dilation: int
     mode: PaddingMode
+
+    @classmethod
+    def sliding(
+        cls,
+        size: int,
+        taps: int,
+        stride: int,
+        dilation: int,
+        ends: Sequence[int],
+        mode: PaddingMode,
+    ) -> "Axis":
+        """The axis of a window that slides over `size` inputs, padded by `ends` at either end."""
+        outputs = (size + sum(ends) - (taps - 1) * dilation - 1) // stride + 1
+        axis = cls(size, outputs, taps, -ends[0], stride, dilation, mode)
+        return axis if axis.start or axis.stop > size else replace(axis, mode="zeros")
 
     @property
     def reach(self) -> int:
@@ -82,12 +100,12 @@ class Axis:
 
     def reads(self) -> Indices:
         """The input that each output (row) reads with each tap (column); −1 for zero."""
-        windows = sliding_window_view(self.sources(), self.reach + 1)
-        return windows[:: self.stride, :: self.dilation]
+        firsts = self.stride * np.arange(self.outputs)
+        return self.sources()[firsts[:, None] + self.dilation * np.arange(self.taps)]
 
     def copies(self) -> int:
         """The most positions at which one input stands."""
-        return 1 if self.mode == "zeros" else int(np.bincount(self.sources()).max())
+        return 1 if self.mode == "zeros" else most_copies(self.sources())
 
     def live_taps(self) -> list[int]:
         """The taps that read an input at least once, and not only zeros."""

@@ -1,9 +1,12 @@
-"""Reading an ONNX model. onnxruntime runs it, and gives every shape and constant of its graph."""
+"""Reading an ONNX model. onnxruntime runs it, and gives every shape and constant of its graph.
+
+To support another operator, add a line to one of the two tables at the end.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,42 +19,61 @@ from torch.nn import functional
 from genbound._base.errors import summary
 from genbound._base.notes import Note
 from genbound._data.rows import take
-from genbound._models.kinds import onnx_model as onnx_file
-from genbound._models.kinds.onnx_model import Feeds, OnnxModel, attributes, reads
-from genbound._network import builder as selection
-from genbound._network import ops as activations
-from genbound._network import ops as pooling
-from genbound._network.affine import Window
-from genbound._network.builder import Builder, Selection
+from genbound._models.kinds.onnx_model import Feeds, OnnxModel, attributes, reads, session
+from genbound._network import ops
+from genbound._network.builder import Builder, beside, rules_by_name
 from genbound._network.network import Network, Node, Stage, ancestry, assemble, no_rule
-from genbound._network.norms.torus import PaddingMode
 from genbound._network.onnx_writer import PREPROCESSED
-from genbound._network.ops import Mixing, NoRuleError, Opaque, Reshape, Shape
-
-Observe = Callable[[Sequence[str]], Sequence[Any]]
-"""Runs the model on one batch, and gives the values of the named tensors."""
+from genbound._network.ops import NoRuleError, Op, Opaque, Selection, Shape
 
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+_PADDING_MODES = {"edge": "replicate", "wrap": "circular"}
+_DECLARED = Note(
+    "fixed-preprocessing", "The preprocessing marked in the model's file was fixed in advance."
+)
 
 
-def capture(proto: onnx.ModelProto, first: str, last: str, rows: int, observe: Observe) -> Node:
-    """The node for the tensor `last`, as a function of `first`. A batch has this many rows."""
+def capture_onnx(source: OnnxModel, shape: Shape, feeds: Feeds) -> Network:
+    """The graph of an opened file, which runs on `feeds`."""
+    proto, scores, given = source.proto, source.score_name, source.inputs[0]
+    if not scores:
+        raise NoRuleError("the model gives labels only, and no scores")
+    if len(source.inputs) > 1:
+        raise NoRuleError("there is no rule for a model with several inputs")
+    rows = given.rows or 1
+    between = partial(_capture, proto, take(feeds.pieces[0], slice(rows)), rows)
+    if not (source.preprocesses and any(PREPROCESSED in x.output for x in proto.graph.node)):
+        return assemble(between(given.name, scores), shape)
+
+    def prepare(x: Tensor) -> Tensor:
+        pieces = source.feeds(given.rows or int(len(feeds.pieces) > 1), x.cpu().numpy()).pieces
+        done = [source.session(PREPROCESSED).run(None, piece)[0] for piece in pieces]
+        return torch.from_numpy(np.concatenate(done)[: len(x)]).to(x)
+
+    front, _ = _needed(proto.graph, given.name, PREPROCESSED)
+    only_scales = all(node.op_type in ("Mul", "Sub", "Div") for node in front)
+    nodes = ancestry(between(given.name, PREPROCESSED)) if only_scales else []
+    return assemble(between(PREPROCESSED, scores), shape, (Stage(prepare, _DECLARED, nodes),))
+
+
+def _capture(proto: onnx.ModelProto, feed: Any, rows: int, first: str, last: str) -> Node:
+    """The node for the tensor `last`, as a function of `first`. `feed` has this many rows."""
     nodes, varying = _needed(proto.graph, first, last)
-    if unknown := [x for x in nodes if x.op_type not in RULES or x.domain not in _DOMAINS]:
+    if unknown := [x for x in nodes if x.op_type not in _RULES or x.domain not in _DOMAINS]:
         raise no_rule([(x.name or x.output[0], x.op_type) for x in unknown])
     if last not in varying:
         raise NoRuleError("the model's output does not depend on its input")
-    seen = _values(proto.graph, nodes, first, observe)
-    builder = Builder(torch.float64, torch.device("cpu"), [], rows)
-    made: dict[str, Node | None] = {first: builder.input(seen[first].shape[1:])}
+    seen = _values(proto, feed, nodes, first)
+    builder = Builder(rows=rows)
+    made = {first: builder.input(seen[first].shape[1:])}
     opset = max((x.version for x in proto.opset_import if x.domain in _DOMAINS[:2]), default=0)
     origins = _origins(proto.graph)
 
     def operand(name: str) -> Any:
         if name not in varying:
             return _constant(seen[name]) if name else None
-        if made.get(name) is None:
+        if name not in made:
             raise NoRuleError(f"there is no rule for the output {name}")
         return made[name]
 
@@ -60,15 +82,17 @@ def capture(proto: onnx.ModelProto, first: str, last: str, rows: int, observe: O
         builder.name = weight.removesuffix(".weight") if weight else node.name or node.output[0]
         try:
             sizes = [tuple(seen[x].shape) for x in node.output if x]
-            call = Call([operand(x) for x in node.input], attributes(node), sizes, opset)
+            call = Call(
+                node.op_type, list(map(operand, node.input)), attributes(node), sizes, opset
+            )
             if any(isinstance(x, float) and math.isnan(x) for x in call.attributes.values()):
                 raise NoRuleError("one of its attributes is NaN")
-            results = RULES[node.op_type](builder, call)
+            results = _RULES[node.op_type](builder, call)
             listed = [results] if isinstance(results, Node) else results
             for name, result in zip(node.output, listed, strict=False):
                 if name and result is not None:
-                    given = [seen[x] for x in node.input if x in varying]
-                    _check(result, seen[name], given, call.inputs, rows)
+                    types = {seen[x].dtype for x in node.input if x in varying}
+                    _check(result, seen[name], types, any(result is x for x in call.inputs), rows)
                     made[name] = result
         except NoRuleError as error:
             raise NoRuleError(f"{builder.name} ({node.op_type}): {error}") from error
@@ -76,13 +100,10 @@ def capture(proto: onnx.ModelProto, first: str, last: str, rows: int, observe: O
     return output
 
 
-def _check(
-    result: Node, value: NDArray[Any], given: Sequence[Any], inputs: Sequence[Any], rows: int
-) -> None:
+def _check(result: Node, value: NDArray[Any], types: set[Any], copied: bool, rows: int) -> None:
     """Refuse a result that the model rounds, or that has another shape in the model."""
-    moves = result in [x for x in inputs if isinstance(x, Node)]
-    moves = moves or isinstance(result.op, Reshape | Selection)
-    kept = all(x.dtype == value.dtype for x in given) and (moves or value.dtype == np.float16)
+    moves = copied or isinstance(result.op, ops.Reshape | Selection)
+    kept = types <= {value.dtype} and (moves or value.dtype == np.float16)
     comparison = isinstance(result.op, Opaque) and value.dtype == np.bool_
     if not (value.dtype in (np.float32, np.float64) or kept or comparison):
         raise NoRuleError(f"rounding to {value.dtype} has no Lipschitz constant")
@@ -90,7 +111,7 @@ def _check(
         raise NoRuleError(f"there is no rule for the shape {value.shape} that it has here")
 
 
-def _constant(value: NDArray[Any]) -> torch.Tensor:
+def _constant(value: NDArray[Any]) -> Tensor:
     if value.dtype.kind not in "fiub" or value.dtype.isbuiltin != 1:
         raise NoRuleError(f"there is no rule for a constant of type {value.dtype}")
     return torch.tensor(value.astype(np.float64 if value.dtype.kind == "f" else np.int64))
@@ -117,20 +138,20 @@ def _needed(graph: onnx.GraphProto, first: str, last: str) -> tuple[list[onnx.No
 
 
 def _values(
-    graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], first: str, observe: Observe
+    proto: onnx.ModelProto, feed: Any, nodes: Sequence[onnx.NodeProto], first: str
 ) -> Mapping[str, NDArray[Any]]:
-    """The value of every tensor that `nodes` read or write."""
-    stored = {tensor.name: tensor for tensor in graph.initializer}
+    """The value of every tensor that `nodes` read or write, when the model runs on `feed`."""
+    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
     names = dict.fromkeys([first, *(x for node in nodes for x in (*node.input, *node.output) if x)])
     computed = [x for x in names if x not in stored]
     try:
         values = {x: onnx.numpy_helper.to_array(stored[x]) for x in names if x in stored}
-        values.update(zip(computed, observe(computed), strict=True))
+        results = session(proto, computed, optimize=False).run(None, feed)
     except Exception as error:  # onnxruntime's errors have no narrower class in common.
         raise NoRuleError(f"its inner values cannot be read: {summary(error)}") from error
-    if not all(isinstance(x, np.ndarray) for x in values.values()):
+    if not all(isinstance(x, np.ndarray) for x in results):
         raise NoRuleError("there is no rule for values other than tensors")
-    return values
+    return values | dict(zip(computed, results, strict=True))
 
 
 def _origins(graph: onnx.GraphProto) -> dict[str, str]:
@@ -144,51 +165,11 @@ def _origins(graph: onnx.GraphProto) -> dict[str, str]:
     return origins
 
 
-_DECLARED = Note(
-    "fixed-preprocessing", "The preprocessing marked in the model's file was fixed in advance."
-)
-
-
-def capture_onnx(source: OnnxModel, shape: Shape, feeds: Feeds) -> Network:
-    """The graph of an opened file, which runs on `feeds`."""
-    proto, scores, given = source.proto, source.score_name, source.inputs[0]
-    if not scores:
-        raise NoRuleError("the model gives labels only, and no scores")
-    if len(source.inputs) > 1:
-        raise NoRuleError("there is no rule for a model with several inputs")
-    rows = given.rows or 1
-    feed = take(feeds.pieces[0], slice(rows))
-
-    def observe(names: Sequence[str]) -> Any:
-        return onnx_file.session(proto, names, optimize=False).run(None, feed)
-
-    def prepare(x: Tensor) -> Tensor:
-        pieces = source.feeds(given.rows or int(len(feeds.pieces) > 1), x.cpu().numpy()).pieces
-        done = [source.session(PREPROCESSED).run(None, piece)[0] for piece in pieces]
-        return torch.from_numpy(np.concatenate(done)[: len(x)]).to(x)
-
-    if not (source.preprocesses and any(PREPROCESSED in x.output for x in proto.graph.node)):
-        return assemble(capture(proto, given.name, scores, rows, observe), shape)
-    front, _ = _needed(proto.graph, given.name, PREPROCESSED)
-    stage = Stage(prepare, _DECLARED)
-    if all(node.op_type in ("Mul", "Sub", "Div") for node in front):
-        scaled = capture(proto, given.name, PREPROCESSED, rows, observe)
-        stage = Stage(prepare, _DECLARED, ancestry(scaled))
-    return assemble(capture(proto, PREPROCESSED, scores, rows, observe), shape, (stage,))
-
-
-_PADDING_MODES: dict[str, PaddingMode] = {
-    "constant": "zeros",
-    "reflect": "reflect",
-    "edge": "replicate",
-    "wrap": "circular",
-}
-
-
 @dataclass(frozen=True)
 class Call:
     """One node: its inputs, its attributes, and the shapes that onnxruntime gave its outputs."""
 
+    operator: str
     inputs: Sequence[Any]
     attributes: dict[str, Any]
     shapes: Sequence[Shape]
@@ -212,15 +193,12 @@ class Call:
             raise NoRuleError(f"its {name} depends on the input")
         return self.attributes.get(name, default) if value is None else value.tolist()
 
-    def number(self, name: str, default: float | None, index: int) -> Any:
+    def number(self, name: str, default: float, index: int) -> float:
         """As `get`, for one number in any shape."""
-        value = self.get(name, default, index)
-        if value is None:
-            return None
-        numbers = torch.tensor(value, dtype=torch.float64)
-        if numbers.numel() != 1 or numbers.isnan().any():
+        numbers = np.ravel(self.get(name, default, index))
+        if numbers.size != 1 or np.isnan(numbers[0]):
             raise NoRuleError(f"there is a rule only where its {name} is one number")
-        return numbers.item()
+        return float(numbers[0])
 
 
 Rule = Callable[[Builder, Call], Node | Sequence[Node | None]]
@@ -228,31 +206,18 @@ Rule = Callable[[Builder, Call], Node | Sequence[Node | None]]
 
 
 def _gemm(b: Builder, c: Call) -> Node:
-    left, right = (
-        _transposed(b, x) if c.get(flag) else x
-        for x, flag in zip(c.inputs, ("transA", "transB"), strict=False)
-    )
-    y = b.matmul(left, right)
-    if c.get("alpha", 1) != 1:
-        y = b.multiply(y, c.get("alpha"))
-    shift = c.input(2)
-    if shift is None or c.get("beta", 1) == 0:
+    factors = list(c.inputs[:2])
+    for index, x in enumerate(factors):
+        if c.get(("transA", "transB")[index]):
+            factors[index] = b.apply(Selection(torch.t), x) if isinstance(x, Node) else x.T
+    y: Node = b.scaled(b.matmul(*factors), c.get("alpha", 1))
+    if c.input(2) is None or c.get("beta", 1) == 0:
         return y
-    if c.get("beta", 1) != 1:
-        shift = (
-            b.multiply(shift, c.get("beta"))
-            if isinstance(shift, Node)
-            else b.constant(shift) * c.get("beta")
-        )
-    return b.add(y, shift)
+    return b.add(y, b.scaled(c.input(2), c.get("beta", 1)))
 
 
-def _transposed(b: Builder, x: Any) -> Any:
-    return b.apply(Selection(torch.t), x) if isinstance(x, Node) else x.T
-
-
-def _window(c: Call, kernel: Sequence[int]) -> tuple[list[int], list[int], list[tuple[int, int]]]:
-    """The strides, dilations and padding of a convolution or pooling."""
+def _window(c: Call, kernel: Sequence[int]) -> tuple[list[int], list[tuple[int, int]], list[int]]:
+    """The strides, padding and dilations of a convolution or pooling."""
     axes = len(kernel)
     if axes > 2:
         raise NoRuleError("there is a rule for windows over one or two axes only")
@@ -260,150 +225,125 @@ def _window(c: Call, kernel: Sequence[int]) -> tuple[list[int], list[int], list[
     pads, auto = c.get("pads", [0] * 2 * axes), c.get("auto_pad", "NOTSET")
     if (len(stride), len(dilation), len(pads), len(c.x.shape)) != (axes, axes, 2 * axes, axes + 2):
         raise NoRuleError("its strides, dilations and pads do not match its kernel")
-    padding: list[tuple[int, int]] = (
-        list(zip(pads[:axes], pads[axes:], strict=True)) if auto != "VALID" else [(0, 0)] * axes
-    )
-    if auto.startswith("SAME"):
-        padding = []
-        for size, k, s, d in zip(c.x.shape[2:], kernel, stride, dilation, strict=True):
-            total = max(0, (-(-size // s) - 1) * s + d * (k - 1) + 1 - size)
-            before = total // 2 if auto == "SAME_UPPER" else total - total // 2
-            padding.append((before, total - before))
-    return stride, dilation, padding
+    if not (auto.startswith("SAME") or c.get("output_shape")):
+        padding = list(zip(pads[:axes], pads[axes:], strict=True))
+        return stride, [(0, 0)] * axes if auto == "VALID" else padding, dilation
+    # The padding is whatever gives the output the size that it has in the model.
+    long, short = c.x.shape[2:], c.shapes[0][2:]
+    if c.operator == "ConvTranspose":
+        long, short = short, long
+    padding, extra = [], c.get("output_padding", [0] * axes)
+    for size, count, k, s, d, more in zip(
+        long, short, kernel, stride, dilation, extra, strict=True
+    ):
+        total = max(0, (count - 1) * s + d * (k - 1) + 1 + more - size)
+        before = total // 2 if auto == "SAME_UPPER" else total - total // 2
+        padding.append((before, total - before))
+    return stride, padding, dilation
 
 
 def _conv(b: Builder, c: Call) -> Node:
-    stride, dilation, padding = _window(c, b.constant(c.inputs[1]).shape[2:])
-    window = Window(stride, padding, dilation, c.get("group", 1))
-    return b.conv(c.x, c.inputs[1], c.input(2), window)
+    window = _window(c, b.constant(c.inputs[1]).shape[2:])
+    extra = c.get("output_padding", 0) if c.operator == "ConvTranspose" else None
+    return b.conv(c.x, c.inputs[1], c.input(2), *window, c.get("group", 1), extra)
 
 
-def _transposed_conv(b: Builder, c: Call) -> Node:
-    kernel = b.constant(c.inputs[1]).shape[2:]
-    stride, dilation, padding = _window(c, kernel)
-    extra, auto = c.get("output_padding", [0] * len(kernel)), c.get("auto_pad", "NOTSET")
-    if auto.startswith("SAME") or c.get("output_shape"):
-        padding = []
-        each = zip(c.x.shape[2:], c.shapes[0][2:], kernel, stride, dilation, extra, strict=True)
-        for size, wanted, k, s, d, more in each:
-            total = (size - 1) * s + d * (k - 1) + 1 + more - wanted
-            before = total // 2 if auto == "SAME_UPPER" else total - total // 2
-            padding.append((before, total - before))
-    window = Window(stride, padding, dilation, c.get("group", 1), output_padding=extra)
-    return b.conv(c.x, c.inputs[1], c.input(2), window)
-
-
-def _flat(padding: Sequence[tuple[int, int]]) -> list[int]:
+def _widths(padding: Sequence[tuple[int, int]]) -> list[int]:
+    """Each axis's padding, in `F.pad`'s order."""
     return [side for pair in reversed(padding) for side in pair]
 
 
-def _max_pool(b: Builder, c: Call) -> Node:
+def _max_pool(c: Call) -> Op:
     kernel, ceil_mode = c.get("kernel_shape"), bool(c.get("ceil_mode"))
-    stride, dilation, padding = _window(c, kernel)
-    if min(_flat(padding)) < 0:
+    stride, padding, dilation = _window(c, kernel)
+    if min(widths := _widths(padding)) < 0:
         raise NoRuleError("there is no rule for pooling with negative padding")
     pool = functional.max_pool1d if len(kernel) == 1 else functional.max_pool2d
     crop = (slice(None), *map(slice, c.shapes[0][1:]))
 
-    def function(x: Tensor) -> Tensor:
-        padded = functional.pad(x, _flat(padding), value=-math.inf) if any(_flat(padding)) else x
-        pooled: Tensor = pool(padded, kernel, stride, 0, dilation, ceil_mode)
-        return pooled[crop]
+    def function(x: Tensor) -> Any:
+        padded = functional.pad(x, widths, value=-math.inf) if any(widths) else x
+        return pool(padded, kernel, stride, 0, dilation, ceil_mode)[crop]
 
-    sizes = c.x.shape[2:]
-    op = pooling.max_pool(function, sizes, kernel, stride, dilation, padding, ceil_mode)
-    return b.apply(op, c.x)
+    return ops.max_pool(function, ceil_mode, c.x.shape[2:], kernel, stride, dilation, padding)
 
 
-def _average_pool(b: Builder, c: Call) -> Node:
-    kernel = c.get("kernel_shape")
-    stride, dilation, padding = _window(c, kernel)
+def _average_pool(c: Call) -> Op:
+    kernel, ceil_mode = c.get("kernel_shape"), bool(c.get("ceil_mode"))
+    stride, padding, dilation = _window(c, kernel)
     if max(dilation) > 1:
         raise NoRuleError("there is no rule for a dilated average")
     pool = functional.avg_pool1d if len(kernel) == 1 else functional.avg_pool2d
     crop = (slice(None), *map(slice, c.shapes[0][1:]))
 
     def average(x: Tensor) -> Tensor:
-        return pool(functional.pad(x, _flat(padding)), kernel, stride, 0, bool(c.get("ceil_mode")))[
-            crop
-        ]
+        return pool(functional.pad(x, _widths(padding)), kernel, stride, 0, ceil_mode)[crop]
 
-    def without_padding(x: Tensor) -> Tensor:
-        return average(x) / average(x.new_ones(1, 1, *x.shape[2:]))
-
-    return b.apply(Mixing(average if c.get("count_include_pad") else without_padding), c.x)
+    if c.get("count_include_pad"):
+        return ops.Mixing(average)
+    return ops.Mixing(lambda x: average(x) / average(x.new_ones(1, 1, *x.shape[2:])))
 
 
-def _reduce(
-    function: Callable[..., Tensor], what: str | None = None, *, spatial: bool = False
-) -> Rule:
-    def rule(b: Builder, c: Call) -> Node:
-        rank = len(c.x.shape)
-        axes = list(range(2, rank)) if spatial else c.get("axes", None, 1)
-        if not axes and (c.get("noop_with_empty_axes") or not rank):
-            raise NoRuleError("there is no rule for a reduction over no axis")
-        axes = sorted({axis % rank for axis in axes or range(rank)})
-        reduced = partial(function, dim=axes, keepdim=bool(c.get("keepdims", 1)))
-        if function in (torch.amax, torch.amin):
-            keep, largest = bool(c.get("keepdims", 1)), function is torch.amax
-            return b.apply(selection.extreme(c.x.shape, axes, keep, largest=largest), c.x)
-        return b.apply(Mixing(reduced) if what is None else Opaque(reduced, what), c.x)
-
-    return rule
+def _reduction(c: Call) -> Op:
+    rank, keep = len(c.x.shape), bool(c.get("keepdims", 1))
+    axes = range(2, rank) if c.operator.startswith("Global") else c.get("axes", None, 1)
+    if not axes and (c.get("noop_with_empty_axes") or not rank):
+        raise NoRuleError("there is no rule for a reduction over no axis")
+    axes = sorted({axis % rank for axis in axes or range(rank)})
+    if c.operator in ("ReduceMax", "GlobalMaxPool", "ReduceMin"):
+        return ops.extreme(c.x.shape, axes, keep, largest=c.operator != "ReduceMin")
+    if c.operator == "ReduceL2":
+        return Opaque(partial(torch.linalg.vector_norm, dim=axes, keepdim=keep), c.operator)
+    function = torch.sum if c.operator == "ReduceSum" else torch.mean
+    return ops.Mixing(partial(function, dim=axes, keepdim=keep))
 
 
-def _take(b: Builder, x: Node, picks: dict[int, Tensor]) -> Node:
-    """The entries of `x` at evenly spaced indices along each of some axes."""
-    if any(indices.diff(n=2).any() for indices in picks.values()):
+def _take(picks: dict[int, Any]) -> Selection:
+    """The entries at evenly spaced indices along each of some axes."""
+    along = {axis: torch.tensor(x, dtype=torch.long).flatten() for axis, x in picks.items()}
+    if any(indices.diff(n=2).any() for indices in along.values()):
         raise NoRuleError("a stored choice of entries may have been fitted to the sample")
 
-    def function(z: Tensor) -> Tensor:
-        for axis, indices in picks.items():
-            z = z.index_select(axis, selection.beside(indices, z))
-        return z
+    def function(x: Tensor) -> Tensor:
+        for axis, indices in along.items():
+            x = x.index_select(axis, beside(indices, x))
+        return x
 
-    return b.apply(Selection(function), x)
+    return Selection(function)
 
 
-def _slice(b: Builder, c: Call) -> Node:
+def _slice(c: Call) -> Op:
     starts, ends = c.get("starts", None, 1), c.get("ends", None, 2)
     axes, steps = c.get("axes", range(len(starts)), 3), c.get("steps", [1] * len(starts), 4)
-    picks = {
-        axis: torch.tensor(range(c.x.shape[axis])[start:end:step], dtype=torch.long)
-        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
-    }
-    return _take(b, c.x, picks)
+    each = zip(axes, map(slice, starts, ends, steps), strict=True)
+    return _take({axis: range(c.x.shape[axis])[part] for axis, part in each})
 
 
 def _gather(b: Builder, c: Call) -> Node:
     axis = c.get("axis", 0)
-    indices = torch.tensor(c.get("indices", None, 1), dtype=torch.long).flatten() % c.x.shape[axis]
-    return b.reshape(_take(b, c.x, {axis: indices}), c.shapes[0])
+    indices = np.mod(c.get("indices", None, 1), c.x.shape[axis])
+    return b.reshape(b.apply(_take({axis: indices}), c.x), c.shapes[0])
 
 
 def _split(b: Builder, c: Call) -> list[Node]:
     axis = c.get("axis", 0)
-    sizes = [shape[axis] for shape in c.shapes]
-    if sum(sizes) != c.x.shape[axis]:
+    ends = np.cumsum([0, *(shape[axis] for shape in c.shapes)])
+    if ends[-1] != c.x.shape[axis]:
         raise NoRuleError("there is no rule for splitting a batch")
-    parts = torch.arange(sum(sizes)).split(sizes)
-    return [_take(b, c.x, {axis: part}) for part in parts]
+    return [b.apply(_take({axis: part}), c.x) for part in map(range, ends, ends[1:])]
 
 
-def _pad(b: Builder, c: Call) -> Node:
-    if c.number("value", 0, 2):
-        raise NoRuleError("there is no rule for padding with a constant other than zero")
-    rank, pads = len(c.x.shape), c.get("pads", None, 1)
-    padding = [(0, 0)] * rank
-    axes = c.get("axes", range(rank), 3)
+def _pad(c: Call) -> Op:
+    rank, pads, mode = len(c.x.shape), c.get("pads", None, 1), c.get("mode")
+    padding, axes = [(0, 0)] * rank, c.get("axes", range(rank), 3)
     for index, axis in enumerate(axes):
         padding[axis] = pads[index], pads[index + len(axes)]
-    return b.apply(
-        pooling.pad(_flat(padding) or [0, 0], _PADDING_MODES[c.get("mode", "constant")]), c.x
-    )
+    widths = _widths(padding) or [0, 0]
+    return ops.pad(widths, _PADDING_MODES.get(mode, mode), c.number("value", 0, 2))
 
 
-def _softmax(b: Builder, c: Call, *, log: bool) -> Node:
+def _softmax(b: Builder, c: Call) -> Node:
+    log = c.operator == "LogSoftmax"
     if c.opset >= 13:
         return b.softmax(c.x, c.get("axis", -1), log=log)
     rows = math.prod(c.x.shape[: c.get("axis", 1)])
@@ -418,51 +358,37 @@ def _batch_norm(b: Builder, c: Call) -> Node:
     return b.batch_norm(c.x, weight, bias, mean, variance, c.get("epsilon", 1e-5))
 
 
-def _layer_norm(b: Builder, c: Call) -> Node:
-    shape, eps = c.x.shape[c.get("axis", -1) :], c.get("epsilon", 1e-5)
-    op = Opaque(partial(functional.layer_norm, normalized_shape=shape, eps=eps), "LayerNorm")
-    return b.diagonal(b.apply(op, c.x), c.inputs[1], c.input(2))
-
-
 def _dropout(b: Builder, c: Call) -> Node:
     if c.get("training_mode", False, 2):
         raise NoRuleError("this dropout stays on at inference")
     return c.x
 
 
-def _sum(b: Builder, c: Call) -> Node:
-    total, *rest = sorted(c.inputs, key=lambda x: not isinstance(x, Node))
-    for term in rest:
-        total = b.add(total, term)
-    result: Node = total
-    return result
+def _nodes_first(c: Call) -> list[Any]:
+    return sorted(c.inputs, key=lambda x: not isinstance(x, Node))
 
 
-def _extreme(b: Builder, c: Call, *, largest: bool) -> Node:
-    x: Node
-    x, *others = sorted(c.inputs, key=lambda x: not isinstance(x, Node))
+def _extreme(b: Builder, c: Call) -> Any:
+    largest = c.operator == "Max"
+    x, *others = _nodes_first(c)
     for other in others:
         if isinstance(other, Node) or other.numel() != 1 or other.isnan().any():
             x = b.extreme(x, other, largest=largest)
         else:
-            limits = (other.item(), None) if largest else (None, other.item())
-            x = b.reshape(
-                b.apply(activations.clip(*limits), x), (1,) * (other.ndim - len(x.shape)) + x.shape
-            )
+            clip = ops.clip(other.item(), None) if largest else ops.clip(None, other.item())
+            x = b.reshape(b.apply(clip, x), (1,) * (other.ndim - len(x.shape)) + x.shape)
     return x
 
 
 def _top(b: Builder, c: Call) -> Node:
-    if not c.get("sorted", 1):
-        raise NoRuleError("the order of an unsorted top k may jump")
     axis = c.get("axis", -1)
-    return b.top(c.x, c.shapes[0][axis], axis, largest=bool(c.get("largest", 1)))
+    return b.top(c.x, c.shapes[0][axis], axis, bool(c.get("largest", 1)), c.get("sorted", 1))
 
 
-def _clip(c: Call) -> activations.Activation:
+def _clip(c: Call) -> Op:
     # Exporters write float32's largest number for no limit.
-    limits = c.number("min", None, 1), c.number("max", None, 2)
-    return activations.clip(*(None if x is None or abs(x) > 3e38 else x for x in limits))
+    limits = c.number("min", -math.inf, 1), c.number("max", math.inf, 2)
+    return ops.clip(*(None if abs(x) > 3e38 else x for x in limits))
 
 
 def _scaler(b: Builder, c: Call) -> Node:
@@ -477,17 +403,12 @@ def _linear_classifier(b: Builder, c: Call) -> list[Node | None]:
     if transform not in ("NONE", "SOFTMAX", "LOGISTIC") or y.size != c.shapes[1][-1]:
         raise NoRuleError(f"there is no rule for this classifier's {transform} scores")
     if transform != "NONE":
-        y = (
-            b.softmax(y, -1, log=False)
-            if transform == "SOFTMAX"
-            else b.apply(activations.SIGMOID, y)
-        )
+        y = b.softmax(y, -1) if transform == "SOFTMAX" else b.apply(ops.SIGMOID, y)
     return [None, y]
 
 
 def _normalizer(b: Builder, c: Call) -> Node:
-    norm = c.get("norm", "MAX")
-    if norm != "MAX":
+    if (norm := c.get("norm", "MAX")) != "MAX":
         return b.normalize(c.x, {"L1": 1, "L2": 2}[norm], -1)
 
     def over_largest(x: Tensor) -> Tensor:  # onnxruntime takes the largest value, sign and all.
@@ -497,18 +418,49 @@ def _normalizer(b: Builder, c: Call) -> Node:
     return b.apply(Opaque(over_largest, "normalisation"), c.x)
 
 
-def _activation(make: Callable[[Call], activations.Activation]) -> Rule:
-    return lambda b, c: b.apply(make(c), c.x)
+def _function(b: Builder, c: Call) -> Node:
+    function = getattr(torch, c.operator.lower())
+    if c.operator in ("Pow", "Greater"):
+        number = c.number("exponent" if c.operator == "Pow" else "limit", 1, 1)
+        return b.function(c.x, lambda x: function(x, number), c.operator)
+    return b.function(c.x, function, c.operator)
 
 
-_GROUPS: dict[str, Rule] = {
+_SINGLE: dict[str, Callable[[Call], Op]] = {
+    "Relu Abs Neg Sigmoid Tanh Softsign Mish HardSwish": (
+        lambda c: ops.ACTIVATIONS[c.operator.lower()]
+    ),
+    "Clip": _clip,
+    "LeakyRelu": lambda c: ops.leaky_relu(c.get("alpha", 0.01)),
+    "HardSigmoid": lambda c: ops.hard_sigmoid(c.get("alpha", 0.2), c.get("beta", 0.5)),
+    "Softplus": lambda c: ops.softplus(),
+    "Gelu": lambda c: ops.GELU[c.get("approximate", "none")],
+    "Elu": lambda c: ops.elu(c.get("alpha", 1.0)),
+    "Celu": lambda c: ops.celu(c.get("alpha", 1.0)),
+    "Swish": lambda c: ops.swish(c.get("alpha", 1.0)),
+    "Selu": lambda c: ops.elu(
+        c.get("alpha", 1.6732632423543772), c.get("gamma", 1.0507009873554805)
+    ),
+    "Expand": lambda c: Selection(lambda x: x.expand(c.shapes[0])),
+    "Transpose": lambda c: Selection(lambda x: x.permute(c.get("perm", list(range(x.ndim))[::-1]))),
+    "Slice": _slice,
+    "ArrayFeatureExtractor": lambda c: _take({-1: c.get("indices", None, 1)}),
+    "Pad": _pad,
+    "MaxPool": _max_pool,
+    "AveragePool": _average_pool,
+    "GlobalAveragePool GlobalMaxPool ReduceMean ReduceSum ReduceMax ReduceMin ReduceL2": _reduction,
+}
+"""The operators that become one `Op`, which is applied to their first input."""
+
+_OTHERS: dict[str, Rule] = {
     "Gemm": _gemm,
     "MatMul": lambda b, c: b.matmul(*c.inputs),
-    "Conv": _conv,
-    "ConvTranspose": _transposed_conv,
+    "Conv ConvTranspose": _conv,
     "BatchNormalization": _batch_norm,
-    "LayerNormalization": _layer_norm,
-    "Add Sum": _sum,
+    "LayerNormalization": lambda b, c: b.layer_norm(
+        c.x, c.x.shape[c.get("axis", -1) :], c.inputs[1], c.input(2), c.get("epsilon", 1e-5)
+    ),
+    "Add Sum": lambda b, c: reduce(b.add, _nodes_first(c)),
     "Sub": lambda b, c: b.subtract(*c.inputs),
     "Mul": lambda b, c: b.multiply(*c.inputs),
     "Div": lambda b, c: b.divide(*c.inputs),
@@ -516,72 +468,17 @@ _GROUPS: dict[str, Rule] = {
     "Identity Cast CastLike": lambda b, c: c.x,
     "Dropout": _dropout,
     "Reshape Flatten Squeeze Unsqueeze": lambda b, c: b.reshape(c.x, c.shapes[0]),
-    "Expand": lambda b, c: b.apply(Selection(lambda x: x.expand(c.shapes[0])), c.x),
-    "Transpose": lambda b, c: b.apply(
-        Selection(lambda x: x.permute(c.get("perm", list(range(x.ndim))[::-1]))), c.x
-    ),
-    "Slice": _slice,
     "Gather": _gather,
     "Split": _split,
-    "Pad": _pad,
-    "MaxPool": _max_pool,
-    "AveragePool": _average_pool,
-    "GlobalAveragePool": _reduce(torch.mean, spatial=True),
-    "GlobalMaxPool": _reduce(torch.amax, spatial=True),
-    "ReduceMean": _reduce(torch.mean),
-    "ReduceSum": _reduce(torch.sum),
-    "ReduceMax": _reduce(torch.amax),
-    "ReduceMin": _reduce(torch.amin),
-    "ReduceL2": _reduce(torch.linalg.vector_norm, "ReduceL2"),
-    "Softmax": partial(_softmax, log=False),
-    "LogSoftmax": partial(_softmax, log=True),
+    "Softmax LogSoftmax": _softmax,
     "PRelu": lambda b, c: b.prelu(c.x, c.inputs[1]),
-    "Max": partial(_extreme, largest=True),
-    "Min": partial(_extreme, largest=False),
+    "Max Min": _extreme,
     "TopK": _top,
-    "Clip": _activation(_clip),
-    "Relu": _activation(lambda c: activations.RELU),
-    "LeakyRelu": _activation(lambda c: activations.leaky_relu(c.get("alpha", 0.01))),
-    "Abs": _activation(lambda c: activations.ABS),
-    "Neg": _activation(lambda c: activations.NEGATE),
-    "Sigmoid": _activation(lambda c: activations.SIGMOID),
-    "HardSigmoid": _activation(
-        lambda c: activations.hard_sigmoid(c.get("alpha", 0.2), c.get("beta", 0.5))
-    ),
-    "Tanh": _activation(lambda c: activations.TANH),
-    "Softsign": _activation(lambda c: activations.SOFTSIGN),
-    "Softplus": _activation(lambda c: activations.softplus()),
-    "Mish": _activation(lambda c: activations.MISH),
-    "HardSwish": _activation(lambda c: activations.HARDSWISH),
-    "Gelu": _activation(lambda c: activations.GELU[c.get("approximate", "none")]),
-    "Elu": _activation(lambda c: activations.elu(c.get("alpha", 1.0))),
-    "Celu": _activation(lambda c: activations.celu(c.get("alpha", 1.0))),
-    "Swish": _activation(lambda c: activations.swish(c.get("alpha", 1.0))),
-    "Selu": _activation(
-        lambda c: activations.elu(
-            c.get("alpha", 1.6732632423543772), c.get("gamma", 1.0507009873554805)
-        )
-    ),
-    "Sqrt": lambda b, c: b.function(c.x, torch.sqrt, "Sqrt"),
-    "Exp": lambda b, c: b.function(c.x, torch.exp, "Exp"),
-    "Log": lambda b, c: b.function(c.x, torch.log, "Log"),
-    "Erf": lambda b, c: b.function(c.x, torch.erf, "Erf"),
-    "Reciprocal": lambda b, c: b.function(c.x, torch.reciprocal, "Reciprocal"),
-    "Pow": lambda b, c: b.function(
-        c.x, partial(torch.pow, exponent=c.number("exponent", 1, 1)), "Pow"
-    ),
-    "Greater": lambda b, c: b.function(
-        c.x, partial(torch.gt, other=c.number("limit", None, 1)), "Greater"
-    ),
-    "Where": lambda b, c: b.choose(*c.inputs),
-    "ArrayFeatureExtractor": lambda b, c: _take(
-        b, c.x, {-1: torch.tensor(c.get("indices", None, 1)).flatten()}
-    ),
+    "Sqrt Exp Log Erf Reciprocal Pow Greater": _function,
+    "Where": lambda b, c: b.spelt_out(lambda w, x, y: x.where(w.bool(), y), "Where", *c.inputs),
     "Scaler": _scaler,
     "LinearClassifier": _linear_classifier,
     "Normalizer": _normalizer,
     "LpNormalization": lambda b, c: b.normalize(c.x, c.get("p", 2), c.get("axis", -1)),
 }
-
-RULES = {name: rule for names, rule in _GROUPS.items() for name in names.split()}
-"""By the operator's type, in the default and machine-learning domains."""
+_RULES = rules_by_name(_SINGLE, _OTHERS)

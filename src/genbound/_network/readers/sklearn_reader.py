@@ -3,17 +3,15 @@
 import math
 from typing import Any
 
-import torch
 from sklearn import decomposition, neural_network, preprocessing
 from sklearn.linear_model._base import LinearClassifierMixin
 
 from genbound._models.kinds.estimator import Estimator
-from genbound._network import ops as activations
+from genbound._network import ops
 from genbound._network.builder import Builder
 from genbound._network.network import Network, Node, assemble, no_rule
 from genbound._network.ops import NoRuleError, Shape
 
-_HIDDEN = {"relu": activations.RELU, "tanh": activations.TANH, "logistic": activations.SIGMOID}
 _NORMS = {"l1": 1, "l2": 2, "max": math.inf}
 _TRANSFORMERS = (
     preprocessing.StandardScaler,
@@ -40,17 +38,13 @@ def check_steps(estimator: Estimator) -> None:
 def capture(estimator: Estimator, shape: Shape) -> Network:
     """The graph of an MLP or a linear classifier, after scalers, `Normalizer` or `PCA`."""
     check_steps(estimator)
-    steps = estimator.steps
-    builder = Builder(torch.float64, torch.device("cpu"), [])
+    builder = Builder()
     x = builder.input(shape)
-    for name, step in steps:
+    for name, step in estimator.steps[:-1]:
         builder.name = name
-        x = (
-            _classifier(builder, x, step)
-            if step is steps[-1][1]
-            else _transformer(builder, x, step)
-        )
-    return assemble(x, shape)
+        x = _transformer(builder, x, step)
+    builder.name, last = estimator.steps[-1]
+    return assemble(_classifier(builder, x, last), shape)
 
 
 def _transformer(b: Builder, x: Node, step: Any) -> Node:
@@ -63,7 +57,7 @@ def _transformer(b: Builder, x: Node, step: Any) -> Node:
             centre, scale = None, step.scale_
         case preprocessing.MinMaxScaler():
             x = b.diagonal(x, step.scale_, step.min_)
-            return b.apply(activations.clip(*step.feature_range), x) if step.clip else x
+            return b.apply(ops.clip(*step.feature_range), x) if step.clip else x
         case preprocessing.Normalizer():
             return b.normalize(x, _NORMS[step.norm], -1)
         case decomposition.PCA():
@@ -71,7 +65,7 @@ def _transformer(b: Builder, x: Node, step: Any) -> Node:
             centre, scale = None, step.explained_variance_**0.5 if step.whiten else None
     x = x if centre is None else b.subtract(x, centre)
     x = x if scale is None else b.divide(x, scale)
-    return b.apply(activations.clip(-1, 1), x) if getattr(step, "clip", False) else x
+    return b.apply(ops.clip(-1, 1), x) if getattr(step, "clip", False) else x
 
 
 def _classifier(b: Builder, x: Node, step: Any) -> Node:
@@ -83,7 +77,7 @@ def _classifier(b: Builder, x: Node, step: Any) -> Node:
     name = b.name
     for index, (weight, bias) in enumerate(zip(step.coefs_, step.intercepts_, strict=True)):
         if index and step.activation != "identity":
-            x = b.apply(_HIDDEN[step.activation], x)
+            x = b.apply(ops.ACTIVATIONS[step.activation.replace("logistic", "sigmoid")], x)
         b.name = f"{name}.{index}"
         x = b.dense(x, weight.T, bias)
-    return b.apply(activations.SIGMOID, x) if x.size == 1 else b.softmax(x, -1, log=False)
+    return b.apply(ops.SIGMOID, x) if x.size == 1 else b.softmax(x, -1)
