@@ -29,6 +29,7 @@ class Affine(Op):
     """One use of a layer x ↦ Wx + b, with one entry of `bias` for each channel."""
 
     kind: ClassVar[str]
+    channel_axis: ClassVar[int] = -1
 
     name: str
     weight: Tensor
@@ -189,6 +190,7 @@ class Conv(Affine):
     """A convolution over the last two of four axes. One over a single axis has height 1."""
 
     kind = "conv"
+    channel_axis = 1
 
     geometry: ConvGeometry
 

@@ -150,9 +150,7 @@ class Builder:
         x, other = _node_first(left, right)
         if not isinstance(other, Node):
             return self.diagonal(x, None, other)
-        return self.apply(
-            ops.Sum(), self._broadcast(x, other.shape), self._broadcast(other, x.shape)
-        )
+        return self.apply(ops.Sum(), *self._matched(x, other))
 
     def subtract(self, left: Operand, right: Operand) -> Node:
         if not isinstance(right, Node):
@@ -184,8 +182,8 @@ class Builder:
             above = RELU if largest else ops.clip(None, 0)
             return self.add(self.apply(above, self.subtract(x, other)), other)
         if (key := frozenset((x, other))) not in self._pairs:
-            parts = self._broadcast(x, other.shape), self._broadcast(other, x.shape)
-            self._pairs[key] = self.concat([self.reshape(z, (1, *z.shape)) for z in parts], 0)
+            parts = [self.reshape(z, (1, *z.shape)) for z in self._matched(x, other)]
+            self._pairs[key] = self.concat(parts, 0)
         pair = self._pairs[key]
         return self.apply(ops.extreme(pair.shape, [0], False, largest=largest), pair)
 
@@ -278,6 +276,9 @@ class Builder:
                     return y
         return node
 
+    def _matched(self, first: Node, second: Node) -> tuple[Node, Node]:
+        return self._broadcast(first, second.shape), self._broadcast(second, first.shape)
+
     def _broadcast(self, x: Node, other: Sequence[int]) -> Node:
         """`x` broadcast against a shape. That fails where the source mixes the rows of a batch."""
         if any(1 != a != b != 1 for a, b in zip(x.shape[::-1], other[::-1], strict=False)):
@@ -308,10 +309,9 @@ def beside(indices: Tensor, x: Tensor) -> Tensor:
 def _picks(node: Node, numbers: dict[Node, Tensor]) -> Tensor:
     """A selection's values if those of its source are given in `numbers`, or else 1, 2, 3, …"""
     source = node.before(Selection | Reshape)
-    values = numbers.get(
-        source, torch.arange(1, source.size + 1, dtype=torch.float64, device="cpu")
-    )
-    return evaluate(ancestry(node, source), values.reshape(1, *source.shape))[0]
+    counted = torch.arange(1, source.size + 1, dtype=torch.float64, device="cpu")
+    values = numbers.get(source, counted).reshape(1, *source.shape)
+    return evaluate(ancestry(node, source), values)[0]
 
 
 def _axis_of_one_sort(first: Node, second: Node) -> int | None:

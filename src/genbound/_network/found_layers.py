@@ -141,7 +141,8 @@ def find_layers(module: nn.Module, example: Any) -> FoundLayers:
     for args, kwargs in _batches(module, example):
         rows = next((len(x) for x in tree_leaves((args, kwargs)) if getattr(x, "ndim", 0)), 1)
         with trying(errors), torch.no_grad(), not_training(module), seeded(0), parametrize.cached():
-            with _Recorder(module, rows) as recorder:
+            recorder = _Recorder(module, rows)
+            with recorder:
                 module(*args, **kwargs)
             return recorder.found()
     message = f"The model does not run on the example: {summary(errors[0])}."

@@ -199,10 +199,6 @@ def _plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return first if second is None else second if first is None else first + second
 
 
-def _channel_axis(layer: Affine) -> int:
-    return 1 if isinstance(layer, Conv) else -1
-
-
 def _into_previous(source: Node, node: Node) -> Node | None:
     layer, diagonal = source.op, node.op
     assert isinstance(diagonal, Diagonal)
@@ -217,7 +213,7 @@ def _into_previous(source: Node, node: Node) -> Node | None:
         bias = None if bias is None else bias.expand(weight.shape)
         layer = replace(layer, shift_only=layer.shift_only and diagonal.shift_only)
     else:
-        place = node.shape, source.shape, _channel_axis(layer)
+        place = node.shape, source.shape, layer.channel_axis
         gains = _along(scale, *place)
         if gains is None:
             return None
@@ -243,7 +239,7 @@ def _into_next(source: Node, node: Node) -> Node | None:
         pads_zeros = layer.geometry.padding_mode == "zeros" and any(layer.geometry.padding)
         if (pads_zeros or isinstance(layer, TransposedConv)) and diagonal.bias is not None:
             return None
-    place = source.shape, layer.input_shape, _channel_axis(layer)
+    place = source.shape, layer.input_shape, layer.channel_axis
     gains = _along(diagonal.weight, *place)
     if gains is None:
         return None
@@ -285,10 +281,9 @@ def assemble(output: Node, input_shape: Shape, stages: tuple[Stage, ...] = ()) -
     nodes = _named(fold(nodes))
     if not any(isinstance(node.op, Affine) for node in nodes):
         raise NoRuleError("the model has no layer with weights")
-    dropped = (
-        None if output.before(Reshape) is logits else Stage.of(ancestry(output, logits), _DROPPED)
-    )
-    return Network(input_shape, nodes, stages, dropped)
+    if output.before(Reshape) is logits:
+        return Network(input_shape, nodes, stages)
+    return Network(input_shape, nodes, stages, Stage.of(ancestry(output, logits), _DROPPED))
 
 
 def no_rule(problems: Sequence[tuple[str, str]]) -> NoRuleError:

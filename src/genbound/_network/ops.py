@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._network.norms.torus import Axis, PaddingMode, most_copies
+from genbound._network.norms.torus import PaddingMode, most_copies, sliding
 from genbound.theory._profile import Step
 
 Shape = tuple[int, ...]
@@ -157,12 +157,13 @@ class MaxPool(Mapped):
 def max_pool(
     function: Callable[[Tensor], Tensor], ceil_mode: bool, *settings: Sequence[Any]
 ) -> MaxPool:
-    """Max-pooling, given each pooled axis's size, kernel, stride, dilation and pair of padding."""
+    """Max-pooling, given each pooled axis's size, kernel, stride, padding and dilation."""
     window = overlap = 1
-    for size, taps, stride, dilation, (before, after) in zip(*settings, strict=True):
+    for size, taps, stride, padding, dilation in zip(*settings, strict=True):
+        before, after = padding if isinstance(padding, tuple) else (padding, padding)
         ends = before, after + (stride - 1 if ceil_mode else 0)
         window *= taps
-        overlap *= most_copies(Axis.sliding(size, taps, stride, dilation, ends, "zeros").reads())
+        overlap *= most_copies(sliding(size, taps, stride, dilation, ends, "zeros").reads())
     return MaxPool(function, window, overlap)
 
 

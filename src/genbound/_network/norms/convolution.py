@@ -39,6 +39,7 @@ from genbound._network.norms.torus import (
     angles,
     polyphase,
     ring_around,
+    sliding,
     torus_bound,
 )
 
@@ -71,7 +72,7 @@ class ConvGeometry:
         """The vertical and horizontal axes, for a kernel of this height and width."""
         ends = self.padding[:2], self.padding[2:]
         each = zip(self.size, kernel, self.stride, self.dilation, ends, strict=True)
-        down, across = (Axis.sliding(*settings, self.padding_mode) for settings in each)
+        down, across = (sliding(*settings, self.padding_mode) for settings in each)
         if min(down.outputs, across.outputs) < 1:
             raise InputError(f"A kernel of {kernel[0]} × {kernel[1]} does not fit {self}.")
         return down, across

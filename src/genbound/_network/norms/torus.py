@@ -46,21 +46,6 @@ class Axis:
     dilation: int
     mode: PaddingMode
 
-    @classmethod
-    def sliding(
-        cls,
-        size: int,
-        taps: int,
-        stride: int,
-        dilation: int,
-        ends: Sequence[int],
-        mode: PaddingMode,
-    ) -> "Axis":
-        """The axis of a window that slides over `size` inputs, padded by `ends` at either end."""
-        outputs = (size + sum(ends) - (taps - 1) * dilation - 1) // stride + 1
-        axis = cls(size, outputs, taps, -ends[0], stride, dilation, mode)
-        return axis if axis.start or axis.stop > size else replace(axis, mode="zeros")
-
     @property
     def reach(self) -> int:
         """The distance from an output's first tap to its last."""
@@ -101,7 +86,7 @@ class Axis:
     def reads(self) -> Indices:
         """The input that each output (row) reads with each tap (column); −1 for zero."""
         firsts = self.stride * np.arange(self.outputs)
-        return self.sources()[firsts[:, None] + self.dilation * np.arange(self.taps)]
+        return self.sources().take(firsts[:, None] + self.dilation * np.arange(self.taps))
 
     def copies(self) -> int:
         """The most positions at which one input stands."""
@@ -138,6 +123,15 @@ class Axis:
         offset = self.start + tap * self.dilation
         end = (self.size - 1 - offset) // self.stride + 1
         return range(max(0, -(offset // self.stride)), min(self.outputs, end))
+
+
+def sliding(
+    size: int, taps: int, stride: int, dilation: int, ends: Sequence[int], mode: PaddingMode
+) -> Axis:
+    """The axis of a window that slides over `size` inputs, padded by `ends` at either end."""
+    outputs = (size + sum(ends) - (taps - 1) * dilation - 1) // stride + 1
+    axis = Axis(size, outputs, taps, -ends[0], stride, dilation, mode)
+    return axis if axis.start or axis.stop > size else replace(axis, mode="zeros")
 
 
 @dataclass(frozen=True)

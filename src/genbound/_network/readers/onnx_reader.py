@@ -81,10 +81,9 @@ def _capture(proto: onnx.ModelProto, feed: Any, rows: int, first: str, last: str
         weight = next((origins[x] for x in node.input if x in origins and x not in varying), None)
         builder.name = weight.removesuffix(".weight") if weight else node.name or node.output[0]
         try:
-            sizes = [tuple(seen[x].shape) for x in node.output if x]
-            call = Call(
-                node.op_type, list(map(operand, node.input)), attributes(node), sizes, opset
-            )
+            inputs = [operand(x) for x in node.input]
+            shapes = [seen[x].shape for x in node.output if x]
+            call = Call(node.op_type, inputs, attributes(node), shapes, opset)
             if any(isinstance(x, float) and math.isnan(x) for x in call.attributes.values()):
                 raise NoRuleError("one of its attributes is NaN")
             results = _RULES[node.op_type](builder, call)
@@ -92,7 +91,7 @@ def _capture(proto: onnx.ModelProto, feed: Any, rows: int, first: str, last: str
             for name, result in zip(node.output, listed, strict=False):
                 if name and result is not None:
                     types = {seen[x].dtype for x in node.input if x in varying}
-                    _check(result, seen[name], types, any(result is x for x in call.inputs), rows)
+                    _check(result, seen[name], types, any(result is x for x in inputs), rows)
                     made[name] = result
         except NoRuleError as error:
             raise NoRuleError(f"{builder.name} ({node.op_type}): {error}") from error
@@ -233,10 +232,8 @@ def _window(c: Call, kernel: Sequence[int]) -> tuple[list[int], list[tuple[int, 
     if c.operator == "ConvTranspose":
         long, short = short, long
     padding, extra = [], c.get("output_padding", [0] * axes)
-    for size, count, k, s, d, more in zip(
-        long, short, kernel, stride, dilation, extra, strict=True
-    ):
-        total = max(0, (count - 1) * s + d * (k - 1) + 1 + more - size)
+    for n, m, k, s, d, more in zip(long, short, kernel, stride, dilation, extra, strict=True):
+        total = max(0, (m - 1) * s + d * (k - 1) + 1 + more - n)
         before = total // 2 if auto == "SAME_UPPER" else total - total // 2
         padding.append((before, total - before))
     return stride, padding, dilation
@@ -265,7 +262,7 @@ def _max_pool(c: Call) -> Op:
         padded = functional.pad(x, widths, value=-math.inf) if any(widths) else x
         return pool(padded, kernel, stride, 0, dilation, ceil_mode)[crop]
 
-    return ops.max_pool(function, ceil_mode, c.x.shape[2:], kernel, stride, dilation, padding)
+    return ops.max_pool(function, ceil_mode, c.x.shape[2:], kernel, stride, padding, dilation)
 
 
 def _average_pool(c: Call) -> Op:

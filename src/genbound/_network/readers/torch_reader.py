@@ -3,13 +3,12 @@
 To support another ATen operation, add a line to one of the two tables at the end.
 """
 
-import io
 import logging
-import math
 import operator
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
+from io import StringIO
 from typing import Any
 
 import numpy as np
@@ -70,9 +69,8 @@ def trace(
     operations = [(_place(x), _operation(x)) for x in nodes if x in varying and x.all_input_nodes]
     if unknown := [(place, name) for place, name in operations if name not in _RULES]:
         raise no_rule([(at, "attention" if name in _ATTENTION else name) for at, name in unknown])
-    _check_writes(program.graph, set(nodes), state)
-    for node in nodes:
-        _check_call(node, varying)
+    for node, reason in _hidden_effects(program.graph, set(nodes), varying, state):
+        raise NoRuleError(f"{_place(node)}: {reason}")
     shapes: list[Shape] = []
 
     def build(dtype: torch.dtype | None = None) -> Network:
@@ -105,20 +103,20 @@ def _present_value(module: nn.Module, path: str, program: torch.export.ExportedP
 
 
 class _Scores(nn.Module):
-    """A module's chosen `output`. With no choice, it is the `logits`, or else the first output."""
-
     def __init__(self, module: nn.Module, output: Path | None) -> None:
         super().__init__()
         self.module, self.output = module, output
 
     def forward(self, x: Tensor) -> Any:
-        result = self.module(x)
-        if self.output is not None:
-            return select(result, self.output)
-        while isinstance(result, Mapping | tuple | list):
-            named = isinstance(result, Mapping)
-            result = result.get("logits", next(iter(result.values()))) if named else result[0]
-        return result
+        returned = self.module(x)
+        return _first_scores(returned) if self.output is None else select(returned, self.output)
+
+
+def _first_scores(output: Any) -> Any:
+    """The scores among what a module returns: its `logits`, or else the first thing."""
+    if isinstance(output, Mapping):
+        return _first_scores(output.get("logits", next(iter(output.values()))))
+    return _first_scores(output[0]) if isinstance(output, tuple | list) else output
 
 
 def _export(
@@ -145,9 +143,12 @@ def exporting() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            with full_precision():
-                yield
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stderr(StringIO()),
+            full_precision(),
+        ):
+            yield
     finally:
         logging.disable(level)
 
@@ -193,9 +194,8 @@ def _constant(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
     if not callable(node.target):
         raise NoRuleError(f"{_place(node)}: there is no rule for control flow")
     node.meta["constant"] = True
-    return node.target(
-        *fx.node.map_arg(node.args, argument), **fx.node.map_arg(node.kwargs, argument)
-    )
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
+    return node.target(*args, **kwargs)
 
 
 def _weight_source(node: fx.Node, state: Mapping[str, str]) -> str | None:
@@ -220,47 +220,44 @@ def _apply_rule(
         raise NoRuleError(f"{builder.name}: {error}") from error
 
 
-# The reader follows values from the output back to the input. Writes, random draws and casts do not
-# show in that flow, and would make the graph false whatever rows it is later checked on.
+def _hidden_effects(
+    graph: fx.Graph, needed: set[fx.Node], varying: set[fx.Node], state: Collection[str]
+) -> Iterator[tuple[fx.Node, str]]:
+    """Each call that would make the graph false, whatever rows it is later checked on, and why.
 
-
-def _check_call(node: fx.Node, varying: Collection[fx.Node]) -> None:
-    """Refuse a random constant, and whole numbers or a cast to fewer bits than float32."""
-    result = node.meta.get("val")
-    if node not in varying:
-        switched_off = "dropout" in _operation(node) and node.args[2:] == (False,)
-        tags = getattr(node.target, "tags", ())
-        if torch.Tag.nondeterministic_seeded in tags and not switched_off:
-            raise NoRuleError(f"{_place(node)}: the model draws random numbers")
-    elif isinstance(result, Tensor) and result.dtype not in (torch.float32, torch.float64):
-        given = [
-            x for source in node.all_input_nodes if source in varying for x in _tensors(source)[:1]
-        ]
-        exact = result.is_floating_point() or (_aliased(node) and not _written(node))
-        if given and (not exact or any(x.dtype != result.dtype for x in given)):
-            raise NoRuleError(
-                f"{_place(node)}: rounding to {result.dtype} has no Lipschitz constant"
-            )
-
-
-def _check_writes(graph: fx.Graph, needed: set[fx.Node], state: Collection[str]) -> None:
-    """Refuse a write in place whose memory the output also reads under an older name."""
+    The reader follows values from the output back to the input. Writes in place, random draws and
+    casts do not show in that flow. `state` names the stored tensors.
+    """
     # For each node, those that first held memory which it may share.
     memory: dict[fx.Node, set[fx.Node]] = {}
-    overwritten_at: dict[fx.Node, str] = {}
+    overwriter: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
-        stale = [overwritten_at[x] for x in node.all_input_nodes if x in overwritten_at]
-        if stale and (node in needed or node.op == "output"):
-            raise NoRuleError(
-                f"{stale[0]}: there is no rule for a write through a view or an alias"
-            )
+        for source in node.all_input_nodes:
+            if source in overwriter and (node in needed or node.op == "output"):
+                yield overwriter[source], "there is no rule for a write through a view or an alias"
         if written := set().union(*(memory[x] for x in _written(node))):
             if any(x.name in state for x in written & needed):
-                raise NoRuleError(
-                    f"{_place(node)}: the model changes its own weights when it is called"
-                )
-            overwritten_at |= {x: _place(node) for x, shared in memory.items() if shared & written}
+                yield node, "the model changes its own weights when it is called"
+            overwriter |= {x: node for x, shared in memory.items() if shared & written}
         memory[node] = {node}.union(*(memory[x] for x in _aliased(node)))
+        if node in varying and _rounds(node, varying):
+            yield node, f"rounding to {node.meta['val'].dtype} has no Lipschitz constant"
+        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        switched_off = "dropout" in _operation(node) and node.args[2:] == (False,)
+        if random and not switched_off and node in needed and node not in varying:
+            yield node, "the model draws random numbers"
+
+
+def _rounds(node: fx.Node, varying: set[fx.Node]) -> bool:
+    """Whether a call casts to whole numbers or below float32, or computes in whole numbers."""
+    result = node.meta.get("val")
+    if not isinstance(result, Tensor) or result.dtype in (torch.float32, torch.float64):
+        return False
+    exact = result.is_floating_point() or (_aliased(node) and not _written(node))
+    given = [
+        x for source in varying.intersection(node.all_input_nodes) for x in _tensors(source)[:1]
+    ]
+    return any(not exact or x.dtype != result.dtype for x in given)
 
 
 def _arguments(node: Any) -> Iterator[tuple[Any, fx.Node]]:
@@ -375,22 +372,15 @@ def _clamp(b: Builder, c: Call) -> Node:
 
 def _max_pool(c: Call) -> Op:
     axes = 1 if c.operation == "max_pool1d" else 2
-    kernel, stride, dilation, padding = (
-        each_axis(x, axes)
-        for x in (c.kernel_size, c.stride or c.kernel_size, c.dilation, c.padding)
-    )
-    ends = [(side, side) for side in padding]
-    return ops.max_pool(
-        c.function(), c.ceil_mode, c.x.shape[-axes:], kernel, stride, dilation, ends
-    )
+    given = c.kernel_size, c.stride or c.kernel_size, c.padding, c.dilation
+    settings = [each_axis(values, axes) for values in given]
+    return ops.max_pool(c.function(), c.ceil_mode, c.x.shape[-axes:], *settings)
 
 
 def _adaptive_max_pool(b: Builder, c: Call) -> list[Node]:
     function, window, overlap = c.function(), 1, 1
     for size, count in zip(c.x.shape[::-1], c.output_size[::-1], strict=False):
-        spans = [
-            np.arange(i * size // count, math.ceil((i + 1) * size / count)) for i in range(count)
-        ]
+        spans = [np.arange(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
         window *= max(map(len, spans))
         overlap *= most_copies(np.concatenate(spans))
     return [b.apply(ops.MaxPool(lambda x: function(x)[0], window, overlap), c.x)]
