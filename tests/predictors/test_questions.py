@@ -8,14 +8,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from sklearn.svm import LinearSVC
 from torch import nn
 
 import genbound
 from genbound import InputError
 from genbound._base.notes import recomputing
-from genbound._models.scores import check_logits, check_score
+from genbound._models.answers import check_logits, check_score
 from tests.predictors.test_own_counts import answers, blobs
 
 
@@ -35,7 +38,7 @@ def test_a_threshold_cuts_the_score_of_the_positive_class():
         found = answers(model, (x, names), threshold=cut, positive="bad", classes="bad,good")
         said = np.array(found.classes)[found.guesses]
         assert np.array_equal(said == "bad", score > cut) and found.threshold == cut
-        assert np.allclose(found.positive_scores, score, atol=1e-6)
+        assert np.allclose(found.scores, score, atol=1e-6)
     with pytest.raises(InputError, match="positive='bad'"):
         answers(logistic, (x, names), threshold=0.3)
     with pytest.raises(InputError, match="scores for the other class"):
@@ -47,7 +50,7 @@ def test_scores_come_beside_the_models_own_answers():
     logistic, svm = LogisticRegression().fit(x, y), LinearSVC().fit(x, y)
     for model, own in ((logistic, logistic.predict_proba), (svm, svm.decision_function)):
         found = answers(model, (x, y), scores=True)
-        assert np.allclose(found.scores, own(x)) and found.probabilities == (model is logistic)
+        assert np.allclose(found.scores, own(x))
         assert np.array_equal(found.guesses, model.predict(x)) and found.threshold is None
     with pytest.raises(InputError, match="no scores"):
         answers(lambda rows: ["0"] * len(rows), (x, y), scores=True)
@@ -73,8 +76,9 @@ def test_stray_answers_are_kept_as_given_and_never_quoted():
         ]
 
     found = answers(hedging, (x, y))
-    assert found.strays.tolist() == [v for v in hedging(x) if v not in (0, 1)]
-    assert "ask Jane" in found.strays and "Jane" not in str(found.warnings)
+    spelt = {"ask Jane": "ask Jane", None: "nan"}
+    assert found.unknown_answers.tolist() == [spelt.get(v) for v in hedging(x)]
+    assert "ask Jane" in found.unknown_answers and "Jane" not in str(found.warnings)
     with pytest.raises(InputError, match="another spelling or numbering"):
         answers(lambda rows: (rows[:, 1] > 0.7) * 1, (x, y + 1))
     with pytest.raises(InputError, match="may be scores"):
@@ -159,6 +163,25 @@ def test_a_library_that_refuses_a_frame_is_not_given_an_array():
     with pytest.raises(InputError, match="feature names should match"):
         answers(lambda rows: model.predict(rows), table)
     assert np.array_equal(answers(model.predict, table).guesses, model.predict(frame))
+
+
+def test_a_function_is_not_given_a_category_named_none_as_a_missing_value(tmp_path):
+    codes, path = np.random.default_rng(0).integers(3, size=300), tmp_path / "rows.csv"
+    table = pd.DataFrame({"cover": np.array(["None", "Part", "Full"])[codes], "label": codes == 0})
+    table.to_csv(path, index=False)
+    steps = SimpleImputer(strategy="most_frequent"), OneHotEncoder(), LogisticRegression()
+    model = make_pipeline(*steps).fit(table[["cover"]], table.label)
+
+    def errors(data, function=lambda rows: model.predict(rows), **options):
+        return genbound.holdout(data, model=function, **options).errors
+
+    with pytest.raises(InputError, match=r"'cover'.*keep_default_na.*assume='none-is-missing'"):
+        errors(path)
+    assert errors(pd.read_csv(path, keep_default_na=False, na_values=[""])) == 0
+    assert errors(path, model) == 0
+    as_missing = model.predict(pd.read_csv(path)[["cover"]])
+    assert errors(path, assume="none-is-missing") == (as_missing != table.label).sum() > 0
+    assert errors(path, lambda rows: ~rows.cover.isin(["Part", "Full"])) == 0
 
 
 def test_layers_that_could_change_places_are_asked_about():

@@ -66,7 +66,7 @@ def test_a_factory_is_called_and_its_faults_are_named(tmp_path):
         "def broken(): raise RuntimeError('no luck')\n"
     )
     assert same(zoo.build(f"{file}:good", (4,), 2), zoo.build(f"{file}:good", (4,), 2))
-    for name, message in [("number", "not an nn"), ("broken", "no luck"), ("x", "defines no")]:
+    for name, message in [("number", "not an nn"), ("broken", "no luck"), ("x", "Unknown")]:
         with pytest.raises(InputError, match=message):
             zoo.build(f"{file}:{name}", (4,), 2)
 

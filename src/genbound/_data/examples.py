@@ -1,29 +1,43 @@
-"""A sample read as numbers, for graphs and for training: batches of inputs and output indices."""
+"""A sample as numbers of the shape that a model takes, after the declared preprocessing."""
 
 import hashlib
 import json
+import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from genbound._base.errors import InputError
-from genbound._base.notes import Note
+from genbound._base.errors import InputError, argument
+from genbound._base.notes import Note, doubt
 from genbound._base.progress import track
-from genbound._base.text import tidy
+from genbound._base.text import fold, listing, quote, tidy
 from genbound._data.arrays import numbers
 from genbound._data.labels import Array, ClassList, choose_classes, encode, output_indices
-from genbound._data.rows import Rows, Sample, chunk_rows, is_table, shifted
+from genbound._data.rows import (
+    Rows,
+    Sample,
+    channels_last,
+    chunk_rows,
+    is_table,
+    join,
+    shifted,
+    take,
+)
 from genbound._data.sample import check_layout
-from genbound._data.shaping import Preprocessing, Shaping
+from genbound._data.shaping import Preprocessing as Preprocessing
+
+Shape = tuple[int, ...]
+
 
 _AS_STORED = Preprocessing()
 
 
-@dataclass(frozen=True, eq=False)
-class Batch:
+class Batch(NamedTuple):
     """Inputs `x`, ready for the model and free to be changed, and their output indices `y`.
 
     `values` holds the same examples as flat rows before preprocessing.
@@ -38,58 +52,105 @@ class Batch:
 class Examples:
     """A sample as one model takes it.
 
-    `classes` are the labels in output order, and `columns` the names in input order. `notes`
-    holds the sample's own notes and what was assumed in fitting it to the model.
+    `order` gives, for each value of the flattened input, its position in the stored example.
+    `mean` and `std` have one value, or one for each value of the flattened input. `columns` are the
+    names in input order, and `classes` the labels in output order.
     """
 
     sample: Sample
-    classes: tuple[str, ...]
-    columns: tuple[str, ...] | None
+    input_shape: Shape
+    order: Array | None
     preprocessing: Preprocessing
-    shaping: Shaping
+    mean: Array
+    std: Array
+    columns: tuple[str, ...] | None
     notes: tuple[Note, ...]
+    classes: tuple[str, ...] = ()
 
     @property
     def n(self) -> int:
         """The number of examples."""
         return self.sample.n
 
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        """The shape of one example of a batch."""
-        return self.shaping.input_shape
-
     def alike(self, other: Sample) -> "Examples":
         """Another sample with the same classes, column order, input shape and preprocessing."""
         return bind(
             other,
             input_shape=self.input_shape,
-            outputs=len(self.classes),
             model_classes=self.classes,
             model_columns=self.columns,
             preprocessing=self.preprocessing,
         )
 
+    def arrange(self, rows: Rows, start: int) -> Array:
+        """The stored rows from `start` on, flat and in the model's order. No value changes."""
+        x = as_numbers(self.sample, rows, start)
+        x = x.reshape(len(x), -1)
+        return x if self.order is None else x.take(self.order, axis=1)
+
+    def preprocess(self, values: Array) -> Array:
+        """Arranged rows as new floats, in float32 unless that would round them."""
+        wide = values.dtype.itemsize >= 4 and values.dtype != np.float32
+        double = wide and (values.dtype.kind == "f" or np.abs(values).max(initial=0) > 2**24)
+        with np.errstate(all="ignore"):
+            x: Array = values.astype(np.float64 if double else np.float32, order="C")
+            if self.preprocessing.scale != 1:
+                x *= self.preprocessing.scale
+            if self.mean.any() or (self.std != 1).any():
+                x -= self.mean.astype(x.dtype)
+                x /= self.std.astype(x.dtype)
+        return x
+
+    def finite(self, values: Array, start: int) -> Array:
+        """Arranged rows, preprocessed and shaped. A cell that is not finite is refused by name."""
+        x = self.preprocess(values)
+        if (finite := np.isfinite(x)).all():
+            return x.reshape(len(x), *self.input_shape)
+        row, column = divmod(int(finite.argmin()), x.shape[1])
+        if np.isfinite(value := values[row, column]):
+            problem = f"{value} overflows when preprocessed. Check the scale, mean and std"
+        else:
+            shown = "missing (NaN)" if np.isnan(value) else value
+            problem = f"the value is {shown}. Fill it in or remove the row"
+        sample, column = self.sample, column if self.order is None else int(self.order[column])
+        if sample.columns:
+            cell = f"column {quote(sample.columns[column])}"
+        elif len(sample.shape) > 1:
+            cell = f"position {tuple(map(int, np.unravel_index(column, sample.shape)))}"
+        else:
+            cell = f"feature {column} (counting from 0)"
+        raise InputError(f"{sample.name}, {sample.place(start + row)}, {cell}: {problem}.")
+
     def batches(self, size: int) -> Iterator[Batch]:
         """Every example once, in the stored order, `size` at a time and then the rest."""
-        sample, start = self.sample, 0
-        for stored, labels in _resized(sample, size):
-            place = shifted(sample.place, start)
-            values = self.shaping.arrange(stored)
-            names, codes = encode(labels, sample.name, place)
-            y = np.array(output_indices(sample, self.classes, names), np.int64)[codes]
-            yield Batch(self.shaping.finish(values, sample.name, place), y, values)
-            start += len(y)
+        waiting: list[tuple[Array, Array]] = []
+        done = 0
+        for start, rows, labels in self.sample.chunks():
+            values = self.arrange(rows, start)
+            y = np.full(len(values), -1, np.int64)
+            if labels is not None:
+                y = chunk_indices(self.sample, self.classes, labels, start)
+            waiting.append((values, y))
+            read = start + len(y)
+            while read - done >= size or done < read == self.n:
+                joined = join(waiting)
+                values, y = take(joined, slice(size))
+                waiting = [take(joined, slice(size, None))] if read - done > size else []
+                yield Batch(self.finite(values, done), y, values)
+                done += len(y)
 
     def arrays(self) -> tuple[Array, NDArray[np.int64]]:
-        """All inputs and output indices, in memory."""
-        x, y, start = None, np.empty(self.n, np.int64), 0
+        """All inputs and output indices, in memory. An unlabelled row has the index −1."""
+        y, start = np.empty(self.n, np.int64), 0
         for batch in self._whole_pass():
-            if x is None:
-                x = self._room(batch.x.dtype)
+            if not start:
+                try:
+                    x = np.empty((self.n, *self.input_shape), batch.x.dtype)
+                except MemoryError as error:
+                    message = f"{self.sample.name} does not fit in memory: {error}."
+                    raise InputError(message) from error
             rows = slice(start, start + len(batch.y))
             x[rows], y[rows], start = batch.x, batch.y, rows.stop
-        assert x is not None  # A sample is never empty.
         return x, y
 
     def digest(self) -> str:
@@ -109,18 +170,19 @@ class Examples:
         size = chunk_rows(self.input_shape)
         return track(self.batches(size), "Reading data", -(-self.n // size))
 
-    def _room(self, dtype: np.dtype[Any]) -> Array:
-        try:
-            return np.empty((self.n, *self.input_shape), dtype)
-        except MemoryError as error:
-            raise InputError(f"{self.sample.name} does not fit in memory: {error}.") from error
+    @property
+    def shaping(self) -> Any:  # TEMPORARY
+        from types import SimpleNamespace
+
+        shape, scale = self.input_shape, self.preprocessing.scale
+        return SimpleNamespace(scale=scale, std=self.std, input_shape=shape)
 
 
 def bind(
     sample: Sample,
     *,
-    input_shape: Sequence[int],
-    outputs: int | None,
+    input_shape: Sequence[int] | None = None,
+    outputs: int | None = None,
     classes: ClassList | None = None,
     model_classes: ClassList | None = None,
     model_columns: Sequence[str] | None = None,
@@ -129,19 +191,22 @@ def bind(
     """Fit a sample to a model, or say why it does not fit.
 
     `classes` is the user's list of labels in output order, and `model_classes` the model's own.
-    `outputs=None` means that the model is yet to be built, so its classes come from the data.
+    A model that is yet to be built has no `input_shape` or `outputs`, and gets both from the data.
     """
-    named = None if model_columns is None else tuple(map(str, model_columns))
+    shape = tuple(input_shape or sample.natural_shape)
     try:
         as_numbers(sample, sample.first, 0)  # Refuses text now, not in the middle of the work.
-        shaping = sample.shaping(input_shape, named, preprocessing)
+        examples = in_shape(sample, shape, model_columns, preprocessing)
         names, notes = choose_classes(sample, outputs, classes, model_classes)
         output_indices(sample, names, sample.known_labels)
     except InputError as error:
-        # What the reader left out or assumed is often the cause.
-        raise InputError(" ".join([str(error), *(n.message for n in sample.notes)])) from None
-    notes = (*sample.notes, *shaping.notes, *notes)
-    return Examples(sample, names, named or sample.columns, preprocessing, shaping, notes)
+        raise with_notes(str(error), sample) from None
+    return replace(examples, classes=names, notes=(*sample.notes, *examples.notes, *notes))
+
+
+def with_notes(message: str, sample: Sample) -> InputError:
+    """A refusal that also tells what the reader left out or assumed, which is often the cause."""
+    return InputError(" ".join([message, *(note.message for note in sample.notes)]))
 
 
 def model_inputs(
@@ -151,16 +216,26 @@ def model_inputs(
     model_columns: Sequence[str] | None = None,
     layout: str | None = None,
 ) -> Array:
-    """All of a sample's examples, labelled or not, shaped and checked as `bind` would."""
-    name, target = sample.name, tuple(input_shape)
+    """All of a sample's examples without their labels, shaped and checked as `bind` would."""
+    target = tuple(input_shape)
     if (sample.n, *sample.shape) == target and sample.n > 1:
         raise InputError(
-            f"{name} has shape {target}, that of one example. Pass a batch, as in x[None]."
+            f"{sample.name} has shape {target}, that of one example. Pass a batch, as in x[None]."
         )
     sample = replace(sample, layout=sample.layout or check_layout(layout), decoded=False)
-    shaping = sample.shaping(target, model_columns, _AS_STORED)
-    values = np.concatenate([as_numbers(sample, rows, at) for at, rows, _ in sample.chunks()])
-    return shaping.finish(shaping.arrange(values), name, sample.place)
+    return in_shape(sample.without_labels(), target, model_columns).arrays()[0]
+
+
+def class_indices(sample: Sample, classes: Sequence[str]) -> NDArray[np.int64]:
+    """Each row's class, by its position in `classes`."""
+    labels = ((start, y) for start, _, y in sample.chunks() if y is not None)
+    return np.concatenate([chunk_indices(sample, classes, y, start) for start, y in labels])
+
+
+def chunk_indices(sample: Sample, classes: Sequence[str], y: Array, start: int) -> Array:
+    """The positions in `classes` of the labels `y`, which begin at the sample's row `start`."""
+    names, codes = encode(y, sample.name, shifted(sample.place, start))
+    return np.array(output_indices(sample, classes, names), np.int64).take(codes)
 
 
 def features_of(sample: Sample, rows: Rows) -> Rows:
@@ -186,25 +261,135 @@ def as_numbers(sample: Sample, rows: Rows, start: int) -> Array:
     return x
 
 
-def _resized(sample: Sample, size: int) -> Iterator[tuple[Array, Array]]:
-    """The sample's chunks, cut and joined to `size` rows each."""
-    held: list[tuple[Array, Array]] = []
-    count = 0
-    for start, rows, y in sample.chunks():
-        assert y is not None
-        x = as_numbers(sample, rows, start)
-        while len(x):
-            taken = min(size - count, len(x))
-            held.append((x[:taken], y[:taken]))
-            x, y, count = x[taken:], y[taken:], count + taken
-            if count == size:
-                yield _joined(held)
-                held, count = [], 0
-    if held:
-        yield _joined(held)
+def in_shape(
+    sample: Sample,
+    input_shape: Shape,
+    model_columns: Sequence[str] | None = None,
+    preprocessing: Preprocessing = _AS_STORED,
+) -> Examples:
+    """Work out how the stored values become a model's input, or say why they do not."""
+    named = tuple(map(str, model_columns or ()))
+    stored = value_order(sample, input_shape, named).reshape(sample.shape)
+    moved, channels, notes = _move_channels(sample.name, stored, sample.layout, input_shape)
+    order = moved.reshape(-1)
+    mean = _spread("mean", preprocessing.mean, moved.shape, channels)
+    std = _spread("std", preprocessing.std, moved.shape, channels)
+    if sample.decoded and stored.ndim == len(stored) == 3 and len(input_shape) == 1:
+        doubt(
+            "channel-order",
+            f"The model takes flat rows, and the colour pictures in {sample.name} can be "
+            "flattened in two ways. PyTorch's was used, one channel after the other.",
+            f"If that is right, pass {argument('layout', 'nchw')}. If the model learnt from "
+            "Pillow's or OpenCV's arrays, save the pictures as such arrays in an .npz file.",
+        )
+    moves = None if np.array_equal(order, np.arange(len(order))) else order
+    columns = named or sample.columns
+    return Examples(sample, input_shape, moves, preprocessing, mean, std, columns, notes)
 
 
-def _joined(pieces: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    if len(pieces) == 1:
-        return pieces[0]
-    return np.concatenate([x for x, _ in pieces]), np.concatenate([y for _, y in pieces])
+def value_order(sample: Sample, input_shape: Shape, model_columns: Sequence[str] | None) -> Array:
+    """The position in a stored example of each of the model's columns. None may be left over."""
+    order, columns = np.arange(math.prod(sample.shape)), sample.columns
+    if columns and model_columns:
+        found = find_columns(columns, model_columns)
+        lacking = [name for name, at in zip(model_columns, found, strict=True) if at is None]
+        extra = [columns[at] for at in sorted(set(range(len(columns))).difference(found))]
+        if lacking or extra:
+            raise other_columns(sample, lacking, extra)
+        order = np.array(found)
+    if len(order) != math.prod(input_shape):
+        hint = f" Its columns are {listing(columns)}." if columns else ""
+        raise _mismatch(sample.name, sample.shape, input_shape, hint)
+    return order
+
+
+def other_columns(sample: Sample, lacking: Sequence[str], extra: Sequence[str] = ()) -> InputError:
+    """The refusal of a table whose columns are not those that the model names."""
+    problems = [f"it lacks {listing(lacking)}"] if lacking else []
+    problems += [f"the model does not take {listing(extra)}"] if extra else []
+    return InputError(
+        f"The columns of {sample.name} are not the model's: {', and '.join(problems)}. "
+        f"Rename or remove columns, or name the label column with {argument('label')}."
+    )
+
+
+def find_columns(columns: Sequence[str], wanted: Sequence[str]) -> list[int | None]:
+    """The position of each of the model's columns among the data's, or `None` where it lacks one.
+
+    Letter case, spaces, underscores and hyphens count only where they tell two names apart.
+    """
+    distinct = all(len(set(map(fold, names))) == len(names) for names in (columns, wanted))
+    key = fold if distinct else tidy
+    position = {key(column): index for index, column in enumerate(columns)}
+    return [position.get(key(column)) for column in wanted]
+
+
+def _move_channels(
+    name: str, example: Array, layout: str | None, target: Shape
+) -> tuple[Array, int | None, tuple[Note, ...]]:
+    """One example with its values in the model's order, its channel axis if known, and notes."""
+    flat = sum(length > 1 for length in target) <= 1 and example.shape != target
+    if layout and len(target) == 3 and not flat and example.ndim < 3:
+        # Flat rows or grey images: give them the model's three axes, in the stated layout.
+        c, h, w = (target[2], *target[:2]) if channels_last(target) else target
+        image = (c, h, w) if layout == "nchw" else (h, w, c)
+        if _regrouped(example.shape, image):
+            example = example.reshape(image)
+    if layout and example.ndim == 3:
+        first = example if layout == "nchw" else example.transpose(2, 0, 1)
+        last = first.transpose(1, 2, 0)
+        fits_first, fits_last = _regrouped(first.shape, target), _regrouped(last.shape, target)
+        if fits_first:
+            unsure = fits_last and layout == "nhwc" and not np.array_equal(first.flat, last.flat)
+            message = (
+                f"The model's input shape {target} does not show where its channels are, so those "
+                f"of {name} were put first, as in PyTorch. Leave out "
+                f"{argument('layout')} to keep them last."
+            )
+            return first, 0, (Note("channels-first", message),) if unsure else ()
+        if fits_last:
+            return last, 2, ()
+        raise _mismatch(
+            name, example.shape, target, f" Is {argument('layout', layout)} how it is stored?"
+        )
+    if not _regrouped(example.shape, target):
+        hint = ""
+        if example.ndim == 3 and _regrouped(example.transpose(2, 0, 1).shape, target):
+            hint = f" If the data has its channels last, pass {argument('layout', 'nhwc')}."
+        elif example.ndim == 3 and _regrouped(example.transpose(1, 2, 0).shape, target):
+            hint = f" If the data has its channels first, pass {argument('layout', 'nchw')}."
+        raise _mismatch(name, example.shape, target, hint)
+    if example.ndim <= len(target):
+        example = example.reshape(target)
+    shape = example.shape
+    if len(shape) < 2 or shape[0] == shape[-1] > 1:
+        return example, None, ()
+    return example, len(shape) - 1 if channels_last(shape) else 0, ()
+
+
+def _regrouped(one: Shape, other: Shape) -> bool:
+    """Whether two shapes differ only by unit axes and by neighbouring axes run together."""
+    a, b = ({1, *accumulate(shape, operator.mul)} for shape in (one, other))
+    return max(a) == max(b) and (a <= b or b <= a)
+
+
+def _mismatch(name: str, stored: Shape, target: Shape, hint: str) -> InputError:
+    return InputError(
+        f"An example of {name} has shape {stored}, but the model takes {target}.{hint}"
+    )
+
+
+def _spread(flag: str, values: tuple[float, ...], shape: Shape, channels: int | None) -> Array:
+    """`values` as one number, or one for each value of an example."""
+    size = math.prod(shape)
+    if len(values) in (1, size):
+        return np.array(values)
+    if channels is not None and len(values) == shape[channels]:
+        along = [-1 if axis == channels else 1 for axis in range(len(shape))]
+        return np.broadcast_to(np.reshape(values, along), shape).reshape(-1)
+    per_channel = "" if channels is None else f", one per channel ({shape[channels]})"
+    hint = f" Say where the channels are with {argument('layout')}." if len(shape) == 3 else ""
+    raise InputError(
+        f"{argument(flag)} has {len(values)} numbers, but an example has shape {shape}. Give "
+        f"one number{per_channel} or one per column ({size:,}).{hint}"
+    )

@@ -79,15 +79,19 @@ def flat_labels(y: Array, name: str, place: Place) -> Array:
     return y.reshape(-1)
 
 
+def distinct(y: Array) -> tuple[Any, Array]:
+    """The values that occur in `y`, and each row's position among them."""
+    if y.dtype.kind not in "OT":
+        return np.unique(y, return_inverse=True)
+    seen: dict[str, int] = {}
+    spelt = (value if isinstance(value, str) else label_text(value) for value in y.tolist())
+    codes = np.array([seen.setdefault(text, len(seen)) for text in spelt], dtype=np.intp)
+    return list(seen), codes
+
+
 def encode(y: Array, name: str, place: Place) -> tuple[list[str], Array]:
     """The labels that occur in `y`, and each row's position in that list."""
-    if y.dtype.kind in "OT":
-        seen: dict[str, int] = {}
-        spelt = (value if isinstance(value, str) else label_text(value) for value in y)
-        codes = np.array([seen.setdefault(text, len(seen)) for text in spelt], dtype=np.intp)
-        values: Any = list(seen)
-    else:
-        values, codes = np.unique(y, return_inverse=True)
+    values, codes = distinct(y)
     if len(values) > MAX_CLASSES:
         raise InputError(
             f"{name} has {len(values):,} different labels; the limit is {MAX_CLASSES:,}. "
@@ -196,10 +200,8 @@ def choose_classes(
 ) -> tuple[tuple[str, ...], tuple[Note, ...]]:
     """The labels in output order: the user's, the model's, the indices, or the data's own."""
     count = None if outputs is None else max(outputs, 2)
-    users, models = (
-        parse_classes(argument("classes"), given, count),
-        parse_classes("The model's class list", named, count),
-    )
+    users = parse_classes(argument("classes"), given, count)
+    models = parse_classes("The model's class list", named, count)
     if users and models and users != models and set(users) == set(models):
         raise InputError(
             f"{argument('classes')} gives the order {listing(users)}, but the model's outputs are "
@@ -232,12 +234,9 @@ def output_indices(sample: "Sample", classes: Sequence[str], labels: Iterable[st
     else:
         example = ",".join(found)
         usable = len(found) == len(classes) and len(example) < 200 and example.isprintable()
-        remedy = "List the data's labels in the order of the model's outputs"
-        remedy += (
-            f", as in {argument('classes', example)} if that is their order."
-            if usable
-            else f" with {argument('classes')}."
-        )
+        hint = f", as in {argument('classes', example)} if that is their order"
+        hint = hint if usable else f" with {argument('classes')}"
+        remedy = f"List the data's labels in the order of the model's outputs{hint}."
     raise InputError(
         f"{sample.name} has labels that are not among the model's classes: {listing(unknown)}. "
         f"The classes are {listing(classes)}. {remedy}"
@@ -305,10 +304,8 @@ def _from_data(sample: "Sample") -> tuple[tuple[str, ...], tuple[Note, ...]]:
     if sample.known is None or not sample.all_known:
         return labels, ()
     texts, codes = encode(sample.known, sample.name, sample.place)
-    counts = Counter[str]()
-    for text, count in zip(texts, np.bincount(codes).tolist(), strict=True):
-        counts[text] += count
-    if single := list(counts.values()).count(1):
+    _, same = np.unique(texts, return_inverse=True)  # Two spellings may be one label.
+    if single := np.count_nonzero(np.bincount(same[codes]) == 1):
         message = f"{single:,} of the classes of {sample.name} have only one example."
         return labels, (Note("rare-labels", message),)
     return labels, ()

@@ -37,6 +37,11 @@ class Preprocessing:
             raise InputError(f"{argument('std')} must be above 0, not {min(spread)!r}.")
         return cls(scales[0], _numbers("mean", mean, 0.0), spread)
 
+    @classmethod
+    def declared(cls, options: Any) -> Self:
+        """The scale, mean and std among the options."""
+        return cls.parse(options.get("scale"), options.get("mean"), options.get("std"))
+
     @property
     def is_identity(self) -> bool:
         """Whether it leaves every value as it is."""

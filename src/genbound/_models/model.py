@@ -2,25 +2,34 @@
 
 import copy
 import math
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from genbound._base.errors import InputError, argument, summary, trying
+from genbound._base.errors import InputError, argument, check_count, summary, trying
 from genbound._base.notes import Note, doubt
-from genbound._base.options import Options
 from genbound._base.text import listing
+from genbound._data.examples import Shape
 from genbound._data.labels import Array
-from genbound._data.rows import Rows, count, each, is_table, take
-from genbound._data.sample import Sample
-from genbound._data.shaping import Preprocessing
+from genbound._data.rows import Rows, Sample, count, each, is_numeric, is_table, parts, take
 
 Reads = Literal["images", "text"]
 MARK = "genbound.backbone"
 """The key of a record in the metadata of an ONNX file that takes the backbone's features."""
+
+Path = tuple[Any, ...]
+"""The keys that lead to one of several outputs."""
+Convert = Callable[[Rows], Any]
+"""From rows to a model's argument. It makes a copy, which the model is free to change."""
+
+SINGLE_EPSILON = float(np.finfo(np.float32).eps)
+_MOST_INPUT = 2**26
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,13 +61,178 @@ class BackboneRecord:
         )
 
 
-def declared_preprocessing(options: Options) -> Preprocessing:
-    """The scale, mean and std among the options."""
-    return Preprocessing.parse(options.get("scale"), options.get("mean"), options.get("std"))
+STORE_IN_USE = ContextVar("feature_store_in_use", default=True)
 
 
-Path = tuple[Any, ...]
-"""The keys that lead to one of several outputs."""
+@contextmanager
+def without_store() -> Iterator[None]:
+    """Inside the block, a backbone computes each sample that it is given afresh, and keeps none."""
+    token = STORE_IN_USE.set(False)
+    try:
+        yield
+    finally:
+        STORE_IN_USE.reset(token)
+
+
+class Known(NamedTuple):
+    """The values of a categorical column that a model was fitted on."""
+
+    values: Any
+    typed: bool = False
+    """Whether the model needs the column to have pandas's type for categories."""
+    direct: bool = True
+    """Whether it looks up the column as it is, with no earlier step that may change it."""
+
+
+class UserModel:
+    """A model before any row has been through it. Each kind sets what it knows."""
+
+    classes: tuple[Any, ...] | None = None
+    """Its own labels, in output order."""
+    numbers_its_classes = False
+    """Whether data may give a class by its position in `classes`, as well as by its name."""
+    answers_labels = False
+    """Whether it is known to answer with labels, even where they are floats."""
+    answers_positions = False
+    """Whether the whole numbers that it answers are positions among its outputs."""
+    one_output: Literal["logit", "no logit", "unknown"] = "unknown"
+    """What its training shows a single output to be."""
+    picks_output = False
+    """Whether it was opened with one of its outputs chosen, and returns only that one."""
+    turns_photographs = False
+    """Whether its library turns a photograph as the rotation tag says."""
+    columns: tuple[str, ...] | None = None
+    input_shape: Shape | None = None
+    """That of one example, if the model records it."""
+    like_function = False
+    """Whether nothing says what it takes, so that it is offered the rows in several forms."""
+    preprocesses = False
+    """Whether it applies declared preprocessing itself, and so takes data as stored."""
+    backbone: BackboneRecord | None = None
+    """The pretrained backbone whose features it takes."""
+    is_regressor = False
+    candidates = 1
+    """How many settings a search on the training data chose it from."""
+    assumptions: tuple[Note, ...] = ()
+    whole_chunks = False
+    """Whether a call costs it much and a row little, so that batches should be large."""
+    convolves_on_cpu = False
+    """Whether each pixel becomes many numbers, so that only a small batch stays in the cache."""
+
+    def __init__(self, source: Any, name: str) -> None:
+        self.source, self.name = source, name
+
+    def takes_array(self, table: Rows) -> bool:
+        """Whether it gets this table as an array of numbers, and not as it is."""
+        return False
+
+    def categories(self, table: Rows) -> dict[int, Known]:
+        """Those of the table's columns, by position, as far as it records them."""
+        return {}
+
+    def convert(self, rows: Rows) -> Any:
+        """What its library would call it with for these rows, in a copy."""
+        return copied(rows)
+
+    def conversions(self, rows: Rows) -> Iterable[Convert]:
+        """The ways to make its argument. A function gets the first that it accepts."""
+        yield copied if self.like_function else self.convert
+        if not self.like_function:
+            return
+        if not any(map(is_numeric, parts(rows))):
+            if is_text(rows) or getattr(rows, "ndim", 0) == 1:
+                yield sentences
+            return
+        # Code that wants tensors has imported torch by now, in the first call at the latest.
+        if uses_torch := "torch" in sys.modules:
+            yield _tensors
+        if is_numeric(rows) and rows.dtype != np.float32:
+            if uses_torch:
+                yield lambda x: _tensors(x.astype(np.float32))
+            yield lambda x: x.astype(np.float32 if x.dtype.kind == "f" else np.float64)
+
+    def call(self, argument: Any, /) -> Any:
+        """What its user's call returns."""
+        raise NotImplementedError
+
+    def class_scores(self, argument: Any) -> Any:
+        """If it answers with labels: its probabilities, or else its other scores, or `None`."""
+        return None
+
+    def scores(self, argument: Any) -> Any:
+        """The scores behind its answers, which its graph is checked against."""
+        return self.call(argument)
+
+    def running(self) -> AbstractContextManager[object]:
+        """A block in which it can be called, and after which it is as it was."""
+        return nullcontext()
+
+    def class_count(self, argument: Any) -> int | None:
+        """How many classes it has, if it answers with labels."""
+        return None if self.classes is None else len(self.classes)
+
+    def proven_threshold(self, argument: Any, output: Path) -> float | None:
+        """0 if its one output provably is a logit, and ½ if it is a probability."""
+        return None
+
+    def epsilon(self, rows: Rows) -> float:
+        """The relative rounding error of its arithmetic on such rows."""
+        return SINGLE_EPSILON
+
+
+def library(model: Any) -> set[str]:
+    """The libraries that define a model's class and its bases."""
+    return {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
+
+
+def copied(rows: Rows) -> Rows:
+    """The rows, in a copy that a model may write on."""
+    return each(lambda part: part.copy() if hasattr(part, "copy") else copy.copy(part), rows)
+
+
+def _tensors(rows: Rows) -> Any:
+    return each(lambda x: sys.modules["torch"].from_numpy(x) if is_numeric(x) else x, copied(rows))
+
+
+def is_text(rows: Rows) -> bool:
+    """Whether the rows are a table whose only column holds text."""
+    return is_table(rows) and rows.shape[1] == 1 and rows.dtypes.iloc[0].kind in "OUT"
+
+
+def sentences(rows: Rows) -> list[Any]:
+    """A lone column as a list."""
+    return list((rows.iloc[:, 0] if is_table(rows) else rows).tolist())
+
+
+def in_pieces_of(size: int, rows: Rows) -> list[Rows]:
+    """For a model with a fixed batch size: pieces of that size, the last row filling the last."""
+    n = count(rows)
+    whole = n - n % size
+    pieces = [take(rows, slice(at, at + size)) for at in range(0, whole, size)]
+    filled = np.minimum(np.arange(whole, whole + size), n - 1)
+    return [*pieces, take(rows, filled)] if whole < n else pieces
+
+
+_RANDOM_STATE = threading.RLock()
+
+
+@contextmanager
+def seeded(seed: int, device: object = "cpu") -> Iterator[None]:
+    """Seed torch's generators inside the block, if torch is loaded, and put them back after it.
+
+    Initialisers and dropout take no generator, so threads take turns at the global one.
+    """
+    seed = check_count("seed", seed, 0, 2**64 - 1)
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
+    on_gpu = str(device).startswith("cuda") or torch.cuda.is_initialized()
+    gpus = range(torch.cuda.device_count() if on_gpu else 0)
+    with _RANDOM_STATE, torch.random.fork_rng(gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
+        yield
 
 
 def as_answers(output: Any, rows: int) -> Array:
@@ -67,10 +241,10 @@ def as_answers(output: Any, rows: int) -> Array:
         output = output.detach().cpu()
         small = output.is_floating_point() and output.itemsize < 4
         output = (output.float() if small else output).numpy()
-    elif isinstance(output, list) and output and _names_label(output[0]):
-        output = [_top_label(item) for item in output]
-    if isinstance(output, list) and any(x is None or isinstance(x, str) for x in output):
-        output = np.array(output, object)  # A 1 beside an "abstain" must not become text.
+    elif isinstance(output, list):
+        output = list(map(_top_label, output))
+        if any(x is None or isinstance(x, str) for x in output):
+            output = np.array(output, object)  # A 1 beside an "abstain" must not become text.
     answers = np.asarray(output)
     if answers.dtype.kind not in "biufUSOT" or (answers.dtype.kind == "O" and not answers.ndim):
         raise ValueError(f"it returned a {type(output).__name__}, not scores or labels")
@@ -85,14 +259,11 @@ def as_answers(output: Any, rows: int) -> Array:
     return answers.reshape(rows, -1)
 
 
-def _names_label(item: Any) -> bool:
-    """Whether it is what a `transformers` pipeline gives for one row."""
-    first = item[0] if isinstance(item, list) and item else item
-    return isinstance(first, Mapping) and "label" in first
-
-
-def _top_label(item: Any) -> Any:
-    return (max(item, key=lambda x: x["score"]) if isinstance(item, list) else item)["label"]
+def _top_label(answer: Any) -> Any:
+    """The best label in what a `transformers` pipeline gives for a row. Other answers stay."""
+    if isinstance(answer, list) and answer and isinstance(answer[0], dict) and "label" in answer[0]:
+        answer = max(answer, key=lambda entry: entry["score"])
+    return answer.get("label", answer) if isinstance(answer, dict) else answer
 
 
 def select(output: Any, path: Path) -> Any:
@@ -157,141 +328,6 @@ def _holds_batches(items: list[Any], rows: int) -> bool:
     """Whether a list holds several outputs, and not one answer for each row."""
     matrices = all(len(getattr(item, "shape", ())) > 1 and len(item) == rows for item in items)
     return bool(items) and hasattr(items[0], "shape") and (len(items) != rows or matrices)
-
-
-Shape = tuple[int, ...]
-Convert = Callable[[Rows], Any]
-"""From rows to a model's argument. It makes a copy, which the model is free to change."""
-
-
-@dataclass(frozen=True)
-class Known:
-    """The values of a categorical column that a model was fitted on."""
-
-    values: Any
-    typed: bool = False
-    """Whether the model needs the column to have pandas's type for categories."""
-    direct: bool = True
-    """Whether it looks up the column as it is, with no earlier step that may change it."""
-
-
-Categories = dict[int, Known]
-"""By the column's position."""
-
-SINGLE_EPSILON = float(np.finfo(np.float32).eps)
-
-
-class UserModel:
-    """A model before any row has been through it. Each kind sets what it knows."""
-
-    classes: tuple[Any, ...] | None = None
-    """Its own labels, in output order."""
-    numbers_its_classes = False
-    """Whether data may give a class by its position in `classes`, as well as by its name."""
-    answers_labels = False
-    """Whether it is known to answer with labels, even where they are floats."""
-    answers_positions = False
-    """Whether the whole numbers that it answers are positions among its outputs."""
-    one_output: Literal["logit", "no logit", "unknown"] = "unknown"
-    """What its training shows a single output to be."""
-    picks_output = False
-    """Whether it was opened with one of its outputs chosen, and returns only that one."""
-    turns_photographs = False
-    """Whether its library turns a photograph as the rotation tag says."""
-    columns: tuple[str, ...] | None = None
-    input_shape: Shape | None = None
-    """That of one example, if the model records it."""
-    preprocesses = False
-    """Whether it applies declared preprocessing itself, and so takes data as stored."""
-    backbone: BackboneRecord | None = None
-    """The pretrained backbone whose features it takes."""
-    is_regressor = False
-    candidates = 1
-    """How many settings a search on the training data chose it from."""
-    assumptions: tuple[Note, ...] = ()
-    whole_chunks = False
-    """Whether a call costs it much and a row little, so that batches should be large."""
-    convolves_on_cpu = False
-    """Whether each pixel becomes many numbers, so that only a small batch stays in the cache."""
-
-    def __init__(self, source: Any, name: str) -> None:
-        self.source, self.name = source, name
-
-    def table_forms(self, table: Rows) -> tuple[bool, ...]:
-        """Whether it gets a table as an array of numbers (True) or as it is (False)."""
-        return (False,)
-
-    def categories(self, table: Rows) -> Categories:
-        """Those of the table's columns, as far as it records them."""
-        return {}
-
-    def convert(self, rows: Rows) -> Any:
-        """What its library would call it with for these rows, in a copy."""
-        return copied(rows)
-
-    def conversions(self, rows: Rows) -> Iterable[Convert]:
-        """The ways to make its argument. Only code that records no input type has several."""
-        return [self.convert]
-
-    def call(self, argument: Any) -> Any:
-        """What its user's call returns."""
-        raise NotImplementedError
-
-    def class_scores(self, argument: Any) -> Any:
-        """If it answers with labels: its probabilities, or else its other scores, or `None`."""
-        return None
-
-    def scores(self, argument: Any) -> Any:
-        """The scores behind its answers, which its graph is checked against."""
-        return self.call(argument)
-
-    def running(self) -> AbstractContextManager[object]:
-        """A block in which it can be called, and after which it is as it was."""
-        return nullcontext()
-
-    def class_count(self, argument: Any) -> int | None:
-        """How many classes it has, if it answers with labels."""
-        return None if self.classes is None else len(self.classes)
-
-    def proven_threshold(self, argument: Any, output: tuple[Any, ...]) -> float | None:
-        """0 if its one output provably is a logit, and ½ if it is a probability."""
-        return None
-
-    def epsilon(self, rows: Rows) -> float:
-        """The relative rounding error of its arithmetic on such rows."""
-        return SINGLE_EPSILON
-
-
-def library(model: Any) -> set[str]:
-    """The libraries that define a model's class and its bases."""
-    return {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
-
-
-def copied(rows: Rows) -> Rows:
-    """The rows, in a copy that a model may write on."""
-    return each(lambda part: part.copy() if hasattr(part, "copy") else copy.copy(part), rows)
-
-
-def is_text(rows: Rows) -> bool:
-    """Whether the rows are a table whose only column holds text."""
-    return is_table(rows) and rows.shape[1] == 1 and rows.dtypes.iloc[0].kind in "OUT"
-
-
-def sentences(rows: Rows) -> list[Any]:
-    """A lone column as a list."""
-    return list((rows.iloc[:, 0] if is_table(rows) else rows).tolist())
-
-
-def in_pieces_of(size: int, rows: Rows) -> list[Rows]:
-    """For a model with a fixed batch size: pieces of that size, the last row filling the last."""
-    n = count(rows)
-    whole = n - n % size
-    pieces = [take(rows, slice(at, at + size)) for at in range(0, whole, size)]
-    filled = np.minimum(np.arange(whole, whole + size), n - 1)
-    return [*pieces, take(rows, filled)] if whole < n else pieces
-
-
-_MOST_INPUT = 2**26
 
 
 def parse_shape(shape: str | Sequence[int] | None) -> list[Shape]:

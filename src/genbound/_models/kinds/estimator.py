@@ -1,5 +1,9 @@
-"""Anything with scikit-learn's `predict`."""
+"""Anything with scikit-learn's `predict`, and the boosters of XGBoost and LightGBM."""
 
+import json
+import math
+import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,18 +11,12 @@ from typing import Any
 import numpy as np
 
 from genbound._base.errors import InputError
+from genbound._base.text import listing
 from genbound._data.rows import Rows, is_numeric, is_table
-from genbound._models.kinds.booster import (
-    BOOSTERS,
-    booster_categories,
-    real_names,
-)
-from genbound._models.kinds.function import any_form
 from genbound._models.model import (
     SINGLE_EPSILON,
-    Categories,
-    Convert,
     Known,
+    Path,
     UserModel,
     copied,
     is_text,
@@ -26,6 +24,8 @@ from genbound._models.model import (
     sentences,
 )
 
+BOOSTERS = {"xgboost", "lightgbm"}
+_PROBABILITIES = ("binary:logistic", "reg:logistic", "binary:hinge", "binary", "cross_entropy")
 _THRESHOLDED = ("FixedThresholdClassifier", "TunedThresholdClassifierCV")
 _DECIDING = ("predict", "predict_proba", "decision_function", "transform")
 
@@ -57,15 +57,15 @@ class Estimator(UserModel):
             )
         if classes is not None:
             self.classes, self.answers_labels = tuple(classes), True
-        self.columns = _columns(estimator) or _columns(first)
+        outer, inner = (getattr(x, "feature_names_in_", None) for x in (estimator, first))
+        self.columns = _real_names(outer) or _real_names(inner)
         width = getattr(estimator, "n_features_in_", None) or getattr(first, "n_features_in_", None)
         self.input_shape = (int(width),) if width and width > 0 else None
-        self.candidates = _candidates(estimator)
-        # A class of the user's own that records nothing about its input is like a function.
-        records_input = self.columns or self.input_shape
-        self._like_function = not records_input and not type(first).__module__.startswith(
-            "sklearn."
-        )
+        searches = [x for _, x in _parts(estimator) if hasattr(x, "best_estimator_")]
+        tried = (getattr(x, "cv_results_", {}).get("params", [None]) for x in searches)
+        self.candidates = math.prod(map(len, tried))
+        own_class = not type(first).__module__.startswith("sklearn.")
+        self.like_function = own_class and not (self.columns or self.input_shape)
 
     def own_decision(self) -> str:
         """Why the steps' weights do not show how it decides, if one has a method of the user's."""
@@ -79,27 +79,18 @@ class Estimator(UserModel):
                     )
         return ""
 
-    def table_forms(self, table: Rows) -> tuple[bool, ...]:
-        return (False, True) if self._like_function else (False,)
-
-    def conversions(self, rows: Rows) -> Sequence[Convert]:
-        return list(any_form(rows)) if self._like_function else [self.convert]
-
-    def categories(self, table: Rows) -> Categories:
-        found: Categories = {}
+    def categories(self, table: Rows) -> dict[int, Known]:
+        found: dict[int, Known] = {}
         place = {title: at for at, title in enumerate(table.columns)}
         for _, step in self.steps[1:]:
             names = list(getattr(step, "feature_names_in_", ()))
             for part, positions in _readers(step, list(range(len(names))), names) if names else ():
-                listed = zip(positions, getattr(part, "categories_", ()), strict=False)
-                found |= {
-                    place[names[at]]: Known(x, direct=False)
-                    for at, x in listed
-                    if names[at] in place
-                }
+                for at, values in zip(positions, getattr(part, "categories_", ()), strict=False):
+                    if names[at] in place:
+                        found[place[names[at]]] = Known(values, direct=False)
         for part, positions in _readers(self.source, list(place.values()), table.columns):
             if BOOSTERS & library(part):
-                own = booster_categories(part, table.iloc[:, positions])
+                own = _booster_categories(part, table.iloc[:, positions])
             else:
                 own = dict(enumerate(map(Known, getattr(part, "categories_", ()))))
             found |= {positions[at]: values for at, values in own.items() if at < len(positions)}
@@ -200,14 +191,86 @@ def _steps(estimator: Any) -> list[tuple[str, Any]]:
     return [(name, x) for name, x in _parts(estimator) if not any(hasattr(x, a) for a in holders)]
 
 
-def _candidates(estimator: Any) -> int:
-    if hasattr(estimator, "best_estimator_"):
-        tried = len(getattr(estimator, "cv_results_", {}).get("params", [None]))
-        return tried * _candidates(estimator.best_estimator_)
-    steps = estimator.steps if hasattr(estimator, "named_steps") else ()
-    return int(np.prod([_candidates(step) for _, step in steps]))
+def _real_names(names: Sequence[Any] | None) -> tuple[str, ...] | None:
+    """Column names, unless they are those that LightGBM makes up for an array."""
+    texts = () if names is None else tuple(map(str, names))
+    return None if all(re.fullmatch(r"Column_\d+", text) for text in texts) else texts
 
 
-def _columns(estimator: Any) -> tuple[str, ...] | None:
-    names = getattr(estimator, "feature_names_in_", None)
-    return None if names is None else real_names(names)
+class Booster(UserModel):
+    """A booster without scikit-learn's interface. Its objective says what its output is."""
+
+    whole_chunks = True
+
+    def __init__(self, booster: Any, name: str) -> None:
+        super().__init__(booster, name)
+        self.is_xgboost = "xgboost" in library(booster)
+        if self.is_xgboost:
+            learner = json.loads(booster.save_config())["learner"]
+            self.objective = learner["objective"]["name"]
+            self.columns = _real_names(booster.feature_names)
+            self.input_shape = (booster.num_features(),)
+            self.outputs = int(learner["learner_model_param"]["num_class"])
+        else:
+            self.objective = booster.dump_model(num_iteration=1).get("objective", "").split(" ")[0]
+            self.columns = _real_names(booster.feature_name())
+            self.input_shape = (booster.num_feature(),)
+        self.answers_labels = self.answers_positions = self.objective == "multi:softmax"
+        if self.objective not in ("", "custom"):
+            self.one_output = "logit" if self.objective == "binary:logitraw" else "no logit"
+
+    def categories(self, table: Rows) -> dict[int, Known]:
+        return _booster_categories(self.source, table)
+
+    def call(self, argument: Any) -> Any:
+        if not self.is_xgboost:
+            return self.source.predict(argument)
+        matrix = sys.modules["xgboost"].DMatrix(argument, enable_categorical=True)
+        named = is_table(argument) and self.columns is not None
+        return self.source.predict(matrix, validate_features=named)
+
+    def class_count(self, argument: Any) -> int | None:
+        return self.outputs if self.answers_labels else None
+
+    def proven_threshold(self, argument: Any, output: Path) -> float | None:
+        if self.one_output == "logit":
+            return 0.0
+        return 0.5 if self.objective in _PROBABILITIES else None
+
+
+def _booster_categories(model: Any, table: Any) -> dict[int, Known]:
+    """The categories that a booster or its estimator records, by the column's position."""
+    typed = [at for at, dtype in enumerate(table.dtypes) if dtype == "category"]
+    text = [at for at, dtype in enumerate(table.dtypes) if dtype.kind not in "biuf"]
+    if "xgboost" in library(model):
+        booster = model.get_booster() if hasattr(model, "get_booster") else model
+        kinds = booster.feature_types or ()
+        wanted = [at for at, kind in enumerate(kinds) if kind == "c"]
+        if not wanted or len(kinds) != table.shape[1]:
+            return {}
+        if hasattr(booster, "get_categories") and not booster.get_categories().empty():
+            stored = booster.get_categories(export_to_arrow=True).to_arrow()
+            return {at: Known(stored[at][1].to_pandas(), typed=True) for at in wanted}
+        # Without recorded categories, only the frame's own types say which code a value has.
+        lost = [at for at in wanted if at not in typed and (booster.feature_names or at in text)]
+    else:
+        booster = getattr(model, "booster_", model)
+        stored = booster.pandas_categorical or []
+        keys = ("categorical_column", "categorical_feature")
+        declared = [at for key in keys for at in booster.params.get(key) or ()]
+        numbered = [at for at in declared if isinstance(at, int) and at < table.shape[1]]
+        # LightGBM records the categories in order, but not the columns of ordered categories.
+        for found in (typed, text, sorted({*text, *numbered})):
+            if len(found) == len(stored) and set(text) <= set(found):
+                return {at: Known(x, typed=True) for at, x in zip(found, stored, strict=True)}
+        if booster.pandas_categorical is None and text == typed:
+            return {}
+        lost = [at for at in text if at not in typed and not stored]
+        lost = lost or [at for at in range(table.shape[1]) if at not in text] or text
+    if lost:
+        raise InputError(
+            "The booster was trained with categories, and does not record what they are for the "
+            f"columns {listing(str(table.columns[at]) for at in lost)}. Pass a frame with the "
+            "categorical types that it was trained on."
+        )
+    return {}

@@ -1,18 +1,18 @@
-"""A torch module, in eval mode and in its own precision."""
+"""A torch module in eval mode and in its own precision, and torch's devices and precision."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from genbound._base.errors import InputError
+from genbound._base.errors import InputError, argument, check_choice, reraise
 from genbound._data.rows import Rows, count, each, is_numeric, is_table
-from genbound._models.kinds.last_operation import threshold_of
 from genbound._models.model import (
     Convert,
     Path,
@@ -23,6 +23,9 @@ from genbound._models.model import (
     select,
     sentences,
 )
+
+_AFFINE = {"addmm", "mm", "mv", "addmv", "bmm", "linear", "convolution", "_convolution"}
+_COPIES = {"clone", "_to_copy", "index", "index_select", "_unsafe_view", "lift_fresh"}
 
 
 class Arguments(NamedTuple):
@@ -47,8 +50,8 @@ class TorchModule(UserModel):
         if isinstance(names, dict) and len(names) > 1 and set(names) == set(range(len(names))):
             self.classes = tuple(names[position] for position in range(len(names)))
 
-    def table_forms(self, table: Rows) -> tuple[bool, ...]:
-        return (not is_text(table),)
+    def takes_array(self, table: Rows) -> bool:
+        return not is_text(table)
 
     def conversions(self, rows: Rows) -> Sequence[Convert]:
         if not is_numeric(rows) or rows.dtype.kind == "f":
@@ -80,11 +83,8 @@ class TorchModule(UserModel):
         outputs = [self.source(piece) for piece in in_pieces_of(self.batch, x)]
         return tree_map(lambda *parts: _stacked(parts, self.batch)[: count(x)], *outputs)
 
-    def running(self) -> AbstractContextManager[object]:
-        return self._running()
-
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         with inference(self.source), torch.no_grad(), full_precision():
             yield
 
@@ -137,6 +137,36 @@ def first_tensor(module: nn.Module) -> Tensor:
     """A tensor of the module's precision and device."""
     tensors = chain(module.parameters(), module.buffers())
     return next((x for x in tensors if x.is_floating_point()), torch.zeros(()))
+
+
+def threshold_of(run: Callable[[], Any]) -> float | None:
+    """0 if `run` returns an affine layer's output, ½ if a sigmoid's, and otherwise `None`."""
+    proven: dict[int, float | None] = {}  # For each tensor's memory, what its last write proves.
+
+    def memory(tensor: Any) -> int:
+        dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        return tensor.untyped_storage().data_ptr() if dense else 0
+
+    def proves(name: str, args: Sequence[Any]) -> float | None:
+        if name == "sigmoid" or (name == "_softmax" and args[0].shape[args[1]] == 2):
+            return 0.5
+        before = proven.get(memory(args[0])) if args else None
+        if name in _AFFINE or (name == "add" and before == 0 and isinstance(args[1], nn.Parameter)):
+            return 0.0
+        return before if name in _COPIES else None
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **kwargs or {})
+            threshold = proves(func.overloadpacket.__name__.removesuffix("_"), args)
+            for tensor in result if isinstance(result, tuple | list) else [result]:
+                if memory(tensor) and not func.is_view:
+                    whole = tensor.nbytes == tensor.untyped_storage().nbytes()
+                    proven[memory(tensor)] = threshold if whole else None
+            return result
+
+    with Recorder():  # type: ignore[no-untyped-call]
+        return proven.get(memory(run()))
 
 
 @contextmanager
@@ -199,3 +229,28 @@ def full_precision() -> Iterator[None]:
             kind.fp32_precision = "none"
             if kind.fp32_precision != precision:
                 kind.fp32_precision = precision
+
+
+@contextmanager
+def evaluating() -> Iterator[None]:
+    """No gradients, full precision, and only convolutions that give the same result each time."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        with torch.no_grad(), full_precision():
+            yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
+
+
+def open_device(name: str | torch.device) -> torch.device:
+    """The CPU, or a CUDA device that is present."""
+    check_choice("device", str(name).partition(":")[0], ("cpu", "cuda"))
+    with reraise(f"Cannot use the device {name}"):
+        device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"torch finds no CUDA device {name} here. Use {argument('device', 'cpu')}."
+        )
+    return device

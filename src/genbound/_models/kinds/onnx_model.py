@@ -5,9 +5,8 @@ import math
 import os
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -15,21 +14,19 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
 from pydantic import TypeAdapter
 
 from genbound._base.errors import InputError, argument, reraise
 from genbound._base.files import in_use
 from genbound._base.text import listing
+from genbound._data.examples import Shape, find_columns
 from genbound._data.labels import Array
 from genbound._data.rows import Rows, count, is_table
-from genbound._data.shaping import find_columns
 from genbound._models.model import (
     MARK,
     BackboneRecord,
-    Categories,
     Known,
-    Shape,
     UserModel,
     as_answers,
     in_pieces_of,
@@ -40,23 +37,23 @@ MAX_NODES = 100_000
 MAX_NESTING = 16
 
 
-def load(path: Path) -> onnx.ModelProto:
-    """The model with its side files read in, once it is known to be within the limits."""
-    size = path.stat().st_size
+def load(path: Path, content: bytes | None = None) -> onnx.ModelProto:
+    """The model with its side files read in, once it is known to be within the limits.
+
+    A model that is given as `content` may have no side file, and `path` only names it.
+    """
+    size = path.stat().st_size if content is None else len(content)
     _check_size(path, size)
     with reraise(f"{path} is not an ONNX model, or is cut short"):
-        model = onnx.load_model_from_string(path.read_bytes())
+        model = onnx.load_model_from_string(path.read_bytes() if content is None else content)
     if not model.graph.node or not model.graph.output or not model.opset_import:
         raise InputError(f"{path} is not an ONNX model, or is cut short: it holds no whole graph.")
-    graphs = list(_graphs(path, model.graph, 0))
-    if sum(len(graph.node) for graph in graphs) > MAX_NODES:
+    if _count_nodes(path, model.graph, 0) > MAX_NODES:
         raise InputError(f"{path} has more than {MAX_NODES:,} nodes, which is genbound's limit.")
-    for graph in graphs:
-        attached = [x for node in graph.node for a in node.attribute for x in (a.t, *a.tensors)]
-        for tensor in (*graph.initializer, *attached):
-            if uses_external_data(tensor):
-                size += _side_file_bytes(path, tensor)
-    _check_size(path, size)
+    outside = list(filter(uses_external_data, _get_all_tensors(model)))
+    if outside and content is not None:
+        raise InputError(f"{path} needs a side file for {outside[0].name}, and may have none.")
+    _check_size(path, size + sum(_side_file_bytes(path, tensor) for tensor in outside))
     with reraise(f"Cannot read the side files of {path}"):
         onnx.load_external_data_for_model(model, str(path.parent))
     with reraise(f"{path} is not a valid ONNX model"):
@@ -69,13 +66,11 @@ def _check_size(path: Path, size: int) -> None:
         raise InputError(f"{path} holds {size:,} bytes. genbound reads ONNX models up to 2 GiB.")
 
 
-def _graphs(path: Path, graph: onnx.GraphProto, depth: int) -> Iterator[onnx.GraphProto]:
+def _count_nodes(path: Path, graph: onnx.GraphProto, depth: int) -> int:
     if depth > MAX_NESTING:
         raise InputError(f"{path} nests graphs more than {MAX_NESTING} deep, genbound's limit.")
-    yield graph
-    for node in graph.node:
-        for inner in subgraphs(node):
-            yield from _graphs(path, inner, depth + 1)
+    inner = (body for node in graph.node for body in subgraphs(node))
+    return len(graph.node) + sum(_count_nodes(path, body, depth + 1) for body in inner)
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -193,20 +188,19 @@ class Feeds:
 class OnnxModel(UserModel):
     """Its answers are its label output if it has one, and otherwise its scores."""
 
-    def __init__(self, path: Path, output: str | int | None = None) -> None:
-        self.proto = load(path)
+    picks_output = True
+
+    def __init__(self, path: Path, output: str | int | None = None, content: bytes | None = None):
+        self.proto = load(path, content)
         super().__init__(path, path.name)
         graph = self.proto.graph
         self.inputs = _inputs(path, graph)
-        self.picks_output = True
         self.score_name, self.label_name = _outputs(path, graph, output)
         self._makers = {name: node for node in graph.node for name in node.output}
+        self._weights = {tensor.name: tensor for tensor in graph.initializer}
         with reraise(f"{path} has damaged metadata"):
-            marks = {
-                x.key: json.loads(x.value)
-                for x in self.proto.metadata_props
-                if x.key.startswith("genbound.")
-            }
+            own = (x for x in self.proto.metadata_props if x.key.startswith("genbound."))
+            marks = {x.key: json.loads(x.value) for x in own}
             self.classes = tuple(marks.get("genbound.classes", ())) or self._recorded_classes()
             self.columns = tuple(map(str, marks.get("genbound.columns", ()))) or None
             if MARK in marks:
@@ -226,17 +220,14 @@ class OnnxModel(UserModel):
     def session(self, output: str) -> Any:
         """A session that gives one of the graph's tensors."""
         if output not in self._sessions:
-            refusal = f"onnxruntime cannot run {self.source}"
-            if _declared_scores(self.proto.graph, self.score_name) == 1:
-                refusal += ", which has one output and may be a regressor, not a classifier"
-            with reraise(refusal):
+            with reraise(f"onnxruntime cannot run {self.source}"):
                 self._sessions[output] = session(self.proto, [output])
         return self._sessions[output]
 
-    def table_forms(self, table: Rows) -> tuple[bool, ...]:
-        return (len(self.inputs) == 1 and self.inputs[0].dtype.kind != "O",)
+    def takes_array(self, table: Rows) -> bool:
+        return len(self.inputs) == 1 and self.inputs[0].dtype.kind != "O"
 
-    def categories(self, table: Rows) -> Categories:
+    def categories(self, table: Rows) -> dict[int, Known]:
         """An input of strings may have any value that one of the graph's encoders lists."""
         text = {x.name for x in self.inputs if x.dtype.kind == "O"}
         if not text:
@@ -287,12 +278,11 @@ class OnnxModel(UserModel):
         return 0.5 if last.op_type == "Sigmoid" else 0.0 if last.op_type in _AFFINE else None
 
     def epsilon(self, rows: Rows) -> float:
-        graph = self.proto.graph
-        half = any(x.data_type == onnx.TensorProto.FLOAT16 for x in graph.initializer)
-        double = self.inputs[0].dtype == np.float64 and not any(
-            x.data_type == onnx.TensorProto.FLOAT for x in graph.initializer
-        )
-        return float(np.finfo(np.float16 if half else np.float64 if double else np.float32).eps)
+        types = {tensor.data_type for tensor in self._weights.values()}
+        if onnx.TensorProto.FLOAT16 in types:
+            return float(np.finfo(np.float16).eps)
+        double = self.inputs[0].dtype == np.float64 and onnx.TensorProto.FLOAT not in types
+        return float(np.finfo(np.float64 if double else np.float32).eps)
 
     def feeds(self, size: int, rows: Rows) -> Feeds:
         """The rows in pieces of `size`, or in one piece if that is 0."""
@@ -310,10 +300,6 @@ class OnnxModel(UserModel):
         cast = {x.name: x.cast(part) for x, part in zip(self.inputs, parts, strict=True)}
         n = count(cast)
         return Feeds(in_pieces_of(size, cast) if size else [cast], size or n, n)
-
-    @cached_property
-    def _weights(self) -> dict[str, onnx.TensorProto]:
-        return {tensor.name: tensor for tensor in self.proto.graph.initializer}
 
     def _source_of(self, name: str, also_through: set[str]) -> onnx.NodeProto | None:
         """The node that gave a tensor its values."""
@@ -397,8 +383,3 @@ def _outputs(path: Path, graph: onnx.GraphProto, wanted: str | int | None) -> tu
 
 def _may_be_label(output: onnx.ValueInfoProto) -> bool:
     return all(dim.dim_value <= 1 for dim in output.type.tensor_type.shape.dim[1:])
-
-
-def _declared_scores(graph: onnx.GraphProto, name: str) -> int:
-    dims = [x.type.tensor_type.shape.dim[1:] for x in graph.output if x.name == name]
-    return math.prod(dim.dim_value for dim in dims[0]) if dims and dims[0] else 0

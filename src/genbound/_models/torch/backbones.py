@@ -4,11 +4,13 @@ import copy
 import hashlib
 import importlib.util
 import json
+import os
 import re
+import sqlite3
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -18,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import platformdirs
 import torch
 from numpy.typing import NDArray
 from PIL import Image
@@ -29,15 +32,14 @@ from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._base.text import listing, quote, tidy
 from genbound._data.arrays import to_array
-from genbound._data.examples import features_of
-from genbound._data.rows import Chunk, Rows, Sample, is_sparse, is_table
-from genbound._data.shaping import Preprocessing, channels_last
-from genbound._models.feature_store import FeatureStore, Vector, store_in_use
-from genbound._models.model import BackboneRecord, Reads
-from genbound._models.torch.devices import evaluating, open_device, seeded
+from genbound._data.examples import Preprocessing, features_of
+from genbound._data.rows import Chunk, Sample, channels_last, is_sparse, is_table
+from genbound._models.kinds.module import evaluating, open_device
+from genbound._models.model import STORE_IN_USE, BackboneRecord, Reads, seeded
 from genbound._models.torch.features import FEATURES
 
 HUB = "hf:"
+_HERE = Path()
 _PATTERNS = ("*.json", "*.txt", "*.model", "*.safetensors")
 _LOADED = (
     *("config.json", "*processor_config.json", "adapter_config.json", "adapter_model.safetensors"),
@@ -45,10 +47,71 @@ _LOADED = (
     *("special_tokens_map.json", "added_tokens.json", "*vocab*.txt", "*vocab*.json", "merges.txt"),
 )
 """The files that transformers reads. A copy of a backbone may have more, or lack the others."""
+_PREPROCESSORS = {"images": ("*processor_config.json",), "text": ("tokenizer*", "vocab.*")}
 _SAFELY: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
+_VERSION = 1
+"""Of the vectors' definition. Those kept under another version are not used."""
+_MOST_TOKENS = 512
+_BATCH_VALUES = {"text": 1024, "images": 4 * 3 * 224 * 224}
+_GPU_FACTOR = 16
+_ROUNDING = 1e-5
+_WINDOW = {"images": 16, "text": 2048}
+"""Rows that are read together. Among so many sentences, most find others of their length."""
+_WAIT_SECONDS = 120
 
-def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
+Row = Image.Image | str
+Inputs = dict[str, Tensor]
+Vector = NDArray[np.float32]
+
+
+def is_backbone(features: str | None, folder: Path = _HERE) -> bool:
+    """Whether `features` names a backbone, and not fixed features. Paths start at `folder`."""
+    if not features or features in (*FEATURES, "none"):
+        return False
+    return features.startswith(HUB) or "/" in features or (folder / features).is_dir()
+
+
+def check_own_preprocessing(name: str, declared: Preprocessing | None) -> None:
+    """Refuse a scale, mean or std, which would fall on the features and not on the pixels."""
+    if declared is not None and not declared.is_identity:
+        flags = ", ".join(map(argument, ("scale", "mean", "std")))
+        raise InputError(f"The backbone {name} does its own preprocessing. Leave out {flags}.")
+
+
+def open_backbone(name: str, sample: Sample, device: str = "cpu") -> "Backbone":
+    """The backbone `hf:NAME`, `hf:NAME@REVISION` or a folder, ready for rows like the sample's."""
+    folder, revision = _locate(name)
+    kinds = [x for x, marks in _PREPROCESSORS.items() if _files(folder, marks)]
+    if not kinds:
+        raise InputError(f"{name} has no image processor and no tokenizer. Save its own beside it.")
+    record = BackboneRecord(
+        name=name.partition("@")[0] if revision else str(folder.resolve()),
+        revision=revision,
+        reads=_kind_of_rows(name, kinds, sample),
+        sha256=_sha256(folder, _loaded_files(folder)),
+        column=_text_column(sample),
+    )
+    return Backbone(record, folder, device)
+
+
+def reopen_backbone(
+    record: BackboneRecord, device: str = "cpu", elsewhere: str | None = None
+) -> "Backbone":
+    """The very backbone that `record` names. `elsewhere` says where it is now, if it has moved."""
+    name = str(elsewhere or record.name)
+    folder, _ = _locate(name, None if elsewhere else record.revision)
+    # Certificates of version 0.1.0 hash every file that could have been downloaded.
+    hashed = _loaded_files(folder), _files(folder, _PATTERNS)
+    if all(_sha256(folder, files) != record.sha256 for files in hashed):
+        raise InputError(
+            f"The files of {name} are not those of the backbone {record.description}. If that one "
+            f"is somewhere else, name it with {argument('features')}."
+        )
+    return Backbone(record, folder, device)
+
+
+def _locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
     """The folder of `hf:NAME`, `hf:NAME@REVISION` or a path, and the hub's commit if it has one."""
     if importlib.util.find_spec("transformers") is None:
         raise InputError("A backbone needs the package transformers: pip install transformers.")
@@ -88,110 +151,170 @@ def _download(repository: str, revision: str | None) -> Path:
     return Path(folder)
 
 
-def folder_sha256(folder: Path, patterns: Sequence[str] = _LOADED) -> str:
-    """One hash of the weights, the configuration and the preprocessing, wherever they lie."""
-    names = {file.name for file in folder.iterdir() if not file.name.startswith(".")}
-    chosen = {name for name in names for pattern in patterns if fnmatchcase(name, pattern)}
-    if patterns is _LOADED:
-        chosen |= _weights_files(folder) & names
-    digest = hashlib.sha256()
-    for name in sorted(chosen):
-        digest.update(f"{file_sha256(folder / name)}  {name}\n".encode())
-    return digest.hexdigest()
+def _files(folder: Path, patterns: Sequence[str]) -> set[str]:
+    names = (file.name for file in folder.iterdir() if not file.name.startswith("."))
+    return {name for name in names for pattern in patterns if fnmatchcase(name, pattern)}
 
 
-def _weights_files(folder: Path) -> set[str]:
-    """The weights' files, under whatever names the configuration and its index give them."""
+def _loaded_files(folder: Path) -> set[str]:
+    """The configuration, the preprocessing, and the weights under whatever names those give."""
     with reraise(f"Cannot read the configuration in {folder}"):
         config = json.loads((folder / "config.json").read_bytes())
         index = folder / (config.get("transformers_weights") or "model.safetensors.index.json")
-        if index.suffix != ".json" or not index.is_file():
-            return {index.name}
-        return {index.name, *json.loads(index.read_bytes())["weight_map"].values()}
+        weights = {index.name}
+        if index.suffix == ".json" and index.is_file():
+            weights.update(json.loads(index.read_bytes())["weight_map"].values())
+    return _files(folder, _LOADED) | (weights & _files(folder, ["*"]))
 
 
-def readable(name: str, folder: Path) -> set[str]:
-    """Whether the model comes with preprocessing for "images", for "text" or for both."""
-    marks = {"images": ("*processor_config.json",), "text": ("tokenizer*", "vocab.*")}
-    kinds = {kind for kind in marks if any(any(folder.glob(mark)) for mark in marks[kind])}
-    if not kinds:
-        raise InputError(f"{name} has no image processor and no tokenizer. Save its own beside it.")
-    return kinds
+def _sha256(folder: Path, files: Collection[str]) -> str:
+    lines = (f"{file_sha256(folder / name)}  {name}\n" for name in sorted(files))
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
-def load_encoder(name: str, folder: Path, reads: str) -> Any:
-    """The part of the model that reads "images" or "text", frozen, in float32."""
-    with _loading(name) as transformers:
-        model, report = transformers.AutoModel.from_pretrained(
-            folder,
-            use_safetensors=True,
-            dtype=torch.float32,
-            attn_implementation=None,  # A configuration can name code on the hub here.
-            output_loading_info=True,
-            **_SAFELY,
+@dataclass(frozen=True, eq=False)
+class Backbone:
+    """A backbone whose files are at hand."""
+
+    record: BackboneRecord
+    folder: Path
+    device: str
+
+    def apply(self, sample: Sample) -> Sample:
+        """The sample with features, each row of mean square 1, in place of its images or text.
+
+        They are computed as they are first read, so that other faults can be found before that.
+        """
+        record = self.record
+        (chunks,) = tee(self._chunks(self._rows(sample), sample.n, STORE_IN_USE.get()), 1)
+        unread = [name for name in sample.columns or () if record.column not in (None, name)]
+        message = f"{record.name} reads {quote(str(record.column))}, and not {listing(unread)}."
+        return replace(
+            sample,
+            shape=next(copy.copy(chunks))[0].shape[1:],
+            read=lambda: copy.copy(chunks),
+            columns=None,
+            layout=None,
+            row_numbers=(),
+            aside=(),
+            uneven=None,
+            notes=(*sample.notes, *([Note("unread-columns", message)] if unread else [])),
         )
-    # The pooler's output is not used, and many checkpoints leave it out.
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        raise InputError(f"The weights of {name} lack {missing[0]}, which would be random.")
-    if hasattr(model, "vision_model") and hasattr(model, "text_model"):
-        model = model.vision_model if reads == "images" else model.text_model
-    elif getattr(model.config, "is_encoder_decoder", False) and reads == "text":
-        model = model.get_encoder()
-    return model.eval().requires_grad_(False)
+
+    def features_at(self, sample: Sample, positions: Collection[int]) -> NDArray[np.float32]:
+        """The features of the rows at these positions, and NaN for all other rows."""
+        chosen = (pair for at, pair in enumerate(self._rows(sample)) if at in positions)
+        chunks = self._chunks(chosen, len(positions), STORE_IN_USE.get())
+        found = np.concatenate([x for x, _ in chunks])
+        x = np.full((sample.n, found.shape[1]), np.nan, np.float32)
+        x[sorted(positions)] = found
+        return x
+
+    def identify(self, sample: Sample) -> tuple[NDArray[np.uint64], bytes]:
+        """A hash of each picture or sentence, and the SHA-256 of them all."""
+        keys = b"".join(_key(x) for x, _ in track(self._rows(sample), "Reading data", sample.n))
+        return np.frombuffer(keys, "<u8")[::4].copy(), hashlib.sha256(keys).digest()
+
+    def _rows(self, sample: Sample) -> Iterator[tuple[Row, Any]]:
+        """Each row with its label, which is `None` in unlabelled data."""
+        reads = _kind_of_rows(self.record.name, [self.record.reads], sample)
+        for start, cells, labels in sample.chunks():
+            if is_table(cells):
+                titles = [tidy(str(title)) for title in cells.columns]
+                if (wanted := self.record.column or _text_column(sample)) not in titles:
+                    raise InputError(
+                        f"The backbone reads the column {quote(str(wanted))}, but {sample.name} "
+                        f"has {listing(titles)}."
+                    )
+                cells = cells.iloc[:, titles.index(str(wanted))]
+            for at, cell in enumerate(cells):
+                try:
+                    row = _sentence(cell) if reads == "text" else _picture(cell, sample.layout)
+                except InputError as error:
+                    place = sample.place(start + at)
+                    raise InputError(f"{sample.name}, {place}: {error}") from None
+                yield row, None if labels is None else labels[at]
+
+    def _chunks(self, pairs: Iterator[tuple[Row, Any]], n: int, remember: bool) -> Iterator[Chunk]:
+        pairs = track(pairs, "Features", n)
+        size = 8  # A short first window tells the features' width at once.
+        while window := list(islice(pairs, size)):
+            rows, labels = zip(*window, strict=True)
+            yield self._features(rows, remember), None if labels[0] is None else np.array(labels)
+            size = _WINDOW[self.record.reads]
+
+    def _features(self, rows: Sequence[Row], remember: bool) -> NDArray[np.float32]:
+        keys, known = list(map(_key, rows)), {}
+        if remember:
+            with self._store() as store:
+                for key in keys:
+                    for (blob,) in store.execute("SELECT vector FROM rows WHERE key = ?", (key,)):
+                        known[key] = np.frombuffer(blob, "<f4")
+        if new := {key: row for key, row in zip(keys, rows, strict=True) if key not in known}:
+            for vectors in self._encoder.vectors(new):
+                known |= vectors
+                if remember:  # Batch by batch, so that an interrupted run keeps what it did.
+                    blobs = [(key, x.astype("<f4").tobytes()) for key, x in vectors.items()]
+                    with self._store() as store:
+                        store.executemany("INSERT OR REPLACE INTO rows VALUES (?, ?)", blobs)
+        x = np.stack([known[key] for key in keys])
+        return np.asarray(x / np.sqrt(np.square(x).mean(1, keepdims=True) + 1e-12))
+
+    @cached_property
+    def _encoder(self) -> "Encoder":
+        return Encoder(self.record.name, self.folder, self.record.reads, open_device(self.device))
+
+    @cached_property
+    def _store_path(self) -> Path:
+        cache = os.environ.get("GENBOUND_CACHE") or platformdirs.user_cache_dir("genbound")
+        name = f"{self.record.sha256}-{_VERSION}-{version('transformers')}-{version('pillow')}"
+        return Path(cache).expanduser() / "features" / f"{name}.sqlite"
+
+    @contextmanager
+    def _store(self) -> Iterator[sqlite3.Connection]:
+        """The vectors computed so far, by their rows' hashes, in a file that processes share."""
+        path = self._store_path
+        try:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if not path.exists():  # Closing it would drop the locks that SQLite holds.
+                path.touch(0o600)
+            # Features reveal much of a row, so a store that others could read is closed to them.
+            if path.stat().st_mode & 0o077:
+                path.chmod(0o600)
+            with closing(sqlite3.connect(path, _WAIT_SECONDS)) as store, store:
+                store.execute("CREATE TABLE IF NOT EXISTS rows (key BLOB PRIMARY KEY, vector)")
+                yield store
+        except (OSError, sqlite3.Error) as error:
+            raise InputError(
+                f"Cannot keep features in {path}: {summary(error)}. Delete that file if it is "
+                "damaged, or set GENBOUND_CACHE to a folder that you can write in."
+            ) from error
 
 
-def load_preprocessor(name: str, folder: Path, reads: str) -> Any:
-    """The model's own image processor or tokenizer."""
-    with _loading(name) as transformers:
-        if reads == "text":
-            return transformers.AutoTokenizer.from_pretrained(folder, **_SAFELY)
-        from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
-        # Pillow even where torchvision is installed, which would resize a little differently.
-        return AutoImageProcessor.from_pretrained(folder, backend="pil", **_SAFELY)
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[Any]:
-    """The transformers package, kept from printing bars and tables of unused weights."""
-    import transformers
-    from transformers.utils import logging
-
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        with reraise(f"Cannot load the backbone {name}"):
-            yield transformers
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
-
-
-Row = Image.Image | str
-Labelled = tuple[Row, Any]
-
-
-def holds(sample: Sample) -> Reads | None:
-    """Whether the sample's rows are images, text or neither."""
+def _kind_of_rows(name: str, readable: Collection[str], sample: Sample) -> Reads:
+    """Whether the sample holds images or text. It must be a kind that the backbone can read."""
     rows = features_of(sample, sample.first)
+    found: Reads | None = None
     if is_table(rows):
-        return "text" if _text_columns(rows) else None
-    if isinstance(rows, dict | tuple) or is_sparse(rows):
-        return None
-    if any(isinstance(row, str) for row in rows):
-        return "text"
-    first = next(iter(rows))
-    return "images" if isinstance(first, Image.Image) or np.ndim(first) in (2, 3) else None
+        found = "text" if _text_columns(rows) else None
+    elif not isinstance(rows, dict | tuple) and not is_sparse(rows):
+        if any(isinstance(row, str) for row in rows):
+            found = "text"
+        elif np.ndim(next(iter(rows))) in (2, 3):
+            found = "images"
+    if found is None or found not in readable:
+        raise InputError(
+            f"{name} reads {' or '.join(readable)}, but {sample.name} holds "
+            f"{found or 'numbers that are not images'}."
+        )
+    return found
 
 
-def text_column(sample: Sample) -> str | None:
+def _text_column(sample: Sample) -> str | None:
     """The one column of a table that holds text, if the sample is a table."""
-    rows = features_of(sample, sample.first)
-    if not is_table(rows):
+    if not is_table(sample.first):
         return None
-    columns = _text_columns(rows)
+    columns = _text_columns(features_of(sample, sample.first))
     if len(columns) > 1:
         raise InputError(
             f"A backbone reads one text for each row, but {sample.name} has text in "
@@ -202,35 +325,8 @@ def text_column(sample: Sample) -> str | None:
 
 
 def _text_columns(frame: Any) -> list[str]:
-    return [
-        tidy(str(title))
-        for title, cells in frame.items()
-        if any(isinstance(cell, str) for cell in cells)
-    ]
-
-
-def rows_of(sample: Sample, reads: Reads, column: str | None) -> Iterator[Labelled]:
-    """Each row with its label, which is `None` in unlabelled data."""
-    for start, chunk, labels in sample.chunks():
-        for at, cell in enumerate(_cells(sample, chunk, column)):
-            try:
-                row = _sentence(cell) if reads == "text" else _picture(cell, sample.layout)
-            except InputError as error:
-                raise InputError(f"{sample.name}, {sample.place(start + at)}: {error}") from None
-            yield row, None if labels is None else labels[at]
-
-
-def _cells(sample: Sample, chunk: Rows, column: str | None) -> Any:
-    if not is_table(chunk):
-        return chunk
-    titles = [tidy(str(title)) for title in chunk.columns]
-    wanted = column or text_column(sample)
-    if wanted not in titles:
-        raise InputError(
-            f"The backbone reads the column {quote(str(wanted))}, but {sample.name} has "
-            f"{listing(titles)}."
-        )
-    return chunk.iloc[:, titles.index(wanted)]
+    texts = (title for title, cells in frame.items() if any(isinstance(x, str) for x in cells))
+    return [tidy(str(title)) for title in texts]
 
 
 def _sentence(cell: object) -> str:
@@ -265,22 +361,11 @@ def _picture(cell: Any, layout: str | None) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).convert("RGB")
 
 
-def row_key(row: Row) -> bytes:
+def _key(row: Row) -> bytes:
     """The SHA-256 of a sentence, or of a picture's size and pixels."""
     if isinstance(row, str):
         return hashlib.sha256(b"text " + row.encode(errors="surrogatepass")).digest()
     return hashlib.sha256(f"{row.width} × {row.height} ".encode() + row.tobytes()).digest()
-
-
-VERSION = 1
-"""Of the vectors' definition. Those kept under another version are not used."""
-
-_MOST_TOKENS = 512
-_BATCH_VALUES = {"text": 1024, "images": 4 * 3 * 224 * 224}
-_GPU_FACTOR = 16
-_ROUNDING = 1e-5
-
-Inputs = dict[str, Tensor]
 
 
 class Encoder:
@@ -292,9 +377,32 @@ class Encoder:
 
     def __init__(self, name: str, folder: Path, reads: Reads, device: torch.device) -> None:
         self.name, self.reads, self.device = name, reads, device
-        self.preprocessor = load_preprocessor(name, folder, reads)
-        with seeded(0):  # Loading draws random weights for what the file lacks, such as a pooler.
-            self.model = load_encoder(name, folder, reads).to(device)
+        # Loading draws random weights for what the file lacks, such as a pooler.
+        with _loading(name) as transformers, seeded(0):
+            if reads == "text":
+                self.preprocessor = transformers.AutoTokenizer.from_pretrained(folder, **_SAFELY)
+            else:
+                from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+                # Pillow even where torchvision is installed, which resizes a little differently.
+                load = AutoImageProcessor.from_pretrained
+                self.preprocessor = load(folder, backend="pil", **_SAFELY)
+            model, report = transformers.AutoModel.from_pretrained(
+                folder,
+                use_safetensors=True,
+                dtype=torch.float32,
+                attn_implementation=None,  # A configuration can name code on the hub here.
+                output_loading_info=True,
+                **_SAFELY,
+            )
+        # The pooler's output is not used, and many checkpoints leave it out.
+        if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+            raise InputError(f"The weights of {name} lack {missing[0]}, which would be random.")
+        if hasattr(model, "vision_model") and hasattr(model, "text_model"):
+            model = model.vision_model if reads == "images" else model.text_model
+        elif getattr(model.config, "is_encoder_decoder", False) and reads == "text":
+            model = model.get_encoder()
+        self.model = model.eval().to(device)
         self._check_rows_stand_alone()
 
     def vectors(self, rows: Mapping[bytes, Row]) -> Iterator[dict[bytes, Vector]]:
@@ -352,136 +460,19 @@ class Encoder:
             )
 
 
-_HERE = Path()
-_WINDOW = {"images": 16, "text": 2048}
-"""Rows that are read together. Among so many sentences, most find others of their length."""
+@contextmanager
+def _loading(name: str) -> Iterator[Any]:
+    """The transformers package, kept from printing bars and tables of unused weights."""
+    import transformers
+    from transformers.utils import logging
 
-
-def is_backbone(features: str | None, folder: Path = _HERE) -> bool:
-    """Whether `features` names a backbone, and not fixed features. Paths start at `folder`."""
-    if not features or features in (*FEATURES, "none"):
-        return False
-    return features.startswith(HUB) or "/" in features or (folder / features).is_dir()
-
-
-@dataclass(frozen=True, eq=False)
-class Backbone:
-    """A backbone whose files are at hand."""
-
-    record: BackboneRecord
-    folder: Path
-    device: str
-
-    def apply(self, sample: Sample) -> Sample:
-        """The sample with features, each row of mean square 1, in place of its images or text.
-
-        They are computed as they are first read, so that other faults can be found before that.
-        """
-        record = self.record
-        _check_reads(record.name, {record.reads}, sample)
-        (chunks,) = tee(self._chunks(self._rows(sample), sample.n, store_in_use()), 1)
-        unread = [name for name in sample.columns or () if record.column not in (None, name)]
-        message = f"{record.name} reads {quote(str(record.column))}, and not {listing(unread)}."
-        return replace(
-            sample,
-            shape=next(copy.copy(chunks))[0].shape[1:],
-            read=lambda: copy.copy(chunks),
-            columns=None,
-            layout=None,
-            row_numbers=(),
-            aside=(),
-            uneven=None,
-            notes=(*sample.notes, *([Note("unread-columns", message)] if unread else [])),
-        )
-
-    def features_at(self, sample: Sample, positions: Collection[int]) -> NDArray[np.float32]:
-        """The features of the rows at these positions, and NaN for all other rows."""
-        chosen = (pair for at, pair in enumerate(self._rows(sample)) if at in positions)
-        found = np.concatenate([x for x, _ in self._chunks(chosen, len(positions), store_in_use())])
-        x = np.full((sample.n, found.shape[1]), np.nan, np.float32)
-        x[sorted(positions)] = found
-        return x
-
-    def identify(self, sample: Sample) -> tuple[NDArray[np.uint64], bytes]:
-        """A hash of each picture or sentence, and the SHA-256 of them all."""
-        _check_reads(self.record.name, {self.record.reads}, sample)
-        keys = b"".join(row_key(x) for x, _ in track(self._rows(sample), "Reading data", sample.n))
-        return np.frombuffer(keys, "<u8")[::4].copy(), hashlib.sha256(keys).digest()
-
-    def _rows(self, sample: Sample) -> Iterator[Labelled]:
-        return rows_of(sample, self.record.reads, self.record.column)
-
-    def _chunks(self, pairs: Iterator[Labelled], n: int, remember: bool) -> Iterator[Chunk]:
-        pairs = track(pairs, "Features", n)
-        size = 8  # A short first window tells the features' width at once.
-        while window := list(islice(pairs, size)):
-            rows, labels = zip(*window, strict=True)
-            yield self._features(rows, remember), None if labels[0] is None else np.array(labels)
-            size = _WINDOW[self.record.reads]
-
-    def _features(self, rows: tuple[Row, ...], remember: bool) -> NDArray[np.float32]:
-        keys = [row_key(row) for row in rows]
-        known: dict[bytes, Vector] = self._store.read(keys) if remember else {}
-        if new := {key: row for key, row in zip(keys, rows, strict=True) if key not in known}:
-            for vectors in self._encoder.vectors(new):
-                known |= vectors
-                if remember:
-                    self._store.write(vectors)
-        x = np.stack([known[key] for key in keys])
-        scaled: NDArray[np.float32] = x / np.sqrt(np.square(x).mean(1, keepdims=True) + 1e-12)
-        return scaled
-
-    @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self.record.name, self.folder, self.record.reads, open_device(self.device))
-
-    @cached_property
-    def _store(self) -> FeatureStore:
-        software = VERSION, version("transformers"), version("pillow")
-        return FeatureStore("-".join(map(str, [self.record.sha256, *software])))
-
-
-def open_backbone(name: str, sample: Sample, device: str = "cpu") -> Backbone:
-    """The backbone `hf:NAME`, `hf:NAME@REVISION` or a folder, ready for rows like the sample's."""
-    folder, revision = locate(name)
-    _check_reads(name, readable(name, folder), sample)
-    reads = holds(sample)
-    assert reads is not None
-    record = BackboneRecord(
-        name=name.partition("@")[0] if revision else str(folder.resolve()),
-        revision=revision,
-        sha256=folder_sha256(folder),
-        reads=reads,
-        column=text_column(sample),
-    )
-    return Backbone(record, folder, device)
-
-
-def reopen_backbone(
-    record: BackboneRecord, device: str = "cpu", elsewhere: str | None = None
-) -> Backbone:
-    """The very backbone that `record` names. `elsewhere` says where it is now, if it has moved."""
-    name = str(elsewhere or record.name)
-    folder, _ = locate(name, None if elsewhere else record.revision)
-    # Certificates of version 0.1.0 hash every file that could have been downloaded.
-    if all(folder_sha256(folder, files) != record.sha256 for files in (_LOADED, _PATTERNS)):
-        raise InputError(
-            f"The files of {name} are not those of the backbone {record.description}. If that one "
-            f"is somewhere else, name it with {argument('features')}."
-        )
-    return Backbone(record, folder, device)
-
-
-def check_own_preprocessing(name: str, declared: Preprocessing | None) -> None:
-    """Refuse a scale, mean or std, which would fall on the features and not on the pixels."""
-    if declared is not None and not declared.is_identity:
-        flags = ", ".join(map(argument, ("scale", "mean", "std")))
-        raise InputError(f"The backbone {name} does its own preprocessing. Leave out {flags}.")
-
-
-def _check_reads(name: str, readable: set[str], sample: Sample) -> None:
-    if (found := holds(sample)) not in readable:
-        raise InputError(
-            f"{name} reads {' or '.join(sorted(readable))}, but {sample.name} holds "
-            f"{found or 'numbers that are not images'}."
-        )
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with reraise(f"Cannot load the backbone {name}"):
+            yield transformers
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

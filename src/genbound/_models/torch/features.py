@@ -52,13 +52,6 @@ class Wavelets(nn.Module):
     that are damped: that stands in for centring and whitening, which would need data.
     """
 
-    fine: Tensor
-    coarse: Tensor
-    windows: Tensor
-    cosines: Tensor
-    mixing: Tensor
-    gains: Tensor
-
     def __init__(self, height: int, width: int, design: Design) -> None:
         super().__init__()
         self.design = design
@@ -75,36 +68,30 @@ class Wavelets(nn.Module):
             gains.append(gain * (1 + radius).sqrt().repeat(len(band), 1))
             gains[-1][0, 0] *= design.constant
 
-        self.register_buffer("fine", morlets(design, 1))
-        self.register_buffer("coarse", morlets(design, 2))
-        windows = (
-            gaussian_windows(*sizes, design.window) for sizes in zip(self.sides, grids, strict=True)
-        )
-        self.register_buffer("windows", torch.kron(*windows))
-        self.register_buffer("cosines", torch.kron(*map(cosine_basis, grids)))
-        self.register_buffer("mixing", torch.block_diag(*bands))
-        self.register_buffer("gains", torch.cat(gains))
+        self.fine = nn.Buffer(morlets(design, 1))
+        self.coarse = nn.Buffer(morlets(design, 2))
+        self.windows = nn.Buffer(gaussian_windows(self.sides, grids, design.window))
+        self.cosines = nn.Buffer(torch.kron(*map(cosine_basis, grids)))
+        self.mixing = nn.Buffer(torch.block_diag(*bands))
+        self.gains = nn.Buffer(torch.cat(gains))
 
     def forward(self, x: Tensor) -> Tensor:
         size = x.shape[1] * self.gains.numel()
         if self.shrink > 1:
             x = functional.avg_pool2d(x, self.shrink)
         x = x[:, :, : 2 * self.sides[0], : 2 * self.sides[1]]
-        x = x / (x.square().mean((1, 2, 3), keepdim=True) + 1e-12).sqrt()
-        x = x.flatten(0, 1).unsqueeze(1)
+        x = _unit(x).flatten(0, 1).unsqueeze(1)
         fine = functional.avg_pool2d(_modulus(x, self.fine, 1), 2)
         moduli = [self._pool(fine), self._pool(_modulus(x, self.coarse, 2))]
         if len(self.design.gains) > 3:
             second = _modulus(fine.reshape(-1, 1, *self.sides), self.fine, 1)
             moduli.append(self._pool(second).reshape(-1, ANGLES**2, len(self.cosines)))
         bands = [self._pool(functional.avg_pool2d(x, 2)), *map(self._even_out, moduli)]
-        rows = (self.mixing @ torch.cat(bands, 1) @ self.cosines * self.gains).reshape(-1, size)
-        return rows / (rows.square().mean(1, keepdim=True) + 1e-12).sqrt()
+        rows = self.mixing @ torch.cat(bands, 1) @ self.cosines * self.gains
+        return _unit(rows.reshape(-1, size))
 
     def _pool(self, maps: Tensor) -> Tensor:
-        """The signed square roots of local averages, smooth at 0 so that rounding stays small."""
-        means = maps.flatten(2) @ self.windows
-        return means / (means.square() + 1e-6).sqrt().sqrt()
+        return _root(maps.flatten(2) @ self.windows, 1e-6)
 
     def _even_out(self, band: Tensor) -> Tensor:
         local = band.square().mean(1, keepdim=True)
@@ -132,11 +119,14 @@ def morlets(design: Design, scale: int) -> Tensor:
     return torch.cat([real, envelope * torch.sin(design.frequency * along)])[:, None]
 
 
-def gaussian_windows(side: int, grid: int, width: float) -> Tensor:
-    """A Gaussian average of `side` pixels for each of `grid` cells, as columns."""
-    gaps = (torch.arange(side)[:, None] + 0.5) * grid / side - (torch.arange(grid) + 0.5)
-    weights = torch.exp(-((gaps / width) ** 2) / 2)
-    return weights / weights.sum(0)
+def gaussian_windows(sides: Sequence[int], grids: Sequence[int], width: float) -> Tensor:
+    """A Gaussian average of an image's pixels for each cell of a grid, as columns."""
+    axes = []
+    for side, grid in zip(sides, grids, strict=True):
+        gaps = (torch.arange(side)[:, None] + 0.5) * grid / side - (torch.arange(grid) + 0.5)
+        weights = torch.exp(-((gaps / width) ** 2) / 2)
+        axes.append(weights / weights.sum(0))
+    return torch.kron(*axes)
 
 
 def cosine_basis(size: int) -> Tensor:
@@ -175,40 +165,27 @@ class ColourWavelets(nn.Module):
     cosine bases, where what changes sign in a mirror is damped: it seldom tells a photo's class.
     """
 
-    opponents: Tensor
-    filters: Tensor
-    half_windows: Tensor
-    quarter_windows: Tensor
-    mixing: Tensor
-    cosines: Tensor
-    kept: Tensor
-    gains: Tensor
-
     def __init__(self, height: int, width: int) -> None:
         super().__init__()
         self.shrink = math.ceil(max(height, width) / LONGEST_SIDE)
-        sides = height // self.shrink, width // self.shrink
-        self.register_buffer("opponents", cosine_basis(3).T.reshape(3, 3, 1, 1).contiguous())
-        self.register_buffer("filters", morlets(DESIGNS["scattering"], 1))
-        for name, factor in (("half_windows", 2), ("quarter_windows", 4)):
-            windows = (gaussian_windows(side // factor, _COLOUR_GRID, 0.5) for side in sides)
-            self.register_buffer(name, torch.kron(*windows))
+        sides, grids = (height // self.shrink, width // self.shrink), [_COLOUR_GRID] * 2
+        self.opponents = nn.Buffer(cosine_basis(3).T.reshape(3, 3, 1, 1).contiguous())
+        self.filters = nn.Buffer(morlets(DESIGNS["scattering"], 1))
+        self.half_windows = nn.Buffer(gaussian_windows([x // 2 for x in sides], grids, 0.5))
+        self.quarter_windows = nn.Buffer(gaussian_windows([x // 4 for x in sides], grids, 0.5))
         angles = fourier_basis(ANGLES)[: len(_HARMONICS)]
         edges = torch.kron(cosine_basis(3).T.contiguous(), angles)
         bands = torch.eye(3), edges, angles, angles, torch.kron(angles, angles)
-        self.register_buffer("mixing", torch.block_diag(*bands))
-        self.register_buffer(
-            "cosines", torch.kron(cosine_basis(_COLOUR_GRID), cosine_basis(_COLOUR_GRID))
-        )
+        self.mixing = nn.Buffer(torch.block_diag(*bands))
+        self.cosines = nn.Buffer(torch.kron(*map(cosine_basis, grids)))
         gains = _gains().flatten()
-        self.register_buffer("kept", gains.nonzero()[:, 0])
-        self.register_buffer("gains", gains[self.kept])
+        self.kept = nn.Buffer(gains.nonzero()[:, 0])
+        self.gains = nn.Buffer(gains[self.kept])
 
     def forward(self, x: Tensor) -> Tensor:
         if self.shrink > 1:
             x = functional.avg_pool2d(x, self.shrink)
-        x = x / (x.square().mean((1, 2, 3), keepdim=True) + 1e-12).sqrt()
-        x = functional.conv2d(x, self.opponents)
+        x = functional.conv2d(_unit(x), self.opponents)
         half = functional.avg_pool2d(x, 2)
         fine_maps = functional.avg_pool2d(self._edges(x[:, :1]), 2)
         fine = self._pool(fine_maps)
@@ -224,8 +201,7 @@ class ColourWavelets(nn.Module):
             _root(texture / strength[:, :, None]).flatten(1, 2),
         ]
         rows = (self.mixing @ torch.cat(bands, 1) @ self.cosines).flatten(1)
-        rows = rows.index_select(1, self.kept) * self.gains
-        return rows / (rows.square().mean(1, keepdim=True) + 1e-12).sqrt()
+        return _unit(rows.index_select(1, self.kept) * self.gains)
 
     def _edges(self, maps: Tensor) -> Tensor:
         """The Morlet modulus of each map at each angle."""
@@ -239,9 +215,14 @@ class ColourWavelets(nn.Module):
         return maps.flatten(2) @ self.half_windows
 
 
-def _root(x: Tensor) -> Tensor:
+def _unit(x: Tensor) -> Tensor:
+    """Each example, scaled to a mean square of 1."""
+    return x / (x.square().mean(tuple(range(1, x.ndim)), keepdim=True) + 1e-12).sqrt()
+
+
+def _root(x: Tensor, smoothing: float = 1e-4) -> Tensor:
     """The signed square root, smooth at 0 so that rounding stays small."""
-    return x / (x.square() + 1e-4).sqrt().sqrt()
+    return x / (x.square() + smoothing).sqrt().sqrt()
 
 
 def _even_out(band: Tensor) -> Tensor:
@@ -305,15 +286,12 @@ class RandomFeatures(nn.Module):
     Each of the two carries half of the energy, so a linear rule stays cheap to describe.
     """
 
-    frequencies: Tensor
-    phases: Tensor
-
     def __init__(self, size: int, seed: int) -> None:
         super().__init__()
         rng = np.random.default_rng([seed, *b"features"])
         frequencies = rng.standard_normal((size, _WAVES)) * math.sqrt(2 / size)
-        self.register_buffer("frequencies", torch.tensor(frequencies).float())
-        self.register_buffer("phases", torch.tensor(rng.uniform(0, math.tau, _WAVES)).float())
+        self.frequencies = nn.Buffer(torch.tensor(frequencies).float())
+        self.phases = nn.Buffer(torch.tensor(rng.uniform(0, math.tau, _WAVES)).float())
         self.gains = math.sqrt((size + _WAVES) / (2 * size)), math.sqrt((size + _WAVES) / _WAVES)
 
     def forward(self, x: Tensor) -> Tensor:

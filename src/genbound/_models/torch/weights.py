@@ -18,14 +18,15 @@ from torch.nn.parameter import is_lazy
 from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.options import Options
+from genbound._data.examples import Shape
 from genbound._models.kinds.module import TorchModule, unwrap
-from genbound._models.model import Shape, fitting_shape
+from genbound._models.model import fitting_shape
 from genbound._models.torch import zoo
 
 State = dict[str, Tensor]
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
-_WRAPPERS = re.compile(r"(module|_orig_mod)\.")
+_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
 _ADAPTER = re.compile(r"(^|[._])lora_?(A|B|a|b|up|down|embedding_[AB])(\.|$)")
 
 
@@ -69,15 +70,6 @@ def _named(content: Any, name: str, wanted: str) -> Any:
     raise InputError(f"{name} holds no weights under {wanted!r}. It has {some(keys)}.")
 
 
-def unwrapped(state: State) -> State:
-    """The state of the module inside `DataParallel`, `torch.compile` or `AveragedModel`."""
-    while inner := [key for key in state if key != "n_averaged"]:
-        if not all(map(_WRAPPERS.match, inner)):
-            break
-        state = {key.partition(".")[2]: state[key] for key in inner}
-    return state
-
-
 def refuse_adapter(state: State, name: str) -> None:
     """Refuse a LoRA adapter's weights, which make no network without those that they adapt."""
     if any(map(_ADAPTER.search, state)):
@@ -91,7 +83,14 @@ def load_strictly(module: nn.Module, state: State, name: str, arch: str) -> None
     """Put every tensor in its place, and leave no place empty."""
     wanted = module.state_dict(keep_vars=True)
     state = max(_spellings(state), key=lambda spelt: len(spelt.keys() & wanted.keys()))
-    state = _with_ties(state, wanted)
+    keys_of = defaultdict(list)
+    for key, x in wanted.items():
+        keys_of[id(x)].append(key)
+    unlike = []
+    for tied in keys_of.values():  # safetensors stores a tensor with several keys under one.
+        for first in [key for key in tied if key in state][:1]:
+            state |= {key: state[first] for key in tied if key not in state}
+            unlike += [(first, x) for x in tied if x != first and not state[x].equal(state[first])]
     if wanted.keys() - state.keys():
         refuse_adapter(state, name)
     wrong = [
@@ -99,12 +98,7 @@ def load_strictly(module: nn.Module, state: State, name: str, arch: str) -> None
         for key, x in state.items()
         if key in wanted and not is_lazy(wanted[key]) and x.shape != wanted[key].shape
     ]
-    wrong = wrong or [
-        f"{first} and {key} differ, but are one tensor in the model"
-        for first, *rest in _ties(wanted)
-        for key in rest
-        if first in state and key in state and not torch.equal(state[first], state[key])
-    ]
+    wrong = wrong or [f"{a} and {b} differ, but are one tensor in the model" for a, b in unlike]
     if wrong:
         raise InputError(f"{name} does not fit {arch}: {some(wrong)}.")
     if any(x.dtype == torch.float64 for x in state.values()):
@@ -171,23 +165,6 @@ def _spellings(state: State) -> Iterator[State]:
         state = {rest: state[f"{first}.{rest}"] for first, _, rest in parts}
 
 
-def _ties(wanted: State) -> list[list[str]]:
-    """The keys of each tensor that has several."""
-    keys = defaultdict(list)
-    for key, x in wanted.items():
-        keys[id(x)].append(key)
-    return [tied for tied in keys.values() if len(tied) > 1]
-
-
-def _with_ties(state: State, wanted: State) -> State:
-    """The state with each tied tensor under all its keys. safetensors stores it under one."""
-    state = dict(state)
-    for tied in _ties(wanted):
-        if stored := [state[key] for key in tied if key in state]:
-            state |= {key: stored[0] for key in tied if key not in state}
-    return state
-
-
 _RELU = Note(
     "relu-assumed", "The weights' file names no activation: ReLU stands between the layers."
 )
@@ -195,22 +172,33 @@ _RELU = Note(
 
 def load_weights(path: Path, trust: bool) -> Any:
     """What a weights file holds. Without `trust`, nothing in it can run."""
-    with reraise(f"Cannot read the weights in {path}, which may be cut short"):
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        if path.suffix.lower() == ".npz":
-            with np.load(path, allow_pickle=False) as arrays:
-                return {key: torch.from_numpy(arrays[key]) for key in arrays}
-        try:
-            return torch.load(path, map_location="cpu", weights_only=not trust)
-        except pickle.UnpicklingError as error:
-            if trust:
-                raise
-            raise InputError(
-                f"{path} is damaged, or holds more than weights and could run code when loaded. "
-                f"If you trust it, pass {argument('trust', True)}. Otherwise save "
-                "model.state_dict(), or use ONNX."
-            ) from error
+    if path.suffix.lower() == ".safetensors":
+        return load_file(path)
+    if path.suffix.lower() == ".npz":
+        with np.load(path, allow_pickle=False) as arrays:
+            return {key: torch.from_numpy(arrays[key]) for key in arrays}
+    try:
+        return torch.load(path, map_location="cpu", weights_only=not trust)
+    except pickle.UnpicklingError as error:
+        if trust:
+            raise
+        raise InputError(
+            f"{path} is damaged, or holds more than weights and could run code when loaded. "
+            f"If you trust it, pass {argument('trust', True)}. Otherwise save "
+            "model.state_dict(), or use ONNX."
+        ) from error
+
+
+def load_program(path: Path) -> TorchModule:
+    """A `torch.export` program, which records its input and may fix its batch size."""
+    program = torch.export.load(path)
+    (example,), _ = program.example_inputs
+    module = program.module()
+    for part in module.modules():
+        part.training = False  # The mode is fixed in the graph, and `eval()` refuses to run.
+    model = TorchModule(module, path.name, batch=len(example))
+    model.input_shape = tuple(example.shape[1:])
+    return model
 
 
 def read_weights(
@@ -270,11 +258,9 @@ def _chain(state: State, name: str) -> list[str]:
     """The weights' keys from input to output: by their numbers, their order or their shapes."""
     stored = [key for key, x in state.items() if key.endswith("weight") and x.ndim == 2]
     biases = {key.removesuffix("weight") + "bias" for key in stored}
+    remedy = f"Pass its architecture as {argument('arch', 'file.py:factory')}."
     if others := [key for key in state if key not in stored and key not in biases]:
-        raise InputError(
-            f"{name} is not a plain dense network: it also holds {some(others)}. Pass its "
-            f"architecture as {argument('arch', 'file.py:factory')}."
-        )
+        raise InputError(f"{name} is not a plain dense network: it holds {some(others)}. {remedy}")
     numbered = len(set(map(_stem, stored))) == 1
     # A file sorted by key has lost its order, and only numbers or shapes can bring it back.
     orders = [stored] if stored != sorted(stored) and not numbered else []
@@ -288,24 +274,18 @@ def _chain(state: State, name: str) -> list[str]:
     for order in orders:
         joins = all(len(state[a]) == state[b].shape[1] for a, b in pairwise(order))
         if joins and len(set(order)) == len(stored):
-            _check_order(order, state, name)
-            return order
-    raise InputError(
-        f"The layers of {name} ({some(stored)}) form no chain in an order that their names or "
-        f"shapes give. Pass its architecture as {argument('arch', 'file.py:factory')}."
-    )
-
-
-def _check_order(order: list[str], state: State, name: str) -> None:
-    """Layers of one shape could change places, unless their names number them."""
+            break
+    else:
+        raise InputError(
+            f"The layers of {name} ({some(stored)}) form no chain in an order that their names or "
+            f"shapes give. {remedy}"
+        )
+    # Layers of one shape could change places, unless their names number them.
     for a, b in combinations(order, 2):
         if state[a].shape == state[b].shape and _stem(a) != _stem(b):
-            doubt(
-                "layer-order",
-                f"Nothing in {name} shows that {a} comes before {b}.",
-                f"Pass its architecture as {argument('arch', 'file.py:factory')}.",
-            )
-            return
+            doubt("layer-order", f"Nothing in {name} shows that {a} comes before {b}.", remedy)
+            break
+    return order
 
 
 def _stem(key: str) -> str:
@@ -314,7 +294,8 @@ def _stem(key: str) -> str:
 
 def _dense_model(state: State, name: str, arch: zoo.Arch, bias: bool) -> TorchModule:
     refuse_adapter(state, name)
-    state = unwrapped(state)
+    # The wrappers are `DataParallel`, `torch.compile` and `AveragedModel`.
+    state = {_WRAPPERS.sub("", key): x for key, x in state.items() if key != "n_averaged"}
     keys = _chain(state, name)
     layers = [(key, state[key], state.get(key.removesuffix("weight") + "bias")) for key in keys]
     widths = tuple(len(weight) for _, weight, _ in layers[:-1])

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import runpy
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from genbound._base.errors import InputError, argument, check_choice, reraise
-from genbound._base.files import existing
-from genbound._models.torch.devices import seeded
-from genbound._models.torch.features import cosine_basis, is_image
+from genbound._base.options import load_function
+from genbound._data.examples import Shape
+from genbound._models.model import seeded
+from genbound._models.torch.features import build_features, cosine_basis, is_image
 
 DEFAULT_WIDTHS = {
     "linear": (),
@@ -32,6 +32,8 @@ MOST_LAYERS, MOST_WIDTH, _MOST_WEIGHTS = 1000, 2**20, 10**9
 _CNN_HEAD, _ORTHOGONAL_CNN_HEAD = 128, (256, 256)
 _STATISTICS = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
 
+NamedLayers = Iterator[tuple[str, nn.Module]]
+
 
 @dataclass(frozen=True)
 class Arch:
@@ -40,7 +42,6 @@ class Arch:
     family: str
     widths: tuple[int, ...] | None = None
     file: str = ""
-    factory: str = ""
 
 
 def parse(arch: str) -> Arch:
@@ -49,9 +50,8 @@ def parse(arch: str) -> Arch:
     >>> parse("mlp:600,600").widths
     (600, 600)
     """
-    file, _, factory = arch.rpartition(":")
-    if file.endswith(".py"):
-        return Arch("factory", file=file, factory=factory)
+    if (file := arch.rpartition(":")[0]).endswith(".py"):
+        return Arch("factory", file=file)
     if arch.endswith(".py"):
         raise InputError(f"Name the function that builds the model too: {arch}:factory.")
     family, colon, listed = arch.partition(":")
@@ -90,12 +90,9 @@ def build(
     Fixed `features` come first, then `normalize`, then the layers. A factory takes no arguments,
     and its model is returned with the weights that it was given.
     """
-    parsed = parse(arch)
-    shape = tuple(input_shape)
+    parsed, shape = parse(arch), tuple(input_shape)
     front: OrderedDict[str, nn.Module] = OrderedDict()
     if features is not None:
-        from genbound._models.torch.features import build_features
-
         front["features"] = build_features(features, shape, seed)
         with torch.no_grad():
             shape = tuple(front["features"](torch.zeros(2, *shape)).shape[1:])
@@ -108,14 +105,16 @@ def build(
                 flag = argument("no_bias", True)
                 raise InputError(f"{flag} cannot change {arch}: leave the biases out there.")
             with reraise(f"Cannot build {arch}"):
-                model = _from_factory(parsed)
+                model = load_function(arch)()
+            if not isinstance(model, nn.Module):
+                raise InputError(f"{arch} returned a {type(model).__name__}, not an nn.Module.")
             return nn.Sequential(OrderedDict(front, model=model)) if front else model
         widths = parsed.widths or DEFAULT_WIDTHS[parsed.family]
         layers = _FAMILIES[parsed.family](shape, widths, classes, bias)
         return nn.Sequential(OrderedDict([*front.items(), *layers]))
 
 
-def _check_weights(arch: Arch, shape: tuple[int, ...], classes: int) -> None:
+def _check_weights(arch: Arch, shape: Shape, classes: int) -> None:
     """Refuse widths that no memory would hold, before any is asked for."""
     if arch.widths is None:
         return
@@ -174,21 +173,7 @@ def _statistics(layer: nn.Module) -> dict[str, torch.Tensor]:
     return {name: buffer for name, buffer in buffers if name in _STATISTICS}
 
 
-def _from_factory(arch: Arch) -> nn.Module:
-    names = runpy.run_path(str(existing(arch.file)))
-    if not callable(names.get(arch.factory)):
-        raise InputError(f"{arch.file} defines no function or class named {arch.factory!r}.")
-    model = names[arch.factory]()
-    if not isinstance(model, nn.Module):
-        raise InputError(
-            f"{arch.file}:{arch.factory} returned a {type(model).__name__}, not an nn.Module."
-        )
-    return model
-
-
-def _mlp(
-    shape: tuple[int, ...], widths: tuple[int, ...], outputs: int, bias: bool
-) -> Iterator[tuple[str, nn.Module]]:
+def _mlp(shape: Shape, widths: Sequence[int], outputs: int, bias: bool) -> NamedLayers:
     yield "flatten", nn.Flatten()
     size = math.prod(shape)
     for index, width in enumerate(widths, 1):
@@ -198,9 +183,7 @@ def _mlp(
     yield f"fc{len(widths) + 1}", nn.Linear(size, outputs, bias)
 
 
-def _cnn(
-    shape: tuple[int, ...], widths: tuple[int, ...], outputs: int, bias: bool
-) -> Iterator[tuple[str, nn.Module]]:
+def _cnn(shape: Shape, widths: Sequence[int], outputs: int, bias: bool) -> NamedLayers:
     """3 × 3 convolutions, pooled down to under 8 × 8, then one hidden dense layer.
 
     BatchNorm supplies the convolutions' biases, so a network without biases has none.
@@ -213,10 +196,8 @@ def _cnn(
     channels, height, width = shape
     for index, filters in enumerate(widths, 1):
         conv = nn.Conv2d(channels, filters, 3, padding=1, bias=False)
-        if channels == 1:
-            # This weight is contiguous either way, and makes every later map channels-last,
-            # which pools several times faster on a CPU.
-            conv.weight.data = conv.weight.data.to(memory_format=torch.channels_last)
+        if channels == 1:  # This weight is contiguous in either order of its axes.
+            conv.weight.data = _channels_last(conv.weight.data)
         yield f"conv{index}", conv
         if bias:
             yield f"norm{index}", nn.BatchNorm2d(filters)
@@ -226,15 +207,11 @@ def _cnn(
             height, width = height // window, width // window
         yield f"conv_relu{index}", nn.ReLU()
         channels = filters
-    for name, layer in _mlp((channels, height, width), (_CNN_HEAD,), outputs, bias):
-        yield name, layer
-        if name == "flatten":
-            yield "dropout", nn.Dropout(0.25)
+    flatten, *dense = _mlp((channels, height, width), (_CNN_HEAD,), outputs, bias)
+    yield from (flatten, ("dropout", nn.Dropout(0.25)), *dense)
 
 
-def _photonet(
-    shape: tuple[int, ...], widths: tuple[int, ...], outputs: int, bias: bool
-) -> Iterator[tuple[str, nn.Module]]:
+def _photonet(shape: Shape, widths: Sequence[int], outputs: int, bias: bool) -> NamedLayers:
     """A small convolutional network that learns photographs in few passes.
 
     Its plan is that of Jordan (2024), "94% on CIFAR-10 in 3.29 seconds on a single GPU": a frozen
@@ -296,7 +273,7 @@ def _normalisation(channels: int, bias: bool) -> nn.BatchNorm2d:
 
 
 def _channels_last(weight: Tensor) -> Tensor:
-    """Such a weight makes every later map channels-last, which is faster on a CPU."""
+    """Such a weight makes every later map channels-last, which pools faster on a CPU."""
     return weight.to(memory_format=torch.channels_last)
 
 
@@ -311,9 +288,7 @@ class MaxMin(nn.Module):
         return torch.cat([torch.maximum(first, second), torch.minimum(first, second)], 1)
 
 
-def _orthogonal(
-    shape: tuple[int, ...], widths: tuple[int, ...], outputs: int, bias: bool
-) -> Iterator[tuple[str, nn.Module]]:
+def _orthogonal(shape: Shape, widths: Sequence[int], outputs: int, bias: bool) -> NamedLayers:
     """Dense layers that start orthogonal. Only `fit_orthogonal` keeps them so."""
     yield "flatten", nn.Flatten()
     size = math.prod(shape)
@@ -327,9 +302,7 @@ def _orthogonal(
     yield f"fc{len(widths) + 1}", head
 
 
-def _orthogonal_cnn(
-    shape: tuple[int, ...], widths: tuple[int, ...], outputs: int, bias: bool
-) -> Iterator[tuple[str, nn.Module]]:
+def _orthogonal_cnn(shape: Shape, widths: Sequence[int], outputs: int, bias: bool) -> NamedLayers:
     """For each width, a convolution on patches that do not overlap, and then a 3 × 3 one.
 
     The first patches are 4 × 4, and later ones 2 × 2. Each 3 × 3 kernel is a shift of some
