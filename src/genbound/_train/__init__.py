@@ -6,5 +6,5 @@ Nothing here proves anything. The losses use quick estimates of the norms, and `
 `loop` is the one training loop, which `certify` and studies run too. `recipe` turns named settings
 into a model and a loss, and `train` is the command around it, with its `result`. The losses also
 serve users' own loops: `regularizers`, `bound_loss` and `robust`. They read a model's present
-layers through `live`.
+layers through `LiveNetwork` in `regularizers`.
 """

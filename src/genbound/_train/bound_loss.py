@@ -12,7 +12,7 @@ from genbound._base.errors import InputError, check_choice, check_count, check_p
 from genbound._network.layers import head_difference, last_rows, noisy_logits
 from genbound._network.margins import class_logits, margins
 from genbound._network.network import Network
-from genbound._train.live import LiveNetwork, check_logits, logs
+from genbound._train.regularizers import LiveNetwork, check_logits, logs
 from genbound.theory import NotApplicable, _complexity
 from genbound.theory._binomial import kl_inverse
 from genbound.theory._complexity import has_bias

@@ -1,18 +1,38 @@
-"""A penalty on operator norms, and a limit on them, for any training loop."""
+"""A penalty on operator norms and a limit on them, and the layers of a model in training.
+
+Power iteration approaches a norm from below, so its estimates never feed a bound.
+"""
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from genbound._base.errors import InputError, check_choice, check_count, check_positive
-from genbound._network.affine import Affine
-from genbound._train.live import Batch, LiveNetwork, logs
+from genbound._base.errors import InputError, argument, check_choice, check_count, check_positive
+from genbound._models.kinds.module import unwrap
+from genbound._network.affine import Affine, Dense, Diagonal, Embedding
+from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers, not_training
+from genbound._network.layers import reference_layers
+from genbound._network.margins import class_logits
+from genbound._network.network import Network, no_rule
+from genbound._network.ops import NoRuleError
+from genbound._network.readers.torch_reader import trace
 from genbound.theory._complexity import log_lipschitz, log_spectral_complexity
+from genbound.theory._profile import Graph
 
 PENALTIES = ("sum", "log-lipschitz", "log-complexity")
+_FIRST_PASSES = 40
+_PERTURBATION = 1e-3
+_TINY = 1e-20
+
+Batch = Tensor | Sequence[Tensor] | Mapping[str, Any]
 
 
 class SpectralPenalty:
@@ -184,3 +204,226 @@ class SpectralProjection:
                 ):
                     return parameter
         return None
+
+
+class PowerIteration:
+    """Follows the operator norm of one layer as its weight changes."""
+
+    def __init__(self, layer: Affine, generator: torch.Generator) -> None:
+        shape = layer.input_shape[-1:] if isinstance(layer, Dense) else (1, *layer.input_shape)
+        self._noise = self._right = _unit(torch.randn(shape, generator=generator))
+        self._left: Tensor | None = None
+
+    def __call__(self, layer: Affine, passes: int) -> Tensor:
+        """An estimate that gradients flow through. A pass applies W or its transpose once."""
+        if isinstance(layer, Diagonal):
+            return layer.weight.abs().max()
+        device = layer.weight.device
+        self._noise, self._right = self._noise.to(device), self._right.to(device)
+        if isinstance(layer, Dense):
+            norms = [self._dense_pass(layer.weight) for _ in range(passes)]
+        else:
+            norms = [self._two_passes(layer) for _ in range(0, passes, 2)]
+        return norms[-1]
+
+    def _dense_pass(self, weight: Tensor) -> Tensor:
+        """Reading a large matrix is most of a penalty's cost, so a call may read it only once."""
+        left = self._left
+        image = weight @ self._right if left is None else left.to(weight.device) @ weight
+        norm: Tensor = torch.linalg.vector_norm(image)
+        direction = (image.detach() / norm.detach()).nan_to_num_(0, 0, 0)
+        if left is None:
+            self._left = direction
+        else:
+            self._left, self._right = None, self._perturbed(direction)
+        return norm
+
+    def _two_passes(self, layer: Affine) -> Tensor:
+        with torch.enable_grad():
+            probe = self._right.detach().requires_grad_()
+            image = replace(layer, weight=layer.weight.detach()).linear(probe)
+            turned = torch.autograd.grad(image, probe, image)[0]
+        self._right = self._perturbed(_unit(turned).nan_to_num_(0, 0, 0))
+        norm: Tensor = torch.linalg.vector_norm(layer.linear(self._right))
+        return norm
+
+    def _perturbed(self, direction: Tensor) -> Tensor:
+        """Keep every direction alive.
+
+        Otherwise the vector dies on a zero weight, or settles in one group of a grouped
+        convolution and never sees another overtake it.
+        """
+        return _unit(direction.add(self._noise, alpha=_PERTURBATION))
+
+
+def _unit(vector: Tensor) -> Tensor:
+    unit: Tensor = vector / torch.linalg.vector_norm(vector)
+    return unit
+
+
+class LiveNetwork:
+    """Gives a model's present layers in float32, as `operator_norms` lists them.
+
+    They come from the model's graph or, if it has none, from recording one call. Gradients flow
+    from them to the model's parameters. The model is read anew in a copy, and when its parameters
+    change their names or shapes, as in pruning.
+    """
+
+    _source: Callable[[torch.dtype], Network] | FoundLayers
+    _graph: Graph | None
+
+    def __init__(self, model: nn.Module, input_shape: Any, init: nn.Module | None = None) -> None:
+        """`input_shape` may also be a batch, as `find_layers` takes it."""
+        if not isinstance(model, nn.Module):
+            raise InputError(f"Training needs an nn.Module, not a {type(model).__name__}.")
+        self.model, self._example = unwrap(model), input_shape
+        self._powers: list[PowerIteration] = []
+        self._shapes: list[object] = []
+        self._references: Sequence[Affine | None] | None = None
+        self._names: list[object] | None = None
+        self._tensors: list[object] = []
+        with self.up_to_date():
+            if init is not None and not isinstance(self._source, FoundLayers):
+                self._references = _references(self.network(), init)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The graph is bound to this very model, so a copy has to read its own.
+        return vars(self) | dict.fromkeys(("_names", "_source", "_kept", "_graph"))
+
+    @contextmanager
+    def up_to_date(self) -> Iterator[None]:
+        """Notice parameters that were renamed, resized, replaced or moved since the last block.
+
+        The other methods belong inside it. It leaves autocast, and inference mode too, so that the
+        vectors of power iteration can be used again.
+        """
+        named = list(self.model.named_parameters())
+        names: list[object] = [(name, x.shape) for name, x in named]
+        tensors: list[object] = [(id(x), x.dtype, x.device) for _, x in named]
+        wanted = torch.is_grad_enabled()
+        with (
+            torch.autocast(named[0][1].device.type if named else "cpu", enabled=False),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(wanted),
+        ):
+            if names != self._names:
+                self._source, self._graph = self._read(), None
+            if (names, tensors) != (self._names, self._tensors):
+                self._kept: Network | None = None
+                self._names, self._tensors = names, tensors
+            yield
+
+    def _read(self) -> Callable[[torch.dtype], Network] | FoundLayers:
+        """What builds the graph. Without one, the layers alone, and `_obstacle` says why."""
+        example, self._obstacle = self._example, "it was given a batch, not the shape of one input"
+        if isinstance(example, Sequence) and all(isinstance(size, Integral) for size in example):
+            example = tuple(map(int, example))
+            try:
+                build = trace(self.model, example)
+                build(torch.float32)
+                return build
+            except NoRuleError as error:
+                self._obstacle = str(error)
+        found = find_layers(self.model, example)
+        if not found.sources:
+            raise InputError(NO_LAYERS)
+        if tables := [(x.name, "embedding") for x in found.sources if x.form is Embedding]:
+            self._obstacle = str(no_rule(tables))  # The trace only saw that floats are no tokens.
+        return found
+
+    def network(self) -> Network:
+        """The model as it now is. Without a graph, `InputError` names the operation in the way."""
+        if isinstance(self._source, FoundLayers):
+            raise InputError(
+                f"This needs a Lipschitz bound, and the model has none: {self._obstacle}. "
+                "SpectralProjection and the penalty 'sum' work without one."
+            )
+        network = self._kept or self._source(torch.float32)
+        # Where nothing was folded, the layers hold the parameters themselves and stay up to date.
+        tensors = (x for layer in network.layers for x in (layer.weight, layer.bias))
+        if self._kept is None and all(x is None or isinstance(x, nn.Parameter) for x in tensors):
+            self._kept = network
+        return network
+
+    @property
+    def graph(self) -> Graph:
+        """The model's graph as the theorems see it."""
+        self._graph = graph = self._graph or self.network().graph()
+        return graph
+
+    def plain_layers(self) -> Sequence[Affine]:
+        """The layers, with or without a graph."""
+        if not isinstance(self._source, FoundLayers):
+            return self.network().layers
+        # In training mode, reading a weight under `spectral_norm` would update its buffers.
+        with not_training(self.model):
+            return self._source.layers(self.model, torch.float32)
+
+    def batch_norm_after(self, layer: Affine) -> nn.Module | None:
+        """The BatchNorm that was folded into this dense layer or convolution from behind."""
+        if len(layer.parameters) < 2 or layer.unfolded is None:
+            return None
+        owner = dict(self.model.named_modules()).get(layer.parameters[-1].rpartition(".")[0])
+        return owner if isinstance(owner, _BatchNorm) else None
+
+    def layers(self, network: Network | None = None) -> list[Affine]:
+        """The layers, with no gradient to shrink a filter that BatchNorm will scale back."""
+        layers = list(self.plain_layers() if network is None else network.layers)
+        for i, layer in enumerate(layers):
+            norm = self.batch_norm_after(layer) if torch.is_grad_enabled() else None
+            if norm is not None and norm.training and layer.unfolded is not None:
+                raw = layer.unfolded.weight
+                size = torch.linalg.vector_norm(raw, dim=tuple(range(1, raw.ndim)), keepdim=True)
+                size = size.clamp_min(1e-12)
+                layers[i] = replace(layer, weight=layer.weight * (size.detach() / size))
+        return layers
+
+    def moves(self, layers: Sequence[Affine]) -> list[Affine]:
+        """Each layer minus the same layer of the initialisation."""
+        references = self._references or [None] * len(layers)
+        if len(references) != len(layers) or any(
+            reference and reference.weight.shape != layer.weight.shape
+            for layer, reference in zip(layers, references, strict=True)
+        ):
+            raise InputError(f"The model's layers no longer have the shapes of {argument('init')}.")
+        return [
+            layer.minus(reference and reference.to(layer.weight.device, None))
+            for layer, reference in zip(layers, references, strict=True)
+        ]
+
+    def norm_estimates(self, layers: Sequence[Affine], passes: int) -> Tensor:
+        """Each layer's operator norm, after `passes` more passes of power iteration."""
+        shapes: list[object] = [(layer.weight.shape, layer.input_shape) for layer in layers]
+        if shapes != self._shapes:
+            generator = torch.Generator().manual_seed(0)
+            self._powers = [PowerIteration(layer, generator) for layer in layers]
+            self._shapes, passes = shapes, _FIRST_PASSES
+        return torch.stack([self._powers[i](layer, passes) for i, layer in enumerate(layers)])
+
+
+def logs(values: Tensor | Sequence[Tensor]) -> Tensor:
+    """Logarithms of norms, finite with finite gradients even at zero."""
+    stacked = values if isinstance(values, Tensor) else torch.stack(list(values))
+    return stacked.clamp_min(_TINY).log()
+
+
+def check_logits(network: Network) -> None:
+    """Refuse a model whose outputs do not differ from one another as its logits do."""
+    if network.ending is None:
+        return
+    logits = torch.linspace(1, 2, network.nodes[-1].size)[None]
+    outputs = class_logits(network.ending.function(logits))
+    if not torch.allclose(outputs.diff(), class_logits(logits).diff(), atol=1e-4):
+        raise InputError(
+            "The model ends in a softmax or sigmoid, which hides its margins. Return the logits "
+            "while training."
+        )
+
+
+def _references(network: Network, init: nn.Module) -> Sequence[Affine | None]:
+    try:
+        with torch.no_grad(), not_training(init):
+            start = trace(init, network.input_shape)(torch.float32)
+    except NoRuleError as error:
+        raise InputError(f"Cannot read the layers of {argument('init')}: {error}.") from error
+    return [layer and layer.detached() for layer in reference_layers(network, start)]

@@ -12,8 +12,8 @@ from genbound._base.errors import InputError, check_count, check_positive
 from genbound._models.torch.zoo import shift_kernel
 from genbound._network.layers import last_rows
 from genbound._network.margins import class_logits
-from genbound._train.live import LiveNetwork, check_logits, logs
 from genbound._train.loop import Settings, are_photographs, augment, fit, mirror_keeps_class
+from genbound._train.regularizers import LiveNetwork, check_logits, logs
 from genbound.theory._complexity import log_lipschitz
 
 _OVERSHOOT = 1.17
