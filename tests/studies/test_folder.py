@@ -9,10 +9,26 @@ import pytest
 
 import genbound
 from genbound._base.files import output_folder, settle
+from genbound._study.runs import StudyPlan
 from tests.studies.conftest import DATA
 
 STUDY = '[measures]\nonly = "l2"\n[grid]\narch = "linear"\nepochs = 1\n'
 RESULT = ("results.parquet", "results.csv", "study.json")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _each_run_once():
+    """These tests are about files. A run's id decides its result, so no run is repeated."""
+    done, run = {}, StudyPlan._run
+
+    def remembered(plan, task):
+        if (key := plan.id_of(task)) not in done:
+            done[key] = run(plan, task)
+        return done[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(StudyPlan, "_run", remembered)
+        yield
 
 
 def contents(folder):

@@ -8,7 +8,6 @@ import hashlib
 import inspect
 import itertools
 import json
-import math
 import re
 import threading
 from collections.abc import Sequence
@@ -49,6 +48,7 @@ from genbound._study.measures import choose, is_measurable, measure
 from genbound._study.quantities import FlatnessSettings
 from genbound._study.result import Run, Setting
 from genbound._study.settings import (
+    MOST_RUNS,
     RECIPE_KEYS,
     Checkpoints,
     Data,
@@ -68,7 +68,6 @@ Pair = tuple[NDArray[np.float32], NDArray[np.int64]]
 FIRST_COLUMNS = ["run", "status", "failure"]
 NUMBER_COLUMNS = ["n", "epochs_run", "train_error", "test_error", "gap"]
 _RESERVED = ("checkpoint", *FIRST_COLUMNS, *NUMBER_COLUMNS)
-_MOST_RUNS = 100_000
 _MOST_GROWTH = 1e6
 _NUMBER = r"-?(?:\d{1,15}(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d\d?)?(?![A-Za-z\d])"
 _SETTING = re.compile(rf"([A-Za-z][A-Za-z\d_]*)=({_NUMBER}|[A-Za-z\d]+)")
@@ -115,17 +114,14 @@ class Dataset:
         labels. The test labels get noise too, so that both samples are of one distribution.
         """
         classes, (x, y), (test_x, test_y) = self.arrays
-        order, *streams = np.random.default_rng(seed).spawn(3)
-        y, test_y = (
-            np.where(
-                random.random(len(labels)) < label_noise,
-                random.integers(classes, size=len(labels)),
-                labels,
-            )
-            for labels, random in zip((y, test_y), streams, strict=True)
-        )
+        order, train_noise, test_noise = np.random.default_rng(seed).spawn(3)
+
+        def noisy(labels: NDArray[np.int64], random: np.random.Generator) -> NDArray[np.int64]:
+            redrawn = random.random(len(labels)) < label_noise
+            return np.where(redrawn, random.integers(classes, size=len(labels)), labels)
+
         rows = order.permutation(len(y))[:samples]
-        return (x[rows], y[rows]), (test_x, test_y)
+        return (x[rows], noisy(y, train_noise)[rows]), (test_x, noisy(test_y, test_noise))
 
 
 def _open_dataset(
@@ -214,14 +210,11 @@ def list_grid_points(
     grids: Sequence[FileSection], folder: Path, n: int, seed: int
 ) -> list[GridPoint]:
     """Every combination of every grid's values, for training data of `n` examples."""
-    axes = [{key: dict.fromkeys(values) for key, values in grid} for grid in grids]
-    count = sum(math.prod(map(len, grid.values())) for grid in axes)
-    if count > _MOST_RUNS:
-        raise InputError(f"The grid has {count:,} runs; the limit is {_MOST_RUNS:,}. Split it.")
     points, content_of = [], cache(code_digest)
-    for grid in axes:
-        for values in itertools.product(*grid.values()):
-            settings = dict(zip(grid, values, strict=True))
+    for grid in grids:
+        axes = {key: dict.fromkeys(values) for key, values in grid}
+        for values in itertools.product(*axes.values()):
+            settings = dict(zip(axes, values, strict=True))
             settings["samples"] = settings["samples"] or n
             if settings["samples"] > n:
                 raise InputError(
@@ -297,9 +290,9 @@ def _list_checkpoints(
         if path.suffix.lower() in SUFFIXES and not path.stem.endswith(".init")
         if path.resolve() not in inputs
     ]
-    if not 0 < len(paths) <= _MOST_RUNS:
+    if not 0 < len(paths) <= MOST_RUNS:
         raise InputError(
-            f"{folder} must be a folder of 1 to {_MOST_RUNS:,} models ({', '.join(SUFFIXES)}), but "
+            f"{folder} must be a folder of 1 to {MOST_RUNS:,} models ({', '.join(SUFFIXES)}), but "
             f"holds {len(paths):,}."
         )
     checkpoints = []

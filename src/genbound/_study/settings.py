@@ -1,5 +1,6 @@
 """A study file: what it may hold, and where the files that it names are."""
 
+import math
 import os
 import re
 import tomllib
@@ -25,8 +26,7 @@ from genbound._study.measures import MEASURES
 from genbound._study.quantities import MOST_DRAWS, MOST_EXAMPLES, FlatnessSettings
 from genbound._train.recipe import TrainingRecipe
 
-MOST_BYTES = 2**20
-_NESTING = "A study nests no deeper than a list under a key of a [section]."
+MOST_BYTES, MOST_RUNS = 2**20, 100_000
 # The parser needs memory quadratic in the length of a dotted key.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 _USUAL_NAMES = {
@@ -182,9 +182,12 @@ class StudyFile(FileSection):
     measures: MeasuresSection = MeasuresSection()
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
+    def _check_runs(self) -> Self:
         if bool(self.grid) == bool(self.checkpoints):
             raise InputError("A study has either a [grid] to train or [checkpoints] to read.")
+        count = sum(math.prod(len(set(x)) for x in vars(grid).values()) for grid in self.grid)
+        if count > MOST_RUNS:
+            raise InputError(f"The grid has {count:,} runs; the limit is {MOST_RUNS:,}. Split it.")
         return self
 
 
@@ -201,7 +204,9 @@ def read_study_file(path: Path) -> StudyFile:
             raise RecursionError
         return StudyFile.model_validate(tomllib.loads(text), context=path.parent)
     except RecursionError:
-        raise InputError(f"{path} is nested too deeply. {_NESTING}") from None
+        raise InputError(
+            f"{path} is nested too deeply. A study has at most a list under a key of a [section]."
+        ) from None
     except ValidationError as error:
         faults = dict.fromkeys(_fault(fault) for fault in error.errors()[:10])
         raise InputError("\n".join(f"{path}: {fault}" for fault in faults)) from None
