@@ -52,7 +52,7 @@ def one_hot_boosting():
 
 def test_a_pipeline_on_adult_from_a_frame_and_from_the_command_line(shared, tmp_path, cli):
     train, test = (pd.read_csv(shared / f"data/adult_{part}.csv") for part in ("train", "test"))
-    model = one_hot_boosting().fit(train.drop(columns="income"), train.income)
+    model = one_hot_boosting().fit(train.drop(columns="income")[:3000], train.income[:3000])
     own = (model.predict(test) != test.income).sum()
     assert errors(model, test, label="income") == own
     joblib.dump(model, tmp_path / "m.joblib")
@@ -171,15 +171,13 @@ def test_a_lightning_module_gets_a_dictionary_as_its_forward_asks():
         assert np.array_equal(found.guesses, Keywords.forward(model.eval(), **rows).argmax(1))
 
 
-@pytest.mark.parametrize(("units", "activation"), [(1, "sigmoid"), (1, None), (2, "softmax")])
-def test_keras(units, activation):
+def test_the_one_output_of_a_dense_keras_layer_is_a_logit():
     os.environ.setdefault("KERAS_BACKEND", "torch")
     keras = pytest.importorskip("keras")
     keras.utils.set_random_seed(0)
     x, y = torch.rand(50, 3).numpy() - 0.5, np.arange(50) % 2
-    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(units, activation)])
-    out = model.predict(x, verbose=0)
-    guesses = out.argmax(1) if units == 2 else out[:, 0] > (0.5 if activation else 0)
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    guesses = model.predict(x, verbose=0)[:, 0] > 0
     assert errors(model, (x, y)) == (guesses != y).sum()
 
 

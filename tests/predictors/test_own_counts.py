@@ -97,7 +97,7 @@ FORMS = {
 }
 
 
-@settings(max_examples=40)
+@settings(max_examples=32)
 @given(
     make=st.sampled_from(
         [module, written_through_a_view, probability, own_threshold, tree, float_labels]

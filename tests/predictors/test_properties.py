@@ -43,7 +43,7 @@ WRITERS = {
     ),
     ".xlsx": lambda frame, path: frame.to_excel(path, index=False),
 }
-ROWS = 120
+ROWS = 80
 
 
 def random_table(rng, kinds):

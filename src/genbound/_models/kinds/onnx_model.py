@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
@@ -35,6 +35,9 @@ from genbound._models.model import (
 MAX_BYTES = 2**31 - 1
 MAX_NODES = 100_000
 MAX_NESTING = 16
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, 0)
+_SAME_VALUES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose"}
+_AFFINE = {"Gemm", "MatMul", "Conv"}
 
 
 def load(path: Path, content: bytes | None = None) -> onnx.ModelProto:
@@ -147,11 +150,6 @@ def session(model: onnx.ModelProto, outputs: Sequence[str], *, optimize: bool = 
     )
 
 
-_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, 0)
-_SAME_VALUES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose"}
-_AFFINE = {"Gemm", "MatMul", "Conv"}
-
-
 @dataclass(frozen=True)
 class Input:
     """One input of the graph. A size that is left open is 0."""
@@ -196,7 +194,8 @@ class OnnxModel(UserModel):
         graph = self.proto.graph
         self.inputs = _inputs(path, graph)
         self.score_name, self.label_name = _outputs(path, graph, output)
-        self._makers = {name: node for node in graph.node for name in node.output}
+        makers = {name: node for node in graph.node for name in node.output}
+        self._makers = defaultdict(onnx.NodeProto, makers)
         self._weights = {tensor.name: tensor for tensor in graph.initializer}
         with reraise(f"{path} has damaged metadata"):
             own = (x for x in self.proto.metadata_props if x.key.startswith("genbound."))
@@ -213,7 +212,7 @@ class OnnxModel(UserModel):
             self.input_shape = self.inputs[0].shape
         if self.label_name:
             self.answers_labels = True
-            self.answers_positions = self._made_by(self.label_name, {"Cast"}) == "ArgMax"
+            self.answers_positions = self._maker(self.label_name, "Cast").op_type == "ArgMax"
         self._sessions: dict[str, Any] = {}
         self.session(self.label_name or self.score_name)
 
@@ -270,11 +269,9 @@ class OnnxModel(UserModel):
         return max(2, self.scores(argument).size // argument.rows)
 
     def proven_threshold(self, argument: Feeds, output: tuple[Any, ...]) -> float | None:
-        last = self._source_of(self.score_name, set())
-        if last is None:
-            return None
+        last = self._maker(self.score_name)
         if last.op_type == "Add" and any(x in self._weights for x in last.input):
-            return 0.0 if _AFFINE & {self._made_by(x, set()) for x in last.input} else None
+            return 0.0 if _AFFINE & {self._maker(x).op_type for x in last.input} else None
         return 0.5 if last.op_type == "Sigmoid" else 0.0 if last.op_type in _AFFINE else None
 
     def epsilon(self, rows: Rows) -> float:
@@ -301,16 +298,12 @@ class OnnxModel(UserModel):
         n = count(cast)
         return Feeds(in_pieces_of(size, cast) if size else [cast], size or n, n)
 
-    def _source_of(self, name: str, also_through: set[str]) -> onnx.NodeProto | None:
-        """The node that gave a tensor its values."""
-        node = self._makers.get(name)
-        while node is not None and node.op_type in _SAME_VALUES | also_through and node.input:
-            node = self._makers.get(node.input[0])
+    def _maker(self, name: str, *also_through: str) -> onnx.NodeProto:
+        """The node that gave a tensor its values. An input or a weight has an empty one."""
+        node: onnx.NodeProto = self._makers[name]
+        while node.op_type in (*_SAME_VALUES, *also_through) and node.input:
+            node = self._makers[node.input[0]]
         return node
-
-    def _made_by(self, name: str, also_through: set[str]) -> str | None:
-        node = self._source_of(name, also_through)
-        return None if node is None else node.op_type
 
     def _recorded_classes(self) -> tuple[Any, ...] | None:
         """The labels that scikit-learn's exporter records nearest to the output.
@@ -319,9 +312,7 @@ class OnnxModel(UserModel):
         """
         waiting, seen = deque([self.label_name or self.score_name]), set()
         while waiting:
-            node = self._makers.get(waiting.popleft())
-            if node is None:
-                continue
+            node = self._makers[waiting.popleft()]
             for key, values in attributes(node).items():
                 if key.startswith("classlabels_") and values:
                     return tuple(x.decode() if isinstance(x, bytes) else x for x in values)
@@ -361,6 +352,7 @@ def _outputs(path: Path, graph: onnx.GraphProto, wanted: str | int | None) -> tu
     scores = [x.name for x in graph.output if x.type.tensor_type.elem_type in _FLOATS]
     labels = [x.name for x in graph.output if x.name not in scores and _may_be_label(x)]
     named = [name for name in labels if name in ("label", "output_label")]
+    logits = [name for name in scores if name == "logits"]
     names = [x.name for x in graph.output]
     if wanted is not None:
         by_position = {str(at): name for at, name in enumerate(names)}
@@ -368,9 +360,7 @@ def _outputs(path: Path, graph: onnx.GraphProto, wanted: str | int | None) -> tu
         if not name:
             raise InputError(f"{path} has no output {wanted!r}. It has {listing(names)}.")
         return ("", name) if name in labels else (zipped.get(name, name), "")
-    if len(named or labels) > 1 or (
-        not labels and len(scores or names) > 1 and "logits" not in scores
-    ):
+    if len(named or labels or logits or scores or names) > 1:
         raise InputError(
             f"{path} has the outputs {listing(names)}. Choose the one that holds its answers, as "
             f"in {argument('output', names[0])}."

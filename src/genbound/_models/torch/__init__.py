@@ -1,1 +1,1 @@
-"""Weights, architectures, fixed features and backbones."""
+"""Modules, their weights' files, the built-in architectures, fixed features and backbones."""

@@ -3,8 +3,7 @@
 import copy
 import pickle
 import re
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any
@@ -28,145 +27,8 @@ State = dict[str, Tensor]
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
 _ADAPTER = re.compile(r"(^|[._])lora_?(A|B|a|b|up|down|embedding_[AB])(\.|$)")
-
-
-def find_state(content: Any, name: str, wanted: str | None = None) -> State:
-    """The state dict in `content`. `wanted` is its key, with dots between nested keys."""
-    if wanted is not None:
-        content = _named(content, name, wanted)
-    path = [wanted] if wanted else []
-    while True:
-        if isinstance(content, list | tuple) and len(content) == 1:
-            content = content[0]
-        elif isinstance(content, Mapping) and (key := _container(content, name, path)) is not None:
-            path.append(str(key))
-            content = content[key]
-        else:
-            break
-    if not isinstance(content, Mapping) or not content:
-        raise InputError(f"{name} holds no state dict, or more than one.")
-    if strays := [str(key) for key, x in content.items() if not isinstance(x, Tensor)]:
-        raise InputError(
-            f"{name} holds no state dict: {some(strays)} are not tensors. Save "
-            "model.state_dict() alone, or under 'state_dict'."
-        )
-    return {str(key): x for key, x in content.items()}
-
-
-def _named(content: Any, name: str, wanted: str) -> Any:
-    """The part of a checkpoint under a key, or the tensors whose keys have that prefix."""
-    if isinstance(content, Mapping):
-        for key, part in content.items():
-            if str(key) == wanted:
-                return part
-            if wanted.startswith(f"{key}."):
-                return _named(part, name, wanted.removeprefix(f"{key}."))
-        start = f"{wanted}."
-        if inner := {
-            k.removeprefix(start): x for k, x in content.items() if str(k).startswith(start)
-        }:
-            return inner
-    keys = list(map(repr, content)) if isinstance(content, Mapping) else ["no keys"]
-    raise InputError(f"{name} holds no weights under {wanted!r}. It has {some(keys)}.")
-
-
-def refuse_adapter(state: State, name: str) -> None:
-    """Refuse a LoRA adapter's weights, which make no network without those that they adapt."""
-    if any(map(_ADAPTER.search, state)):
-        raise InputError(
-            f"{name} holds the weights of a LoRA adapter. Merge the adapter into its base model, "
-            "as with merge_and_unload(), and save that."
-        )
-
-
-def load_strictly(module: nn.Module, state: State, name: str, arch: str) -> None:
-    """Put every tensor in its place, and leave no place empty."""
-    wanted = module.state_dict(keep_vars=True)
-    state = max(_spellings(state), key=lambda spelt: len(spelt.keys() & wanted.keys()))
-    keys_of = defaultdict(list)
-    for key, x in wanted.items():
-        keys_of[id(x)].append(key)
-    unlike = []
-    for tied in keys_of.values():  # safetensors stores a tensor with several keys under one.
-        for first in [key for key in tied if key in state][:1]:
-            state |= {key: state[first] for key in tied if key not in state}
-            unlike += [(first, x) for x in tied if x != first and not state[x].equal(state[first])]
-    if wanted.keys() - state.keys():
-        refuse_adapter(state, name)
-    wrong = [
-        f"{key} is {tuple(x.shape)}, not {tuple(wanted[key].shape)}"
-        for key, x in state.items()
-        if key in wanted and not is_lazy(wanted[key]) and x.shape != wanted[key].shape
-    ]
-    wrong = wrong or [f"{a} and {b} differ, but are one tensor in the model" for a, b in unlike]
-    if wrong:
-        raise InputError(f"{name} does not fit {arch}: {some(wrong)}.")
-    if any(x.dtype == torch.float64 for x in state.values()):
-        module.double()
-    with reraise(f"{name} does not fit {arch}"):
-        missing, extra = module.load_state_dict(OrderedDict(state), strict=False)
-    faults = [
-        f"{what} {some(keys)}" for what, keys in (("lacks", missing), ("also holds", extra)) if keys
-    ]
-    if faults:
-        raise InputError(f"{name} does not fit {arch}: it {' and '.join(faults)}.")
-
-
-def some(names: Sequence[str]) -> str:
-    """The first few names."""
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
-
-
-def _container(content: Mapping[Any, Any], name: str, path: list[str]) -> Any:
-    """The key under which the state dict stands, if it stands under one."""
-    usual = [key for key in _CONTAINERS if isinstance(content.get(key), Mapping | list | tuple)]
-    found = list(dict.fromkeys([*usual[:1], *_sets_of_weights(content)]))
-    if len(found) > 1:
-        keys = [".".join([*path, str(key)]) for key in found]
-        seen = f"{name} holds several sets of weights: {some(list(map(repr, keys)))}."
-        remedy = f"Choose one, as in {argument('weights', keys[1])}."
-        if not usual:
-            raise InputError(f"{seen} {remedy}")
-        doubt("checkpoint-choice", f"{seen} Yours may not be the first.", remedy)
-    if usual:
-        return usual[0]
-    # Beside loose weights, a nested set is only a part of the model.
-    return found[0] if found and not _has_matrix(content) else None
-
-
-def _sets_of_weights(content: Mapping[Any, Any]) -> list[Any]:
-    """The keys under which a checkpoint holds weights, be it a few levels down."""
-
-    def holds_weights(part: Any, depth: int) -> bool:
-        if not isinstance(part, Mapping) or "param_groups" in part:  # The latter is an optimiser.
-            return isinstance(part, nn.Module) or (isinstance(part, list) and _has_matrix(part))
-        return _has_matrix(part) or (
-            depth > 0 and any(holds_weights(x, depth - 1) for x in part.values())
-        )
-
-    return [key for key, part in content.items() if holds_weights(part, 2)]
-
-
-def _has_matrix(parts: Mapping[Any, Any] | list[Any]) -> bool:
-    values = parts.values() if isinstance(parts, Mapping) else parts
-    return any(isinstance(x, Tensor) and x.ndim > 1 for x in values)
-
-
-def _spellings(state: State) -> Iterator[State]:
-    """The state as it is, and then with ever more of the prefix that all its keys share removed."""
-    yield state
-    plain = {key.replace("._orig_mod.", "."): x for key, x in state.items()}
-    state = plain if len(plain) == len(state) else state  # A part of the model was compiled.
-    while True:
-        yield state
-        parts = [key.partition(".") for key in state if key != "n_averaged"]
-        if len({first for first, _, _ in parts}) != 1 or not all(rest for _, _, rest in parts):
-            return
-        state = {rest: state[f"{first}.{rest}"] for first, _, rest in parts}
-
-
 _RELU = Note(
-    "relu-assumed", "The weights' file names no activation: ReLU stands between the layers."
+    "relu-assumed", "The file records no activation, so genbound assumes ReLU between the layers."
 )
 
 
@@ -205,19 +67,141 @@ def read_weights(
     content: Any, name: str, shapes: Sequence[Shape], options: Options, like: Any
 ) -> TorchModule:
     """A state dict, or a checkpoint that holds one. Every tensor must find its place."""
-    state = find_state(content, name, options.get("weights"))
+    state = _find_state(content, name, options.get("weights"))
     if (arch := options.get("arch")) is not None:
         return _in_architecture(state, name, shapes, arch, options)
     if like is None:
-        refuse_adapter(state, name)
+        _refuse_adapter(state, name)
         raise InputError(
             f"{name} holds weights but no architecture. Pass {argument('arch', 'mlp')}, linear, "
             "cnn or file.py:factory."
         )
     with reraise(f"Cannot copy the model to put {name} in it"):
         twin = copy.deepcopy(unwrap(like))
-    load_strictly(twin, state, name, "the model")
+    _load_strictly(twin, state, name, "the model")
     return TorchModule(twin, name)
+
+
+def _find_state(content: Any, name: str, wanted: str | None = None) -> State:
+    """The state dict in `content`. `wanted` is its key, with dots between nested keys."""
+    if wanted is not None:
+        content = _named(content, name, wanted)
+    path = [wanted] if wanted else []
+    while True:
+        if isinstance(content, list | tuple) and len(content) == 1:
+            content = content[0]
+        elif isinstance(content, Mapping) and (key := _container(content, name, path)) is not None:
+            path.append(str(key))
+            content = content[key]
+        else:
+            break
+    if not isinstance(content, Mapping) or not content:
+        raise InputError(f"{name} holds no state dict, or more than one.")
+    if strays := [str(key) for key, x in content.items() if not isinstance(x, Tensor)]:
+        raise InputError(
+            f"{name} holds no state dict: {_some(strays)} are not tensors. Save "
+            "model.state_dict() alone, or under 'state_dict'."
+        )
+    return {str(key): x for key, x in content.items()}
+
+
+def _named(content: Any, name: str, wanted: str) -> Any:
+    """The part of a checkpoint under a key, or the tensors whose keys have that prefix."""
+    if isinstance(content, Mapping):
+        for key, part in content.items():
+            if str(key) == wanted:
+                return part
+            if wanted.startswith(f"{key}."):
+                return _named(part, name, wanted.removeprefix(f"{key}."))
+        if keys := [key for key in content if str(key).startswith(f"{wanted}.")]:
+            return {key.removeprefix(f"{wanted}."): content[key] for key in keys}
+    keys = list(map(repr, content)) if isinstance(content, Mapping) else ["no keys"]
+    raise InputError(f"{name} holds no weights under {wanted!r}. It has {_some(keys)}.")
+
+
+def _refuse_adapter(state: State, name: str) -> None:
+    """Refuse a LoRA adapter's weights, which make no network without those that they adapt."""
+    if any(map(_ADAPTER.search, state)):
+        raise InputError(
+            f"{name} holds the weights of a LoRA adapter. Merge the adapter into its base model, "
+            "as with merge_and_unload(), and save that."
+        )
+
+
+def _load_strictly(module: nn.Module, state: State, name: str, arch: str) -> None:
+    """Put every tensor in its place, and leave no place empty."""
+    wanted = module.state_dict(keep_vars=True)
+    state = max(_spellings(state), key=lambda spelt: len(spelt.keys() & wanted.keys()))
+    # A tied tensor has several keys in the module, and safetensors stores it under one of them.
+    stored_as = {id(x): key for key, x in reversed(wanted.items()) if key in state}
+    tied = {key: stored_as[id(x)] for key, x in wanted.items() if stored_as.get(id(x), key) != key}
+    state = {key: state[first] for key, first in tied.items()} | state
+    if wanted.keys() - state.keys():
+        _refuse_adapter(state, name)
+    wrong = [
+        f"{key} is {tuple(x.shape)}, not {tuple(wanted[key].shape)}"
+        for key, x in state.items()
+        if key in wanted and not is_lazy(wanted[key]) and x.shape != wanted[key].shape
+    ]
+    for key, first in tied.items():
+        if not torch.equal(state[key], state[first]):
+            wrong.append(f"{first} and {key} differ, but are one tensor in the model")
+    if wrong:
+        raise InputError(f"{name} does not fit {arch}: {_some(wrong)}.")
+    if any(x.dtype == torch.float64 for x in state.values()):
+        module.double()
+    with reraise(f"{name} does not fit {arch}"):
+        missing, extra = module.load_state_dict(state, strict=False)
+    faults = [f"lacks {_some(missing)}"] if missing else []
+    faults += [f"also holds {_some(extra)}"] if extra else []
+    if faults:
+        raise InputError(f"{name} does not fit {arch}: it {' and '.join(faults)}.")
+
+
+def _some(names: Sequence[str]) -> str:
+    """The first few names."""
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
+
+
+def _container(content: Mapping[Any, Any], name: str, path: list[str]) -> Any:
+    """The key under which the state dict stands, if it stands under one."""
+    usual = [key for key in _CONTAINERS if isinstance(content.get(key), Mapping | list | tuple)]
+    sets = [key for key, part in content.items() if _holds_weights(part)]
+    found = list(dict.fromkeys([*usual[:1], *sets]))
+    if len(found) > 1:
+        keys = [".".join([*path, str(key)]) for key in found]
+        seen = f"{name} holds several sets of weights: {_some(list(map(repr, keys)))}."
+        remedy = f"Choose one, as in {argument('weights', keys[1])}."
+        if not usual:
+            raise InputError(f"{seen} {remedy}")
+        doubt("checkpoint-choice", f"{seen} Yours may not be the first.", remedy)
+    # Beside loose weights, a nested set is only a part of the model.
+    return found[0] if usual or (found and not _has_matrix(content.values())) else None
+
+
+def _holds_weights(part: Any, depth: int = 2) -> bool:
+    """Whether a part of a checkpoint holds weights, be it a few levels down."""
+    if not isinstance(part, Mapping) or "param_groups" in part:  # The latter is an optimiser.
+        return isinstance(part, nn.Module) or (isinstance(part, list) and _has_matrix(part))
+    inner = part.values() if depth else ()
+    return _has_matrix(part.values()) or any(_holds_weights(x, depth - 1) for x in inner)
+
+
+def _has_matrix(parts: Iterable[Any]) -> bool:
+    return any(isinstance(x, Tensor) and x.ndim > 1 for x in parts)
+
+
+def _spellings(state: State) -> Iterator[State]:
+    """The state as it is, and then with ever more of the prefix that all its keys share removed."""
+    yield state
+    plain = {key.replace("._orig_mod.", "."): x for key, x in state.items()}
+    state = plain if len(plain) == len(state) else state  # A part of the model was compiled.
+    while True:
+        yield state
+        parts = [key.partition(".") for key in state if key != "n_averaged"]
+        if len({first for first, _, _ in parts}) != 1 or not all(rest for _, _, rest in parts):
+            return
+        state = {rest: state[f"{first}.{rest}"] for first, _, rest in parts}
 
 
 def _in_architecture(
@@ -238,7 +222,7 @@ def _in_architecture(
 
     def build(shape: Shape) -> nn.Module:
         module = zoo.build(arch, shape, outputs, features=features, bias=bias)
-        load_strictly(module, state, name, arch)
+        _load_strictly(module, state, name, arch)
         return module
 
     if parsed.family == "factory" and features is None:
@@ -260,7 +244,7 @@ def _chain(state: State, name: str) -> list[str]:
     biases = {key.removesuffix("weight") + "bias" for key in stored}
     remedy = f"Pass its architecture as {argument('arch', 'file.py:factory')}."
     if others := [key for key in state if key not in stored and key not in biases]:
-        raise InputError(f"{name} is not a plain dense network: it holds {some(others)}. {remedy}")
+        raise InputError(f"{name} is not a plain dense network: it holds {_some(others)}. {remedy}")
     numbered = len(set(map(_stem, stored))) == 1
     # A file sorted by key has lost its order, and only numbers or shapes can bring it back.
     orders = [stored] if stored != sorted(stored) and not numbered else []
@@ -277,7 +261,7 @@ def _chain(state: State, name: str) -> list[str]:
             break
     else:
         raise InputError(
-            f"The layers of {name} ({some(stored)}) form no chain in an order that their names or "
+            f"The layers of {name} ({_some(stored)}) form no chain in an order that their names or "
             f"shapes give. {remedy}"
         )
     # Layers of one shape could change places, unless their names number them.
@@ -293,7 +277,7 @@ def _stem(key: str) -> str:
 
 
 def _dense_model(state: State, name: str, arch: zoo.Arch, bias: bool) -> TorchModule:
-    refuse_adapter(state, name)
+    _refuse_adapter(state, name)
     # The wrappers are `DataParallel`, `torch.compile` and `AveragedModel`.
     state = {_WRAPPERS.sub("", key): x for key, x in state.items() if key != "n_averaged"}
     keys = _chain(state, name)
