@@ -13,13 +13,7 @@ from genbound._base.files import existing
 from genbound._base.notes import Note
 from genbound._base.options import DataOptions
 from genbound._base.text import fold, listing, quote
-from genbound._data.arrays import (
-    as_frame,
-    choose_arrays,
-    is_frame,
-    read_pair,
-    split_dictionary,
-)
+from genbound._data.arrays import as_frame, choose_arrays, is_frame, read_pair, split_dictionary
 from genbound._data.files import (
     is_idx,
     parquet_parts,
@@ -30,16 +24,8 @@ from genbound._data.files import (
     read_utf8,
     upright,
 )
-from genbound._data.labels import (
-    Array,
-    flat_labels,
-)
-from genbound._data.rows import (
-    Chunk,
-    Sample,
-    are_arrays,
-    with_labels,
-)
+from genbound._data.labels import Array, flat_labels
+from genbound._data.rows import Chunk, Sample, are_arrays, with_labels
 from genbound._data.tables import (
     LABEL_NAMES,
     FrameTable,
