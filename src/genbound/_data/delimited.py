@@ -13,7 +13,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import dropwhile, islice
+from itertools import dropwhile, islice, takewhile
 from statistics import multimode
 from typing import Any
 
@@ -89,13 +89,10 @@ class DelimitedTable(Table):
         return bool(self._header) and super().has_names(positions)
 
     def row_numbers(self, label: str | None) -> list[int]:
-        count = 0
-        while len(self.columns) - count > 1 and (
-            count in self._nameless
-            or (len(self.columns) - count > 2 and self._is_index(count, label))
-        ):
-            count += 1
-        return list(range(count))
+        def numbers_rows(at: int) -> bool:
+            return at in self._nameless or (at < len(self.stored) - 2 and self._is_index(at, label))
+
+        return list(takewhile(numbers_rows, self.stored[:-1]))
 
     def holds_lists(self, position: int) -> bool:
         return False
@@ -165,9 +162,6 @@ class DelimitedTable(Table):
         found = self._read(position)
         return next(iter(found.values())).to_numpy(float) if found else np.zeros(self.n)
 
-    def _column(self, position: int) -> "pd.Series[Any]":
-        return self._typed(position).rename(self._titles[position])
-
     def _labels(self, position: int) -> Array:
         if (whole := _integers(self._cells[position])) is not None:
             return np.asarray(whole)
@@ -181,7 +175,8 @@ class DelimitedTable(Table):
                 texts = [text.replace(",", ".") if is_number(text) else text for text in texts]
         return np.array(texts, object).take(np.concatenate([x.indices for x in coded.chunks]))
 
-    def _typed(self, position: int) -> "pd.Series[Any]":
+    def _column(self, position: int) -> "pd.Series[Any]":
+        """A column as numbers, by the decimal mark that the table uses, or else as text."""
         found, cells = self._read(position), self._cells[position]
         european = self._separator == ";"
         if len(found) == 2 and not found["."].equals(found[","]):
@@ -208,7 +203,7 @@ class DelimitedTable(Table):
                 f"{self._cell(row, position)}: {quote(cells[row].as_py())} has another decimal "
                 "mark than the cells before it. Use only one."
             )
-        return _series(_with_gaps(cells))
+        return _series(_with_gaps(cells)).rename(self._titles[position])
 
     def _first_misfit(self, position: int, marks: str) -> int:
         """The first row that is neither missing nor a number by one of the marks, or −1."""
@@ -216,12 +211,14 @@ class DelimitedTable(Table):
         return int(pc.index(pc.or_(_fits(cells, marks[0]), _fits(cells, marks[-1])), False).as_py())
 
     def _is_styled(self, position: int) -> bool:
+        """Whether a column holds numbers with decimal commas or grouped thousands."""
         numbers = any(column.dtype.kind in "iuf" for column in self._read(position).values())
         return numbers and not _are_floats(self._cells[position])
 
     def _read(self, position: int) -> Readings:
         if position not in self._readings:
-            self._readings[position] = _readings(self._cells[position])
+            found, title = _readings(self._cells[position]), self._titles[position]
+            self._readings[position] = {mark: x.rename(title) for mark, x in found.items()}
         return self._readings[position]
 
     @cached_property

@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genbound._base.errors import InputError, argument
-from genbound._base.notes import Note, doubt
+from genbound._base.errors import InputError
+from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._base.text import listing
 from genbound._data.labels import Array, Place, check_spellings, encode, in_order
-from genbound._data.shaping import Preprocessing, Shaping, plan_shaping
 
 Rows = Any
 Chunk = tuple[Rows, Array | None]
@@ -240,25 +239,6 @@ class Sample:
             found |= dict.fromkeys(encode(y, self.name, shifted(self.place, start))[0])
         check_spellings(found, f"the labels of {self.name}")
         return in_order(found)
-
-    def shaping(
-        self,
-        input_shape: Sequence[int],
-        model_columns: Sequence[str] | None,
-        preprocessing: Preprocessing,
-    ) -> Shaping:
-        """How the examples become a model's input, or a refusal that says why they do not fit."""
-        stored, target = (self.name, self.shape, self.columns, self.layout), tuple(input_shape)
-        plan = plan_shaping(*stored, target, model_columns, preprocessing)
-        if self.decoded and len(self.shape) == 3 and self.shape[0] == 3 and len(target) == 1:
-            doubt(
-                "channel-order",
-                f"The model takes flat rows, and the colour pictures in {self.name} can be "
-                "flattened in two ways. PyTorch's was used, one channel after the other.",
-                f"If that is right, pass {argument('layout', 'nchw')}. If the model learnt from "
-                "Pillow's or OpenCV's arrays, save the pictures as such arrays in an .npz file.",
-            )
-        return plan
 
     def without_labels(self) -> "Sample":
         """The same rows as unlabelled data."""

@@ -317,7 +317,7 @@ class Table:
 
         whole = pd.concat([self._series(at) for at in positions], axis=1)
         for start in range(0, self.n, step):
-            yield whole.iloc[start : start + step].copy()
+            yield whole.iloc[start : start + step].copy()  # A model may change its input.
 
 
 class FrameTable(Table):
@@ -341,6 +341,8 @@ class FrameTable(Table):
 
 
 class _SomeRows(Table):
+    """Some rows of a table. Each column keeps the type that it has in the whole table."""
+
     def __init__(self, whole: Table, rows: Array) -> None:
         super().__init__(whole.name, len(rows), whole.columns[: len(whole.stored)], whole.notes)
         self._whole, self._rows = whole, rows
