@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from genbound._base.notes import recomputing
-from genbound._data.checks import check_rows, check_unlabelled
+from genbound._data.checks import check_rows
 from genbound._data.sample import open_sample
 from genbound._data.tables import FrameTable
 
@@ -72,8 +72,9 @@ def in_some_order(table, rng):
 def refusals(train, new):
     """The codes of all the evidence in labelled rows, unlabelled rows and their training data."""
     with recomputing() as evidence:
-        check_rows(open_sample(new), train=open_sample(train))
-        check_unlabelled(open_sample(new.drop(columns="label"), labelled=False), open_sample(train))
+        train, pool = open_sample(train), open_sample(new.drop(columns="label"), labelled=False)
+        check_rows(open_sample(new), train=train)
+        check_rows(pool, train=train, like_train=True)
     return {note.code for note in evidence}
 
 

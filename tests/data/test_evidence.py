@@ -12,7 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 import genbound
 from benchmarks.evidence import HONEST, in_some_order, labelled, refusals
 from genbound._base.notes import ask, asking, assumed, doubt, recomputing
-from genbound._data.checks import check_rows, check_unlabelled
+from genbound._data.checks import check_counters, check_rows
 from genbound._data.groups import open_groups
 from genbound._data.labels import check_spellings
 from genbound._data.sample import open_sample
@@ -207,7 +207,7 @@ def test_unlabelled_rows_may_be_sorted_by_class_but_not_dependent():
     train, new = (HONEST["many classes"](rng, 700) for _ in range(2))
     assert refusals(train, new.sort_values("label")) == set()
     pool = open_sample(patients(6).iloc[:, 1:-1] + 0.001, labelled=False)
-    assert "dependent-rows" in codes(check_unlabelled, pool, open_sample(floats(500, 3)))
+    assert "dependent-rows" in codes(check_rows, pool, train=open_sample(floats(500, 3)))
 
 
 def test_a_column_that_nobody_asked_for_need_not_be_readable(tmp_path):
@@ -222,6 +222,13 @@ def test_a_model_that_reads_the_row_numbers_of_a_sorted_file():
 
     assert found(floats(600).sort_values("label")) == {"telling-counter"}
     assert found(floats(600)) == set()
+
+
+def test_a_feature_that_numbers_the_rows_of_a_sorted_file():
+    for column in ({"visit": range(200)}, {"PassengerId": range(0, 600, 3)}):
+        in_order = floats(200).sort_values("label").assign(**column)
+        assert codes(check_counters, open_sample(in_order)) == {"telling-counter"}
+        assert codes(check_counters, open_sample(floats(200).assign(**column))) == set()
 
 
 def test_training_and_test_data_that_were_swapped():
@@ -254,7 +261,8 @@ def test_held_out_rows_may_not_be_marked_as_training_rows():
 
 def test_unlabelled_rows_must_be_like_the_training_rows():
     def found(rows):
-        return codes(check_unlabelled, open_sample(rows, labelled=False), open_sample(train))
+        pool = open_sample(rows, labelled=False)
+        return codes(check_rows, pool, train=open_sample(train), like_train=True)
 
     train, new = floats(500).assign(sex="F"), floats(500, 1).assign(sex="F").drop(columns="label")
     assert found(new) == set()

@@ -93,7 +93,7 @@ def test_every_format_gives_the_same_examples(tmp_path, monkeypatch, form):
 @pytest.mark.parametrize("form", ["npz", "idx", "memory map"])
 def test_a_pass_holds_a_small_part_of_the_data(tmp_path, monkeypatch, form):
     monkeypatch.setattr(limits, "CHUNK_VALUES", 2**15)
-    x, y = np.ones((4000, 32, 32), np.uint8), np.arange(4000) % 2
+    x, y = np.ones((1000, 64, 64), np.uint8), np.arange(1000) % 2
     np.save(tmp_path / "x.npy", x)
     data = {
         "npz": lambda: npz(tmp_path, np.savez_compressed, x=x, y=y),
@@ -102,11 +102,11 @@ def test_a_pass_holds_a_small_part_of_the_data(tmp_path, monkeypatch, form):
     }[form]()
     tracemalloc.start()
     try:
-        rows = sum(len(batch.y) for batch in examples(data).batches(16))
+        rows = sum(len(batch.y) for batch in examples(data).batches(8))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert rows == 4000
+    assert rows == 1000
     assert peak < x.nbytes / 4
 
 

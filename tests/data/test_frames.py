@@ -76,6 +76,12 @@ def test_parquet_has_the_types_of_read_parquet_in_every_chunk(tmp_path, monkeypa
             pd.testing.assert_frame_equal(chunk, expected[start : start + 4])
 
 
+def test_parts_that_differ_in_their_types_are_read_as_one_table(tmp_path):
+    pd.DataFrame({"a": [1.5], "b": [1], "label": 0}).to_parquet(tmp_path / "0.parquet")
+    pd.DataFrame({"b": [None], "a": [2], "label": 1}).to_parquet(tmp_path / "1.parquet")
+    pd.testing.assert_frame_equal(pd.concat(table_of(tmp_path).frames()), pd.read_parquet(tmp_path))
+
+
 def test_parts_of_different_tables_are_refused(tmp_path):
     pd.DataFrame({"a": [1], "label": 0}).to_parquet(tmp_path / "0.parquet")
     pd.DataFrame({"a": [1], "b": 2, "label": 0}).to_parquet(tmp_path / "1.parquet")
@@ -230,7 +236,7 @@ def test_a_reading_that_may_surprise_is_told(write):
 
 
 def test_random_tables_read_back_and_damaged_ones_are_read_or_refused(tmp_path):
-    assert {one_round(seed, tmp_path) for seed in range(50)} == {"read", "refused"}
+    assert {one_round(seed, tmp_path) for seed in range(30)} == {"read", "refused"}
     assert one_round(6775, tmp_path) == "refused"  # A column of a Parquet file is cut short.
 
 

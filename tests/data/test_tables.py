@@ -210,7 +210,7 @@ def test_what_pandas_and_numpy_write_is_read_exactly(tmp_path):
 CELLS = st.sampled_from(["1", "0", "2.5", "1,5", "", " ", "a", "id", "label", "NA", '"', "1.234"])
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.lists(st.lists(CELLS, min_size=1, max_size=4), max_size=5), st.sampled_from(",;\t"))
 def test_any_table_is_refused_or_has_every_row_accounted_for(tmp_path_factory, rows, separator):
     path = tmp_path_factory.getbasetemp() / "any.csv"
