@@ -94,6 +94,7 @@ def _check_distributions(own: Columns, train: Columns) -> None:
 
 
 def _check_ids(own: Columns) -> None:
+    """Refuse an id that several rows share, unless the groups already tie those rows together."""
     import pandas as pd
 
     for name, certainty in own.ids().items():
@@ -401,7 +402,7 @@ def _compare_ids(own: Columns, train: Columns, train_groups: Membership | None) 
             doubt(
                 "shared-groups" if grouping or len(ours) < len(cells) else "copied-from-train",
                 f"{both:,} of the {len(ours):,} values of {quote(name)} in {own.data.name} also "
-                "stand in the training data, so those rows are not new to the model.",
+                "occur in the training data, so those rows are not new to the model.",
                 "Split the data so that all rows with one such value fall on the same side.",
             )
     return compared

@@ -157,7 +157,7 @@ class Columns:
             return self.features
         # Beside predictions there may be only a few categories, which repeat by design.
         column = {name: self.first.iloc[:, at] for at, name in enumerate(self.names)}
-        fine = tuple(x for x in (*self.features, *self.answers) if _is_fine(column[x]))
+        fine = tuple(x for x in (*self.features, *self.answers) if _seldom_repeats(column[x]))
         wide = len(self.features) > 5 or set(fine) - set(self.answers)
         return (*self.features, *(x for x in self.answers if x in fine)) if wide else fine
 
@@ -240,15 +240,16 @@ def _is_text(rows: Rows) -> bool:
     return flat and isinstance(next(iter(rows), 0), str)
 
 
-def _is_fine(column: Any) -> bool:
+def _seldom_repeats(column: Any) -> bool:
     """Whether a column holds fractions or sentences, which seldom repeat by chance."""
     if column.dtype.kind == "f":
-        return _has_fractions(column.to_numpy(float, na_value=0))
+        return bool(_has_fractions(column.to_numpy(float, na_value=0)))
     return bool(column.dtype.kind == "O" and _sentences(column.iloc[:100].to_numpy()).mean() > 0.5)
 
 
-def _has_fractions(values: Array) -> bool:
-    return bool((np.floor(values) < values).any())
+def _has_fractions(values: Array) -> Any:
+    """For each column, whether any of its values is not a whole number."""
+    return (np.floor(values) < values).any(axis=0)
 
 
 def _sentences(cells: Array) -> Array:
@@ -367,7 +368,7 @@ def common_multiplicity(hashes: Array) -> bool:
 
 
 def too_mixed(train: Array, held_out: Array) -> bool:
-    """Whether more rows stand on both sides than a random split of all the rows would leave."""
+    """Whether more rows occur on both sides than a random split of all the rows would leave."""
     both = np.concatenate([held_out, train])
     _, places, counts = np.unique(both, return_inverse=True, return_counts=True)
     held = np.bincount(places[: len(held_out)], minlength=len(counts))
@@ -499,7 +500,7 @@ def nearly_copied(rows: Array, others: Array | None, class_sizes: Array) -> bool
     counts = (np.unique(column, return_counts=True)[1] for column in some.T)
     measured = np.array([len(x) > len(some) / 2 and x.max() < len(some) / 20 for x in counts])
     solid = measured.sum() >= 3 and np.linalg.eigvalsh(np.corrcoef(some[:, measured].T))[-3] > 1e-3
-    if not solid and all((np.floor(x) == x).all() for x in (some, rows[:1000])):
+    if not solid and not any(_has_fractions(x).any() for x in (some, rows[:1000])):
         return False  # Whole numbers, such as pixels, cannot have been rounded.
     varied = measured if solid else varied
     centre, spread = searched[:, varied].mean(0), searched[:, varied].std(0)
@@ -559,13 +560,11 @@ def in_runs(labels: Array) -> bool:
 
 def overlapping_windows(values: Array) -> bool:
     """Whether many rows are another row shifted by one column, as a sliding window gives them."""
-    if values.shape[1] < 4 or not (np.floor(values) < values).any(axis=0).all():
+    if values.shape[1] < 4 or not _has_fractions(values).all():
         return False
     starts, ends = (row_hashes(np.ascontiguousarray(x)) for x in (values[:, :-1], values[:, 1:]))
     shifted = np.unique(ends[np.isin(ends, starts) & (ends != starts)])
-    return bool(
-        len(np.unique(starts)) > 0.98 * len(values) and len(shifted) > 10 + len(values) / 10
-    )
+    return len(np.unique(starts)) > 0.98 * len(values) and len(shifted) > 10 + len(values) / 10
 
 
 def holds_label(values: Array, labels: Array | None) -> bool:
@@ -575,7 +574,7 @@ def holds_label(values: Array, labels: Array | None) -> bool:
     by_class = np.zeros((labels.max() + 1, values.shape[1]))
     by_class[labels] = values
     same = (by_class[labels] == values).all(axis=0) & (np.ptp(values, axis=0) > 0)
-    return bool(same.sum() == 1 and (np.floor(values) < values).any(axis=0).sum() >= 3)
+    return bool(same.sum() == 1 and _has_fractions(values).sum() >= 3)
 
 
 def shifted_columns(rows: Array, others: Array) -> Array:

@@ -1,7 +1,7 @@
 """What files and folders hold: text, a workbook's sheet, arrays, Parquet parts or images.
 
-An array's header is checked against the file's size, and its values are streamed. A file that is
-left out of a folder could change a bound, so only hidden files and well-known side files are.
+An array's header is checked against the file's size, and its values are streamed. Leaving out a
+file of a folder could change a bound, so only hidden files and well-known side files are skipped.
 """
 
 import gzip
@@ -150,7 +150,7 @@ def _sheet_rows(sheet: Any) -> Iterator[list[Any]]:
 
 @dataclass(frozen=True)
 class _Stored:
-    """An array that stands `offset` bytes into a stream."""
+    """An array whose values begin `offset` bytes into a stream."""
 
     name: str
     open: Callable[[], AbstractContextManager[Any]]
@@ -164,6 +164,7 @@ class _Stored:
         return self.offset + math.prod(self.shape) * self.dtype.itemsize
 
     def check(self, held: int) -> None:
+        """Refuse a header that does not match the `held` bytes of its stream."""
         if held != self.size:
             amount = "more" if held > self.size else f"only {held:,}"
             raise InputError(
@@ -274,16 +275,12 @@ def _idx(path: Path) -> _Stored:
         if isinstance(stream, gzip.GzipFile):
             check_expansion(str(path), held, stored.size)
             # A gzip file ends with its size modulo 2³². Only if that disagrees is it unpacked here.
-            agrees = _last_word(path) == stored.size % 2**32
+            with path.open("rb") as packed:
+                packed.seek(-4, os.SEEK_END)
+                agrees = int.from_bytes(packed.read(), "little") == stored.size % 2**32
             held = stored.size if agrees else stream.seek(stored.size + 1)
     stored.check(held)
     return stored
-
-
-def _last_word(path: Path) -> int:
-    with path.open("rb") as stream:
-        stream.seek(-4, 2)
-        return int.from_bytes(stream.read(4), "little")
 
 
 def _files(
@@ -315,7 +312,7 @@ def parquet_parts(path: Path) -> list[Path]:
     first = next(_files(path), None)
     if first is None or not (_is_parquet(path / first) or any(path.glob("[!._]*.parquet"))):
         return []
-    # pandas passes over the names that begin with an underscore, such as Spark's _temporary.
+    # pandas skips the names that begin with an underscore, such as Spark's _temporary.
     files = sorted((file for file in _files(path) if "/_" not in f"/{file}"), key=Path)
     if not any(_is_parquet(path / file) for file in files):
         return []
@@ -365,7 +362,7 @@ def read_images(folder: Path, rotate: str | None, labelled: bool) -> Sample:
             "folder or in no image format that genbound reads.",
             f"They are {listing(stray, 5)}. Convert them or move them.",
         )
-    sizes, mode, notes = _survey(folder, files, rotate)
+    sizes, mode, notes = _read_headers(folder, files, rotate)
     width, height = next(iter(sizes))
     shape = (3 if mode == "RGB" else 1, height, width)
     labels = np.array([file.partition("/")[0] for file in files]) if labelled else None
@@ -497,10 +494,10 @@ def _check_as_stored(path: Path, image: Any) -> None:
         )
 
 
-def _survey(
+def _read_headers(
     folder: Path, files: list[str], rotate: str | None
 ) -> tuple[dict[tuple[int, int], str], str, list[Note]]:
-    """From the headers: an image of each size, the mode to read all in, and what that loses."""
+    """An image of each size, the Pillow mode to read all images in, and what that mode loses."""
     sizes: dict[tuple[int, int], str] = {}
     modes: dict[str, list[str]] = {}
     transparent = animated = 0

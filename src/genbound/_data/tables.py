@@ -82,18 +82,20 @@ class Table:
         check_names(name, self.columns)
 
     def place(self, row: int) -> str:
-        """Where a row stands, in the user's terms."""
+        """Where the user can find a row, such as on line 12."""
         return numbered_row(row)
 
     def find(self, name: str) -> int | None:
-        """Where the column of this name stands, whatever its letter case, spaces and hyphens."""
+        """The position of the column of this name, whatever its letter case, spaces and hyphens."""
         found = find_column(self.columns, name)
         return self._add_path(str(name)) if found is None else found
 
     def position(self, name: str) -> int:
         """As `find`, but a name that is no column's is refused."""
         if (found := self.find(name)) is None:
-            raise InputError(f"{self.name} has no column {quote(str(name))}. {self._offer(name)}")
+            raise InputError(
+                f"{self.name} has no column {quote(str(name))}. {self._suggest_columns(name)}"
+            )
         return found
 
     def frames(self, positions: Sequence[int] | None = None) -> Iterator["pd.DataFrame"]:
@@ -112,7 +114,7 @@ class Table:
 
     def labels(self, name: str) -> Array:
         """One whole column as labels, for `labels.encode`. In a text file, `NA` is a label too."""
-        position = self._plain(name)
+        position = self._flat_position(name)
         what = f"the column {quote(self.columns[position])} of {self.name}"
         check_zeros(self._codes(position), what)
         return self._labels(position)
@@ -122,7 +124,7 @@ class Table:
 
         Truth values, percentages and Inspect's grades are numbers too. Any other text is refused.
         """
-        column = self._series(position := self._plain(name))
+        column = self._series(position := self._flat_position(name))
         if column.dtype.kind in "biuf":
             return column.to_numpy(np.float64, na_value=np.nan)
         codes, distinct = column.factorize()
@@ -156,7 +158,7 @@ class Table:
             if (found := self.find(label)) is None:
                 raise InputError(
                     f"{argument('label', label)} names no column of {self.name}. "
-                    + self._offer(label)
+                    + self._suggest_columns(label)
                 )
             return self.columns[found]
         candidates = self.unused_columns(skip, inputs)
@@ -271,25 +273,25 @@ class Table:
                     return len(self.columns) - 1
         return None
 
-    def _offer(self, name: object) -> str:
+    def _suggest_columns(self, name: object) -> str:
         """The columns that the user may have meant."""
         root = find_column(self.columns, str(name).partition(".")[0])
         if root is not None and self.holds_lists(root):
-            return f"Name a value inside {quote(self.columns[root])}: {self._inside(root)}."
+            return f"Name a value inside {quote(self.columns[root])}: {self._list_paths(root)}."
         spaces = " If it has more, separate them by commas or tabs, not by spaces."
         hint = spaces if len(self.columns) == 1 else ""
         return f"Its columns are {listing(self.columns, 30)}.{hint}"
 
-    def _inside(self, position: int) -> str:
+    def _list_paths(self, position: int) -> str:
         cells = (cell for cell in self._series(position) if isinstance(cell, _NESTED) and len(cell))
         return listing(_paths_in(next(cells, ()), self.columns[position])) or "it is empty"
 
-    def _plain(self, name: str) -> int:
+    def _flat_position(self, name: str) -> int:
         """The position of a column that must hold one value in each cell."""
         if self.holds_lists(position := self.position(name)):
             raise InputError(
                 f"The column {quote(self.columns[position])} of {self.name} holds lists or "
-                f"dictionaries. Name one value inside them: {self._inside(position)}."
+                f"dictionaries. Name one value inside them: {self._list_paths(position)}."
             )
         return position
 
