@@ -14,14 +14,8 @@ import torch
 from torch import Tensor
 
 from genbound._analyze.data import open_before_data, open_data
-from genbound._analyze.subject import Subject, counts_of, open_subject
-from genbound._base.errors import (
-    InputError,
-    argument,
-    check_choice,
-    out_of_memory,
-    summary,
-)
+from genbound._analyze.subject import Subject, open_subject
+from genbound._base.errors import InputError, argument, check_choice, out_of_memory, summary
 from genbound._base.notes import Note, assumed
 from genbound._base.options import Options, entry_point, listed, load_function
 from genbound._base.progress import track
@@ -159,8 +153,7 @@ PUBLISHED: dict[str, Measure] = {
 MEASURES: dict[str, Measure] = {
     **PUBLISHED,
     "sharpness": Measure(
-        "largest rise in error found in the radius",
-        lambda p: p.landscape.sharpness(),
+        "largest rise in error found in the radius", lambda p: p.landscape.sharpness()
     ),
     "log_lipschitz": Measure(
         "ln Σ over paths of Π‖W‖₂",
@@ -338,7 +331,7 @@ def measure(
         model=printable(subject.predictor.name),
         label=subject.data.train.label and printable(subject.data.train.label),
         seed=options.seed,
-        train=counts_of(subject.trained_on),
+        train=subject.trained_on.counts,
         measures=values,
         formulas={name: printable(chosen[name].formula) for name in chosen},
         not_applicable=reasons,

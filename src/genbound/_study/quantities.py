@@ -18,10 +18,9 @@ from scipy.optimize import brentq
 from torch import Tensor, nn
 
 from genbound._analyze.data import some_rows
-from genbound._analyze.operator_norms import gives_scores, own_margins, score_margins
+from genbound._analyze.operator_norms import own_margins, score_margins
 from genbound._analyze.subject import Subject
 from genbound._base.errors import InputError, argument, check_count, check_positive, summary
-from genbound._data.rows import join
 from genbound._models.kinds.module import Arguments, TorchModule
 from genbound._models.model import UserModel, select
 from genbound._network.affine import Affine, Conv, Diagonal
@@ -322,13 +321,12 @@ class MeasuredModule(MeasuredModel):
 
     def data(self) -> tuple[Any, Tensor]:
         feed = self._predictor.feed(self.train)
-        rows = join([feed.arrange(chunk, start) for start, chunk, _ in feed.picked.chunks()])
-        args, kwargs = feed.argument(rows)
+        args, kwargs = feed.argument(feed.rows())
         x = args[0] if len(args) == 1 and isinstance(args[0], Tensor) else args or kwargs
         return x, torch.tensor(self._truth, dtype=torch.int64, device=self.w.device)
 
     def _need_scores(self) -> None:
-        if not gives_scores(self._predictor):
+        if not self._predictor.gives_scores:
             raise NotApplicable("the model gives labels, and no scores to take margins of")
 
     def _call_at(self, vector: Tensor, given: Arguments) -> Any:

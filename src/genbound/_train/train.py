@@ -29,7 +29,6 @@ from genbound._models.torch.backbones import (
     open_backbone,
 )
 from genbound._network.onnx_writer import to_onnx
-from genbound._results.result import Counts
 from genbound._train.loop import usual_decay
 from genbound._train.recipe import TrainingRecipe, build, train_model, usual_settings
 from genbound._train.result import Training
@@ -155,7 +154,6 @@ def train(
     with recomputing():
         predictor = open_predictor(out, samples)
         answers = [evaluate(predictor, sample) for sample in samples]
-    counts = [Counts(found.n, int(found.errors.sum())) for found in answers]
     notes += tuple(note for part in examples for note in part.notes)
     if not (normalize or recipe.orthogonal):
         notes += unscaled_bytes(first.sample, steps)
@@ -169,8 +167,8 @@ def train(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         nonzero_parameters=sum(int(parameter.count_nonzero()) for parameter in model.parameters()),
         losses=tuple(losses),
-        train=counts[0],
-        test=None if test is None else counts[1],
+        train=answers[0].counts,
+        test=None if test is None else answers[1].counts,
         warnings=(*dict.fromkeys(notes), *_near_chance(answers[0], recipe)),
         assumed=assumed(),
     )
@@ -180,19 +178,13 @@ def as_examples(
     samples: Sequence[Sample], options: Options, features: str | None = None, device: str = "cpu"
 ) -> tuple[list[Examples], Backbone | None]:
     """The samples as new layers take them: after the backbone, if `features` names one."""
-    steps = Preprocessing.parse(options.get("scale"), options.get("mean"), options.get("std"))
+    steps = Preprocessing.declared(options)
     backbone = None
     if features and is_backbone(features):
         check_own_preprocessing(features, steps)
         backbone = open_backbone(features, samples[0], device)
         samples = [backbone.apply(sample) for sample in samples]
-    first = bind(
-        samples[0],
-        input_shape=samples[0].natural_shape,
-        outputs=None,
-        classes=options.get("classes"),
-        preprocessing=steps,
-    )
+    first = bind(samples[0], classes=options.get("classes"), preprocessing=steps)
     return [first, *map(first.alike, samples[1:])], backbone
 
 
