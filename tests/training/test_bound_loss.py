@@ -1,4 +1,5 @@
 import copy
+import itertools
 import math
 
 import pytest
@@ -68,12 +69,10 @@ def test_a_model_that_does_not_suit_is_refused():
 def test_the_tracker_records_plain_floats_and_leaves_training_alone():
     (x, y), model = blobs(300), build("mlp:8", (8,), 2)
     init, untracked = copy.deepcopy(model), copy.deepcopy(model)
-    tracker, settings = (
-        Tracker(model, (x, y), init=init),
-        Settings(epochs=1, batch_size=150, lr=0.05),
-    )
+    tracker, settings = Tracker(model, (x, y), init=init), Settings(epochs=2, lr=0.05)
     tracker()
-    fit(model, x, y, settings, after_step=tracker)
+    ends_an_epoch = itertools.cycle([False, False, True])
+    fit(model, x, y, settings, after_step=lambda: next(ends_an_epoch) and tracker())
     fit(untracked, x, y, settings)
     assert torch.equal(model.fc1.weight, untracked.fc1.weight)
 
