@@ -16,17 +16,17 @@ from scipy.stats import binom
 import genbound
 
 
-def looking(rate, limit, rows, *, sequential=True):
-    """The chance of ever passing with a look after every ten rows, and the mean rows at the stop.
+def gate(limit, *, sequential=True):
+    """Whether `holdout` passes so many errors in so many rows."""
+    asked = {"require": limit, "sequential": sequential}
+    return lambda errors, n: genbound.holdout(errors=errors, samples=n, **asked).passed
+
+
+def looking_every_ten_rows(passes, rate, rows):
+    """The chance that a model with this error rate ever passes, and the mean rows at the stop.
 
     Both are exact: `going` holds the chance of each count of errors among the runs that go on.
     """
-
-    def passes(errors, n):
-        return genbound.holdout(
-            errors=errors, samples=n, require=limit, sequential=sequential
-        ).passed
-
     going, allowed, used = np.ones(1), -1, 0.0
     for n in range(10, rows + 1, 10):
         used += 10 * going.sum()
@@ -42,10 +42,10 @@ def looking(rate, limit, rows, *, sequential=True):
 def looks(rows):
     """False passes at the limit, and the rows that a good model needs."""
     for sequential in (True, False):
-        false, _ = looking(0.02, 0.02, rows, sequential=sequential)
+        false, _ = looking_every_ten_rows(gate(0.02, sequential=sequential), 0.02, rows)
         print(f"False passes up to {rows:,} rows, sequential={sequential}: {false:.4f}")
     for rate, limit in ((0.01, 0.02), (0.1, 0.15), (0.05, 0.15)):
-        _, used = looking(rate, limit, 3 * rows)
+        _, used = looking_every_ten_rows(gate(limit), rate, 3 * rows)
         fixed = genbound.plan(expect=rate, require=limit).samples
         print(
             f"Error {rate}, limit {limit}: {used:.0f} rows on average; a fixed size needs {fixed}"

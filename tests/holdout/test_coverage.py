@@ -8,7 +8,7 @@ import pytest
 
 import genbound
 from benchmarks.holdout import TRUE, UNGROUPED, WORLDS, World, rows
-from genbound._holdout import bounds, gate
+from genbound._holdout import bounds
 
 DELTA, RUNS = 0.25, 60
 
@@ -37,7 +37,8 @@ def test_each_metric_on_sorted_rows(name, estimates_as_bounds):
 def test_all_metrics_at_once(monkeypatch):
     world = WORLDS["all metrics"]
     assert few_at_most(world.failure_rate(RUNS, DELTA))
-    monkeypatch.setattr(gate.Budget, "of", lambda *_: [(bounds.ALL_ROWS, DELTA)])
+    in_cells = bounds._in_cells
+    monkeypatch.setattr(bounds, "_in_cells", lambda *given: in_cells(*given[:-1], DELTA))
     assert not few_at_most(world.failure_rate(RUNS, DELTA))
 
 

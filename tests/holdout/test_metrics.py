@@ -132,6 +132,21 @@ def test_three_outcomes_from_rows_and_from_counts(rule, outcome):
         assert [holdout(errors=k, samples=10 * k, require=rule).passed for k in sizes] == [0, 1]
 
 
+def test_the_advice_counts_a_whole_new_test_unless_rows_may_be_added():
+    for sequential, words, used in ((False, "A new test with about", 1000), (True, "About", 0)):
+        result = holdout(errors=100, samples=1000, require=0.11, sequential=sequential)
+        advised = re.search(rf"{words} ([\d,]+) ", " ".join(str(result).split()))[1]
+        expected = used + result.rules[0].more_labels
+        assert int(advised.replace(",", "")) == pytest.approx(expected, rel=0.05)
+
+
+def test_the_advice_names_the_subgroup_that_measures_below_the_rule():
+    right = np.append(np.arange(1000) < 790, np.arange(20) < 17)
+    table = pd.DataFrame({"ok": right, "site": ["large"] * 1000 + ["small"] * 20})
+    text = " ".join(str(holdout(table, value="ok", by="site", require="mean>=0.8")).split())
+    assert "is broken, if the value measured for site=large stays at 0.79" in text
+
+
 def test_a_rules_direction_decides_the_side_and_only_that_takes_a_share():
     table = pd.DataFrame({"toxic": np.arange(400) % 20 == 0})
     (only,) = holdout(table, value="toxic", metrics="mean", require="mean<=0.1").guarantees
@@ -159,6 +174,7 @@ def test_a_threshold_that_is_chosen_on_groups_is_not_needlessly_low(scored):
     asked = {"label": "loan", "score": "s", "threshold": "choose", "require": "recall[good]>=0.8"}
     result = holdout(scored, group=np.arange(800) // 2, **asked)
     assert result.passed and result.threshold > 0.4 and result.guarantees[0].n < 400 * 0.7
+    assert result.threshold_rows == 2 * (400 // 3)
 
 
 def test_a_class_counts_even_if_all_its_rows_went_to_choosing_the_threshold():

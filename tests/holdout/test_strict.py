@@ -23,6 +23,14 @@ def test_the_training_file_is_not_held_out(cli, train, scored, tmp_path):
     assert run.status == 1 and "copied-from-train" in run.err
 
 
+def test_a_result_names_a_file_without_its_folders(scored, tmp_path):
+    scored.to_csv(path := tmp_path / "held.csv", index=False)
+    asked = {"label": "loan", "prediction": "p", "train": path, "assume": "copied-from-train"}
+    result = holdout(path, out=tmp_path / "record", **asked)
+    assert "held.csv" in result.assumed[0].message
+    assert tmp_path.name not in (tmp_path / "record" / "record.json").read_text()
+
+
 def test_a_models_rows_are_checked_before_it_runs_on_them(train, held, pipeline):
     asked = {"label": "loan", "model": pipeline}
     assert holdout(held, train=train, **asked).passed

@@ -64,7 +64,7 @@ def _chance_of_failure(n, m, delta):
         [
             [
                 disagreement_bound(
-                    partial(binomial_upper, errors, n), k, m, delta, classes=2, joint=True
+                    partial(_holdout.binomial_upper, errors, n), k, m, delta, classes=2, joint=True
                 ).value
                 for k in range(m + 1)
             ]
@@ -82,6 +82,7 @@ def _chance_of_failure(n, m, delta):
 
 def test_the_joint_bound_covers_every_pair_of_rates(monkeypatch):
     monkeypatch.setattr(_holdout, "least_log_n", lambda *_: 0)
+    monkeypatch.setattr(_holdout, "binomial_upper", cache(binomial_upper))
     monkeypatch.setattr(_holdout, "_joint_levels", cache(_holdout._joint_levels))
     assert 0.05 < _chance_of_failure(12, 16, 0.2) <= 0.2
     monkeypatch.setattr(_holdout, "_joint_levels", lambda _: [0.5])

@@ -7,6 +7,7 @@ import pytest
 from scipy.stats import beta, binom, multinomial, norm
 from sklearn.metrics import f1_score, precision_score, roc_auc_score
 
+from benchmarks.few_labels import looking_every_ten_rows
 from genbound import InputError
 from genbound.theory import _metrics as metrics
 from genbound.theory._means import mean_bound, rate_bound, weighted_bound
@@ -26,18 +27,6 @@ def test_a_mean_is_scaled_from_its_range(side, sign):
     assert mean_bound([], 0.05, side, low=-3, high=7) == 2 + 5 * sign
     with pytest.raises(InputError):
         mean_bound([0, 8], 0.05, side, low=-3, high=7)
-
-
-def looking_every_ten_rows(passes, rate, rows):
-    """The exact chance of ever passing, and the mean number of rows, for a model that errs so."""
-    going, allowed, used = np.ones(1), -1, 0.0
-    for n in range(10, rows + 1, 10):
-        used += 10 * going.sum()
-        going = np.convolve(going, binom.pmf(range(11), 10, rate))
-        while passes(allowed + 1, n):
-            allowed += 1
-        going[: allowed + 1] = 0
-    return 1 - going.sum(), used
 
 
 def test_looking_again_and_again_is_paid_for_and_a_fixed_size_bound_would_not_be():
@@ -165,9 +154,9 @@ def test_a_chosen_threshold_keeps_the_rows_that_tie_on_its_good_side():
 
 
 def test_too_few_rows_give_no_threshold():
-    assert metrics.recall_threshold(np.arange(28), 0.9, 0.05) is None
+    assert metrics.recall_threshold(np.arange(28), 0.9, 0.05) == -np.inf
     assert -1 < metrics.recall_threshold(np.arange(29), 0.9, 0.05) < 0
-    assert metrics.false_positive_threshold([], 0.1, 0.05) is None
+    assert metrics.false_positive_threshold([], 0.1, 0.05) == np.inf
 
 
 def test_the_learning_rows_are_the_same_in_any_order():
@@ -193,9 +182,8 @@ def test_a_biased_judge_costs_no_coverage_and_a_good_one_narrows_the_bound(side,
     assert sign * (both[0] - metrics.judged_mean(values, judged, others)) < 0.3
 
 
-@pytest.mark.parametrize("budget", [3, 6])
-def test_labels_where_two_models_differ_up_to_a_budget_fail_no_more_than_delta(budget):
-    n, delta, bounds = 12, 0.3, {}
+def test_labels_where_two_models_differ_up_to_a_budget_fail_no_more_than_delta():
+    n, budget, delta, bounds = 12, 4, 0.3, {}
     for differing in range(n + 1):
         counts = triples(min(differing, budget))
         samples = [np.repeat([1, -1, 0], row) for row in counts]
@@ -222,6 +210,19 @@ def test_labels_where_two_models_differ_up_to_a_budget_fail_no_more_than_delta(b
 
     mixes = [row / 4 for row in triples(4)]
     assert 0.1 < max(failure(rate, p) for rate in (0.15, 0.3, 0.5, 0.9) for p in mixes) <= delta
+
+
+def test_choosing_how_many_to_label_by_the_number_that_differ_can_exceed_delta():
+    """This is why a result lists the assumption `labelling-plan`."""
+    n, rate, worse, cut = 10_000, 0.1, 0.72, 985
+    truth, differing = rate * worse, np.arange(880, 1120)
+    most = max(k for k in range(670, 690) if rate_bound(k, n, 0.05, "upper") < truth)
+    assert mean_bound(np.repeat([1.0, 0], [most, n - most]), 0.05, "upper", low=-1) < truth
+    of_all = binom.cdf(most, differing, worse)
+    too_low = [metrics.sampled_difference_bound([0] * 3, x, n, 0.05, "upper") for x in differing]
+    of_three = (1 - worse) ** 3 * (np.array(too_low) < truth)
+    chances = binom.pmf(differing, n, rate)
+    assert chances @ of_all <= 0.05 < chances @ np.where(differing <= cut, of_all, of_three)
 
 
 @pytest.mark.parametrize(

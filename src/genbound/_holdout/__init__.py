@@ -4,10 +4,9 @@ Every source of answers becomes `Outcomes`: each row's label beside its answer. 
 is the mean of a bounded value over some of those rows, so one inequality serves it. What is
 claimed, and each claim's share of δ, is fixed before any row is read.
 
-`holdout` is the call. `gate` reads the metrics and rules and shares δ, and `metrics` defines each
-metric. `sources` opens the data, `columns` and `models` read the answers into `outcomes`, and
-`answers` directs that. `evidence` refuses what seems misread, and `design` settles how the rows
-were sampled and labelled. `bounds` picks the inequality, `thresholds` chooses a threshold, and
-`result` and `page` hold what is said. `plan` and `draw` work out how many rows to label and which,
-and `record` stores a call for `verify`.
+`holdout` is the call. `gate` reads the metrics and rules, shares δ and chooses a threshold, and
+`metrics` defines each metric. `sources` opens the data and its columns. `answers` reads those
+columns, or has `models` run a model, and refuses what seems misread. `design` settles how the rows
+were sampled and labelled, `bounds` picks the inequality, and `result` holds what is said. `plan`
+and `draw` work out how many rows to label and which, and `record` stores a call for `verify`.
 """

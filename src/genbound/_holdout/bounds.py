@@ -5,16 +5,16 @@ Proofs: docs/theory/means.md, metrics.md and few-labels.md.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
-from genbound._data.groups import split
+from genbound._data.groups import Membership, split
 from genbound._data.labels import Array
-from genbound._holdout.metrics import Metric
-from genbound._holdout.outcomes import Outcomes
+from genbound._holdout.metrics import Metric, Outcomes
 from genbound.theory import _metrics as theorems
 from genbound.theory._guarantee import Guarantee, Side, outward
 from genbound.theory._means import (
@@ -29,7 +29,6 @@ from genbound.theory._means import (
 Cells = Mapping[str | None, Array | None]
 """The numbers of each subset's rows, by its name. `None` stands for all rows, in both places."""
 
-ALL_ROWS: Cells = {None: None}
 OPPOSITE: dict[Side, Side] = {"upper": "lower", "lower": "upper"}
 
 
@@ -52,6 +51,8 @@ class Design:
 
     groups: Array | None = None
     """Each row's group, if only the groups are independent."""
+    by: Sequence[Membership] = ()
+    """The columns of subgroups. A row outside the subgroups that were listed has the code −1."""
     shares: Mapping[str, float] | None = None
     """Each class's true share, if the sample was drawn class by class."""
     labels: Literal["all", "differing", "sampled", "judged"] = "all"
@@ -62,9 +63,24 @@ class Design:
     """Whether the subgroups were listed beforehand, and not found in the sample."""
     chosen: Chosen | None = None
 
-    def take(self, rows: Array) -> "Design":
-        """The design of these rows."""
-        return self if self.groups is None else replace(self, groups=self.groups[rows])
+    def take(self, rows: Array | None) -> "Design":
+        """The design of these rows. `None` stands for all."""
+        if rows is None:
+            return self
+        by = [replace(column, codes=column.codes[rows]) for column in self.by]
+        return replace(self, by=by, groups=None if self.groups is None else self.groups[rows])
+
+    @cached_property
+    def cells(self) -> dict[str | None, Cells]:
+        """The subgroups of each column, by its name. Under `None`, all rows are one subset."""
+        found: dict[str | None, Cells] = {None: {None: None}}
+        for column in self.by:
+            rows, name = _rows_by_code(column.codes + 1), column.name
+            found[name] = {
+                f"{name}={value}" if value else f"{name} is missing": rows.get(code, np.arange(0))
+                for code, value in enumerate(column.values, 1)
+            }
+        return found
 
 
 @dataclass(frozen=True)
@@ -73,8 +89,18 @@ class Claim:
 
     metric: Metric
     side: Side
-    inequality: str | None = None
-    """The inequality that a stored claim names. `betting` and `paired` are used only for those."""
+    before_gaffke: bool = field(default=False, compare=False)
+    """Whether it is a stored claim that was proved by betting, or by the paired bound."""
+
+    @property
+    def opposite(self) -> "Claim":
+        """The other side of the same metric."""
+        return Claim(self.metric, OPPOSITE[self.side])
+
+    @property
+    def worst(self) -> float:
+        """The bound that needs no rows."""
+        return self.metric.high if self.side == "upper" else self.metric.low
 
     def guarantee(
         self, bound: str, value: float, estimate: float | None, n: int, delta: float
@@ -90,22 +116,26 @@ class Claim:
             bound=bound,
         )
 
-    @property
-    def worst(self) -> float:
-        """The bound that needs no rows."""
-        return self.metric.high if self.side == "upper" else self.metric.low
 
-
-def guarantees(
-    claim: Claim, rows: Outcomes, design: Design, cells: Cells, delta: float
+def prove(
+    claim: Claim, rows: Outcomes, design: Design, deltas: Mapping[str | None, float]
 ) -> list[Guarantee]:
-    """A guarantee in each cell. With probability 1 − δ, they all hold."""
-    metric, side = claim.metric, claim.side
+    """A claim's guarantees. `deltas` has the δ for all rows, and that for each column of `by`."""
+    if claim.metric.form == "gap":
+        return [_gap(claim, rows, design, deltas[None])]
+    return [one for share in deltas.items() for one in _in_cells(claim, rows, design, *share)]
+
+
+def _in_cells(
+    claim: Claim, rows: Outcomes, design: Design, column: str | None, delta: float
+) -> list[Guarantee]:
+    """A guarantee in each subgroup of a column. With probability 1 − δ, they all hold."""
+    metric, side, cells = claim.metric, claim.side, design.cells[column]
     if metric.form == "difference":
         assert metric.base is not None and rows.rival is not None
-        half = _part(delta, 2)
-        own = guarantees(Claim(metric.base, side), rows, design, cells, half)
-        theirs = guarantees(Claim(metric.base, OPPOSITE[side]), rows.rival, design, cells, half)
+        base, half = Claim(metric.base, side), _part(delta, 2)
+        own = _in_cells(base, rows, design, column, half)
+        theirs = _in_cells(base.opposite, rows.rival, design, column, half)
         return [_difference(metric, *pair) for pair in zip(own, theirs, strict=True)]
     rows = rows.with_ties(lenient=side != metric.side)
     if design.groups is not None:
@@ -116,16 +146,14 @@ def guarantees(
     return [replace(one, subset=name) for one, name in zip(found, cells, strict=True)]
 
 
-def gap(
-    claim: Claim, rows: Outcomes, design: Design, columns: Sequence[Cells], delta: float
-) -> Guarantee:
+def _gap(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
     """A bound on the largest difference between two subgroups of one column."""
-    base, each = claim.metric.base, _part(delta, 2 * len(columns))
+    base, each = claim.metric.base, _part(delta, 2 * len(design.by))
     assert base is not None
     values, estimates, counts = [], [], []
-    for cells in columns:
-        lowers = guarantees(Claim(base, "lower"), rows, design, cells, each)
-        uppers = guarantees(Claim(base, "upper"), rows, design, cells, each)
+    for column in design.by:
+        lowers = _in_cells(Claim(base, "lower"), rows, design, column.name, each)
+        uppers = _in_cells(Claim(base, "upper"), rows, design, column.name, each)
         least, most = ([one.value for one in bounds] for bounds in (lowers, uppers))
         values.append(theorems.gap_bound(least, most, claim.side))
         strict = uppers if base.side == "upper" else lowers
@@ -133,6 +161,11 @@ def gap(
         estimates += [max(measured) - min(measured)] if len(measured) > 1 else []
         counts.append(sum(one.n for one in strict))
     return claim.guarantee("gap", max(values), max(estimates, default=None), max(counts), delta)
+
+
+def _rows_by_code(codes: Array) -> dict[int, Array]:
+    """The numbers of the rows that have each code, for the codes that occur."""
+    return {int(codes[part[0]]): part for part in split(codes) if len(part)}
 
 
 def _part(delta: float, parts: int) -> float:
@@ -148,14 +181,12 @@ def _average(bounds: Sequence[float], side: Side) -> float:
 
 
 def _difference(metric: Metric, own: Guarantee, theirs: Guarantee) -> Guarantee:
-    estimates = own.estimate, theirs.estimate
+    first, second = own.estimate, theirs.estimate
     return replace(
         own,
         metric=metric.name,
         value=theorems.difference_bound(own.value, theirs.value, own.side),
-        estimate=None
-        if estimates[0] is None or estimates[1] is None
-        else estimates[0] - estimates[1],
+        estimate=None if first is None or second is None else first - second,
         n=min(own.n, theirs.n),
         delta=own.delta + theirs.delta,
     )
@@ -164,8 +195,8 @@ def _difference(metric: Metric, own: Guarantee, theirs: Guarantee) -> Guarantee:
 def _over_rows(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
     """The bound from independent rows."""
     metric = claim.metric
-    if not len(rows) or not delta:
-        return claim.guarantee("range", claim.worst, None, len(rows), delta)
+    if not rows.n or not delta:
+        return claim.guarantee("range", claim.worst, None, rows.n, delta)
     if metric.form == "auc":
         return _auc(claim, rows, delta)
     if design.chosen is not None:
@@ -180,30 +211,30 @@ def _over_rows(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Gu
         return _judged(claim, rows, delta)
     if design.labels == "sampled":
         return _sampled_difference(claim, rows, design, delta)
-    values = row_values(metric, rows, design)
+    values = _row_values(metric, rows, design)
     counted = values if metric.condition is None else values[metric.condition(rows)]
     return _of_mean(claim, counted, design, delta)
 
 
-def row_values(metric: Metric, rows: Outcomes, design: Design) -> Array:
+def _row_values(metric: Metric, rows: Outcomes, design: Design) -> Array:
     """The metric's value on each row. Where two models agree, their errors differ by 0."""
     values = metric.values(rows)
-    if design.labels == "differing" and rows.labelled is not None:
-        return np.where(rows.labelled, values, 0.0)
-    return values
+    return np.where(rows.has_label, values, 0.0) if design.labels == "differing" else values
 
 
 def _of_mean(claim: Claim, values: Array, design: Design, delta: float) -> Guarantee:
     """The bound on the mean of independent values."""
     metric, n = claim.metric, len(values)
     name = "sequential" if design.sequential else "binomial" if values.dtype == bool else "gaffke"
-    of_errors = (
-        metric.name == "error-difference" and claim.side == "upper" and design.groups is None
-    )
-    if name == "gaffke" and claim.inequality == "paired" and of_errors and n:
+    older = name == "gaffke" and claim.before_gaffke
+    if (
+        older
+        and (metric.name, claim.side) == ("error-difference", "upper")
+        and design.groups is None
+    ):
         worse, better = int((values > 0).sum()), int((values < 0).sum())
         name, value = "paired", paired_upper(worse, better, n, delta)
-    elif name == "gaffke" and claim.inequality in ("betting", "paired"):
+    elif older:
         name, value = "betting", _betting(claim, values, delta)
     else:
         low, high, sequential = metric.low, metric.high, design.sequential
@@ -219,15 +250,11 @@ def _betting(claim: Claim, values: Array, delta: float) -> float:
     return outward(Fraction(best) + share * (Fraction(claim.worst) - Fraction(best)), claim.side)
 
 
-def _by_class(values: Array, rows: Outcomes) -> dict[int, Array]:
-    """The values in each class that has rows."""
-    return {int(rows.truth[part[0]]): values[part] for part in split(rows.truth)}
-
-
 def _balanced(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
     """The average over the classes. Nothing is known of one with no rows, so it counts as worst."""
     metric, side, classes = claim.metric, claim.side, len(rows.classes)
-    strata = list(_by_class(metric.values(rows), rows).values())
+    values = metric.values(rows)
+    strata = [values[part] for part in split(rows.truth)]
     unseen, estimate = classes - len(strata), float(np.mean([x.mean() for x in strata]))
     if design.sequential or metric.paired or side == "lower":
         name, every = "weighted", strata + [np.zeros(0)] * unseen
@@ -237,51 +264,47 @@ def _balanced(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Gua
     else:
         upper = stratified_upper([x.sum() for x in strata], [len(x) for x in strata], delta)
         name, value = "stratified", _average([upper] * len(strata) + [1.0] * unseen, side)
-    return claim.guarantee(name, value, estimate, len(rows), delta)
-
-
-def _f1_counts(metric: Metric, rows: Outcomes) -> tuple[Array, Array]:
-    """The true positives, and the false positives and negatives, of each class that it is about."""
-    classes, wrong = len(rows.classes), rows.wrong
-    hits = np.bincount(rows.truth[~wrong], minlength=classes)
-    mistakes = np.bincount(rows.truth[wrong], minlength=classes)
-    mistakes += np.bincount(rows.guesses[wrong & (rows.guesses >= 0)], minlength=classes)
-    if rows.ties is not None and not rows.lenient:
-        # A tie may have been settled for any class, so it is a false positive of all the others.
-        mistakes += rows.ties.sum() - np.bincount(rows.truth[rows.ties], minlength=classes)
-    which = slice(None) if metric.label is None else [rows.index(metric.label)]
-    return hits[which], mistakes[which]
+    return claim.guarantee(name, value, estimate, rows.n, delta)
 
 
 def _f1(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
-    hits, mistakes = _f1_counts(claim.metric, rows)
+    label, classes, wrong = claim.metric.label, len(rows.classes), rows.wrong
+    hits = np.bincount(rows.truth[~wrong], minlength=classes)
+    mistakes = np.bincount(rows.truth[wrong], minlength=classes)
+    mistakes += np.bincount(rows.guesses[wrong & (rows.guesses >= 0)], minlength=classes)
+    if not rows.lenient:
+        # A tie may have been settled for any class, so it is a false positive of all the others.
+        mistakes += rows.ties.sum() - np.bincount(rows.truth[rows.ties], minlength=classes)
+    if label is not None:
+        hits, mistakes = hits[[rows.index(label)]], mistakes[[rows.index(label)]]
     value = theorems.f1_bound(hits, mistakes, delta, claim.side, sequential=design.sequential)
     met = hits + mistakes > 0
     estimate = _mean(2 * hits[met] / (2 * hits[met] + mistakes[met]))
-    n = len(rows) if claim.metric.label is None else int(hits[0] + mistakes[0])
+    n = rows.n if label is None else int(hits[0] + mistakes[0])
     name = "sequential" if design.sequential else "binomial"
     return claim.guarantee(name, value, estimate, n, delta)
 
 
 def _auc(claim: Claim, rows: Outcomes, delta: float) -> Guarantee:
-    positive, scores = rows.ranking()
+    assert rows.scores is not None
+    positive, scores = rows.truth == rows.positive, rows.scores
     if positive.all() or not positive.any():
         return claim.guarantee("range", claim.worst, None, 0, delta)
     estimate, rival = theorems.auc(positive, scores), None
     if claim.metric.paired:
-        assert rows.rival is not None
-        _, rival = rows.rival.ranking()
+        assert rows.rival is not None and rows.rival.scores is not None
+        rival = rows.rival.scores
         estimate -= theorems.auc(positive, rival)
     value = theorems.auc_bound(positive, scores, delta, claim.side, rival=rival)
-    return claim.guarantee("auc-blocks", value, estimate, len(rows), delta)
+    return claim.guarantee("auc-blocks", value, estimate, rows.n, delta)
 
 
 def _weighted(
     values: Array, rows: Outcomes, weights: Array, claim: Claim, design: Design, delta: float
 ) -> tuple[float, float]:
     """A bound on the average of the classes' means, and its estimate."""
-    found, used = _by_class(values, rows), np.flatnonzero(weights).tolist()
-    strata, parts = [found.get(at, values[:0]) for at in used], weights[used].tolist()
+    found, used = _rows_by_code(rows.truth), np.flatnonzero(weights).tolist()
+    strata, parts = [values[found.get(at, [])] for at in used], weights[used].tolist()
     low, high, sequential = claim.metric.low, claim.metric.high, design.sequential
     value = weighted_bound(
         strata, parts, delta, claim.side, low=low, high=high, sequential=sequential
@@ -303,23 +326,23 @@ def _by_shares(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Gu
             weights = shares * metric.condition(replace(rows, truth=np.arange(len(shares))))
             counted = rows.take(metric.condition(rows))
         value, estimate = _weighted(metric.values(counted), counted, weights, claim, design, delta)
-        return claim.guarantee("weighted", value, estimate, len(counted), delta)
+        return claim.guarantee("weighted", value, estimate, counted.n, delta)
     labels = rows.classes if metric.label is None else [metric.label]
     each, bounds, estimates = _part(delta, 2 * len(labels)), [], []
     formula = "f1" if metric.form == "f1" else "precision"
     for label in labels:
         own, given = np.arange(len(shares)) == rows.index(label), rows.answered(label)
         recalls = _weighted(given, rows, shares * own, claim, design, each)
-        alarms = _weighted(given, rows, shares * ~own, Claim(metric, OPPOSITE[side]), design, each)
+        alarms = _weighted(given, rows, shares * ~own, claim.opposite, design, each)
         share = (float(shares[own][0]),) * 2
         bounds.append(theorems.bound_from_rates(formula, recalls[0], alarms[0], share, side))
         estimates.append(theorems.bound_from_rates(formula, recalls[1], alarms[1], share, "lower"))
     estimate = float(np.mean(estimates))
-    return claim.guarantee("rates", _average(bounds, side), estimate, len(rows), delta)
+    return claim.guarantee("rates", _average(bounds, side), estimate, rows.n, delta)
 
 
 def _at_chosen_threshold(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
-    """The bound at a threshold that one class's scores chose. The other class's owe it nothing."""
+    """The bound at a threshold that one class's scores chose. The other class's are independent."""
     metric, side, chosen = claim.metric, claim.side, design.chosen
     assert chosen is not None
     measured = _over_rows(claim, rows, replace(design, chosen=None), delta)
@@ -338,7 +361,7 @@ def _at_chosen_threshold(claim: Claim, rows: Outcomes, design: Design, delta: fl
         share, left = (known, known), delta
     else:
         count, left, quarter = int((rows.truth == own).sum()), _part(delta, 2), _part(delta, 4)
-        least, most = (rate_bound(count, len(rows), quarter, end) for end in ("lower", "upper"))
+        least, most = (rate_bound(count, rows.n, quarter, end) for end in ("lower", "upper"))
         share = least, most
     found_side: Side = "upper" if rows.lenient else "lower"
     other = Fraction(mean_bound(~rows.wrong[~anchored], left, found_side))
@@ -351,8 +374,7 @@ def _at_chosen_threshold(claim: Claim, rows: Outcomes, design: Design, delta: fl
 def _judged(claim: Claim, rows: Outcomes, delta: float) -> Guarantee:
     metric = claim.metric
     rows = rows if metric.condition is None else rows.take(metric.condition(rows))
-    labelled = np.ones(len(rows), bool) if rows.labelled is None else rows.labelled
-    if not labelled.any():
+    if not (labelled := rows.has_label).any():
         return claim.guarantee("range", claim.worst, None, 0, delta)
     by_judge = metric.values(rows.judged())
     parts = metric.values(rows.take(labelled)), by_judge[labelled], by_judge[~labelled]
@@ -363,12 +385,11 @@ def _judged(claim: Claim, rows: Outcomes, delta: float) -> Guarantee:
 
 def _sampled_difference(claim: Claim, rows: Outcomes, design: Design, delta: float) -> Guarantee:
     differ = rows.differ()
-    drawn = differ if rows.labelled is None else differ & rows.labelled
-    values, differing = claim.metric.values(rows)[drawn], int(differ.sum())
+    values, differing = claim.metric.values(rows)[differ & rows.has_label], int(differ.sum())
     value = theorems.sampled_difference_bound(
-        values, differing, len(rows), delta, claim.side, sequential=design.sequential
+        values, differing, rows.n, delta, claim.side, sequential=design.sequential
     )
-    estimate = differing / len(rows) * float(values.mean()) if len(values) else None
+    estimate = differing / rows.n * float(values.mean()) if len(values) else None
     return claim.guarantee("sampled-difference", value, estimate, len(values), delta)
 
 
@@ -378,8 +399,8 @@ def _over_groups(
     """In each cell, the average over groups of a group's mean value there."""
     metric, groups = claim.metric, design.groups
     assert groups is not None
-    values = row_values(metric, rows, design)
-    counted = np.ones(len(rows), bool) if metric.condition is None else metric.condition(rows)
+    values = _row_values(metric, rows, design)
+    counted = np.ones(rows.n, bool) if metric.condition is None else metric.condition(rows)
     subsets = [np.flatnonzero(counted) if x is None else x[counted[x]] for x in cells.values()]
 
     def group_means(subset: Array) -> tuple[Array, Array]:

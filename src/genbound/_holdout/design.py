@@ -4,7 +4,7 @@ A combination that has no proof is refused here, with the reason.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,18 +12,20 @@ import numpy as np
 
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, ask, doubt, vouched
+from genbound._base.options import listed
 from genbound._base.text import fold, listing, quote
 from genbound._data.groups import Membership, open_groups, open_subgroups
 from genbound._data.labels import Array, check_spellings, label_text
-from genbound._data.tables import Table
-from genbound._holdout.bounds import Cells, Design
-from genbound._holdout.gate import Gate, listed
-from genbound._holdout.metrics import KINDS, Metric
-from genbound._holdout.outcomes import Outcomes
+from genbound._data.rows import numbered_row
+from genbound._data.tables import Table, find_column
+from genbound._holdout.bounds import Design
+from genbound._holdout.gate import CHOOSE, Gate
+from genbound._holdout.metrics import KINDS, Metric, Outcomes
+from genbound._holdout.record import MOST_COLUMNS
 from genbound._holdout.sources import HeldOut, blank_cells
 from genbound.theory._guarantee import IID, UNSEEN
 
-_MOST_COLUMNS = 8
+_AVERAGED = ("balanced-error", "macro-f1")
 _TRIES = ("epoch", "trial", "attempt", "repeat", "try", "rollout", "run", "seed")
 _RUNS = {"doc_id": "filter", "testIdx": "promptIdx"}
 """In the logs of lm-evaluation-harness and promptfoo, the columns of the question and the run."""
@@ -48,11 +50,11 @@ _NOT_PROVED = {
 }
 
 
-def check_combination(gate: Gate, used: Mapping[str, bool]) -> None:
-    """Refuse options and metrics that no proof covers together. `used` says which options are."""
-    names = {name: argument(name) for name, given in used.items() if given}
-    if "choose" in names:
-        names["choose"] = argument("threshold", "choose")
+def check_combination(gate: Gate) -> None:
+    """Refuse options and metrics that no proof covers together."""
+    names = {name: argument(name) for name in gate.call.given}
+    if gate.call.threshold == CHOOSE:
+        names["choose"] = argument("threshold", CHOOSE)
     for metric in gate.metrics:
         if metric.kind in ("auc", "f1", "macro-f1", "robust-error"):
             names[metric.kind.removeprefix("macro-")] = metric.name
@@ -73,7 +75,7 @@ def check_combination(gate: Gate, used: Mapping[str, bool]) -> None:
             f"With {argument('sequential', True)}, the subgroups must be the same at every look. "
             f"List them, as in {argument('subgroups', 'A,B')}."
         )
-    if "choose" in names and not any(rule.metric.needs == "answers" for rule in gate.rules):
+    if "choose" in names and not any(rule.claim.metric.needs == "answers" for rule in gate.rules):
         ask(
             f"{names['choose']} needs a rule that the threshold must meet, as in "
             f"{argument('require', 'recall[bad]>=0.9')}."
@@ -93,20 +95,29 @@ def _membership(held: HeldOut, keyword: str, given: Any) -> Membership:
     if isinstance(given, str):
         found = opener(held.named(keyword, given).name, held.table, held.n)
     else:
-        name = getattr(given, "name", None)
         found = opener(held.aligned(keyword, given), held.table, held.n)
-        found = replace(found, name=name if isinstance(name, str) else keyword)
+        if isinstance(name := getattr(given, "name", None), str):
+            found = replace(found, name=name)
     check_spellings(found.values, f"the column {found.name}")
     return found
 
 
-def groups_of(held: HeldOut, group: Any) -> Membership | None:
-    """The groups, if any. Repeated tries of one question must lie in one group."""
-    groups = None if group is None else _membership(held, "group", group)
-    if held.table is not None:
-        remedy = f"Name the column that identifies the question with {argument('group')}."
-        for evidence in _signs_of_tries(held.table, held.ids, groups):
-            doubt("repeated-ids", evidence, remedy)
+def groups_of(held: HeldOut) -> Membership | None:
+    """The groups, if any. Refuses a log that holds repeated tries or several runs side by side."""
+    groups = None if held.call.group is None else _membership(held, "group", held.call.group)
+    if (table := held.table) is None:
+        return groups
+    remedy = f"Name the column that identifies the question with {argument('group')}."
+    for evidence in _signs_of_tries(table, held.ids, groups):
+        doubt("repeated-ids", evidence, remedy)
+    for mark, name in _RUNS.items():
+        unpicked = {mark, name} <= set(table.columns) and name not in held.aside
+        if unpicked and len(values := open_subgroups(name, table, table.n).values) > 1:
+            doubt(
+                "several-runs",
+                f"The log has {len(values):,} values of {quote(name)}, and they are averaged.",
+                f"Pick one of {listing(values)}, as in {argument('where', f'{name}={values[0]}')}.",
+            )
     return groups
 
 
@@ -134,44 +145,37 @@ def _signs_of_tries(table: Table, ids: Sequence[str], groups: Membership | None)
                 yield f"The column {quote(name)} shows {len(counts):,} tries of the same rows."
 
 
-def check_one_run(held: HeldOut) -> None:
-    """Refuse to average over several ways of answering that one log holds side by side."""
-    for mark, name in _RUNS.items():
-        table = held.table
-        if table and {mark, name} <= set(table.columns) and name not in held.aside:
-            values = open_subgroups(name, table, table.n).values
-            if len(values) > 1:
-                doubt(
-                    "several-runs",
-                    f"The log has {len(values):,} values of {quote(name)}, and they are averaged.",
-                    f"Pick one of {listing(values)}, as in "
-                    f"{argument('where', f'{name}={values[0]}')}.",
-                )
-
-
-def subgroups_of(held: HeldOut, by: Any, subgroups: Any, *, sequential: bool) -> list[Membership]:
+def subgroups_of(held: HeldOut, gate: Gate) -> list[Membership]:
     """The subgroups of each column. A row outside those that are listed has the code −1."""
-    several = isinstance(by, list | tuple) and len(by) <= _MOST_COLUMNS
-    several = several and all(isinstance(x, str) or np.ndim(x) for x in by)
+    by, subgroups, items = held.call.by, held.call.subgroups, listed(held.call.by)
+    several = len(items) <= MOST_COLUMNS and all(isinstance(x, str) or np.ndim(x) for x in items)
     columns: list[Membership] = []
-    for given in [] if by is None else by if several else [by]:
+    for given in items if several else [by]:
         found = _membership(held, "by", given)
-        if found.name in [column.name for column in columns]:
-            if isinstance(given, str):
-                continue
-            found = replace(found, name=f"{found.name} {len(columns) + 1}")
-        columns.append(found)
-    for column in columns if subgroups is None else ():
-        if len(column.values) > 50 and np.median(np.bincount(column.codes)) <= 2:
+        if found.name not in [column.name for column in columns]:
+            columns.append(found)
+        elif not isinstance(given, str):
+            columns.append(replace(found, name=f"{found.name} {len(columns) + 1}"))
+    if subgroups is not None:
+        items = subgroups.split(",") if isinstance(subgroups, str) else listed(subgroups)
+        columns = _listed_subgroups(columns, items, held.call.sequential)
+    for column in columns:
+        if len(column.values) < 2 and any(metric.form == "gap" for metric in gate.metrics):
+            ask(f"A gap needs two subgroups, and {column.name} has only one value.")
+        many = subgroups is None and len(column.values) > 50
+        if many and np.median(np.bincount(column.codes)) <= 2:
             doubt(
                 "rare-subgroups",
                 f"Most values of {column.name} have one or two rows, and the result would list "
                 "them all.",
                 f"Put them in bands or, if they identify people, use {argument('group')}.",
             )
-    if subgroups is None:
-        return columns
-    items = subgroups.split(",") if isinstance(subgroups, str) else listed(subgroups, "subgroups")
+    return columns
+
+
+def _listed_subgroups(
+    columns: list[Membership], items: list[Any], sequential: bool
+) -> list[Membership]:
     wanted: dict[str, list[str]] = {column.name: [] for column in columns}
     for item in map(str, items):
         name, sign, value = item.strip().partition("=")
@@ -183,31 +187,19 @@ def subgroups_of(held: HeldOut, by: Any, subgroups: Any, *, sequential: bool) ->
             "With several columns, list subgroups of each, and write each with its column, as in "
             f"{argument('subgroups', f'{columns[0].name}=A')}."
         )
-    return [
-        _only(column, tuple(dict.fromkeys(wanted[column.name])), sequential) for column in columns
-    ]
-
-
-def _only(column: Membership, values: tuple[str, ...], sequential: bool) -> Membership:
-    check_spellings((*column.values, *values), f"the column {column.name} and its subgroups")
-    absent = [value for value in values if value not in column.values]
-    if absent and (not sequential or len(absent) == len(values)):
-        raise InputError(
-            f"No row has {listing(absent)} in {quote(column.name)}. Its values are "
-            f"{listing(column.values)}."
-        )
-    places = {value: at for at, value in enumerate(values)}
-    codes = np.array([places.get(value, -1) for value in column.values])[column.codes]
-    return Membership(column.name, values, codes)
-
-
-def cells_of(column: Membership, rows: Array | None) -> Cells:
-    """Each subgroup's places among these rows. The rows that have no value are a subgroup too."""
-    codes = (column.codes if rows is None else column.codes[rows]) + 1
-    counts = np.bincount(codes, minlength=len(column.values) + 1)
-    order = np.argsort(codes.astype(np.min_scalar_type(len(counts))), kind="stable")
-    names = (f"{column.name}={x}" if x else f"{column.name} is missing" for x in column.values)
-    return dict(zip(names, np.split(order, np.cumsum(counts)[:-1])[1:], strict=True))
+    found = []
+    for column in columns:
+        places = {value: at for at, value in enumerate(dict.fromkeys(wanted[column.name]))}
+        check_spellings((*column.values, *places), f"the column {column.name} and its subgroups")
+        absent = [value for value in places if value not in column.values]
+        if absent and (not sequential or len(absent) == len(places)):
+            raise InputError(
+                f"No row has {listing(absent)} in {quote(column.name)}. Its values are "
+                f"{listing(column.values)}."
+            )
+        codes = np.array([places.get(value, -1) for value in column.values])[column.codes]
+        found.append(Membership(column.name, tuple(places), codes))
+    return found
 
 
 def open_shares(shares: Any) -> dict[str, float] | None:
@@ -229,21 +221,17 @@ def open_shares(shares: Any) -> dict[str, float] | None:
     return dict(found)
 
 
-def check_label_free(held: HeldOut, rows: Outcomes, by: Sequence[Membership]) -> None:
+def _check_label_free(held: HeldOut, rows: Outcomes, by: Sequence[Membership]) -> None:
     """Refuse to pick rows by something that only the labelled ones have, such as the label."""
-    tied = [name for name in (*held.where, *(x.name for x in by)) if held.is_drawn(name)]
+    names, table = (*held.where, *(column.name for column in by)), held.whole
+    tied = [name for name in names if find_column(held.draw_columns, name) is not None]
     if rows.labelled is not None:
         for column in by:
             missing = np.array([not value for value in column.values] + [True])[column.codes]
             tied += [column.name] if missing[~rows.labelled].all() else []
-    table = held.whole
-    if (
-        held.where
-        and table
-        and held.label
-        and (blank := blank_cells(table.labels(held.label))).any()
-    ):
-        tied += [name for name in held.where if blank_cells(table.labels(name))[blank].all()]
+    if held.where and table and held.label:
+        blank = blank_cells(table.labels(held.label))
+        tied += [x for x in held.where if blank.any() and blank_cells(table.labels(x))[blank].all()]
     if tied:
         raise InputError(
             f"The column {quote(tied[0])} depends on which rows were labelled, so the rows that it "
@@ -255,27 +243,27 @@ def settle_labels(
     held: HeldOut, rows: Outcomes, gate: Gate, design: Design
 ) -> tuple[Design, Array | None]:
     """What blank labels allow: the design, and the rows to count unless all do."""
-    labelled = np.ones(len(rows), bool) if rows.labelled is None else rows.labelled
-    table, draw, drawn, judged = held.whole, None, held.draw_columns, rows.verdicts is not None
-    if rows.labelled is None and not drawn:
+    _check_label_free(held, rows, design.by)
+    labelled, table, draw, judged = rows.has_label, held.whole, None, rows.verdicts is not None
+    if rows.labelled is None and not held.draw_columns:
         return replace(design, labels="judged" if judged else "all"), None
-    blank = held.place(int(labelled.argmin()))
+    blank = (held.table.place if held.table else numbered_row)(int(labelled.argmin()))
     differ = rows.differ() if rows.rival is not None and rows.classes else None
-    if drawn:
+    if held.draw_columns:
         from genbound._holdout.draw import recognise_draw
 
         assert table is not None and held.label is not None
-        filled = ~blank_cells(table.labels(held.label))
-        draw = recognise_draw(table, filled, None if differ is None else held.spread(differ))
+        differing = differ  # The draw is recognised in the whole table, whichever rows are picked.
+        if differ is not None and held.kept is not None:
+            differing = np.isin(np.arange(table.n), held.kept[differ])
+        draw = recognise_draw(table, ~blank_cells(table.labels(held.label)), differing)
         if draw and not draw.fixed_size and not design.sequential:
             second_look("The number of labels was not fixed before the first of them came in.")
     if rows.labelled is not None and design.shares is not None:
         raise InputError(
             f"With {argument('shares')}, every row needs its label, but {blank} has none."
         )
-    compares = all(
-        metric.paired and metric.kind in ("error", "accuracy") for metric in gate.metrics
-    )
+    compares = all(x.paired and x.kind in ("error", "accuracy") for x in gate.metrics)
     if compares and differ is not None and not judged:
         complete = labelled[differ].all()
         # If labels may still be added at random, the inequality must not change between looks.
@@ -295,7 +283,7 @@ def settle_labels(
     if draw is None:
         doubt(
             "random-labels",
-            f"{np.count_nonzero(~labelled):,} of the {len(rows):,} rows have no label, and nothing "
+            f"{np.count_nonzero(~labelled):,} of the {rows.n:,} rows have no label, and nothing "
             "shows that the labelled rows were picked at random.",
             f"The first is {blank}. Fill the blanks in, or let genbound plan draw the rows to "
             "label.",
@@ -317,11 +305,10 @@ def second_look(evidence: str) -> None:
     )
 
 
-def check_classes(rows: Outcomes, gate: Gate, design: Design, *, listed: bool) -> None:
-    """Refuse metrics that the classes do not allow. `listed` ones were known beforehand."""
-    seen = rows.truth if rows.labelled is None else rows.truth[rows.labelled]
-    sizes = np.bincount(seen, minlength=len(rows.classes)) if rows.classes else np.zeros(0)
-    tied = any(own is not None and own.ties is not None for own in (rows, rows.rival))
+def check_classes(rows: Outcomes, gate: Gate, design: Design) -> None:
+    """Refuse metrics that the classes or the scores do not allow."""
+    sizes = rows.take(rows.labelled).sizes if rows.classes else np.zeros(0)
+    tied = any(own.ties.any() for own in rows.models)
     if design.shares is not None:
         named = np.isin(np.arange(len(sizes)), [rows.index(label) for label in design.shares])
         if (named != (sizes > 0)).any() or len(design.shares) != named.sum():
@@ -330,24 +317,22 @@ def check_classes(rows: Outcomes, gate: Gate, design: Design, *, listed: bool) -
                 f"{listing(np.array(rows.classes)[sizes > 0].tolist())}."
             )
     for metric in gate.metrics:
-        for own in [rows, rows.rival] if metric.paired and rows.rival is not None else [rows]:
+        for own in rows.models if metric.paired else [rows]:
             _check_scores(metric, own)
-        averaged = metric.kind in ("balanced-error", "macro-f1")
-        needed = sizes if metric.kind in ("macro-f1", "auc") else np.ones(len(sizes))
+        needed = list(range(len(sizes))) if metric.kind in ("macro-f1", "auc") else []
         if metric.label is not None and metric.kind in ("recall", "f1"):
-            needed = np.where(np.arange(len(sizes)) == rows.index(metric.label), sizes, 1)
-        if not needed.all() and not design.sequential and gate.stored is None:
+            needed = [rows.index(metric.label)]
+        absent = [rows.classes[at] for at in needed if not sizes[at]]
+        if absent and not design.sequential and gate.stored is None:
             raise InputError(
-                f"{metric.name} needs rows of the class "
-                f"{quote(rows.classes[int(needed.argmin())])}, and no row has that label."
+                f"{metric.name} needs rows of the class {quote(absent[0])}, and no row has "
+                "that label."
             )
-        unsure = design.sequential or (rows.strays is not None and gate.stored is None)
-        if averaged and unsure and not listed:
-            why = (
-                "must be the same at each look"
-                if design.sequential
-                else "may include answers that no row has as its label"
-            )
+        unsure = design.sequential or (rows.unknown_answers is not None and gate.stored is None)
+        known = gate.call.classes is not None or rows.fixed_classes
+        if metric.kind in _AVERAGED and unsure and not known:
+            why = "may include answers that no row has as its label"
+            why = "must be the same at each look" if design.sequential else why
             ask(
                 f"{metric.name} averages over the classes, which {why}. List them with "
                 f"{argument('classes')}."
@@ -372,13 +357,14 @@ def _check_scores(metric: Metric, rows: Outcomes) -> None:
         raise InputError(f"{metric.name} needs a score for each of three or more classes.")
 
 
-def assumptions(gate: Gate, design: Design, group: str | None, by: Sequence[str]) -> Iterator[Note]:
+def assumptions(gate: Gate, design: Design, group: str | None) -> Iterator[Note]:
     """What must be true for the guarantees to hold."""
     if group is not None:
-        message = (
-            f"The groups by {group} are independent draws from those that the model will meet."
+        yield Note(
+            "iid-groups",
+            f"The groups by {group} are independent draws from those that the model will meet. "
+            "Rows within a group may depend on each other.",
         )
-        yield Note("iid-groups", f"{message} Rows within a group may depend on each other.")
     elif design.shares is not None:
         shares = ", ".join(f"{label}: {share:g}" for label, share in design.shares.items())
         message = "The rows of each class are independent draws from that class"
@@ -409,12 +395,14 @@ def assumptions(gate: Gate, design: Design, group: str | None, by: Sequence[str]
         yield Note(
             "labelling-plan",
             "Whether to label all the rows on which the models differ, or only some of them, did "
-            "not depend on how many there are.",
+            "not depend on how many there are. If it did, the chance of a false bound is at most "
+            "twice the stated one.",
         )
-    if by and not design.listed:
-        message = f"The values of {' and '.join(by)} that matter all occur in these rows."
+    if design.by and not design.listed:
+        by = " and ".join(column.name for column in design.by)
+        message = f"The values of {by} that matter all occur in these rows."
         yield Note("seen-subgroups", f"{message} Nothing is claimed of any other.")
-    if any(metric.kind in ("balanced-error", "macro-f1") for metric in gate.metrics):
+    if any(metric.kind in _AVERAGED for metric in gate.metrics):
         yield Note("listed-classes", "There is no class besides the model's, or those in the data.")
     if any(metric.kind not in KINDS or metric.reads == "values" for metric in gate.metrics):
         message = "The loss or value, and its range, were fixed without the sample."

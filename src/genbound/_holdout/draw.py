@@ -8,7 +8,6 @@ first rows are a fair sample: docs/theory/few-labels.md.
 import io
 import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from genbound._data.labels import Array, label_text
 from genbound._data.tables import Table, find_column
 from genbound.theory._metrics import keyed_order
 
-DRAW_COLUMNS = _TO_LABEL, _PLACE = "to_label", "genbound_draw"
+TO_LABEL, PLACE = "to_label", "genbound_draw"
 
 _MARK = re.compile(
     r"row-(\d{1,12})-of-(\d{1,12})-pool-(\d{1,12})-budget-(\d{1,12})(-extended)?", re.ASCII
@@ -32,6 +31,7 @@ _MARK = re.compile(
 # A spreadsheet may run a cell that starts with one of these signs, unless the cell is a number or
 # only the sign. Such a cell with apostrophes before it gets one more, so that this can be undone.
 _FORMULA = re.compile(r"'*(?![+-]?[\d.]*([eE][+-]?\d+)?\Z|-inf\Z)\s*[=+@-]")
+_is_formula = np.vectorize(_FORMULA.match, [bool])
 _ESCAPED = "-escaped"
 _SHEET_ROWS, _CELL_CHARACTERS = 2**20 - 1, 2**15 - 1
 
@@ -50,12 +50,6 @@ class Draw:
     def among_differing(self) -> bool:
         """Whether the labels serve only the difference between two models."""
         return self.pool < self.rows
-
-    def marks(self) -> list[str]:
-        """The text that gives each row's place, from the first row drawn to the last."""
-        width, extended = len(str(self.rows)), "" if self.fixed_size else "-extended"
-        ending = f"of-{self.rows}-pool-{self.pool}-budget-{self.budget}{extended}"
-        return [f"row-{place:0{width}}-{ending}" for place in range(1, self.rows + 1)]
 
 
 def draw_rows(
@@ -85,7 +79,7 @@ def draw_rows(
                 f"labels with {argument('label')}."
             )
         order, pool = np.argsort(places), draw.pool
-        frame = frame.drop(columns=list(DRAW_COLUMNS), errors="ignore")
+        frame = frame.drop(columns=[TO_LABEL, PLACE], errors="ignore")
     else:
         order, pool = _new_order(table.name, frame, differ)
     budget, done = min(budget, pool), np.flatnonzero(_texts(labels.to_numpy()[order]) != "")
@@ -98,19 +92,18 @@ def draw_rows(
     # Labels for an earlier draw may stand in any column, so a new budget counts as a second look.
     unchanged = earlier is None or (earlier[1].fixed_size and earlier[1].budget == budget)
     fixed_size = unchanged and not len(done)
-    draw = Draw(table.n, pool, budget, fixed_size)
     frame[label] = labels
     frame = frame.iloc[order].reset_index(drop=True)
-    frame[_TO_LABEL] = np.where(frame.index < budget, "yes", "no")
-    frame[_PLACE] = draw.marks()
-    return frame, draw
+    frame[TO_LABEL] = np.where(frame.index < budget, "yes", "no")
+    ending = f"of-{table.n}-pool-{pool}-budget-{budget}{'' if fixed_size else '-extended'}"
+    frame[PLACE] = [f"row-{at + 1:0{len(str(table.n))}}-{ending}" for at in range(table.n)]
+    return frame, Draw(table.n, pool, budget, fixed_size)
 
 
 def _cells(table: Table) -> pd.DataFrame:
     names = table.columns[: len(table.stored)]
-    return pd.DataFrame(
-        {name: table.written(name).to_numpy(object) for name in names}, dtype=object
-    )
+    cells = {name: table.written(name).to_numpy(object) for name in names}
+    return pd.DataFrame(cells, dtype=object)
 
 
 def _flattened(frame: pd.DataFrame) -> pd.DataFrame:
@@ -132,8 +125,8 @@ def _plain(cell: Any) -> Any:
 
 def _new_order(name: str, frame: pd.DataFrame, differ: Array | None) -> tuple[Array, int]:
     """All rows in a keyed random order, with the pool's rows first, and the size of the pool."""
-    if _TO_LABEL in frame:
-        raise InputError(f"{name} has a column {quote(_TO_LABEL)}, which plan writes. Rename it.")
+    if TO_LABEL in frame:
+        raise InputError(f"{name} has a column {quote(TO_LABEL)}, which plan writes. Rename it.")
     if frame.empty:
         raise InputError(f"{name} needs a column besides the labels, to tell its rows apart.")
     order = keyed_order(pd.util.hash_pandas_object(frame.astype(str), index=False))
@@ -171,28 +164,28 @@ def recognise_draw(table: Table, labelled: Array, differ: Array | None = None) -
     if not count:
         raise InputError(
             f"The drawn rows of {table.name} have no label yet. Label those that have 'yes' under "
-            f"{quote(_TO_LABEL)}."
+            f"{quote(TO_LABEL)}."
         )
     if (skipped := ~labelled & (places <= count)).any():
         row = int(np.flatnonzero(skipped)[places[skipped].argmin()])
         raise InputError(
             f"{table.name}, {table.place(row)}: the label is missing, although rows that were "
             "drawn later have one. Skipping rows, or labelling others, makes the sample unfair. "
-            f"Label exactly the rows that have 'yes' under {quote(_TO_LABEL)}."
+            f"Label exactly the rows that have 'yes' under {quote(TO_LABEL)}."
         )
     return replace(draw, fixed_size=draw.fixed_size and count == draw.budget)
 
 
 def _read_marks(table: Table) -> tuple[Array, Draw] | None:
     """Each row's place in the draw, counted from 1, and the draw as `plan` wrote it."""
-    if _PLACE not in table.columns:
+    if PLACE not in table.columns:
         return None
     places, ending = [], None
-    for row, cell in enumerate(table.labels(_PLACE)):
+    for row, cell in enumerate(table.labels(PLACE)):
         found = _MARK.fullmatch(str(cell).strip().removesuffix(_ESCAPED))
         if found is None or (ending := ending or found.groups()[1:]) != found.groups()[1:]:
             raise InputError(
-                f"{table.name}, {table.place(row)}: {quote(_PLACE)} is not what plan wrote for "
+                f"{table.name}, {table.place(row)}: {quote(PLACE)} is not what plan wrote for "
                 "this draw. Fill in only the labels, and add no rows."
             )
         places.append(int(found[1]))
@@ -215,14 +208,12 @@ def _check_complete(table: Table, places: Array, draw: Draw, differ: Array | Non
 
 def unescaped(table: Table) -> Table:
     """The table without the apostrophes that `write_draw` added, so that its text is as it was."""
-    if _PLACE not in table.columns or not str(table.labels(_PLACE)[0]).strip().endswith(_ESCAPED):
+    if PLACE not in table.columns or not str(table.labels(PLACE)[0]).strip().endswith(_ESCAPED):
         return table
-    texts = _with_header(_cells(table))
-    added = _marked(texts, lambda text: text.startswith("'") and _FORMULA.match(text))
+    texts, at = _with_header(_cells(table)), table.position(PLACE)
+    added = _is_formula(texts) & np.vectorize(str.startswith, [bool])(texts, "'")
     texts[added] = [text[1:] for text in texts[added]]
-    texts[1:, table.position(_PLACE)] = [
-        text.strip().removesuffix(_ESCAPED) for text in texts[1:, table.position(_PLACE)]
-    ]
+    texts[1:, at] = [text.strip().removesuffix(_ESCAPED) for text in texts[1:, at]]
     return DelimitedTable(table.name, _csv(texts).encode(), None, ",")
 
 
@@ -230,10 +221,6 @@ def _with_header(frame: pd.DataFrame) -> Array:
     """The names and then the cells, all as text."""
     cells = np.vstack([frame.columns, frame.astype(object).where(frame.notna(), "")])
     return np.asarray(np.frompyfunc(str, 1, 1)(cells))
-
-
-def _marked(texts: Array, test: Callable[[str], object]) -> Array:
-    return np.array([bool(test(text)) for text in texts.flat]).reshape(texts.shape)
 
 
 def _csv(texts: Array) -> str:
@@ -249,7 +236,7 @@ def write_draw(frame: pd.DataFrame, out: PathLike) -> int:
     if suffix == ".xlsx":
         content = _workbook(texts, out)
     else:
-        risky = _marked(texts, _FORMULA.match)
+        risky = _is_formula(texts)
         texts[risky], escaped = "'" + texts[risky], int(risky.sum())
         if escaped:
             texts[1:, -1] += _ESCAPED
@@ -270,9 +257,7 @@ def _workbook(texts: Any, out: PathLike) -> bytes:
     import openpyxl
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 
-    unfit = (
-        len(text) > _CELL_CHARACTERS or ILLEGAL_CHARACTERS_RE.search(text) for text in texts.flat
-    )
+    unfit = (len(x) > _CELL_CHARACTERS or ILLEGAL_CHARACTERS_RE.search(x) for x in texts.flat)
     if len(texts) > _SHEET_ROWS or any(unfit):
         raise InputError(
             f"Cannot write {out}: a workbook cannot hold so many rows, so long a cell, or a "

@@ -1,10 +1,13 @@
 """`genbound.holdout`, and the recomputation of a result that it stored."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -15,18 +18,13 @@ from genbound._base.options import Options, entry_point
 from genbound._base.text import listing, printable
 from genbound._base.version import __version__
 from genbound._data.digests import of_model
-from genbound._data.groups import Membership
-from genbound._data.labels import Array
 from genbound._holdout import design as designs
-from genbound._holdout import thresholds
-from genbound._holdout.answers import CHOOSE, Call, check_threshold, read_answers
-from genbound._holdout.bounds import ALL_ROWS, OPPOSITE, Claim, Design, guarantees
-from genbound._holdout.gate import Budget, Gate, judge, listed, open_gate
-from genbound._holdout.metrics import Loss, check_range, open_metric, split_name
-from genbound._holdout.outcomes import Outcomes
-from genbound._holdout.page import too_small
+from genbound._holdout.answers import read_answers
+from genbound._holdout.bounds import Claim, Design, prove
+from genbound._holdout.gate import CHOOSE, Call, Gate, choose_threshold
+from genbound._holdout.metrics import Loss, Outcomes, check_range, open_metric, split_name
 from genbound._holdout.record import recorded
-from genbound._holdout.result import Holdout, Judge
+from genbound._holdout.result import Holdout, Judge, too_small
 from genbound._holdout.sources import HeldOut
 from genbound._results.result import RECORD_FILE, read_document
 from genbound.theory._guarantee import Guarantee
@@ -38,8 +36,7 @@ _WITH_COUNTS = ("errors", "samples", "metrics", "require", "tries", "delta", "st
 _HARMLESS = ("out", "assume", "seed", "trust")
 _CURVE_STEPS = 20
 _RANDOM_SPLIT = Note(
-    "random-split",
-    "The data was not altered in order to get a luckier shuffle of its rows.",
+    "random-split", "The data was not altered in order to get a luckier shuffle of its rows."
 )
 
 
@@ -143,109 +140,92 @@ def _holdout(
     arguments: Mapping[str, Any], *, stored: Holdout | None = None, earlier: Holdout | None = None
 ) -> Holdout:
     """`earlier` is the result that this one is about to replace."""
-    parameters = inspect.signature(holdout).parameters
-    call = Call(**{name: arguments.get(name, x.default) for name, x in parameters.items()})
-    given = [name for name, x in parameters.items() if vars(call)[name] is not x.default]
-    given = [name for name in given if vars(call)[name] is not None and name not in _HARMLESS]
-    counts = "errors" in given or "samples" in given
-    _check_arguments(call, given, counts=counts, lenient=stored is not None)
-    call.range = _span(call.range) if call.value is not None else None
-    paired, delta, tries = call.against is not None, call.delta, call.tries
-    gate = open_gate(
-        call.metrics,
-        call.require,
-        span=call.range,
-        paired=paired,
-        delta=delta,
-        tries=tries,
-        stored=stored,
-    )
-    if counts:
-        return _from_counts(call, gate, earlier)
-    designs.check_combination(
-        gate, dict.fromkeys(given, True) | {"choose": call.threshold == CHOOSE}
-    )
+    defaults = {name: x.default for name, x in inspect.signature(holdout).parameters.items()}
+    call = Call(**{name: arguments.get(name, default) for name, default in defaults.items()})
+    changed = [name for name, default in defaults.items() if vars(call)[name] is not default]
+    call.given = [x for x in changed if vars(call)[x] is not None and x not in _HARMLESS]
+    call.sequential = bool(call.sequential)
+    if call.errors is not None or call.samples is not None:
+        return _from_counts(call, stored, earlier)
+    _check_arguments(call, lenient=stored is not None)
+    gate = Gate(call, stored)
+    designs.check_combination(gate)
     shares = designs.open_shares(call.shares)
     settle()
 
-    options = cast(Options, {name: vars(call)[name] for name in Options.__annotations__})
-    held = HeldOut(call.data, options, call.where, listed(call.id, "id"))
-    by = designs.subgroups_of(held, call.by, call.subgroups, sequential=call.sequential)
-    groups = designs.groups_of(held, call.group)
-    designs.check_one_run(held)
-    for column in by:
-        if len(column.values) < 2 and any(metric.form == "gap" for metric in gate.metrics):
-            ask(f"A gap needs two subgroups, and {column.name} has only one value.")
-    rows, notes = read_answers(call, held, gate, groups)
+    held = HeldOut(call)
+    by, groups = designs.subgroups_of(held, gate), designs.groups_of(held)
+    rows, notes = read_answers(held, gate, groups)
     design = Design(
         groups=groups.codes if groups else None,
+        by=by,
         shares=shares,
-        sequential=bool(call.sequential),
+        sequential=call.sequential,
         listed=call.subgroups is not None,
     )
-    designs.check_label_free(held, rows, by)
-    design, counted = designs.settle_labels(held, rows, gate, design)
-    designs.check_classes(rows, gate, design, listed=call.classes is not None or rows.fixed_classes)
-    labelled = None if rows.labelled is None else int(rows.labelled.sum())
-    if earlier is not None and _is_second_look(earlier, call, held, labelled):
+    design, fair = designs.settle_labels(held, rows, gate, design)
+    designs.check_classes(rows, gate, design)
+    if earlier is not None and _is_second_look(earlier, held, int(rows.has_label.sum())):
         designs.second_look("The folder holds a record of the same model on fewer of these labels.")
     settle()
 
+    gate.share([column.name for column in by])
+    counted, design = rows.take(fair), design.take(fair)
+    usable = counted.n
     if call.threshold == CHOOSE:
-        rows, design, counted = _choose_threshold(rows, gate, design, by, counted)
-    result = _from_rows(rows.take(counted), gate, design, _budget(gate, by, counted))
-    both, names = [x for x in (rows, rows.rival) if x is not None], [x.name for x in by]
-    shuffled = any(x.bound in ("auc-blocks", "judged") for x in result.guarantees)
-    shuffled = shuffled or (call.threshold == CHOOSE and design.chosen is None)
-    conditions = [
-        *designs.assumptions(gate, design, groups.name if groups else None, names),
-        *(note for one in both for note in one.assumptions),
-        *([_RANDOM_SPLIT] if shuffled else []),
-    ]
-    said = (*notes, *(note for one in both for note in one.warnings), *result.warnings)
-    said = tuple(Note(x.code, printable(x.message)) for x in dict.fromkeys(said))
+        threshold, counted, design = choose_threshold(gate, counted, design)
+        rows, counted = rows.cut_at(threshold), counted.cut_at(threshold)
+    labels = (
+        int(counted.has_label.sum()) if design.groups is None else len(np.unique(design.groups))
+    )
+    result = _decide(gate, lambda claim, deltas: prove(claim, counted, design, deltas), labels)
+
+    conditions = [*designs.assumptions(gate, design, groups.name if groups else None)]
+    conditions += [note for own in rows.models for note in own.assumptions]
+    shuffled = any(one.bound in ("auc-blocks", "judged") for one in result.guarantees)
+    if shuffled or (call.threshold == CHOOSE and design.chosen is None):
+        conditions.append(_RANDOM_SPLIT)
+    notes += tuple(note for own in rows.models for note in own.warnings)
+    notes += tuple(_warnings(counted, gate, result.guarantees))
+    notes = tuple(Note(note.code, printable(note.message)) for note in dict.fromkeys(notes))
+    positive = None if rows.scores is None else rows.positive
     result = replace(
         result,
-        errors=int(rows.wrong.sum()) if rows.answers_known and labelled is None else None,
-        n=len(rows),
+        errors=int(rows.wrong.sum()) if rows.answers_known and rows.labelled is None else None,
+        n=rows.n,
         model=printable(rows.name),
-        against=None if rows.rival is None else printable(rows.rival.name),
+        against=printable(rows.rival.name) if rows.rival else None,
         label=held.label if call.value is None else None,
         threshold=rows.threshold,
-        against_threshold=None if rows.rival is None else rows.rival.threshold,
-        positive=rows.classes[rows.positive]
-        if rows.positive is not None and rows.scores is not None
-        else None,
-        by=", ".join(names) or None,
+        threshold_rows=usable - counted.n,
+        against_threshold=rows.rival.threshold if rows.rival else None,
+        positive=None if positive is None else rows.classes[positive],
+        by=", ".join(column.name for column in by) or None,
         group=groups.name if groups else None,
         groups=len(groups.values) if groups else None,
         where=" and ".join(map("=".join, held.where.items())) or None,
         rows_read=held.whole.n if held.whole and held.where else None,
-        labelled=labelled,
-        judge=_judge_summary(rows, gate, call.judge),
+        labelled=None if rows.labelled is None else int(rows.labelled.sum()),
+        judge=None if rows.verdicts is None else _judge(rows.take(rows.labelled), gate),
+        curve=_curve(counted, gate, design),
         assumptions=tuple(dict.fromkeys(conditions)),
-        warnings=tuple(note for note in said if note.code not in _CHECKS_PASSED),
-        remarks=tuple(note for note in said if note.code in _CHECKS_PASSED),
+        warnings=tuple(note for note in notes if note.code not in _CHECKS_PASSED),
+        remarks=tuple(note for note in notes if note.code in _CHECKS_PASSED),
     )
-    return _gated(result, call, gate)
+    return _gated(result, gate)
 
 
-def _check_arguments(call: Call, given: Sequence[str], *, counts: bool, lenient: bool) -> None:
-    """Refuse a call that lacks an argument or, unless `lenient`, has one that nothing would use."""
-    if counts:
-        extra = [name for name in given if name not in _WITH_COUNTS]
-        if call.errors is None or call.samples is None or (extra and not lenient):
-            raise InputError(
-                f"Give {argument('errors')} and {argument('samples')} together, and then no data, "
-                "model or column, nor an option for one."
-            )
-        return
+def _check_arguments(call: Call, *, lenient: bool) -> None:
+    """Refuse a call that lacks an argument or, unless `lenient`, has one that nothing would use.
+
+    The call gains its `source` of answers and its `rival_threshold`, and `range` becomes a pair.
+    """
     if call.data is None:
         raise InputError(
             f"Give the held-out data or, for counts alone, {argument('errors')} and "
             f"{argument('samples')}."
         )
-    if len(sources := [name for name in _SOURCES if name in given]) != 1:
+    if len(sources := [name for name in _SOURCES if name in call.given]) != 1:
         raise InputError(f"Give exactly one of {', '.join(map(argument, _SOURCES))}.")
     if isinstance(call.label, list) or len(getattr(call.label, "shape", ())):
         raise InputError(
@@ -253,31 +233,33 @@ def _check_arguments(call: Call, given: Sequence[str], *, counts: bool, lenient:
             "(x, y)."
         )
     call.seed = check_count(argument("seed"), call.seed, 0, 2**64 - 1)
-    for keyword in ("threshold", "against_threshold"):
-        check_threshold(keyword, vars(call)[keyword])
-    (source,), paired = sources, "against" in given
-    if source == "prediction" and "threshold" in given:
+    for keyword, other in (("threshold", ", or choose"), ("against_threshold", "")):
+        given = vars(call)[keyword]
+        finite = isinstance(given, numbers.Real) and math.isfinite(given)
+        if given is not None and not finite and not (other and str(given) == CHOOSE):
+            raise InputError(f"{argument(keyword)} must be a finite number{other}, not {given!r}.")
+    shared = call.against_threshold is None and call.threshold != CHOOSE
+    call.rival_threshold = call.threshold if shared else call.against_threshold
+    call.source = source = sources[0]
+    if source == "prediction" and call.threshold is not None:
         raise InputError(f"For a column with a threshold, use {argument('score')}.")
     useless = {
         "range": source != "value",
-        "against_threshold": not paired or source == "value",
-        "positive": source == "prediction" and not paired,
+        "against_threshold": call.against is None or source == "value",
+        "positive": source == "prediction" and call.against is None,
         **dict.fromkeys(("label", "classes", "threshold"), source == "value"),
     }
-    for name in given:
-        if useless.get(name) and not lenient:
-            ask(
-                f"{argument(name)} has no use in this call, which has {argument(source)}. Leave it "
-                "out."
-            )
+    for name in filter(useless.get, () if lenient else call.given):
+        ask(
+            f"{argument(name)} has no use in this call, which has {argument(source)}. Leave it out."
+        )
+    call.range = _span(call.range) if source == "value" else None
 
 
 def _span(given: Any) -> tuple[float, float]:
+    ends = given.split(",") if isinstance(given, str) else given
     try:
-        low, high = map(
-            float,
-            given.split(",") if isinstance(given, str) else (0, 1) if given is None else given,
-        )
+        low, high = (0, 1) if given is None else map(float, ends)
     except (TypeError, ValueError):
         raise InputError(
             f"Give the least and the greatest value, as in {argument('range', '0,10')}."
@@ -285,105 +267,60 @@ def _span(given: Any) -> tuple[float, float]:
     return check_range(argument("range"), low, high)
 
 
-def _from_counts(call: Call, gate: Gate, earlier: Holdout | None) -> Holdout:
+def _from_counts(call: Call, stored: Holdout | None, earlier: Holdout | None) -> Holdout:
+    extra = stored is None and not set(call.given) <= set(_WITH_COUNTS)
+    if call.errors is None or call.samples is None or extra:
+        raise InputError(
+            f"Give {argument('errors')} and {argument('samples')} together, and then no data, "
+            "model or column, nor an option for one."
+        )
+    gate = Gate(call, stored)
     if any(metric.name not in ("error", "accuracy") for metric in gate.metrics):
         raise InputError("Counts bound the error and the accuracy. Other metrics need the rows.")
     n = check_count(argument("samples"), call.samples, 1, 10**15)
     errors = check_count(argument("errors"), call.errors, 0, n)
-    budget, sequential = gate.share({}), bool(call.sequential)
-    grown = earlier and earlier.model is None and n > earlier.n
-    if (
-        earlier
-        and grown
-        and not sequential
-        and 0 <= errors - (earlier.errors or 0) <= n - earlier.n
-    ):
-        designs.second_look("The folder holds a record of smaller counts.")
+    if earlier and earlier.model is None and not call.sequential:
+        more_rows, more_errors = n - earlier.n, errors - (earlier.errors or 0)
+        if more_rows > 0 and 0 <= more_errors <= more_rows:
+            designs.second_look("The folder holds a record of smaller counts.")
 
-    def prove(claim: Claim, side: Any) -> list[Guarantee]:
-        hits, ((_, delta),) = (
-            errors if claim.metric.name == "error" else n - errors,
-            budget.of(claim),
-        )
-        value = rate_bound(hits, n, delta, side, sequential=sequential)
-        name = "sequential" if sequential else "binomial"
-        return [replace(claim, side=side).guarantee(name, value, hits / n, n, delta)]
+    def bound(claim: Claim, deltas: Mapping[str | None, float]) -> list[Guarantee]:
+        hits = errors if claim.metric.name == "error" else n - errors
+        value = rate_bound(hits, n, deltas[None], claim.side, sequential=call.sequential)
+        name = "sequential" if call.sequential else "binomial"
+        return [claim.guarantee(name, value, hits / n, n, deltas[None])]
 
-    found = {claim: prove(claim, claim.side) for claim in gate.claims}
-    claims = [(rule, gate.claim_of(rule)) for rule in gate.rules]
-    rules = [judge(rule, found[x], prove(x, OPPOSITE[x.side]), n) for rule, x in claims]
-    conditions = designs.assumptions(gate, Design(sequential=sequential), None, ())
-    result = _result(gate, budget, [own for (own,) in found.values()], rules, sequential)
-    return _gated(replace(result, errors=errors, n=n, assumptions=tuple(conditions)), call, gate)
-
-
-def _budget(gate: Gate, by: Sequence[Membership], rows: Array | None) -> Budget:
-    return gate.share({column.name: designs.cells_of(column, rows) for column in by})
-
-
-def _choose_threshold(
-    rows: Outcomes, gate: Gate, design: Design, by: Sequence[Membership], counted: Array | None
-) -> tuple[Outcomes, Design, Array | None]:
-    """The outcomes at a threshold that meets the rules, with the design and rows that prove it."""
-    if rows.scores is None or rows.positive is None:
-        raise InputError(f"{argument('threshold', CHOOSE)} needs scores for two classes.")
-    if design.labels != "all":
-        raise InputError(
-            f"{argument('threshold', CHOOSE)} changes which rows need labels. Label all."
-        )
-    own = rows.take(counted)
-    if rule := thresholds.anchor(gate, design):
-        budget = _budget(gate, by, counted)
-        threshold, design = thresholds.by_order_statistic(rule, gate, budget, own, design)
-        return rows.cut_at(threshold), design, counted
-    places = np.arange(len(rows)) if counted is None else counted
-    learning = thresholds.learning_part(own, design)
-    first, rest = places[learning], places[~learning]
-    budget = _budget(gate, by, first)
-    threshold = thresholds.by_search(gate, budget, rows.take(first), design.take(first))
-    return rows.cut_at(threshold), design.take(rest), rest
-
-
-def _from_rows(rows: Outcomes, gate: Gate, design: Design, budget: Budget) -> Holdout:
-    found = {claim: budget.prove(claim, rows, design) for claim in gate.claims}
-    if design.groups is not None:
-        labels = len(np.unique(design.groups))
-    else:
-        labels = len(rows) if rows.labelled is None else int(rows.labelled.sum())
-    rules = []
-    for rule in gate.rules:
-        own = found[claim := gate.claim_of(rule)]
-        met = all(rule.margin(one.value) >= 0 for one in own)
-        opposite = [] if met else budget.prove(claim, rows, design, opposite=True)
-        rules.append(judge(rule, own, opposite, labels))
-    every = [one for own in found.values() for one in own]
-    every.sort(key=lambda one: one.subset is not None)
-    return replace(
-        _result(gate, budget, every, rules, design.sequential),
-        curve=_curve(rows, gate, design),
-        warnings=tuple(_warnings(rows, gate, every)),
+    gate.share(())
+    conditions = tuple(designs.assumptions(gate, Design(sequential=call.sequential), None))
+    return _gated(
+        replace(_decide(gate, bound, n), errors=errors, n=n, assumptions=conditions), gate
     )
 
 
-def _result(
-    gate: Gate, budget: Budget, found: Sequence[Guarantee], rules: Any, sequential: bool
-) -> Holdout:
+def _decide(gate: Gate, bound: Callable[..., list[Guarantee]], labels: int) -> Holdout:
+    """Prove each claim by `bound(claim, deltas)`, and judge each rule."""
+    found = {claim: bound(claim, gate.deltas[claim]) for claim in gate.claims}
+    every = sorted((x for own in found.values() for x in own), key=lambda x: x.subset is not None)
+    rules = (
+        x.judge(found[x.claim], partial(bound, x.claim.opposite, gate.deltas[x.claim]), labels)
+        for x in gate.rules
+    )
     return Holdout(
         genbound_version=__version__,
         errors=None,
-        n=0,
+        n=labels,
         delta=gate.delta,
-        value=found[0].value,
-        guarantees=tuple(found),
-        deltas=budget.items,
+        value=every[0].value,
+        guarantees=tuple(every),
+        deltas=gate.spent,
         rules=tuple(rules),
-        sequential=sequential,
+        sequential=gate.call.sequential,
         tries=gate.tries,
         assumptions=(),
     )
 
 
-def _gated(result: Holdout, call: Call, gate: Gate) -> Holdout:
+def _gated(result: Holdout, gate: Gate) -> Holdout:
     """Decide whether the result passes."""
     overrides = assumed()
     codes = [note.code for note in (*result.warnings, *overrides)]
@@ -392,7 +329,7 @@ def _gated(result: Holdout, call: Call, gate: Gate) -> Holdout:
         codes = [*gate.stored.voided_by, *(note.code for note in overrides)]
         if gate.stored.guarantees[0].bound is None:
             codes, overrides = list(gate.stored.voided_by), ()
-    voided = tuple(dict.fromkeys(codes)) if call.strict else ()
+    voided = tuple(dict.fromkeys(codes)) if gate.call.strict else ()
     passed = all(rule.met for rule in result.rules) and not voided
     return replace(result, assumed=overrides, voided_by=voided, passed=passed)
 
@@ -405,21 +342,16 @@ def _curve(rows: Outcomes, gate: Gate, design: Design) -> tuple[Guarantee, ...]:
     radii = np.linspace(0, 2 * max(asked), _CURVE_STEPS + 1)
     metrics = [open_metric(f"robust-error[{radius:.4g}]", {}, (0, 1)) for radius in radii]
     each = float(np.nextafter(gate.delta / (gate.tries * len(metrics)), 0))
-    return tuple(guarantees(Claim(x, "upper"), rows, design, ALL_ROWS, each)[0] for x in metrics)
+    return tuple(prove(Claim(x, "upper"), rows, design, {None: each})[0] for x in metrics)
 
 
-def _judge_summary(rows: Outcomes, gate: Gate, column: Any) -> Judge | None:
-    if rows.verdicts is None:
-        return None
-    own = rows.take(rows.labelled)
+def _judge(labelled: Outcomes, gate: Gate) -> Judge:
+    column, delta = gate.call.judge, gate.delta / gate.tries / len(gate.claims)
     claims = [claim for claim in gate.claims if claim.metric.form != "gap"]
-    delta = gate.delta / gate.tries
     return Judge(
         column=printable(Path(column).name) if isinstance(column, str | Path) else "judge",
-        agreement=float(np.mean(own.verdicts == own.truth)),
-        labels_alone=tuple(
-            guarantees(x, own, Design(), ALL_ROWS, delta / len(gate.claims))[0] for x in claims
-        ),
+        agreement=float(np.mean(labelled.verdicts == labelled.truth)),
+        labels_alone=tuple(prove(claim, labelled, Design(), {None: delta})[0] for claim in claims),
     )
 
 
@@ -436,11 +368,11 @@ def _warnings(rows: Outcomes, gate: Gate, found: Sequence[Guarantee]) -> Iterato
             f"{absent:,} of the {len(rows.classes):,} classes have no rows. The bound on "
             "balanced-error counts such a class as always wrong.",
         )
-    for one in (rows, rows.rival):
-        if one is not None and one.ties is not None:
+    for own in rows.models:
+        if own.ties.any():
             yield Note(
                 "ties",
-                f"{one.name} ties on {one.ties.sum():,} of the rows. Each tie is settled the way "
+                f"{own.name} ties on {own.ties.sum():,} of the rows. Each tie is settled the way "
                 "that makes the bound worse.",
             )
 
@@ -453,19 +385,17 @@ def _stored_in(out: PathLike) -> Holdout | None:
         return None
 
 
-def _is_second_look(earlier: Holdout, call: Call, held: HeldOut, labelled: int | None) -> bool:
+def _is_second_look(earlier: Holdout, held: HeldOut, labels: int) -> bool:
     """Whether the earlier record is of the same model, on fewer of the same rows or labels."""
-    record = earlier.record
+    call, record = held.call, earlier.record
     if call.sequential or record is None or "holdout" not in record.inputs:
         return False
-    if call.model is not None:
+    if call.source == "model":
         same = record.inputs.get("model") == of_model(call.model)
     else:
-        name = next(name for name in _SOURCES if vars(call)[name] is not None)
-        given = vars(call)[name]
-        same = name in record.inputs or (
-            isinstance(given, str) and record.options.get(name) == given
-        )
+        column = vars(call)[call.source]
+        named_alike = isinstance(column, str) and record.options.get(call.source) == column
+        same = named_alike or call.source in record.inputs
     if same and earlier.labelled is not None and earlier.n == held.n:
-        return earlier.labelled < (held.n if labelled is None else labelled)
+        return earlier.labelled < labels
     return same and held.extends(earlier.rows_read or earlier.n, record.inputs["holdout"])

@@ -1,19 +1,22 @@
-"""The metrics. Most are the mean of a bounded value over the rows that meet a condition.
+"""The metrics, and `Outcomes`, the labels and answers that they are computed from.
 
-A new one needs a function that returns its `Metric`, and a line in `KINDS`.
+Most metrics are the mean of a bounded value over the rows that meet a condition. A new one needs a
+function that returns its `Metric`, and an entry in `KINDS`.
 """
 
 import numbers
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
 from genbound._base.errors import InputError, check_choice, reraise
-from genbound._data.labels import Array
-from genbound._holdout.outcomes import Outcomes
+from genbound._base.text import listing, quote
+from genbound._data.labels import Array, label_text, positions
+from genbound._models.answers import TIE, Answers
 from genbound.theory._guarantee import Side
 
 Reads = Literal["classes", "numbers", "either", "values"]
@@ -22,6 +25,160 @@ Reads = Literal["classes", "numbers", "either", "values"]
 _LARGEST = 1e100
 _SUFFIX = "(?:-(difference|gap))?"
 _NAME = re.compile(rf"\s*([^\[\]]*?){_SUFFIX}\s*(?:\[(.*)\]{_SUFFIX})?\s*", re.DOTALL)
+_NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][+-]?\d+)?")
+_BY_ROW = ("truth", "guesses", "unknown_answers", "scores", "radii", "labelled", "verdicts")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Outcomes(Answers):
+    """Each row's label beside its answer, whether that came from a model or from a column."""
+
+    truth: Array
+    lenient: bool = False
+    """Whether a tie counts for the model. It does in a bound that shows how bad the model is."""
+    uncut: bool = False
+    """Whether the scores still lack a threshold, so that `guesses` means nothing."""
+    radii: Array | None = None
+    """How far each input provably can move before its answer is wrong."""
+    labelled: Array | None = None
+    """The rows that have a label, unless all do. The `truth` of the others means nothing."""
+    verdicts: Array | None = None
+    """What a judge takes for each row's `truth`."""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """If the user's labels are text, how each class is spelt there, since a `Loss` expects that."""
+    rival: "Outcomes | None" = None
+    """The outcomes of the second model, if two are compared."""
+
+    def take(self, rows: Array | None) -> "Outcomes":
+        """The outcomes of these rows. `None` stands for all."""
+        if rows is None:
+            return self
+        taken = {name: x[rows] for name in _BY_ROW if (x := getattr(self, name)) is not None}
+        return replace(self, rival=self.rival and self.rival.take(rows), **taken)
+
+    def with_ties(self, lenient: bool) -> "Outcomes":
+        """The same rows with ties counted for or against the model, and the rival's the reverse."""
+        rival = self.rival and self.rival.with_ties(not lenient)
+        return replace(self, lenient=lenient, rival=rival)
+
+    def judged(self) -> "Outcomes":
+        """The same rows, with the judge's verdicts for labels."""
+        assert self.verdicts is not None
+        return replace(self, truth=self.verdicts, rival=self.rival and self.rival.judged())
+
+    def cut_at(self, threshold: float) -> "Outcomes":
+        """The answers of a model that gives the positive class to each score above `threshold`."""
+        assert self.scores is not None and self.positive is not None
+        guesses = np.where(self.scores > threshold, self.positive, 1 - self.positive)
+        return replace(
+            self, guesses=guesses, unknown_answers=None, threshold=threshold, uncut=False
+        )
+
+    @property
+    def models(self) -> list["Outcomes"]:
+        """These outcomes, and the rival's if there is one."""
+        return [self, self.rival] if self.rival else [self]
+
+    @property
+    def answers_known(self) -> bool:
+        """Whether `guesses` holds classes."""
+        return bool(self.classes) and not self.uncut
+
+    @property
+    def has_label(self) -> Array:
+        """The rows that have a label."""
+        return np.ones(self.n, bool) if self.labelled is None else self.labelled
+
+    @cached_property
+    def ties(self) -> Array:
+        """The rows on which several classes share the best score."""
+        return np.asarray((self.guesses == TIE) & self.answers_known)
+
+    @cached_property
+    def wrong(self) -> Array:
+        """The rows that are errors."""
+        return self.settled(self.guesses != self.truth, best=False, worst=True)
+
+    def settled(self, losses: Array, *, best: Any, worst: Any) -> Array:
+        """The losses, with that of each tie at its best or its worst."""
+        return np.where(self.ties, best if self.lenient else worst, losses)
+
+    def index(self, label: str) -> int:
+        """The position of a class that the user names."""
+        if (found := positions(self.classes).get(label_text(label))) is None:
+            raise InputError(
+                f"There is no class {quote(str(label))}: the classes are {listing(self.classes)}."
+            )
+        return found
+
+    def has(self, label: str) -> Array:
+        """The rows whose true class this is."""
+        return np.asarray(self.truth == self.index(label))
+
+    def answered(self, label: str) -> Array:
+        """The rows that are given this class."""
+        own = self.has(label)
+        return self.settled(self.guesses == self.index(label), best=own, worst=~own)
+
+    def outranked(self) -> Array:
+        """For each row, how many classes score above the true one."""
+        assert self.scores is not None
+        own = self.scores[np.arange(self.n), self.truth, None]
+        if self.lenient:
+            return np.asarray(np.count_nonzero(self.scores > own, axis=1))
+        return np.asarray(np.count_nonzero(self.scores >= own, axis=1) - 1)
+
+    def differ(self) -> Array:
+        """The rows on which the two models may give different answers."""
+        assert self.rival is not None
+        differ = self._answer_texts() != self.rival._answer_texts()
+        return np.asarray(differ | self.ties | self.rival.ties)
+
+    def _answer_texts(self) -> Array:
+        texts, unknown = np.array(self.classes, object)[self.guesses.clip(0)], self.unknown_answers
+        return texts if unknown is None else np.where(self.guesses < 0, unknown, texts)
+
+    def typed(self) -> tuple[Array, Array]:
+        """The labels and the answers, typed and spelt as the user's labels are."""
+        if not self.classes:
+            return self.truth.copy(), self.guesses.copy()
+        spelt = np.array([self.spellings.get(name, name) for name in self.classes])
+        labels = spelt if self.spellings else _parse(spelt)
+        answers = labels[self.guesses.clip(0)]
+        if (
+            self.unknown_answers is not None
+            and (unknown := self.unknown_answers.astype(bool)).any()
+        ):
+            texts, codes = np.unique(self.unknown_answers[unknown].astype(str), return_inverse=True)
+            values = texts if labels.dtype.kind == "U" else _parse(texts)
+            # Numbers beside an answer such as "abstain" must not turn into text.
+            alike = (values.dtype.kind == "U") == (labels.dtype.kind == "U")
+            answers = answers.astype(np.result_type(answers, values) if alike else object)
+            answers[unknown] = values[codes]
+        return labels[self.truth], answers
+
+    def distances(self) -> Array:
+        """How far each answer is from the truth. One that is no number is infinitely far."""
+        import pandas as pd
+
+        truth, answers = replace(self, spellings={}).typed()
+        if truth.dtype.kind not in "biuf":
+            raise InputError(
+                f"A distance needs numbers, but the labels are {listing(self.classes)}."
+            )
+        guesses = np.asarray(pd.to_numeric(answers, errors="coerce"), np.float64)
+        distances = np.nan_to_num(np.abs(guesses - truth), nan=np.inf, posinf=np.inf)
+        return self.settled(distances, best=0.0, worst=np.inf)
+
+
+def _parse(texts: Array) -> Array:
+    """Texts that all spell truth values, or all spell numbers, as those."""
+    if set(texts) <= {"False", "True"}:
+        return np.asarray(texts == "True")
+    if all(map(_NUMBER.fullmatch, texts)):
+        whole = all(text.lstrip("-").isdigit() and len(text) < 19 for text in texts)
+        return texts.astype(np.int64 if whole else np.float64)
+    return texts
 
 
 @dataclass(frozen=True)
@@ -66,9 +223,9 @@ def check_range(what: str, low: Any, high: Any) -> tuple[float, float]:
 class Metric:
     """A value from `low` to `high` on each row, averaged over the rows that meet a condition."""
 
-    values: Callable[[Outcomes], Array] = lambda rows: rows.wrong
+    values: Callable[[Outcomes], Array] = field(default=lambda rows: rows.wrong, compare=False)
     """Booleans, for a value that is only ever 0 or 1."""
-    condition: Callable[[Outcomes], Array] | None = None
+    condition: Callable[[Outcomes], Array] | None = field(default=None, compare=False)
     side: Side = "upper"
     """The bad side, which is bounded unless a rule asks for the other."""
     condition_reads: Literal["label", "answer", "both"] = "both"
@@ -296,7 +453,7 @@ def _own(loss: Loss) -> Metric:
         truth, answers = rows.typed()
         if loss.scores:
             assert rows.scores is not None
-            answers, rows = rows.scores.copy(), replace(rows, ties=None)
+            answers, rows = rows.scores.copy(), replace(rows, uncut=True)  # Scores have no ties.
         with reraise(f"The function of {loss.name!r} failed on arrays of labels and answers"):
             given = np.asarray(loss.function(truth, answers))
             given = np.array(given.tolist()) if given.dtype == object else given

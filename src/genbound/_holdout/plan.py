@@ -1,10 +1,10 @@
 """`genbound.plan`: how many rows to label, or which. Proof: docs/theory/holdout.md."""
 
 import math
-import re
 import shlex
-from collections.abc import Callable
+from bisect import bisect_left
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Unpack
 
 from scipy.special import betainc, betaincc
@@ -14,6 +14,7 @@ from genbound._base.files import PathLike
 from genbound._base.options import DataOptions, entry_point
 from genbound._base.text import printable
 from genbound._base.version import __version__
+from genbound._holdout.metrics import split_name
 from genbound._results import numbers
 from genbound._results.page import Page, Section, Table
 from genbound._results.result import Result
@@ -63,7 +64,7 @@ class Plan(Result):
     other_metrics: int = 0
     subgroups: int | None = None
     rows: int | None = None
-    """With `share`, about how many rows hold that many that count. For a draw, the table's rows."""
+    """With `share`, about how many rows hold `samples` that count. For a draw, the table's rows."""
     out: str | None = None
     """The file that a draw was written to."""
     label: str | None = None
@@ -124,6 +125,8 @@ def plan(
         >>> rare.samples, rare.rows
         (175, 3500)
     """
+    if subgroups is not None:
+        subgroups = check_count(argument("subgroups"), subgroups, 1, _MOST_SAMPLES)
     base = Plan(
         genbound_version=__version__,
         samples=0,
@@ -131,16 +134,12 @@ def plan(
         delta=check_delta(delta),
         tries=check_count(argument("tries"), tries, 1, _MOST_SAMPLES),
         other_metrics=check_count(argument("other_metrics"), other_metrics, 0, _MOST_SAMPLES),
-        subgroups=None
-        if subgroups is None
-        else check_count(argument("subgroups"), subgroups, 1, _MOST_SAMPLES),
+        subgroups=subgroups,
     )
     sizing = any(x is not None for x in (metric, expect, require, share, subgroups))
     sizing |= (power, delta, tries, other_metrics) != (0.9, 0.05, 1, 0)
-    drawing = any(
-        x is not None for x in (data, budget, out, prediction, against, *options.values())
-    )
-    if not drawing and expect is not None and require is not None:
+    for_draw = (data, budget, out, prediction, against, *options.values())
+    if all(x is None for x in for_draw) and expect is not None and require is not None:
         return _size(base, metric or "error", expect, require, share)
     if sizing or data is None or budget is None or out is None:
         raise InputError(
@@ -154,23 +153,12 @@ def plan(
             "rows on which two models differ. Give neither to draw from all rows."
         )
     answers = None if prediction is None or against is None else (prediction, against)
-    return _draw(base, data, check_count(argument("budget"), budget, 1), answers, out, options)
-
-
-def _draw(
-    base: Plan,
-    data: Any,
-    budget: int,
-    answers: tuple[str, str] | None,
-    out: PathLike,
-    options: DataOptions,
-) -> Plan:
+    budget = check_count(argument("budget"), budget, 1)
     # These import pandas, which working out a size does not need.
     from genbound._data.sample import table_of
     from genbound._holdout.draw import draw_rows, write_draw
 
-    table = table_of(data, options)
-    if table is None:
+    if (table := table_of(data, options)) is None:
         raise InputError("Rows are drawn from a table: a frame, or a file such as a .csv.")
     label = options.get("label") or "label"
     frame, draw = draw_rows(table, budget, label, answers)
@@ -186,18 +174,17 @@ def _draw(
     )
 
 
-def _split(metric: str) -> tuple[str, str]:
-    """A metric's key in `_METRICS`, and what stands in its brackets."""
-    found = re.fullmatch(r"([\w-]+)\[(.+)\]", metric, re.DOTALL)
-    return (f"{found[1]}[]", found[2]) if found else (metric, "")
+def _key(metric: str) -> str:
+    """A metric's key in `_METRICS`, where its brackets are empty."""
+    kind, inside, suffix = split_name(metric)
+    return kind + ("[]" if inside else "") + suffix
 
 
 def _size(base: Plan, metric: str, expect: float, require: float, share: float | None) -> Plan:
     """Restate the metric as a rate of errors, and find the size that proves its limit."""
     expect = check_share(argument("expect"), expect)
     require = check_share(argument("require"), require)
-    kind = _split(str(metric))[0]
-    if kind not in _METRICS or metric.endswith("[]"):
+    if (kind := _key(str(metric))) not in _METRICS:
         raise InputError(
             f"Cannot plan for {metric!r}. Choose from: {', '.join(_METRICS).replace('[]', '[…]')}. "
             "For any other metric, run holdout on a small sample with your rule: if the rule is "
@@ -243,94 +230,64 @@ def _least_size(
     def passes(errors: int, n: int) -> bool:
         return errors < n and bool(betaincc(errors + 1, n - errors, require) <= delta / parts)
 
-    def likely(errors: int, n: int) -> bool:
+    def likely(n: int, errors: int) -> bool:
         return errors >= n or bool(betainc(errors + 1, n - errors, expect) <= 1 - power)
 
-    enough = _surely_enough(expect, require, math.log(parts) - math.log(delta), -math.log1p(-power))
-    samples, errors = _descend(enough, passes, likely)
-    while passes(errors + 1, samples):
-        errors += 1
-    return samples, errors
-
-
-def _surely_enough(expect: float, require: float, failing: float, missing: float) -> int:
-    """A size from which Chernoff's bound gives the power. The last two are in nats."""
-    middle = (expect + require) / 2
-    rates = binary_kl(middle, require) / failing, binary_kl(middle, expect) / missing
-    if require - expect < _LEAST_GAP * require * (1 - require) or min(rates) < 1 / _MOST_SAMPLES:
+    # Chernoff's bound gives a size from which every larger one has the power.
+    middle, failing = (expect + require) / 2, math.log(parts) - math.log(delta)
+    rate = min(
+        binary_kl(middle, require) / failing, binary_kl(middle, expect) / -math.log1p(-power)
+    )
+    if require - expect < _LEAST_GAP * require * (1 - require) or rate < 1 / _MOST_SAMPLES:
         raise InputError(
             f"{argument('expect')} is too near {argument('require')} to plan for: it would take "
             "millions of examples or more."
         )
-    return math.ceil(1 / min(rates)) + 1
-
-
-def _descend(
-    enough: int, passes: Callable[[int, int], bool], likely: Callable[[int, int], bool]
-) -> tuple[int, int]:
-    """Lower a size from which all have the power, until the one before it has not.
-
-    It comes with a number of errors that passes at that size.
-    """
-    errors, passing = enough, 0
-    while enough > 1:
-        errors = _least(lambda k: likely(k, enough - 1), errors)  # noqa: B023
-        if not passes(errors, enough - 1):
+    size, allowed = math.ceil(1 / rate) + 1, 0
+    # If the errors that are likely at one row fewer pass there, every size at which they pass has
+    # the power too. So step down to the least such size.
+    while size > 1:
+        errors = bisect_left(range(size), True, key=partial(likely, size - 1))
+        if not passes(errors, size - 1):
             break
-        enough, passing = _least(lambda n: passes(errors, n), enough - 1), errors  # noqa: B023
-    return enough, passing
-
-
-def _least(holds: Callable[[int], bool], high: int) -> int:
-    """The least whole number for which a rising condition holds, given that it holds at `high`."""
-    step = 1
-    while high - step >= 0 and holds(high - step):
-        high, step = high - step, 2 * step
-    while step := step // 2:
-        if high - step >= 0 and holds(high - step):
-            high -= step
-    return high
+        size, allowed = bisect_left(range(size), True, key=partial(passes, errors)), errors
+    while passes(allowed + 1, size):
+        allowed += 1
+    return size, allowed
 
 
 def _size_page(record: Plan) -> Page:
     expect, require = record.expect or 0.0, record.require or 0.0
-    kind, inside = _split(record.metric)
-    counted = _METRICS.get(kind, (None, ""))[1].format(inside)
-    rows = numbers.counted(record.samples, "example") + counted
-    rows += " in each subgroup" if record.subgroups else ""
+    counted = _METRICS.get(_key(record.metric), (None, ""))[1].format(split_name(record.metric)[1])
+    each = " in each subgroup" if record.subgroups else ""
+    rows = numbers.counted(record.samples, "example") + counted + each
     side, sign = ("least", ">=") if expect > require else ("most", "<=")
     tries = f", for the best of {record.tries:,} models" if record.tries > 1 else ""
     summary = [
-        f"If {record.metric} is really {expect:g}, that many examples or more will prove the limit "
-        f"{100 * record.power:.6g} % of the time, with {numbers.confidence(record.delta)} "
-        f"confidence{tries}."
+        f"If {record.metric} is really {expect:g}, that many examples or more have a "
+        f"{100 * record.power:.6g} % chance of passing{each}. The bound has "
+        f"{numbers.confidence(record.delta)} confidence{tries}."
     ]
     if record.errors is None:
         summary[0] += " That is for outcomes of 0 or 1, and scores in between usually need fewer."
     else:
-        errors = numbers.counted(record.errors, "error")
-        summary[0] += f" On exactly that many, the model may make {errors}."
+        summary[0] += f" With {record.samples:,} examples, at most {record.errors:,} may be errors."
     if record.rows is not None:
-        summary.append(f"At the share that you gave, that takes about {record.rows:,} rows in all.")
+        summary.append(f"At the share that you gave, that takes about {record.rows:,} rows{each}.")
     summary.append(
         "Fix the number before you look at the results. To add rows and look again as often as "
         "you like, give holdout --sequential from the first look."
     )
     row = (record.metric, f"{expect:g}", f"{require:g}", f"{record.samples:,}")
-    flags = shlex.join(
-        ["--metric", record.metric, "--require", f"{record.metric}{sign}{require:g}"]
-    )
+    table = Table(("Metric", "Expected", "Required", "Examples"), "lrrr", [row])
+    flags = ["--metric", record.metric, "--require", f"{record.metric}{sign}{require:g}"]
+    flags += ["--by", "COLUMN"] if record.subgroups else []
     return Page(
         title="Plan for a held-out sample",
         headline=f"Hold out {rows} to prove that {record.metric} is at {side} {require:g}.",
         tone="neutral",
-        summary=[*summary, f"Then run genbound holdout with {flags}."],
-        sections=[
-            Section(
-                title="The plan",
-                table=Table(("Metric", "Expected", "Required", "Examples"), "lrrr", [row]),
-            )
-        ],
+        summary=[*summary, f"Then run genbound holdout with {shlex.join(flags)}."],
+        sections=[Section(title="The plan", table=table)],
     )
 
 
@@ -338,16 +295,12 @@ def _draw_page(record: Plan) -> Page:
     pool = f"all {record.rows or 0:,} rows"
     if record.differing is not None:
         pool = f"the {record.differing:,} of {record.rows or 0:,} rows on which the models differ"
+    extended = ", with --sequential, because this draw extends an earlier one"
     summary = [
         f"They were drawn at random from {pool}. They come first in the file, and have 'yes' under "
         f"'to_label'. Write their labels in the column {record.label!r}, and skip none. You may "
         "sort the file, but keep all of its rows and columns.",
-        "Then give the file to genbound holdout"
-        + (
-            ", with --sequential, because this draw extends an earlier one."
-            if record.extended
-            else "."
-        ),
+        f"Then give the file to genbound holdout{extended if record.extended else ''}.",
     ]
     if record.samples < (record.differing or record.rows or 0):
         summary.append(

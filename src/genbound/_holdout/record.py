@@ -26,7 +26,8 @@ NEVER_STORED = ("out", "trust", "device")
 """These change no number, and a record must not be able to set them."""
 _ANSWERS = ("prediction", "score", "value", "judge", "against")
 _COLUMNS = ("by", "group", "id")
-_MOST_COLUMNS = 8
+MOST_COLUMNS = 8
+"""A list of up to this many items is a list of columns. A longer one has a value for each row."""
 
 
 def recorded(run: Callable[..., Recordable], arguments: Mapping[str, Any]) -> Recordable:
@@ -61,9 +62,9 @@ def is_input(keyword: str, value: Any) -> bool:
     if keyword in _ANSWERS:  # Text names a column, unless there is such a file.
         exists = os.path.exists if keyword == "against" else os.path.isfile
         return not isinstance(value, str) or exists(os.path.expanduser(value))  # noqa: PTH111
-    if keyword in _COLUMNS:  # A long list has a value for each row.
+    if keyword in _COLUMNS:
         items = value if isinstance(value, list | tuple) else [value]
-        return len(items) > _MOST_COLUMNS or not all(isinstance(item, str) for item in items)
+        return len(items) > MOST_COLUMNS or not all(isinstance(item, str) for item in items)
     if keyword == "arch":
         return not isinstance(value, str) or ".py" in value
     return input_name(keyword) in (*DATA, *MODELS) or _plain(value) is NOTHING
@@ -107,7 +108,7 @@ def _cells(value: Any) -> Any:
     """A value for each row, or several such columns, in a form that can be hashed."""
     if isinstance(value, Mapping):
         return {name: _cells(part) for name, part in value.items()}
-    if isinstance(value, list | tuple) and any(np.ndim(item) for item in value[:_MOST_COLUMNS]):
+    if isinstance(value, list | tuple) and any(np.ndim(item) for item in value[:MOST_COLUMNS]):
         return tuple(map(_cells, value))
     return value if is_table(value) else np.atleast_1d(to_array(value, "a column"))
 

@@ -4,29 +4,39 @@
 """
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from genbound._base.errors import InputError, argument
-from genbound._base.options import Options
+from genbound._base.options import Options, listed
 from genbound._base.text import listing, quote
 from genbound._data.arrays import is_frame, to_array
 from genbound._data.digests import of_rows
 from genbound._data.groups import check_order, distinct
-from genbound._data.labels import Array, check_spellings, label_text
-from genbound._data.rows import numbered_row, take
+from genbound._data.labels import (
+    MAX_CLASSES,
+    Array,
+    check_spellings,
+    in_order,
+    label_text,
+    positions,
+)
+from genbound._data.rows import take
 from genbound._data.sample import Sample, open_sample, table_of
-from genbound._data.tables import FrameTable, Table, find_column
+from genbound._data.tables import FrameTable, Table
+from genbound._holdout.gate import Call
 from genbound._results.result import Fingerprint
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".gz", ".eval")
 _TRAINING = ("train", "training")
-_TABLES_OR_MODELS = (".json", ".txt")
+_TABLES_WITH_IDS = (*_TABLES, ".json", ".txt")  # Boosters are saved in these two as well.
+_FRACTION = re.compile(r"-?\d*[.,]\d+([eE][+-]?\d+)?|-?\d[eE]-\d+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,22 +54,87 @@ class Column:
         place = self.table.place(int(rows.argmax()))
         return InputError(f"{self.table.name}, {place}: {quote(self.name)} {problem}")
 
+    def refuse_blanks(self, blank: Array) -> InputError:
+        """An error about the first blank cell."""
+        why = "rows that are left out for that are no longer a fair sample."
+        return self.refuse(blank, f"is missing. Fill it in: {why}")
+
+    def numbers(self, *, blanks: bool = False) -> tuple[Array, Array | None]:
+        """The cells as numbers in their own precision, and the filled rows, unless all are."""
+        values, cells = self.table.numbers(self.name), self.table.column(self.name)
+        if (blank := np.isnan(values)).any():
+            if not blanks or blank.all():
+                raise self.refuse_blanks(blank)
+            return np.where(blank, values[~blank][0], values), ~blank
+        if cells.dtype.kind in "bi":
+            return cells.to_numpy(np.int64), None
+        return cells.to_numpy() if cells.dtype == np.float32 else values, None
+
+    def measurements(self) -> tuple[Array, Array | None]:
+        """The cells as a regressor's labels, and the rows that have one, unless all do."""
+        truth, labelled = self.numbers(blanks=True)
+        if (infinite := np.isinf(truth)).any():
+            raise self.refuse(infinite, "must be a finite number.")
+        return truth, labelled
+
+
+class Texts:
+    """A column of classes: its different values as text, and each row's place among them."""
+
+    def __init__(
+        self, column: Column, listed: Collection[str] = (), *, blanks: bool = False
+    ) -> None:
+        found = distinct(column.table.labels(column.name), MAX_CLASSES)
+        fractions = [x for x in found[0] if _FRACTION.fullmatch(x)] if found else []
+        if found is None or (set(fractions) - set(listed) and 4 * len(fractions) > len(found[0])):
+            raise InputError(
+                f"{column.table.name}: {quote(column.name)} holds measurements, not classes. For "
+                f"scores, use {argument('score')} and {argument('threshold')}; for a regressor, "
+                f"the metric within[T]. If they are classes, list them with {argument('classes')}."
+            )
+        self.column, (self.texts, self.codes) = column, found
+        self.names = tuple(text for text in self.texts if text)
+        self.filled = self.codes != self.texts.index("") if "" in self.texts else None
+        if self.filled is not None and not blanks:
+            raise column.refuse_blanks(~self.filled)
+
+    def indices(self, classes: tuple[str, ...], unknown: int) -> Array:
+        """Each row's class, or `unknown`."""
+        places = positions(classes)
+        return np.asarray(np.array([places.get(x, unknown) for x in self.texts])[self.codes])
+
+    def truth(self, classes: tuple[str, ...]) -> Array:
+        """Each row's class, where the column holds labels. A blank row gets the first."""
+        if unknown := set(self.names) - set(positions(classes)):
+            raise InputError(
+                f"{self.column.table.name} has the labels {listing(in_order(unknown))}, but the "
+                f"classes are {listing(classes)}. List them all with {argument('classes')}."
+            )
+        return self.indices(classes, 0)
+
+    def cells(self) -> Array:
+        """Each row's text."""
+        return np.asarray(np.array(self.texts, object)[self.codes])
+
 
 class HeldOut:
-    """The held-out data, opened once."""
+    """The held-out data of a call, opened once."""
 
-    def __init__(self, data: Any, options: Options, where: Any, ids: Sequence[str]) -> None:
-        self.data, self.options, self.ids = data, options, ids
-        self.whole = table_of(data, options, name="the held-out data")
+    def __init__(self, call: Call) -> None:
+        self.call, self.ids = call, listed(call.id)
+        self.options = cast(Options, {name: vars(call)[name] for name in Options.__annotations__})
+        self.whole = table_of(call.data, self.options, name="the held-out data")
         self.draw_columns: list[str] = []
         """The columns that `plan` added."""
         if self.whole is not None:
             from genbound._holdout import draw  # Imports pandas, which counts do not need.
 
-            if draw.DRAW_COLUMNS[1] in self.whole.columns:
-                self.whole = draw.unescaped(self.whole)
-                self.draw_columns = [x for x in draw.DRAW_COLUMNS if x in self.whole.columns]
-        self.where = _conditions(where)
+            self.whole = draw.unescaped(self.whole)
+            if draw.PLACE in self.whole.columns:
+                self.draw_columns = [
+                    x for x in (draw.TO_LABEL, draw.PLACE) if x in self.whole.columns
+                ]
+        self.where = _conditions(call.where)
         self.kept = _matching(self._table("where"), self.where) if self.where else None
         self.table = self.whole if self.kept is None else self._table("where").take(self.kept)
         self.aside: list[str] = []
@@ -67,43 +142,35 @@ class HeldOut:
         self.label: str | None = None
         """The column of the labels or values, once it is known."""
         self.joined = False
-        for keyword, names in {"where": self.where, "id": ids}.items():
+        for keyword, names in {"where": self.where, "id": self.ids}.items():
             for name in names:
                 self.named(keyword, name)
 
     @cached_property
     def arrays(self) -> Sample:
         """Data that is no table."""
-        return open_sample(self.data, self.options, name="the held-out data")
+        return open_sample(self.call.data, self.options, name="the held-out data")
 
     @property
     def n(self) -> int:
         """The number of rows."""
         return (self.table or self.arrays).n
 
+    def training(self, train: Any, inputs: Sequence[str] | None, labelled: bool) -> Sample:
+        """Training data, read as the held-out data is. `inputs` are the columns of the model."""
+        reading: Options = {**self.options, "label": self.label}
+        name = "the training data"
+        return open_sample(train, reading, name=name, labelled=labelled, inputs=inputs, main=False)
+
     def training_rows(self) -> Table | None:
         """The rows that `where` left out and that its column marks as training rows."""
         for name, value in self.where.items():
             table = self._table("where")
-            values, codes = distinct(table.labels(name), table.n) or ((), np.zeros(0))
+            values, codes = _values(table, name)
             marks = [at for at, text in enumerate(values) if text.casefold() in _TRAINING]
             if marks and value.casefold() not in _TRAINING:
                 return table.take(np.flatnonzero(np.isin(codes, marks)))
         return None
-
-    def is_drawn(self, name: str) -> bool:
-        """Whether `plan` added this column."""
-        return find_column(self.draw_columns, name) is not None
-
-    def place(self, row: int) -> str:
-        """Where a row stands, in the user's terms."""
-        return self.table.place(row) if self.table else numbered_row(row)
-
-    def spread(self, marked: Array) -> Array:
-        """Marks on the rows that were picked, as marks on all rows of the table."""
-        if self.kept is None:
-            return marked
-        return np.isin(np.arange(self._table("where").n), self.kept[marked])
 
     def extends(self, n: int, earlier: Fingerprint) -> bool:
         """Whether the data is `n` rows that have this hash, with more before or after them."""
@@ -124,27 +191,24 @@ class HeldOut:
 
     def named(self, keyword: str, name: str) -> Column:
         """A column of the data itself, which is then set aside."""
-        self._table(keyword)
-        assert self.table is not None
-        position = self.table.position(name)
-        name = self.table.columns[position]
-        self.aside.append(name)
-        return Column(self.table, name, f"the column {name}")
+        whole = self._table(keyword)
+        table = self.table or whole
+        position = table.position(name)  # This adds a column for a path inside a log's cells.
+        self.aside.append(name := table.columns[position])
+        return Column(table, name, f"the column {name}")
 
     def labels(self, inputs: Sequence[str] | None = None) -> Column:
         """The labels. `inputs` are the columns that a model names."""
         if self.table is None:
             y = np.concatenate([y for _, _, y in self.arrays.chunks() if y is not None])
             return _alone(y, self.arrays.label or "label", self.arrays.name)
-        name = self.table.label_column(
-            self.options.get("label") or self.label, [*self.aside, *self.draw_columns], inputs
-        )
-        self.label = name
-        return Column(self.table, name, f"the column {name}")
+        label, skip = self.options.get("label") or self.label, [*self.aside, *self.draw_columns]
+        self.label = self.table.label_column(label, skip, inputs)
+        return Column(self.table, self.label, f"the column {self.label}")
 
     def aligned(self, keyword: str, given: Any) -> Array:
         """The values that the user gave for each row, on the rows that were picked."""
-        check_order(keyword, given, self.data)
+        check_order(keyword, given, self.call.data)
         cells, n = to_array(given, argument(keyword)), (self.whole or self.arrays).n
         if cells.shape[:1] != (n,) or cells.ndim > 2:
             raise InputError(
@@ -159,7 +223,7 @@ class HeldOut:
             return not (is_frame(against) or hasattr(against, "shape") or isinstance(against, list))
         if not self._is_file(against):
             return False
-        return Path(against).suffix.lower() not in _TABLES + _TABLES_OR_MODELS * bool(self.ids)
+        return Path(against).suffix.lower() not in (_TABLES_WITH_IDS if self.ids else _TABLES)
 
     def answers(self, keyword: str, given: Any, like: str | None, *, tries: bool = False) -> Column:
         """A column of the data, a column of a second table, or an array.
@@ -167,17 +231,12 @@ class HeldOut:
         `like` is the column's name in a second table. With `tries`, an id may stand several times.
         """
         if not isinstance(given, str | os.PathLike) and not is_frame(given):
-            cells = self.aligned(keyword, given)
-            array = _alone(cells, keyword, f"the array {argument(keyword)}")
-            name = getattr(given, "name", None)
-            known = self.table is not None and isinstance(name, str) and name in self.table.columns
-            if (
-                known
-                and self.table
-                and np.array_equal(self.table.labels(str(name)), array.table.labels(keyword))
-            ):
-                return replace(array, copy_of=name)
-            return array
+            array = _alone(self.aligned(keyword, given), keyword, f"the array {argument(keyword)}")
+            name, table = getattr(given, "name", None), self.table
+            if table is None or not isinstance(name, str) or name not in table.columns:
+                return array
+            same = np.array_equal(table.labels(name), array.table.labels(keyword))
+            return replace(array, copy_of=name) if same else array
         if isinstance(given, str) and not self._is_file(given):
             column, sign, value = given.partition("=")
             if not sign or like is None or self._table(keyword).find(given) is not None:
@@ -271,17 +330,14 @@ def _alone(cells: Array, name: str, title: str) -> Column:
     import pandas as pd
 
     flat = cells.reshape(-1) if cells.size == len(cells) else list(cells)
-    return Column(
-        FrameTable(pd.DataFrame({name: flat}).infer_objects(), title), name, "the answers"
-    )
+    table = FrameTable(pd.DataFrame({name: flat}).infer_objects(), title)
+    return Column(table, name, "the answers")
 
 
 def _conditions(where: Any) -> dict[str, str]:
-    items = where.items() if isinstance(where, Mapping) else None
-    texts = [] if where is None else where if isinstance(where, list | tuple) else [where]
-    pairs: list[Any] = list(
-        items if items is not None else (str(text).split("=", 1) for text in texts)
-    )
+    pairs: list[Any] = [str(text).split("=", 1) for text in listed(where)]
+    if isinstance(where, Mapping):
+        pairs = list(where.items())
     if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
         raise InputError(
             f"{argument('where')} takes a column and a value, as in "
@@ -290,13 +346,15 @@ def _conditions(where: Any) -> dict[str, str]:
     return {str(name): str(value) for name, value in pairs}
 
 
+def _values(table: Table, name: str) -> tuple[tuple[str, ...], Array]:
+    return distinct(table.labels(name), table.n) or ((), np.zeros(0))
+
+
 def _matching(table: Table, where: Mapping[str, str]) -> Array:
     """The numbers of the rows that meet every condition."""
     kept = np.ones(table.n, bool)
     for name, value in where.items():
-        found = distinct(table.labels(name), table.n)
-        assert found is not None
-        values, codes = found
+        values, codes = _values(table, name)
         if label_text(value) not in values:
             raise InputError(
                 f"No row of {table.name} has {quote(value)} in the column {quote(name)}. Its "

@@ -214,11 +214,11 @@ def _shuffled(rows: Array, key: bytes) -> Array:
     return rows[np.argsort(draws)]
 
 
-def recall_threshold(positive_scores: ArrayLike, recall: float, delta: float) -> float | None:
+def recall_threshold(positive_scores: ArrayLike, recall: float, delta: float) -> float:
     """A threshold t at which, with probability 1 − δ, `score > t` has at least this recall.
 
-    It is the highest that an order statistic proves (Tong, Feng and Li 2018). `None` means that
-    there are too few rows. Scores can tie, so no better recall may be claimed from these rows.
+    It is the highest that an order statistic proves (Tong, Feng and Li 2018), and −∞ if there are
+    too few rows. Scores can tie, so no better recall may be claimed from these rows.
 
     Examples:
         >>> round(recall_threshold(np.arange(1.0, 101.0), 0.9, 0.05), 6)
@@ -229,13 +229,13 @@ def recall_threshold(positive_scores: ArrayLike, recall: float, delta: float) ->
     proved = bisect.bisect(
         range(n), False, key=lambda missed: rate_bound(n - missed, n, delta, "lower") < recall
     )
-    if not proved or scores[proved - 1] == -np.inf:
-        return None
+    if not proved:
+        return -math.inf
     # The step down is taken in the scores' own precision, to which a comparison may round it.
     return float(np.nextafter(scores[proved - 1], scores.dtype.type(-np.inf)))
 
 
-def false_positive_threshold(negative_scores: ArrayLike, rate: float, delta: float) -> float | None:
+def false_positive_threshold(negative_scores: ArrayLike, rate: float, delta: float) -> float:
     """A threshold t at which, with probability 1 − δ, at most this share of negatives exceed t.
 
     It is the mirror image of `recall_threshold`.
@@ -249,7 +249,7 @@ def false_positive_threshold(negative_scores: ArrayLike, rate: float, delta: flo
     proved = bisect.bisect(
         range(n), False, key=lambda alarms: rate_bound(alarms, n, delta, "upper") > rate
     )
-    return float(scores[-proved]) if proved and scores[-proved] < np.inf else None
+    return float(scores[-proved]) if proved else math.inf
 
 
 def _sorted_floats(scores: ArrayLike) -> Array:
