@@ -104,7 +104,7 @@ NETWORKS = {
 def broken_rows(model):
     x = rows(shape=(2, 4, 4))
     y = model(x).argmax(1)
-    radii = robustness.module_radii(model, x, y).values
+    radii = radii_of(model, (x, y), classes=list(range(model(x).shape[1])))
     assert np.median(radii) > 0
     attacked, labels = attack(model, x, y, radii)
     return int((model(attacked).argmax(1) != labels).sum())

@@ -59,6 +59,11 @@ def test_estimators_and_their_exports(name, classes, tmp_path):
         assert [entry.label for entry in report.per_class] == list(estimator.classes_)
 
 
+def test_an_estimator_without_a_rule_is_named_once():
+    with pytest.raises(InputError, match="bound: RandomForestClassifier has no known"):
+        genbound.operator_norms(WITHOUT["forest"]().fit(*wine(2)))
+
+
 def test_a_scaler_is_a_weight():
     frame, y = wine(3)
     pipeline = WITH_GRAPH["logistic"]().fit(frame, y)

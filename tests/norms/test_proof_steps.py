@@ -97,7 +97,7 @@ def test_the_witness_operator_is_the_convolution(case):
     matrix, operator = unrolled(weight, geometry), Operator(Kernel(taps, axes, mass=0))
     shape = (*taps.shape[2:4], *(axis.outputs for axis in axes))
     y = torch.randn(shape, dtype=torch.float64)
-    image = operator(operator.transposed(y))
+    image = operator.square(y)
     torch.testing.assert_close(image.flatten(), matrix @ (matrix.T @ y.flatten()))
 
 

@@ -236,21 +236,21 @@ class Builder:
         op = Selection(lambda x: functional.pad(x.flatten(), (1, 0))[beside(picks, x)])
         return self.apply(op, source)
 
-    def ranking(self, x: Node, function: Callable[..., Tensor], what: str, axis: int) -> Node:
+    def _along_axis(self, x: Node, function: Callable[..., Tensor], what: str, axis: int) -> Node:
         """A softmax or normalisation along an axis. Over all outputs, it keeps their order."""
-        ranks = 1 < x.size == x.shape[axis]
-        return self.apply(Opaque(partial(function, dim=axis), what, ranks=ranks), x)
+        keeps_order = 1 < x.size == x.shape[axis]
+        return self.apply(Opaque(partial(function, dim=axis), what, keeps_order=keeps_order), x)
 
     def softmax(self, x: Node, axis: int, *, log: bool = False) -> Node:
-        return self.ranking(x, torch.log_softmax if log else torch.softmax, ops.SOFTMAX, axis)
+        return self._along_axis(x, torch.log_softmax if log else torch.softmax, ops.SOFTMAX, axis)
 
     def normalize(self, x: Node, order: float, axis: int) -> Node:
-        return self.ranking(x, partial(functional.normalize, p=order), "normalisation", axis)
+        return self._along_axis(x, partial(functional.normalize, p=order), "normalisation", axis)
 
     def function(self, x: Node, function: Callable[[Tensor], Tensor], what: str) -> Node:
         """An elementwise function with no Lipschitz constant on record."""
-        ranks = x.size > 1 and what.lower() in ("exp", "log")
-        return self.apply(Opaque(function, what, elementwise=True, ranks=ranks), x)
+        keeps_order = x.size > 1 and what.lower() in ("exp", "log")
+        return self.apply(Opaque(function, what, elementwise=True, keeps_order=keeps_order), x)
 
     def spelt_out(self, function: Callable[..., Tensor], what: str, *inputs: Operand) -> Node:
         """An elementwise function of several nodes, which has no rule of its own.

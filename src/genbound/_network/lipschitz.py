@@ -228,7 +228,7 @@ def _steep_pair(network: Network) -> Tensor:
     sizes = math.sqrt(entry.size) * 2.0 ** (1 - torch.arange(pairs)[:, None] % 4 * 2).to(like)
     centre, direction = functional.normalize(noise.to(like), dim=2)
     centre, best, steepest = centre * sizes, torch.empty(0), -1.0
-    for shrink in np.geomspace(0.3, 0.003, rounds + 1):
+    for index, shrink in enumerate(np.geomspace(0.3, 0.003, rounds + 1)):
         step = float(shrink) * sizes
         ends = torch.stack([centre + step * direction, centre - step * direction])
         with torch.enable_grad():
@@ -238,7 +238,7 @@ def _steep_pair(network: Network) -> Tensor:
         slopes = (rises / step[:, 0]).nan_to_num(0, 0)
         if float(slopes.max()) > steepest:
             best, steepest = ends[:, int(slopes.argmax())].detach(), float(slopes.max())
-        if (rounds := rounds - 1) < 0:
+        if index == rounds:
             break
         ahead, behind = torch.autograd.grad(total, ends)[0].double().nan_to_num(0, 0, 0)
         direction = functional.normalize(

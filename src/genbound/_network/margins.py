@@ -101,7 +101,7 @@ class GraphPass:
         self._examples, self._device, self._precise = examples, device, precise
         self._exact, self._double = network.to(device), epsilon < 2.0**-30
         self._fast = network.with_layers(
-            [_quick(layer.to(device, torch.float32)) for layer in network.layers]
+            [_channels_last(layer.to(device, torch.float32)) for layer in network.layers]
         )
         entered, norms, logits = self._forward(next(examples.batches(_PROBE_ROWS)).x)
         exact = self._exact.logits(entered.double())
@@ -159,7 +159,7 @@ def _decides_alike(logits: Tensor, allowance: Tensor, guesses: Tensor) -> Tensor
     return alike
 
 
-def _quick(layer: Affine) -> Affine:
+def _channels_last(layer: Affine) -> Affine:
     """With its kernel channels-last, a convolution and the pooling after it run faster."""
     if not isinstance(layer, Conv):
         return layer

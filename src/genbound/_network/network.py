@@ -159,23 +159,21 @@ def fold(nodes: Sequence[Node]) -> list[Node]:
     just after it, reshapes aside. Failing both, it stays a layer. Nothing is folded across a
     nonlinearity or a fork, and no shift is folded into a convolution that pads with zeros.
     """
-    return _merge(_merge(nodes, backward=True), backward=False)
+    return _merge(_merge(nodes, _into_previous), _into_next)
 
 
-def _merge(nodes: Sequence[Node], *, backward: bool) -> list[Node]:
+def _merge(nodes: Sequence[Node], fold_pair: Callable[[Node, Node], Node | None]) -> list[Node]:
+    """Try `fold_pair` on each node and the one before it, unless the graph forks between them."""
     readers = Counter(source for node in nodes[1:] for source in node.inputs)
 
     def change(old: Node, new: Node) -> Node:
-        merged = None
-        if isinstance(new.op, Diagonal if backward else Dense | Conv):
-            source = new.inputs[0]
-            while isinstance(source.op, Reshape) and readers[source] <= 1:
-                source = source.inputs[0]
-            if readers[source] <= 1 and source is not nodes[0]:
-                merged = (_into_previous if backward else _into_next)(source, new)
-        result = merged or new
-        readers[result] = readers[old]
-        return result
+        source = new.inputs[0]
+        while isinstance(source.op, Reshape) and readers[source] <= 1:
+            source = source.inputs[0]
+        if readers[source] <= 1 and source is not nodes[0]:
+            new = fold_pair(source, new) or new
+        readers[new] = readers[old]
+        return new
 
     return rewrite(nodes, change)
 
@@ -201,8 +199,7 @@ def _plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 
 def _into_previous(source: Node, node: Node) -> Node | None:
     layer, diagonal = source.op, node.op
-    assert isinstance(diagonal, Diagonal)
-    if not isinstance(layer, Affine):
+    if not (isinstance(layer, Affine) and isinstance(diagonal, Diagonal)):
         return None
     scale, shift = diagonal.weight, diagonal.bias
     if isinstance(layer, Diagonal):
@@ -230,8 +227,7 @@ def _into_previous(source: Node, node: Node) -> Node | None:
 
 def _into_next(source: Node, node: Node) -> Node | None:
     diagonal, layer = source.op, node.op
-    assert isinstance(layer, Affine)
-    if not isinstance(diagonal, Diagonal):
+    if not (isinstance(diagonal, Diagonal) and isinstance(layer, Dense | Conv)):
         return None
     groups = 1
     if isinstance(layer, Conv):
@@ -291,29 +287,23 @@ def no_rule(problems: Sequence[tuple[str, str]]) -> NoRuleError:
     places: dict[str, list[str]] = {}
     for place, what in problems:
         places.setdefault(what, []).append(place)
-    return NoRuleError(
-        "; ".join(
-            f"{at[0]}{f' and {len(at) - 1} more' if at[1:] else ''}: {what} has no known "
-            "Lipschitz constant"
-            for what, at in places.items()
-        )
-    )
+    clauses = []
+    for what, (first, *more) in places.items():
+        where = f"{first} and {len(more)} more" if more else first
+        subject = what if where == what else f"{where}: {what}"
+        clauses.append(f"{subject} has no known Lipschitz constant")
+    return NoRuleError("; ".join(clauses))
 
 
-def _logits(node: Node) -> Node:
+def _logits(node: Node, *, after_sigmoid: bool = False) -> Node:
     """The node before whatever ends the graph without changing the predicted class."""
-    squashed_one = False
-    while True:
-        op = node.op
-        if op is SIGMOID and not squashed_one:
-            # One sigmoid puts the threshold of a single output at ½. A second is a real layer.
-            squashed_one = node.size == 1
-        elif _is_complement(node):
-            node = node.inputs[1]
-            continue
-        elif not (isinstance(op, Reshape) or (isinstance(op, Opaque) and op.ranks)):
-            return node
-        node = node.inputs[0]
+    if node.op is SIGMOID and not after_sigmoid:
+        # One sigmoid puts the threshold of a single output at ½. A second is a real layer.
+        return _logits(node.inputs[0], after_sigmoid=node.size == 1)
+    keeps_order = isinstance(node.op, Opaque) and node.op.keeps_order
+    if keeps_order or isinstance(node.op, Reshape) or _is_complement(node):
+        return _logits(node.inputs[-1], after_sigmoid=after_sigmoid)
+    return node
 
 
 def _is_complement(node: Node) -> bool:
@@ -333,16 +323,13 @@ def _is_complement(node: Node) -> bool:
 
 def _normalizes(stage: Sequence[Node]) -> bool:
     """Whether these nodes hold no weight and give an example and its double the same output."""
-    layers = {node: node.op for node in stage if isinstance(node.op, Affine)}
-    for node, layer in layers.items():
-        statistic = node.size < stage[0].size and any(
-            isinstance(x.op, Opaque) for x in ancestry(node)
-        )
-        if not (statistic and _is_convention(layer)):
-            return False
+    for node in stage:
+        if isinstance(node.op, Affine):
+            # A constant may only adjust a statistic of the example, such as its deviation.
+            statistic = any(isinstance(x.op, Opaque) for x in ancestry(node))
+            if not (statistic and node.size < stage[0].size and _is_convention(node.op)):
+                return False
     x = 1e3 * torch.rand(2, *stage[0].shape, generator=torch.Generator().manual_seed(0))
-    for layer in layers.values():
-        x = x.to(layer.weight.device)
     return torch.allclose(evaluate(stage, x), evaluate(stage, 2 * x), rtol=1e-2, atol=1e-4)
 
 

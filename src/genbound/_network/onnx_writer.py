@@ -43,26 +43,19 @@ def to_onnx(
     With a `backbone`, the input is its features, and the file says so.
     """
     model = _export(module, tuple(input_shape), fixed)
-    metadata: dict[str, Any] = {}
-    if fixed:
-        metadata["genbound.preprocessing"] = {"scale": 1.0, "mean": [0.0], "std": [1.0]}
+    values = {"scale": 1.0, "mean": [0.0], "std": [1.0]} if fixed else None
     if preprocessing is not None and not preprocessing.is_identity:
-        values = {
-            "scale": preprocessing.scale,
-            "mean": preprocessing.mean,
-            "std": preprocessing.std,
-        }
+        values = {key: getattr(preprocessing, key) for key in ("scale", "mean", "std")}
         _prepend(model.graph, values, tuple(input_shape), _SCALED if fixed else PREPROCESSED)
-        metadata["genbound.preprocessing"] = values
-    if backbone is not None:
-        metadata[MARK] = asdict(backbone)
-    if regularize != "none":
-        metadata["genbound.regularize"] = regularize
-    if classes is not None:
-        metadata["genbound.classes"] = list(classes)
-    if columns is not None:
-        metadata["genbound.columns"] = list(columns)
-    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
+    metadata = {
+        "genbound.preprocessing": values,
+        MARK: None if backbone is None else asdict(backbone),
+        "genbound.regularize": None if regularize == "none" else regularize,
+        "genbound.classes": None if classes is None else list(classes),
+        "genbound.columns": None if columns is None else list(columns),
+    }
+    given = {key: json.dumps(value) for key, value in metadata.items() if value is not None}
+    onnx.helper.set_model_props(model, given)
     model.producer_name, model.producer_version = "genbound", __version__
     return bytes(model.SerializeToString())
 
@@ -88,10 +81,9 @@ def _export(module: nn.Module, input_shape: tuple[int, ...], fixed: int) -> onnx
     from onnxscript import optimizer
 
     with reraise("Cannot write the model as ONNX"), exporting():
+        exported = copy.deepcopy(_Tapped(module, fixed) if fixed else module)
         program = torch.onnx.export(
-            copy.deepcopy(_Tapped(module, fixed) if fixed else module)
-            .to("cpu", torch.float32)
-            .eval(),
+            exported.to("cpu", torch.float32).eval(),
             (torch.zeros(2, *input_shape),),
             input_names=["input"],
             output_names=["logits", PREPROCESSED] if fixed else ["logits"],

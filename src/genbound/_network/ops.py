@@ -198,12 +198,12 @@ class Opaque(Mapped):
     """A function with no Lipschitz constant that the theorems can use.
 
     It may stand in the normalisation of the input, in the spelling of a known activation, or, if
-    it `ranks` its inputs as they were, at the very end. Anywhere else it ends the norm bounds.
+    it `keeps_order` among the outputs, at the very end. Anywhere else it ends the norm bounds.
     """
 
     what: str
     elementwise: bool = False
-    ranks: bool = False
+    keeps_order: bool = False
 
 
 SOFTMAX = "an inner softmax, as in attention,"
@@ -220,7 +220,7 @@ class Activation(Op):
     homogeneous: bool = False
     slope: float | None = None
     rising: bool = False
-    """Whether it never falls."""
+    """Whether it is non-decreasing."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.function(x)

@@ -2,20 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._data.examples import Examples
 from genbound._data.rows import Sample
-from genbound._data.sample import open_sample
-from genbound._models.evaluation import Answers, evaluate
-from genbound._models.predictor import Predictor, open_predictor
+from genbound._models.evaluation import Answers
+from genbound._models.predictor import Predictor
 from genbound._models.torch.devices import evaluating, open_device
 from genbound._network.affine import Diagonal
 from genbound._network.lipschitz import pair_constants
@@ -69,15 +67,6 @@ def certified_radii(
     return Radii(np.where(answers.wrong, 0.0, values))
 
 
-def module_radii(module: nn.Module, x: Any, y: Any) -> Radii:
-    """The radii of a module on the CPU, for inputs `x` and the indices `y` of their outputs."""
-    with evaluating():
-        outputs = class_logits(module(torch.as_tensor(x[:2], dtype=torch.float32))).shape[1]
-    sample = open_sample((x, y), {}, name="the data")
-    predictor = open_predictor(module, [sample], {"classes": list(range(outputs))})
-    return certified_radii(predictor, sample, evaluate(predictor, sample))
-
-
 def _from_stored_input(network: Network) -> Network:
     """The network with the preprocessing in its own file as a part of the graph."""
     for stage in reversed(network.stages):
@@ -123,7 +112,7 @@ def _radii(
 def _declared_gains(examples: Examples, network: Network) -> Diagonal:
     """What the user's scale and std multiply each input by. The mean changes no distance."""
     shape = network.nodes[0].shape
-    gains = torch.as_tensor(examples.shaping.scale / examples.shaping.std, dtype=torch.float64)
+    gains = torch.as_tensor(examples.preprocessing.scale / examples.std, dtype=torch.float64)
     gains = gains.expand(math.prod(shape)).reshape(shape)
     return Diagonal(name="scale", weight=_without_repeats(gains), bias=None, input_shape=shape)
 

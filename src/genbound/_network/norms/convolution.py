@@ -1,4 +1,11 @@
-"""The norm of a convolution, and estimates of a layer's singular values for drawing."""
+"""The norm of a convolution, and estimates of a layer's singular values for drawing.
+
+`conv_norm` chooses among three tools. The torus gives an upper bound from the Fourier symbol. A
+`Witness` gives a lower bound, as the gain of the transpose on an actual vector. Where a gap
+remains, `banded_bound` factorises the convolution's own Gram matrix, which is block tridiagonal.
+That is as tight as one likes under any padding, but its cost grows with the cube of
+width × channels. Proofs: docs/theory/norms.md.
+"""
 
 import cmath
 import itertools
@@ -250,18 +257,19 @@ class Operator:
         ranks = (np.unique(axis.sources(), return_inverse=True)[1] for axis in kernel.axes)
         self._sources = [torch.from_numpy(rank).to(kernel.taps.device) for rank in ranks]
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def square(self, y: Tensor) -> Tensor:
+        """W Wᵀy."""
+        x = self.transposed(y)
         for dim, axis, sources in zip((2, 3), self._kernel.axes, self._sources, strict=True):
             if axis.mode == "zeros":
                 ends = (max(0, -axis.start), max(0, axis.stop - axis.size))
                 x = functional.pad(x, (0, 0) * (3 - dim) + ends)
             else:
                 x = x.index_select(dim, sources)
-        down, across = (axis.outputs for axis in self._kernel.axes)
-        y = x.new_zeros(*self._kernel.taps.shape[2:4], down * across)
+        image = y.new_zeros(y.flatten(2).shape)
         for tap, (rows, columns) in self._taps:
-            y.baddbmm_(tap, x[:, :, rows, columns].flatten(2))
-        return y.view(*y.shape[:2], down, across)
+            image.baddbmm_(tap, x[:, :, rows, columns].flatten(2))
+        return image.view(y.shape)
 
     def transposed(self, y: Tensor) -> Tensor:
         x = y.new_zeros(len(y), self._kernel.taps.shape[4], *self._extent)
@@ -312,7 +320,7 @@ class Witness(NamedTuple):
         """What the wave proves after one step of power iteration."""
         part = self._own_group(next(self._corners()))
         operator = Operator(part)
-        output = operator(operator.transposed(self._output(part)[None]))
+        output = operator.square(self._output(part)[None])
         return operator.witnessed(output) if output.any() else 0.0
 
     def refined(self, flops: float, tolerance: float, enough: float) -> float:
@@ -336,11 +344,7 @@ class Witness(NamedTuple):
         direction = functional.normalize(output.flatten(), dim=0).view_as(output)
         start[group] += 4 * start.norm() * direction
         operator = Operator(part)
-
-        def square(y: Tensor) -> Tensor:
-            return operator(operator.transposed(y))
-
-        ritz = lanczos(square, start, steps, tolerance, enough**2)
+        ritz = lanczos(operator.square, start, steps, tolerance, enough**2)
         return operator.witnessed(ritz.vector)
 
     def _own_group(self, part: Kernel) -> Kernel:
