@@ -3,6 +3,7 @@
 import math
 import warnings
 
+import onnx
 import pytest
 import torch
 from hypothesis import given, settings
@@ -39,10 +40,33 @@ def unrolled(layer):
     return jacobian(layer.linear, zero), layer(zero).flatten()
 
 
-def export(module, shape, path, **keywords):
+class SideBySide(nn.ModuleList):
+    def forward(self, inputs):
+        return [module(x) for module, x in zip(self, inputs, strict=True)]
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["torchscript", "dynamo"])
+def exported(request, tmp_path_factory):
+    """Each example's module, shape and ONNX file. An export is slow to start, so they share one."""
+    torch.manual_seed(0)
+    modules, shapes = zip(*(make() for make in EXAMPLES.values()), strict=True)
+    folder = tmp_path_factory.mktemp("exported")
+    inputs, outputs = ([f"{end} of {name}" for name in EXAMPLES] for end in ("input", "output"))
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(module, (torch.zeros(1, *shape),), path, verbose=False, **keywords)
-    return path
+        torch.onnx.export(
+            SideBySide(modules).eval(),
+            ([torch.zeros(1, *shape) for shape in shapes],),
+            folder / "all.onnx",
+            input_names=inputs,
+            output_names=outputs,
+            dynamo=request.param,
+            verbose=False,
+        )
+    whole = onnx.utils.Extractor(onnx.load(folder / "all.onnx"))
+    paths = [folder / f"{name}.onnx" for name in EXAMPLES]
+    for path, first, last in zip(paths, inputs, outputs, strict=True):
+        onnx.save(whole.extract_model([first], [last]), path)
+    return dict(zip(EXAMPLES, zip(modules, shapes, paths, strict=True), strict=True))
 
 
 @pytest.mark.parametrize("name", EXAMPLES | TORCH_ONLY)
@@ -60,11 +84,10 @@ def test_a_module_is_reproduced_and_each_step_bounded(name):
             check_layer(node.op)
 
 
-@pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_onnx_gives_the_same_network(name, dynamo, tmp_path):
-    module, shape = EXAMPLES[name]()
-    network = network_of(export(module, shape, tmp_path / "m.onnx", dynamo=dynamo), shape)
+def test_onnx_gives_the_same_network(name, exported):
+    module, shape, path = exported[name]
+    network = network_of(path, shape)
     x = torch.randn(6, *shape)
     assert torch.allclose(network(x.double()).float(), module(x), rtol=1e-4, atol=1e-4)
     assert len(network.stages) == len(network_of(module, shape).stages)
