@@ -23,10 +23,9 @@ from torch.utils.data import DataLoader
 import genbound
 from benchmarks import resnet
 from benchmarks.idx import images
-from genbound._analyze.data import open_data
-from genbound._analyze.disagreement import count_disagreement
+from genbound._analyze.disagreement import Disagreement
+from genbound._analyze.evaluated import Data, EvaluatedModel
 from genbound._analyze.head_search import Head, HeadSearch
-from genbound._analyze.subject import open_subject
 from genbound._data.sample import open_sample
 from genbound._models.evaluation import evaluate
 from genbound._models.torch.features import build_features
@@ -64,16 +63,16 @@ def against_certificate(given, name, **flags):
     folder = given.out / "mnist_certificate"
     if not (folder / "certificate.json").exists():
         genbound.certify(train=train, out=folder, **method)
-    subject = open_subject(model, open_data(flags, train, None, test), flags)
+    evaluated = EvaluatedModel(model, Data(flags, train, None, test), flags)
     labelled = open_sample(test)
-    counted, seconds = timed(count_disagreement, subject, folder, 0)
-    tested, by_model = timed(evaluate, subject.predictor, labelled)
+    counted, seconds = timed(Disagreement, evaluated, folder, 0)
+    tested, by_model = timed(evaluate, evaluated.predictor, labelled)
     _, by_surrogate = timed(genbound.load(folder).predict, test[0] if given.tiny else test)
     terms = counted.bound(0.05).terms
     print(
         f"{name}: test error {tested.wrong.mean():.4f}, disagreement "
         f"{counted.bound(0.05).value:.5f}, at the verdict's share {counted.bound(0.045).value:.5f}"
-        f"\n  {terms}\n  {seconds:.1f} s, for {counted.surrogate.record.n:,} certifying rows and "
+        f"\n  {terms}\n  {seconds:.1f} s, for {counted.record.n:,} certifying rows and "
         f"{tested.n:,} new ones. Both models on the new ones: {by_model + by_surrogate:.1f} s",
         flush=True,
     )
@@ -143,7 +142,7 @@ def scaling(given):
         y = rng.integers(classes, size=n)
         centres = rng.normal(size=(classes, width)) * 3 / width**0.5
         x = (centres[y] + rng.normal(size=(n, width))).astype(np.float32)
-        given = x, y, Head.of(centres, 0), rng.permutation(n)
+        given = x, y, Head(centres, 0), rng.permutation(n)
         _, seconds = timed(lambda given=given: HeadSearch(*given).best(0.05))
         print(f"{n:,} rows, {classes} classes: {seconds:.1f} s", flush=True)
 

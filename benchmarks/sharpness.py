@@ -13,26 +13,25 @@ from time import process_time
 from torch import nn
 
 from benchmarks.idx import images
-from genbound._analyze.data import open_data
-from genbound._analyze.sharpness import sharpness_theorem
-from genbound._analyze.subject import open_subject
+from genbound._analyze.evaluated import Data, EvaluatedModel
+from genbound._analyze.sharpness import Sharpness
 from genbound.theory import NotApplicable
 from genbound.theory._registry import BOUNDS
 
 
 def measure(model, data):
     # Imports are not to be timed.
-    open_subject(model, open_data({}, tuple(part[:100] for part in data)), {})
+    EvaluatedModel(model, Data({}, tuple(part[:100] for part in data)), {})
     start = process_time()
-    subject, others = open_subject(model, open_data({}, data), {}), []
+    evaluated, others = EvaluatedModel(model, Data({}, data), {}), []
     for theorem in BOUNDS.values():
         with suppress(NotApplicable):
-            others.append(theorem(subject.profile, 0.05).value)
+            others.append(theorem(evaluated.profile, 0.05).value)
     between = process_time()
-    bound = sharpness_theorem(subject, 0.05, 0).at(0.05)
+    bound = Sharpness(evaluated, 0.05, 0).bound(0.05)
     added = (process_time() - between) / (between - start)
     print(
-        f"{subject.predictor.name}: {bound.value:.4f} after {bound.terms['passes']:.0f} passes, "
+        f"{evaluated.predictor.name}: {bound.value:.4f} after {bound.terms['passes']:.0f} passes, "
         f"for {added:.1%} more time. The other norm bounds give {min(others):.4f}.",
         flush=True,
     )

@@ -11,15 +11,14 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from genbound._analyze.data import open_data
-from genbound._analyze.disagreement import count_disagreement
+from genbound._analyze.disagreement import Disagreement
+from genbound._analyze.evaluated import Data, EvaluatedModel
 from genbound._analyze.head import head_theorem
-from genbound._analyze.subject import open_subject
 from genbound._base.notes import asking
 
 
-def subject_of(model, train, unlabelled=None, init=None):
-    return open_subject(model, open_data({}, train, None, unlabelled, checked=False), {}, init=init)
+def evaluate(model, train, unlabelled=None, init=None):
+    return EvaluatedModel(model, Data({}, train, None, unlabelled, checked=False), {}, init=init)
 
 
 def gaussians(rng, n=900):
@@ -66,12 +65,12 @@ def near_ties(rng, n=6000):
 
 
 def head(model, train, unlabelled, delta):
-    return head_theorem(subject_of(model, train), delta, 0).at(delta).value
+    return head_theorem(evaluate(model, train), delta, 0)[0](delta).value
 
 
 def disagreement(model, train, unlabelled, delta):
     with asking("untuned-settings"):  # The surrogate is then a quick copy of the estimator.
-        return count_disagreement(subject_of(model, train, unlabelled), None, 0).bound(delta).value
+        return Disagreement(evaluate(model, train, unlabelled), None, 0).bound(delta).value
 
 
 def slack(bound, task, runs, delta):

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import genbound
 from genbound import InputError, theory
-from tests.analysis.known_error import subject_of
+from tests.analysis.known_error import evaluate
 from tests.models.examples import EXAMPLES, Net
 
 
@@ -95,7 +95,7 @@ def test_margins_are_lower_bounds_with_the_exact_sign(offset):
     model[0].bias.data -= offset * model[0].weight.data.sum(1)
     x, y = torch.randn(5000, 20, dtype=torch.float64) + offset, torch.arange(5000) % 2
     exact = (model(x).diff(dim=1)[:, 0] * (2 * y - 1)).detach().numpy()
-    profile = subject_of(model, (x, y)).profile
+    profile = evaluate(model, (x, y)).profile
     assert np.array_equal(profile.margins > 0, exact > 0)
     assert (exact - 1e-3 < profile.margins).all() and (profile.margins <= exact + 1e-12).all()
     assert (profile.input_norms >= x.norm(dim=1).numpy()).all()
@@ -106,9 +106,9 @@ def test_a_tie_is_an_error():
     assert genbound.analyze(halfplane(), holdout=(x, y)).holdout.errors == 10
 
 
-@pytest.mark.parametrize("gain", [1e-3, 1e3])
-def test_two_hundred_layers_give_finite_logarithms(gain):
-    layers = [nn.Linear(2, 2, dtype=torch.float64) for _ in range(200)]
+@pytest.mark.parametrize(("gain", "depth"), [(1e-9, 40), (1e3, 200)])
+def test_many_layers_give_finite_logarithms(gain, depth):
+    layers = [nn.Linear(2, 2, dtype=torch.float64) for _ in range(depth)]
     for layer in layers:
         layer.weight.data = torch.tensor([[1.0, 0], [0, 0]]).double()
         layer.weight.data[1, 1], layer.bias.data[:] = -gain, 0
@@ -116,7 +116,7 @@ def test_two_hundred_layers_give_finite_logarithms(gain):
     layers[0].bias.data[0], layers[-1].bias.data[0] = 2, -2
     model = nn.Sequential(*(x for layer in layers for x in (layer, nn.ReLU())))[:-1]
     report = genbound.analyze(model, task(300))
-    expected = 199 * max(0, math.log10(gain))
+    expected = (depth - 1) * max(0, math.log10(gain))
     assert expected - 0.2 < report.log10_lipschitz_upper < expected + 0.01
     assert (report.lipschitz_upper is None) == (gain > 1)
     assert report.bounds.pop("pac-bayes-sharpness").value == 1
@@ -131,7 +131,7 @@ def test_distances_are_from_the_initialisation_and_nothing_learned_enters_it():
     model, init = make(), make()
     for network in (model, init):
         network[0].running_var.fill_(0.25 - network[0].eps)
-    first, last = subject_of(model, task(50), init=init).profile.norms
+    first, last = evaluate(model, task(50), init=init).profile.norms
     for norms, index, gain in ((first, 1, 2), (last, 3, 1)):
         weight, bias = (
             gain * model[index].weight - init[index].weight,

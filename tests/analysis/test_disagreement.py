@@ -18,8 +18,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import genbound
 from genbound import InputError
-from genbound._analyze import disagreement as surrogates
-from genbound._base.notes import asking
+from genbound._analyze.disagreement import Disagreement
 from genbound.theory._holdout import _joint_levels
 from tests.analysis import known_error
 from tests.analysis.known_error import gaussians, memorised, nearest_neighbour, slack, sorted_rows
@@ -51,17 +50,15 @@ def test_it_is_above_the_true_error(task):
 
 
 def test_it_fails_if_the_surrogate_is_distilled_from_the_model(monkeypatch):
-    honest = surrogates._default
+    honest = Disagreement._use_default
 
-    def distilled(subject, seed, stored):
-        teacher = subject.predictor.model.source
+    def distilled(self, stored):
         queries = np.random.default_rng(0).random((20_000, 2))
-        pupil = KNeighborsClassifier(1).fit(queries, teacher.predict(queries))
+        pupil = KNeighborsClassifier(1).fit(queries, self.evaluated.model.source.predict(queries))
         monkeypatch.setattr("genbound._certify.methods.holdout.fitted", lambda *_: pupil)
-        with asking("untuned-settings"):
-            return honest(subject, seed, stored)
+        honest(self, stored)
 
-    monkeypatch.setattr(surrogates, "_default", distilled)
+    monkeypatch.setattr(Disagreement, "_use_default", distilled)
     assert (slack(known_error.disagreement, nearest_neighbour, 2, 0.1) < 0).all()
 
 

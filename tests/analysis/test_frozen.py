@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import genbound
 from genbound import InputError
-from tests.analysis.known_error import subject_of
+from tests.analysis.known_error import evaluate
 
 
 def task(n=600, seed=0):
@@ -254,9 +254,9 @@ def test_a_standardiser_before_the_head_is_never_frozen():
     raw = model[0](x).detach()
     model[1].running_mean, model[1].running_var = raw.mean(0), raw.var(0)
     init = tune(model, model[2], model[1](raw), y)
-    subject = subject_of(model, (x, y), init=init)
-    assert np.allclose(subject.examples.arrays()[0], raw, atol=1e-5)
-    assert torch.equal(subject.reference[0].weight, init[2].weight.double())
+    evaluated = evaluate(model, (x, y), init=init)
+    assert np.allclose(evaluated.examples.arrays()[0], raw, atol=1e-5)
+    assert torch.equal(evaluated.reference[0].weight, init[2].weight.double())
 
 
 def test_features_without_weights_need_no_initialisation():

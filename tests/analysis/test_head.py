@@ -25,12 +25,12 @@ from genbound._models.kinds.estimator import Estimator
 from genbound.theory import NotApplicable, _head
 from tests.analysis import known_error
 from tests.analysis.known_error import (
+    evaluate,
     gaussians,
     memorised,
     near_ties,
     slack,
     sorted_rows,
-    subject_of,
 )
 
 LOGISTIC = linear_model.LogisticRegression(max_iter=1000)
@@ -87,17 +87,17 @@ def test_the_terms_are_those_of_the_stated_prior_and_posterior(monkeypatch):
     x[:, 3] *= 0.01
     x += 1.5 * np.random.default_rng(1).normal(size=x.shape) * [1, 1, 1, 0, 1]
     model, seen = clone(LOGISTIC).fit(x, y), {}
-    learn, final = search.learn_prior, search._terms
-    monkeypatch.setattr(search, "learn_prior", lambda *a: seen.setdefault("prior", learn(*a)))
-    monkeypatch.setattr(search, "_terms", lambda *a: seen.update(last=a) or final(*a))
-    monkeypatch.setattr(search, "_plain_noises", lambda *a: [])
+    learn, final = search._Prior, search._Choice.result
+    monkeypatch.setattr(search, "_Prior", lambda *a: seen.setdefault("prior", learn(*a)))
+    monkeypatch.setattr(search._Choice, "result", lambda x: final(seen.setdefault("choice", x)))
+    monkeypatch.setattr(search.HeadSearch, "_plain_noises", lambda *a: [])
     monkeypatch.setattr(search, "_SHAPES", [(0.5, 0.1)])
-    terms = search.HeadSearch(x, y, Head.of(model.coef_, model.intercept_), np.arange(3000)).best(
+    terms = search.HeadSearch(x, y, Head(model.coef_, model.intercept_), np.arange(3000)).best(
         0.05
     )[0]
 
-    learned, choice = seen["prior"], seen["last"][1]
-    axes = learned.basis.rows(np.vstack([np.eye(5), np.zeros(5)]))
+    learned, choice = seen["prior"], seen["choice"]
+    axes = learned.coordinates(np.vstack([np.eye(5), np.zeros(5)]))
     to_basis = np.vstack([axes[:5] - axes[5], axes[5]])
     precision = (learned.moments + 0.1 * learned.moments.mean()) ** 0.5
     precision *= (learned.moments / precision).sum()
@@ -116,7 +116,8 @@ def test_the_terms_are_those_of_the_stated_prior_and_posterior(monkeypatch):
         scores = rows @ head.T
         return (scores[own] - np.where(own, -np.inf, scores).max(1)) / deviations
 
-    hard = np.zeros(1000, bool) if choice.tau is None else leads(centre) <= choice.tau
+    tau = choice.rule[0]
+    hard = np.zeros(1000, bool) if tau is None else leads(centre) <= tau
     noise = np.random.default_rng(0).multivariate_normal(np.zeros(6), covariance, (1500, 3))
     lost = np.mean([(leads(mean + draw) <= terms.theta) & ~hard for draw in noise])
     assert hard.sum() == (terms.hard or 0) and terms.loss == pytest.approx(lost, rel=0.08)
@@ -229,7 +230,7 @@ def test_a_model_that_decides_otherwise_gets_no_number_and_keeps_its_share(monke
     report = genbound.analyze(model, (x, y))
     assert "row 200" in report.not_applicable["head"]
     with pytest.raises(bound.Withdrawn):
-        bound.head_theorem(subject_of(model, (x, y)), 0.05, 0)
+        bound.head_theorem(evaluate(model, (x, y)), 0.05, 0)
 
 
 @pytest.mark.filterwarnings("error")
@@ -237,6 +238,6 @@ def test_a_model_that_decides_otherwise_gets_no_number_and_keeps_its_share(monke
 @pytest.mark.parametrize("bias", [None, 0.0])
 @pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
 def test_ties_on_every_row_give_one(n, bias, kind):
-    head, y = Head.of(np.ones((3, 2)), bias), np.arange(n) % 3
+    head, y = Head(np.ones((3, 2)), bias), np.arange(n) % 3
     terms = search.HeadSearch(kind(np.zeros((n, 2))), y, head, np.arange(n)).best(0.05)[0]
     assert _head.head_bound(terms, 0.05, classes=3).value == 1

@@ -61,7 +61,7 @@ def test_a_users_theorem_is_marked_and_stays_out_of_the_verdict(model, tmp_path)
     assert report.bounds["perfect"].terms == {"width": 4}
     assert (report.bounds["huge"].value, report.bounds["huge"].vacuous) == (1, True)
     text = " ".join(str(report).split())
-    assert text.startswith("Nothing here beats guessing") and "costs confidence" not in text
+    assert text.startswith("Nothing here beats guessing") and "for picking" not in text
     assert "perfect (yours, unchecked) 0.101 %" in text
     report.save(tmp_path / "report.json")
     assert genbound.load(tmp_path / "report.json") == report

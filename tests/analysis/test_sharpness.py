@@ -11,6 +11,7 @@ import genbound
 from genbound._analyze import sharpness
 from genbound._network.margins import margins
 from genbound.theory._sharpness import NoiseCosts
+from tests.analysis.known_error import evaluate
 from tests.analysis.test_sharpness_proof import linear
 from tests.theory.test_soundness import DELTA, fails_too_often
 
@@ -65,11 +66,9 @@ def runs(task, count=4):
     found = []
     for seed in range(count):
         x, y, rows, model = task(np.random.default_rng(seed))
-        report = genbound.analyze(
-            model, (x[rows], y[rows]), delta=DELTA, assume="copied-rows,refuted-bound"
-        )
+        counted = sharpness.Sharpness(evaluate(model, (x[rows], y[rows])), DELTA, 0)
         truth = float((margins(model(x), y) <= 0).double().mean())
-        found.append((report.bounds["pac-bayes-sharpness"].value, truth))
+        found.append((counted.bound(DELTA).value, truth))
     return np.array(found).T
 
 
@@ -109,7 +108,7 @@ def test_the_seed_sets_the_noise_and_the_model_is_left_alone():
 
 
 def test_a_hopeless_count_is_skipped_and_keeps_its_share_of_delta(monkeypatch):
-    monkeypatch.setattr(sharpness._Search, "refine", None)
+    monkeypatch.setattr(sharpness.Sharpness, "_refine", None)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(100, 50), nn.ReLU(), nn.Linear(50, 2))
     x = torch.randn(200, 100)

@@ -12,7 +12,7 @@ from genbound._network.layers import noisy_logits
 from genbound._network.margins import margins
 from genbound.theory import _sharpness, round_up
 from genbound.theory._sharpness import NoiseCosts
-from tests.analysis.known_error import subject_of
+from tests.analysis.known_error import evaluate
 
 DRAWS = 20_000
 
@@ -27,7 +27,7 @@ def linear(weight, bias=None):
 
 
 def read(model, x):
-    subject = subject_of(model.eval(), (x.repeat(8, *[1] * (x.ndim - 1)), [0, 1] * 4))
+    subject = evaluate(model.eval(), (x.repeat(8, *[1] * (x.ndim - 1)), [0, 1] * 4))
     return subject.network, sharpness.noise_costs(subject.network, subject.profile)
 
 

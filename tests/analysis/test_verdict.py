@@ -14,7 +14,6 @@ import genbound
 from genbound import theory
 from genbound._analyze import head_search, sharpness, theorems
 from genbound._analyze.analyze import recompute
-from genbound._analyze.subject import Applied
 from genbound.theory._guarantee import Spent
 from tests.analysis.test_analyze import task
 
@@ -32,13 +31,11 @@ from tests.analysis.test_analyze import task
     ],
 )
 def test_each_bound_is_taken_at_its_share(errors, withdrawn, settings, winner, share):
-    applied = {
-        x: Applied(partial(theory.holdout_bound, k, 1000, classes=2)) for x, k in errors.items()
-    }
-    proved = theorems.Proved(applied, {name: x.at(0.05) for name, x in applied.items()})
+    at = {name: partial(theory.holdout_bound, k, 1000, classes=2) for name, k in errors.items()}
+    bounds = {name: bound(0.05) for name, bound in at.items()}
     shares, items = theorems.share_delta([*errors, *withdrawn], 0.1, 2, settings)
     expected = theory.binomial_upper(errors[winner], 1000, share)
-    assert theorems.least_bound(proved, shares) == (winner, pytest.approx(expected))
+    assert theorems.least_bound(bounds, at, shares) == (winner, pytest.approx(expected))
     assert sum(item.delta for item in items) < 0.1 + 1e-15
 
 
@@ -59,8 +56,9 @@ def test_a_new_theorem_and_other_searches_leave_a_stored_report_as_it_was(stored
     assert set(stored.choices) == {"head", "pac-bayes-sharpness"}
     monkeypatch.setitem(theorems.BOUNDS, "newer", theorems.BOUNDS["vc"])
     assert genbound.analyze(MODEL, DATA).verdict.value > stored.verdict.value
-    monkeypatch.setattr(sharpness._Search, "refine", None)
+    monkeypatch.setattr(sharpness.Sharpness, "_refine", None)
     monkeypatch.setattr(head_search, "_best_choice", None)
+    monkeypatch.setattr(theorems, "__version__", "99.0")
     assert claims(recompute(stored, model=MODEL, train=DATA)) == claims(stored)
 
 
@@ -90,7 +88,7 @@ def test_shares_and_choices_that_nothing_paid_for_are_not_taken(stored):
     ):
         choice = list(stored.choices[name])
         choice[place] = value
-        with pytest.raises(genbound.InputError, match="none that can be made"):
+        with pytest.raises(genbound.InputError, match="cannot make"):
             recompute(replace(stored, choices={name: choice}), model=MODEL, train=DATA)
 
 

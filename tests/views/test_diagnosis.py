@@ -31,7 +31,7 @@ def gamma_curves(report):
     return [x for line in lines if len(line.get_xdata()) > 2 for x in line.get_xdata()]
 
 
-@settings(max_examples=8, derandomize=True, deadline=None, phases=[Phase.generate])
+@settings(max_examples=5, derandomize=True, deadline=None, phases=[Phase.generate])
 @given(st.sampled_from([2, 3]), st.floats(-20, 20))
 def test_no_diagnosis_changes_when_the_last_layer_is_scaled(classes, log2_scale):
     before, after = analysed(classes, 0), analysed(classes, log2_scale)

@@ -4,52 +4,41 @@ import math
 import numbers
 from contextvars import ContextVar
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 import torch
 
-from genbound._analyze.data import open_before_data, open_data
+from genbound._analyze.evaluated import Data, EvaluatedModel, open_before_data
+from genbound._analyze.figures import examples_needed
 from genbound._analyze.result import Margins, Report
-from genbound._analyze.subject import Subject, counts_of, open_subject
-from genbound._analyze.theorems import (
-    DISAGREEMENT,
-    HEAD,
-    HOLDOUT,
-    Proved,
-    Request,
-    Theorems,
-    apply_theorems,
-    built_in_names,
-    check_theorems,
-    kept_delta,
-    least_bound,
-    own_bounds,
-    share_delta,
-)
-from genbound._base.errors import InputError, argument, check_count, check_delta, check_positive
+from genbound._analyze.theorems import DISAGREEMENT, HEAD, Bounds, Request, Theorems
+from genbound._base.errors import InputError, argument, check_count
 from genbound._base.files import PathLike
 from genbound._base.notes import Note, assumed, doubt, settle
 from genbound._base.options import Options, entry_point
 from genbound._base.text import printable
-from genbound._base.version import __version__
-from genbound._data.labels import Array
+from genbound._certify import names
+from genbound._data.examples import Preprocessing
 from genbound._holdout.record import recorded
-from genbound._models.evaluation import Answers, near_chance
-from genbound._models.torch.devices import seeded
-from genbound._models.unseen import doubt_if_swapped
-from genbound._network.lipschitz import Lipschitz
-from genbound.theory import binomial_upper, holdout_bound, log10_spectral_complexity
-from genbound.theory._guarantee import Guarantee, Ledger, Spent
-from genbound.theory._holdout import IID, UNSEEN
-from genbound.theory._means import mean_bound, rate_bound
-from genbound.theory._profile import Bound, Profile
-from genbound.theory._summary import make_bound
+from genbound._models.answers import Answers, doubt_if_swapped, near_chance
+from genbound._models.model import seeded
+from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
+from genbound.theory import binomial_upper, log10_spectral_complexity
+from genbound.theory._guarantee import IID, Guarantee, Ledger
+from genbound.theory._means import rate_bound
+from genbound.theory._profile import Profile
 
 _ARCHITECTURE = Note("fixed-architecture", "The architecture was chosen without the training data.")
 _QUANTILES = 201
 _MOST_TRIES = 10**9
 _FALSE_ALARM = 1e-5
+# A network that is trained on its own bound needs many rows of each class to beat guessing.
+_ROWS_A_CLASS_TO_TRAIN = 500
+_ADVISED_WIDTH = 20
+# Measuring from the initialisation saves about this many powers of ten in rows, at the most.
+_GAIN_FROM_INIT = 2
 
 _STORED: ContextVar[Report | None] = ContextVar("stored", default=None)
 
@@ -123,13 +112,8 @@ def analyze(
     """
     if out is not None:
         return recorded(analyze, locals())
-    request = checked_request(delta, gamma, theorems, seed)
-    request = replace(
-        request,
-        tries=check_count(argument("tries"), tries, 1, _MOST_TRIES),
-        surrogate=surrogate,
-        stored=_STORED.get(),
-    )
+    tries = check_count(argument("tries"), tries, 1, _MOST_TRIES)
+    request = Request(delta, gamma, theorems, seed, tries, surrogate, _STORED.get())
     if require is not None and not (isinstance(require, numbers.Real) and 0 < require <= 1):
         raise InputError(
             f"{argument('require')} must be an error rate above 0 and at most 1, as in 0.05 for "
@@ -142,25 +126,15 @@ def analyze(
         )
     with seeded(seed):
         model = open_before_data(model, options)
-        data = open_data(options, train, holdout, unlabelled, model=model, group=group, seed=seed)
-        subject = open_subject(model, data, options, init=init, device=device, tight=tight)
-        subject.start.check()
-        report = replace(report_on(subject, request), assumed=assumed())
+        data = Data(options, train, holdout, unlabelled, model=model, group=group, seed=seed)
+        evaluated = EvaluatedModel(model, data, options, init=init, device=device, tight=tight)
+        evaluated.check_init()
+        report = replace(report_on(evaluated, request), assumed=assumed())
     if require is None and not strict:
         return report
     met = report.verdict is not None and report.verdict.value <= (require or 1)
     passed = met and not (strict and (report.warnings or report.assumed))
     return replace(report, require=require and float(require), passed=passed)
-
-
-def checked_request(
-    delta: float, gamma: float | None, theorems: Theorems | None, seed: int
-) -> Request:
-    """The arguments that `analyze` shares with `Tracker`, once they are checked."""
-    if gamma is not None:
-        check_positive("gamma", gamma)
-    own = check_theorems(theorems)
-    return Request(delta=check_delta(delta), gamma=gamma, theorems=own, seed=seed)
 
 
 def recompute(stored: Report, **arguments: Any) -> Report:
@@ -172,34 +146,44 @@ def recompute(stored: Report, **arguments: Any) -> Report:
         _STORED.reset(token)
 
 
-def report_on(subject: Subject, request: Request) -> Report:
+def report_on(evaluated: EvaluatedModel, request: Request) -> Report:
     """The report on a model that has been run on its data."""
-    data, trained, held = subject.data, subject.trained_on, subject.held
-    judged, sample = held or trained, data.holdout or data.train
-    assert judged is not None and sample is not None
+    data, trained, held = evaluated.data, evaluated.trained_on, evaluated.held
+    judged, sample = held or trained, evaluated.samples[-1]
+    assert judged is not None
     if len(judged.classes) < 2:
         raise InputError(
             f"Every example of {sample.name} has one label. List all classes with "
             f"{argument('classes')}."
         )
-    _check_not_swapped(subject)
-    proved = apply_theorems(subject, request)
-    _check_not_refuted(subject, proved)
-    assumptions = (*_shared_assumptions(subject, proved), *_hold_to_stored(proved, request.stored))
-    verdict, deltas = _verdict(subject, judged, proved, request)
-    own = own_bounds(request.theorems, subject, kept_delta(request, subject.settings))
-    counted = proved.disagreement
-    baseline = 1 - int(judged.sizes.max()) / judged.n
-    warnings = [*subject.warnings, *own.warnings, *(counted.warnings if counted else ())]
-    warnings += near_chance(judged)
+    losses: Any = judged.wrong
+    if groups := data.groups.get("holdout"):  # A group's loss is its share of wrong rows.
+        losses = np.bincount(groups.codes, losses) / np.bincount(groups.codes)
+    remedy = (
+        f"Check that {argument('train')} and {argument('holdout')} are not swapped. If only the "
+        f"training labels are noisy, leave {argument('train')} out."
+    )
+    if trained and held and doubt_if_swapped(trained.counts.errors, trained.n, losses, remedy):
+        settle()
+    bounds = Bounds(evaluated, request)
+    # The test needs independent rows.
+    _check_not_refuted(bounds, {"training": trained, "held-out": None if data.group else held})
+    assumptions = _assumptions(evaluated, bounds) + bounds.keep_to_stored()
+    verdict, deltas = bounds.verdict(losses, len(judged.classes))
+    counted, baseline = bounds.disagreement, 1 - int(judged.sizes.max()) / judged.n
+    useful = verdict is not None and verdict.value < baseline
+    remedies = () if useful or held else _remedies(evaluated, bounds, baseline)
+    warnings = [*evaluated.warnings, *bounds.add_users_theorems()]
+    warnings += [*(counted.warnings if counted else ()), *near_chance(judged)]
     if verdict is not None and verdict.value > baseline:
         message = "The bound exceeds the error of always guessing the commonest class."
         warnings.append(Note("above-baseline", message))
-    useful = verdict is not None and verdict.value < baseline
-    lipschitz, units = _lipschitz(subject, request.stored)
-    return Report(
-        genbound_version=__version__,
-        model=printable(subject.predictor.name),
+    lipschitz, units = _lipschitz(evaluated, request.stored)
+    return Report.of(
+        evaluated.model.name,
+        evaluated.layers,
+        lipschitz,
+        warnings,
         label=sample.label and printable(sample.label),
         group=data.group and printable(data.group),
         delta=request.delta,
@@ -208,157 +192,52 @@ def report_on(subject: Subject, request: Request) -> Report:
         guarantees=() if verdict is None else (verdict,),
         deltas=deltas,
         baseline_error=baseline,
-        train=counts_of(trained) if trained else None,
-        holdout=counts_of(held) if held else None,
-        per_class=_per_class(held, kept_delta(request)) if held and not data.group else (),
-        layers=subject.layers,
-        other_parameters=subject.other_parameters,
-        lipschitz_upper=lipschitz.upper,
-        log10_lipschitz_upper=lipschitz.log10_upper,
-        lipschitz_lower=lipschitz.lower,
-        lipschitz_after_preprocessing=lipschitz.after_preprocessing,
-        margins=_margins(subject.profile) if subject.rows else None,
-        bounds=proved.bounds | own.bounds,
-        not_applicable={name: printable(x) for name, x in (proved.reasons | own.reasons).items()},
-        choices={name: x.choice for name, x in proved.applied.items() if x.choice},
-        surrogate=counted.surrogate.record if counted else None,
-        remedies=() if useful or held else _remedies(subject, proved, baseline, request.delta),
+        train=trained and trained.counts,
+        holdout=held and held.counts,
+        per_class=_per_class(held, request.kept_delta()) if held and not data.group else (),
+        other_parameters=evaluated.other_parameters,
+        margins=evaluated.rows and _margins(evaluated.profile),
+        bounds=bounds.found,
+        not_applicable={name: printable(reason) for name, reason in bounds.reasons.items()},
+        choices={name: choice for name, choice in bounds.choices.items() if choice},
+        surrogate=counted and counted.record,
+        remedies=remedies,
         assumptions=(*assumptions, *units),
-        warnings=tuple(Note(x.code, printable(x.message)) for x in dict.fromkeys(warnings)),
     )
 
 
-def _shared_assumptions(subject: Subject, proved: Proved) -> list[Note]:
+def _assumptions(evaluated: EvaluatedModel, bounds: Bounds) -> list[Note]:
     notes = [IID]
-    if group := subject.data.group:
+    if group := evaluated.data.group:
         message = (
             f"The groups by {group} are independent draws from those that the model will meet. "
             "Rows within a group may depend on each other in any way."
         )
         notes = [Note("iid-groups", message)]
-    if proved.bounds.keys() - {DISAGREEMENT}:
+    if bounds.found.keys() - {DISAGREEMENT}:
         notes.append(_ARCHITECTURE)
-        if subject.settings > 1:
+        if (settings := evaluated.model.candidates) > 1:
             message = (
-                f"A search chose among {subject.settings:,} settings. The bounds from the training "
-                "data pay for that choice, and for no other."
+                f"A search chose among {settings:,} settings. The bounds from the training data "
+                "allow for that choice, and for no other."
             )
             notes.append(Note("searched-settings", message))
-    return [*notes, *subject.assumptions]
+    return [*notes, *evaluated.assumptions]
 
 
-def _check_not_swapped(subject: Subject) -> None:
-    if subject.trained_on is None or subject.held is None:
-        return
-    train = counts_of(subject.trained_on)
-    remedy = (
-        f"Check that {argument('train')} and {argument('holdout')} are not swapped. If only "
-        f"the training labels are noisy, leave {argument('train')} out."
-    )
-    if doubt_if_swapped(train.errors, train.n, subject.held_losses, remedy):
-        settle()
-
-
-def _check_not_refuted(subject: Subject, proved: Proved) -> None:
+def _check_not_refuted(bounds: Bounds, samples: dict[str, Answers | None]) -> None:
     """A bound far below an error that was counted shows that one of its assumptions is false."""
-    samples = {"training": subject.trained_on}
-    if not subject.data.group:  # The test needs independent rows.
-        samples["held-out"] = subject.held
-    for kind, answers in samples.items():
-        if answers is None:
-            continue
-        counts = counts_of(answers)
+    for kind, counts in ((kind, said.counts) for kind, said in samples.items() if said):
         least = rate_bound(counts.errors, counts.n, _FALSE_ALARM, "lower")
-        if names := [name for name, bound in proved.bounds.items() if bound.value < least]:
+        if refuted := [name for name, bound in bounds.found.items() if bound.value < least]:
             doubt(
                 "refuted-bound",
                 f"The model errs on {counts.errors:,} of {counts.n:,} {kind} rows, far more than "
-                f"the bound {names[0]} allows.",
+                f"the bound {refuted[0]} allows.",
                 f"Check that all samples are drawn and prepared alike, and that {argument('init')} "
                 f"and {argument('surrogate')} never saw the training data.",
             )
             return
-
-
-def _hold_to_stored(proved: Proved, stored: Report | None) -> tuple[Note, ...]:
-    """Leave out the theorems that gave an earlier release no bound, and so had no share of δ."""
-    if stored is None:
-        return ()
-    shared = {*stored.bounds, *(item.purpose for item in stored.deltas)}
-    proved.withdrawn += [
-        name for name in proved.reasons if name in shared and name not in proved.withdrawn
-    ]
-    new = [name for name in (*proved.bounds, *proved.withdrawn) if name not in shared]
-    if not new or stored.genbound_version == __version__:
-        return ()
-    for name in new:
-        proved.bounds.pop(name, None)
-        proved.reasons[name] = f"genbound {stored.genbound_version} did not apply it"
-    proved.withdrawn = [name for name in proved.withdrawn if name in shared]
-    message = (
-        f"The release that made the record did not apply {', '.join(new)} to this model, so no "
-        "share of δ was owed there."
-    )
-    return () if stored.holdout else (Note("stored-shares", message),)
-
-
-def _verdict(
-    subject: Subject, judged: Answers, proved: Proved, request: Request
-) -> tuple[Guarantee | None, tuple[Spent, ...]]:
-    """The held-out bound, which this adds to `proved`, or else the least of the others."""
-    losses = subject.held_losses if subject.held else judged.wrong
-    if subject.held:
-        shares, deltas = share_delta([HOLDOUT], request.delta, request.tries, 1)
-        proved.bounds[HOLDOUT] = _holdout_bound(losses, shares[HOLDOUT], len(judged.classes))
-        name, value = HOLDOUT, proved.bounds[HOLDOUT].value
-    else:
-        proved.reasons[HOLDOUT] = f"it needs labelled test data ({argument('holdout')})"
-        if not proved.bounds:
-            return None, ()
-        names = [x for x in built_in_names() if x in proved.bounds or x in proved.withdrawn]
-        shares, deltas = share_delta(names, request.delta, request.tries, subject.settings)
-        name, value = least_bound(proved, shares)
-    if request.stored and _within(request.stored.deltas, deltas, request.delta):
-        deltas = request.stored.deltas
-    verdict = Guarantee(
-        metric="error",
-        bound=name,
-        value=value,
-        estimate=float(losses.mean()),
-        n=len(losses),
-        delta=request.delta,
-    )
-    return verdict, deltas
-
-
-def _within(stated: tuple[Spent, ...], own: tuple[Spent, ...], delta: float) -> bool:
-    """Whether a stored split names the same bounds, and gives none more than the rule does."""
-    theirs, ours = (
-        {x.purpose: x.delta for x in items if x.purpose in (*built_in_names(), HOLDOUT)}
-        for items in (stated, own)
-    )
-    rounding = 1 + 1e-12
-    return (
-        theirs.keys() == ours.keys()
-        and all(0 < theirs[name] <= ours[name] * rounding for name in ours)
-        and math.fsum(abs(item.delta) for item in stated) <= delta * rounding
-    )
-
-
-def _holdout_bound(losses: Array, delta: float, classes: int) -> Bound:
-    """From whether each row is wrong, or from each group's share of wrong rows."""
-    if losses.dtype == bool:
-        return holdout_bound(int(losses.sum()), len(losses), delta, classes=classes)
-    value = mean_bound(losses, delta, "upper")
-    return make_bound(
-        value,
-        delta,
-        classes,
-        log_uncapped=math.log(value),
-        log_needed=math.inf,
-        terms={"groups": len(losses), "empirical_loss": float(losses.mean())},
-        assumptions=(UNSEEN,),
-    )
 
 
 def _per_class(held: Answers, delta: float) -> tuple[Guarantee, ...]:
@@ -380,17 +259,21 @@ def _per_class(held: Answers, delta: float) -> tuple[Guarantee, ...]:
     )
 
 
-def _lipschitz(subject: Subject, stored: Report | None) -> tuple[Lipschitz, tuple[Note, ...]]:
-    """Release 0.1.0 stored the constant after preprocessing under the name `lipschitz_upper`."""
-    found = subject.lipschitz(as_stored=True)
-    if stored is None or stored.genbound_version != "0.1.0" or stored.lipschitz_upper is None:
-        return found, ()
-    if found.upper is not None and found.upper <= stored.lipschitz_upper * (1 + 1e-6):
-        return found, ()
-    after = subject.lipschitz(as_stored=False).after_preprocessing
+def _lipschitz(evaluated: EvaluatedModel, stored: Report | None) -> tuple[Lipschitz, list[Note]]:
+    if evaluated.network is None:
+        return Lipschitz(), []
+    network, layers = evaluated.network.to(evaluated.device), evaluated.layers
+    whole = evaluated.cut is None and evaluated.model.backbone is None
+    steps = Preprocessing.declared(evaluated.options) if whole else None
+    found = lipschitz_bounds(network, layers, steps, tight=evaluated.tight)
+    # Release 0.1.0 stored the constant after preprocessing under the name `lipschitz_upper`.
+    earlier = stored.lipschitz_upper if stored and stored.genbound_version == "0.1.0" else None
+    if earlier is None or (found.upper is not None and found.upper <= earlier * (1 + 1e-6)):
+        return found, []
+    after = lipschitz_bounds(network, layers, None, tight=evaluated.tight).after_preprocessing
     message = "The record's Lipschitz constant starts after preprocessing and any frozen part."
-    log10 = math.log10(after) if after else None
-    return Lipschitz(after, log10), (Note("lipschitz-after-preprocessing", message),)
+    note = Note("lipschitz-after-preprocessing", message)
+    return Lipschitz(after, math.log10(after) if after else None), [note]
 
 
 def _margins(profile: Profile) -> Margins:
@@ -402,36 +285,31 @@ def _margins(profile: Profile) -> Margins:
     return Margins(tuple(quantiles.tolist()), *logs)
 
 
-# A network that is trained on its own bound needs many rows of each class to beat guessing.
-_ROWS_A_CLASS_TO_TRAIN = 500
-_ADVISED_WIDTH = 20
-# Measuring from the initialisation saves about this many powers of ten in rows, at the most.
-_GAIN_FROM_INIT = 2
-
-
-def _remedies(subject: Subject, proved: Proved, baseline: float, delta: float) -> tuple[str, ...]:
+def _remedies(evaluated: EvaluatedModel, bounds: Bounds, baseline: float) -> tuple[str, ...]:
     """What could give a useful bound with this many rows, and has not been done. Easiest first."""
-    trained, counted = subject.trained_on, proved.disagreement
+    trained, counted, delta = evaluated.trained_on, bounds.disagreement, bounds.request.delta
     assert trained is not None
     # A certificate is tested on a part of the rows, where it errs at least as the model does here.
     tested = max(1, trained.n // 4)
     hoped = binomial_upper(round(tested * float(trained.wrong.mean())), tested, delta / 2)
-    certifiable = (counted.surrogate.bound(delta) if counted else hoped) < baseline
-    needed = (bound.log10_samples_needed for bound in proved.bounds.values())
-    near = any(x is not None and x < math.log10(trained.n) + _GAIN_FROM_INIT for x in needed)
-    hidden = subject.layers[:-1]
+    certifiable = (counted.surrogate_bound(delta) if counted else hoped) < baseline
+    needed = min(map(examples_needed, bounds.found.values()), default=math.inf)
+    source, hidden = evaluated.model.source, evaluated.layers[:-1]
+    weights = source.parameters() if isinstance(source, torch.nn.Module) else ()
+    may_be_frozen = evaluated.network is None or any(not x.requires_grad for x in weights)
     small = bool(hidden) and all(layer.outputs <= _ADVISED_WIDTH for layer in hidden)
+    certified = isinstance(source, Path) and source.with_name(names.CERTIFICATE).exists()
     helpful = {
-        "unlabelled": counted is None and certifiable and hoped < baseline,
+        "unlabelled": counted is None and certifiable,
         "holdout": True,
-        "init": subject.takes_init
-        and subject.init is None
-        and HEAD not in proved.bounds
-        and (near or subject.may_be_frozen),
-        "train": subject.network is not None
+        "init": evaluated.takes_init
+        and evaluated.init is None
+        and HEAD not in bounds.found
+        and (may_be_frozen or needed < math.log10(trained.n) + _GAIN_FROM_INIT),
+        "train": evaluated.network is not None
         and certifiable
         and not small
         and trained.n >= _ROWS_A_CLASS_TO_TRAIN * len(trained.classes),
-        "certify": certifiable and not subject.is_certified,
+        "certify": certifiable and not certified,
     }
     return tuple(name for name, helps in helpful.items() if helps)

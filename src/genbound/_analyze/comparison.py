@@ -3,25 +3,16 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from genbound._analyze.figures import (
-    bounds_plot,
-    factors_plot,
-    gamma_plot,
-    margins_plot,
-    measured_error,
-    norms_plot,
-    ranked,
-    samples_plot,
-    shown_name,
-    spectrum_plot,
-)
-from genbound._analyze.result import Norms, Report
+from genbound._analyze import figures
+from genbound._analyze.page import shown_name
+from genbound._analyze.result import NetworkResult, Report
 from genbound._base.notes import Note
 from genbound._certify.certificate import Certificate
 from genbound._certify.page import PlottedBound, guarantee, guarantees_plot
 from genbound._results import numbers
 from genbound._results.page import Page, Section, Table, sources
 from genbound._results.result import Result
+from genbound.theory._profile import Bound
 
 _ALONE = "Each holds on its own. If you pick the best of several, their chances of failure add up."
 
@@ -29,87 +20,62 @@ _ALONE = "Each holds on its own. If you pick the best of several, their chances 
 def comparison_page(records: Mapping[str, Result]) -> Page:
     """Results by name. Analyses, certificates and norms share figures; the others follow."""
     pages = {name: record._page() for name, record in records.items()}
-    analyses = {name: r for name, r in records.items() if isinstance(r, Report)}
+    analyses = {name: x for name, x in records.items() if isinstance(x, Report)}
     networks = {
-        name: record.layers
-        for name, record in records.items()
-        if isinstance(record, Report | Norms) and record.layers
+        n: x.layers for n, x in records.items() if isinstance(x, NetworkResult) and x.layers
     }
-    guarantees = [found for name, r in records.items() if (found := _guarantee(name, r))]
-    table = _side_by_side(records, pages)
-    cited = [line for page in pages.values() for line in page.sources]
-    cited += sources(name for record in analyses.values() for name in ranked(record))
+    verdicts = []
+    for name, record in records.items():
+        if isinstance(record, Certificate):
+            verdicts.append(replace(guarantee(record), name=name))
+        elif isinstance(record, Report) and record.verdict:
+            errors = figures.measured_error(record), record.baseline_error
+            verdicts.append(PlottedBound(name, record.verdict.value, *errors))
     caption = (
         "Each result's proved error, beside its measured one (on unseen data where there is any) "
         "and that of always guessing the commonest class."
     )
+    plots = figures.bounds_plot(analyses)
+    plots += guarantees_plot("verdicts", "The verdicts", caption, verdicts)
+    plots += figures.margins_plot(analyses)
+    table, remarks = _side_by_side(records, pages), [_ALONE] if verdicts else []
+    title = "What can be proved" if verdicts else "The results"
+    cited = [line for page in pages.values() for line in page.sources]
+    cited += sources(name for record in analyses.values() for name in figures.ranked(record))
     return Page(
         title=f"Comparison of {', '.join(records)}",
         headline=f"{len(records)} results, side by side.",
         tone="neutral",
         summary=[f"{name}: {page.headline}" for name, page in pages.items()],
-        assumed=[
-            Note(x.code, f"{name}: {x.message}") for name in pages for x in pages[name].assumed
-        ],
+        assumed=[Note(x.code, f"{n}: {x.message}") for n in pages for x in pages[n].assumed],
         warnings=_by_result({name: page.warnings for name, page in pages.items()}),
         sections=[
-            Section(table=table, remarks=[_ALONE], shown="terminal") if guarantees else Section(),
-            Section(
-                title="What can be proved" if guarantees else "The results",
-                plots=[
-                    *bounds_plot(analyses),
-                    *guarantees_plot("verdicts", "The verdicts", caption, guarantees),
-                    *margins_plot(analyses),
-                ],
-                table=table,
-                remarks=[_ALONE] if guarantees else [],
-            ),
-            Section(title="What makes the bounds large", plots=factors_plot(analyses)),
-            Section(
-                title="Other margins, more examples",
-                plots=[*gamma_plot(analyses), *samples_plot(analyses)],
-            ),
-            Section(title="Layers", plots=[*norms_plot(networks), *spectrum_plot(networks)]),
+            Section(table=table, remarks=remarks, shown="terminal") if verdicts else Section(),
+            Section(title=title, plots=plots, table=table, remarks=remarks),
+            Section(title="What makes the bounds large", plots=figures.factors_plot(analyses)),
+            figures.curves_section(analyses),
+            Section(title="Layers", plots=figures.layer_plots(networks)),
             *(_own_section(name, records[name], page) for name, page in pages.items()),
         ],
-        assumptions=[
-            Note("", line)
-            for line in _by_result({n: p.assumption_lines(every=True) for n, p in pages.items()})
-        ],
+        assumptions=_by_result({n: page.assumption_lines(every=True) for n, page in pages.items()}),
         sources=list(dict.fromkeys(cited)),
     )
-
-
-def _guarantee(name: str, record: Result) -> PlottedBound | None:
-    if isinstance(record, Certificate):
-        return replace(guarantee(record), name=name)
-    if isinstance(record, Report) and record.verdict:
-        return PlottedBound(
-            name, record.verdict.value, measured_error(record), record.baseline_error
-        )
-    return None
 
 
 def _side_by_side(records: Mapping[str, Result], pages: Mapping[str, Page]) -> Table:
     """Every bound of every result, with like beside like."""
     rows: list[tuple[str, ...]] = []
+
+    def add(bound: str, name: str, found: Bound | Certificate, uncapped: float | None) -> None:
+        proved = numbers.confidence(found.delta), numbers.upper_percent(found.value)
+        rows.append((bound, name, *proved, numbers.upper_power(uncapped)))
+
     for name, record in records.items():
         if isinstance(record, Certificate):
-            value = numbers.upper_percent(record.value)
-            rows.append(
-                (record.method, name, numbers.confidence(record.delta), value, numbers.MISSING)
-            )
+            add(record.method, name, record, None)
         elif isinstance(record, Report):
-            rows += [
-                (
-                    shown_name(bound_name, bound),
-                    name,
-                    numbers.confidence(bound.delta),
-                    numbers.upper_percent(bound.value),
-                    numbers.upper_power(bound.log10_uncapped),
-                )
-                for bound_name, bound in ranked(record).items()
-            ]
+            for theorem, bound in figures.ranked(record).items():
+                add(shown_name(theorem, bound), name, bound, bound.log10_uncapped)
     if not rows:
         return Table(("Result", "Finding"), "ll", [(n, p.headline) for n, p in pages.items()])
     order = [row[0] for row in rows]
@@ -121,7 +87,7 @@ def _own_section(name: str, record: Result, page: Page) -> Section:
     """A result's main table, and those of its figures that are laid over no others."""
     shown = page.part("everywhere", "page") or [Section()]
     first = next((section for section in shown if section.table), shown[0])
-    overlaid = isinstance(record, Report | Certificate | Norms)
+    overlaid = isinstance(record, NetworkResult | Certificate)
     plots = [] if overlaid else [replace(p, name=f"{name}-{p.name}") for p in first.plots]
     return replace(first, title=name, intro=" ".join(page.summary), plots=plots, shown="page")
 

@@ -1,6 +1,6 @@
 """`genbound demo`: a bound without test labels, and a check of it against labels kept hidden."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 from sklearn.datasets import load_digits
@@ -39,7 +39,7 @@ def demo(delta: float, seed: int) -> Report:
     )
     hidden_from_bounds = "the new images' labels were hidden from every bound"
     return replace(
-        _Explained(**{field.name: getattr(report, field.name) for field in fields(report)}),
+        _Explained(**vars(report)),
         model="a 64-64-10 network on scikit-learn's digits",
         holdout=Counts(_NEW_ROWS, int((model(new_rows).argmax(1) != hidden).sum())),
         not_applicable=report.not_applicable | {"holdout": hidden_from_bounds},

@@ -2,57 +2,40 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from genbound._results import figures as drawing
 from genbound._results import numbers
 from genbound._results.figures import GREY, GUESSING, INK, Style
-from genbound._results.page import Plot
+from genbound._results.page import Plot, Section
 from genbound._results.result import Layer
-from genbound.theory._profile import Bound, Curve
+from genbound.theory._profile import Bound
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from genbound._analyze.result import Report
 
+Analyses = Mapping[str, "Report"]
+Networks = Mapping[str, Sequence[Layer]]
+Legend = list[tuple[str, Style]]
 
 _NORMS, _MARGIN = "product of layer norms", "1 / margin"
-_SEARCHED = (
-    "gamma",
-    "input_radius",
-    "empirical_loss",
-    "price",
-    "log10_kl",
-    "epsilon",
-    "norm_over_margin",
-)
+_NAMED = 8
+"""A network with more layers than this has them numbered, not named."""
 
 
 def factors(bound: Bound) -> dict[str, float]:
     """The stored factors, with the norms and the margin as one ratio: scaling moves both alike."""
-    found = dict(bound.log10_factors)
+    found = {name.replace("_", " "): log10 for name, log10 in bound.log10_factors.items()}
     if _NORMS in found and _MARGIN in found:
         return {"norms over margin": found.pop(_NORMS) + found.pop(_MARGIN), **found}
     return found
 
 
-def largest_factor(bound: Bound) -> str:
-    """Its name and size, or nothing for a bound without factors."""
-    if not bound.log10_factors:
-        return ""
-    name, log10 = max(factors(bound).items(), key=lambda factor: factor[1])
-    return f"{name.replace('_', ' ')} ({numbers.nearest_power(log10)})"
-
-
-def terms(bound: Bound) -> dict[str, float]:
-    """The terms that mean something. Where no choice beats guessing, the one found is arbitrary."""
-    searched = bound.checked and "price" in bound.terms
-    hidden = _SEARCHED if bound.vacuous and searched else ()
-    return {name: x for name, x in bound.terms.items() if x is not None and name not in hidden}
-
-
-Analyses = Mapping[str, "Report"]
+def examples_needed(bound: Bound) -> float:
+    """Their logarithm, which is infinite if no number of examples would beat guessing."""
+    return math.inf if bound.log10_samples_needed is None else bound.log10_samples_needed
 
 
 def ranked(record: "Report") -> dict[str, Bound]:
@@ -65,47 +48,51 @@ def ranked(record: "Report") -> dict[str, Bound]:
     return dict(sorted(record.bounds.items(), key=rank))
 
 
-def shown_name(name: str, bound: Bound) -> str:
-    """A bound's name in a table."""
-    return name if bound.checked else f"{name} (yours, unchecked)"
+def measured_error(record: "Report") -> float | None:
+    """The error on held-out data where there is any, and otherwise on the training data."""
+    counts = record.holdout or record.train
+    return counts.errors / counts.n if counts and counts.n else None
+
+
+def _guessing(record: "Report") -> float:
+    return math.log10(1 - 1 / max(record.classes, 2))
+
+
+def _colour(analyses: Analyses, index: int, bound: str) -> str:
+    """Colours tell several analyses apart, or else the bounds of the only one."""
+    return drawing.colour(index) if len(analyses) > 1 else drawing.bound_colour(bound)
+
+
+def _if_several(results: Mapping[str, Any]) -> Legend:
+    return drawing.series(results) if len(results) > 1 else []
 
 
 def bounds_plot(analyses: Analyses) -> list[Plot]:
     """Each bound on a log axis, against guessing and the measured error."""
     names = list(dict.fromkeys(name for record in analyses.values() for name in ranked(record)))
-    several = len(analyses) > 1
+    dot: Style = {"color": INK, "marker": "o", "linestyle": ""}
+    measured: Style = {"linestyle": ":", "linewidth": 1.4}
+    legend = [("proved", dot), ("uncapped", dot | {"mfc": "white"}), ("guessing", GUESSING)]
+    if not all(bound.checked for x in analyses.values() for bound in x.bounds.values()):
+        legend.append(("yours, unchecked", dot | {"color": GREY, "marker": "s"}))
+    if any(map(measured_error, analyses.values())):
+        legend.append(("measured error", {"color": INK, **measured}))
 
     def draw(axes: "Axes") -> None:
-        entries: list[tuple[str, Style]] = [
-            ("proved", {"color": INK, "marker": "o", "linestyle": ""}),
-            ("uncapped", {"color": INK, "marker": "o", "linestyle": "", "mfc": "white"}),
-            ("guessing", GUESSING),
-        ]
-        if not all(b.checked for record in analyses.values() for b in record.bounds.values()):
-            entries.append(("yours, unchecked", {"color": GREY, "marker": "s", "linestyle": ""}))
         axes.margins(x=0.08)
-        measured: Style = {"linestyle": ":", "linewidth": 1.4}
-        errors = [drawing.log10(measured_error(record)) for record in analyses.values()]
-        if any(error is not None for error in errors):
-            entries.append(("measured error", {"color": INK, **measured}))
-        for index, (label, record) in enumerate(analyses.items()):
-            shade = drawing.colour(index)
+        for index, record in enumerate(analyses.values()):
             axes.axvline(_guessing(record), **GUESSING)
-            if (error := errors[index]) is not None:
-                axes.axvline(error, color=shade if several else INK, **measured)
+            if error := measured_error(record):
+                colour = drawing.colour(index) if len(analyses) > 1 else INK
+                axes.axvline(math.log10(error), color=colour, **measured)
             for name, bound in record.bounds.items():
                 row = names.index(name) + 0.8 * ((index + 0.5) / len(analyses) - 0.5)
-                _dumbbell(axes, bound, row, shade if several else drawing.bound_colour(name))
-            if several:
-                entries.append((label, {"color": shade}))
-        low, high = axes.get_xlim()
-        low = min(math.floor(low), -1)
+                _dumbbell(axes, bound, row, _colour(analyses, index, name))
+        low, high = min(math.floor(axes.get_xlim()[0]), -1), axes.get_xlim()[1]
         axes.axvspan(low, min(map(_guessing, analyses.values())), color="#e6f3ee", zorder=0)
-        axes.set_xlim(low, high)
-        axes.set_xlabel("error rate (log scale)")
+        axes.set(xlim=(low, high), xlabel="error rate (log scale)")
         drawing.logarithmic(axes.xaxis)
         drawing.name_rows(axes, [drawing.label(name) for name in names])
-        drawing.legend(axes, entries)
 
     caption = (
         "A bound promises something only in the green, left of the error of a random guess. A "
@@ -113,258 +100,193 @@ def bounds_plot(analyses: Analyses) -> list[Plot]:
         "uncapped, which compares networks. The measured error is on held-out data if there is "
         "any, and otherwise on the training data."
     )
-    height = 1.2 + len(names) * (0.14 + 0.2 * len(analyses))
-    height += drawing.legend_height(len(analyses) * several)
-    return [Plot("bounds", "The bounds", caption, draw, height)] if names else []
+    height = 0.8 + len(names) * (0.14 + 0.2 * len(analyses))
+    legend += _if_several(analyses)
+    return [Plot("bounds", "The bounds", caption, draw, height, legend)] if names else []
 
 
-def _dumbbell(axes: "Axes", bound: Bound, row: float, shade: str) -> None:
+def _dumbbell(axes: "Axes", bound: Bound, row: float, colour: str) -> None:
     end, text = drawing.log10(bound.value), numbers.upper_percent(bound.value)
     if end is None:
         return
-    axes.plot(end, row, "o" if bound.checked else "s", color=shade, zorder=4)
+    axes.plot(end, row, "o" if bound.checked else "s", color=colour, zorder=4)
     uncapped = bound.log10_uncapped
     if uncapped is not None and uncapped > end + 0.01:
-        axes.plot([end, uncapped], [row, row], color=shade, alpha=0.45)
-        axes.plot(uncapped, row, "o", color=shade, mfc="white", zorder=3)
+        axes.plot([end, uncapped], [row, row], color=colour, alpha=0.45)
+        axes.plot(uncapped, row, "o", color=colour, mfc="white", zorder=3)
         text = numbers.upper_power(uncapped) if bound.vacuous else text
     drawing.annotate(axes, text, row)
 
 
 def factors_plot(analyses: Analyses) -> list[Plot]:
     """The factors whose product is each bound's complexity term."""
-    named: dict[str, dict[str, None]] = {}
-    for record in analyses.values():
-        for name, bound in record.bounds.items():
-            if bound.log10_factors:
-                named.setdefault(name, {}).update(dict.fromkeys(factors(bound)))
-    rows = [(name, factor) for name in named for factor in (None, *named[name])]
-    several = len(analyses) > 1
+    bars = [
+        (index, name, factor, log10)
+        for index, record in enumerate(analyses.values())
+        for name, bound in record.bounds.items()
+        for factor, log10 in factors(bound).items()
+    ]
+    # Each bound has a row for its name, and under that a row for each factor.
+    names = [name for _, name, _, _ in bars]
+    rows = list(dict.fromkeys((name, x) for _, name, factor, _ in bars for x in ("", factor)))
+    rows.sort(key=lambda row: names.index(row[0]))
 
     def draw(axes: "Axes") -> None:
         thickness = 0.74 / len(analyses)
-        for index, record in enumerate(analyses.values()):
-            for row, (name, factor) in enumerate(rows):
-                found = factors(record.bounds[name]) if name in record.bounds else {}
-                if factor not in found:
-                    continue
-                shade = drawing.colour(index) if several else drawing.bound_colour(name)
-                place = row + thickness * (index + 0.5) - 0.37
-                axes.barh(place, found[factor], thickness, color=shade)
-                if not several:
-                    drawing.annotate(axes, numbers.nearest_power(found[factor]), place)
+        for index, name, factor, log10 in bars:
+            place = rows.index((name, factor)) + thickness * (index + 0.5) - 0.37
+            axes.barh(place, log10, thickness, color=_colour(analyses, index, name))
+            if len(analyses) == 1:
+                drawing.annotate(axes, numbers.nearest_power(log10), place)
         axes.axvline(0, color=GREY, linewidth=0.8)
         axes.set_xlabel("factor (log scale)")
         drawing.logarithmic(axes.xaxis)
-        drawing.name_rows(axes, [drawing.label((f or n).replace("_", " "), 26) for n, f in rows])
+        drawing.name_rows(axes, [drawing.label(factor or name, 26) for name, factor in rows])
         for text, (_, factor) in zip(axes.get_yticklabels(), rows, strict=True):
-            if factor is None:  # The fonts for other scripts have no bold.
+            if not factor:  # The fonts for other scripts have no bold.
                 text.set(fontweight="bold", fontfamily="DejaVu Sans")
-        if several:
-            drawing.legend(axes, drawing.series(analyses))
 
     caption = (
         "The complexity term of each uncapped bound is the product of its factors. A bar to the "
         "right raises the bound, and one to the left lowers it."
     )
-    height = 0.7 + 0.19 * len(rows) + drawing.legend_height(len(analyses) * several)
-    return [Plot("factors", "Factor by factor", caption, draw, height)] if rows else []
+    height, legend = 0.7 + 0.19 * len(rows), _if_several(analyses)
+    return [Plot("factors", "Factor by factor", caption, draw, height, legend)] if rows else []
 
 
-def gamma_plot(analyses: Analyses) -> list[Plot]:
-    """Each uncapped bound against γ."""
-    caption = (
+def curves_section(analyses: Analyses) -> Section:
+    """Each uncapped bound against γ, and against n."""
+    gamma = (
         "A larger γ shrinks the complexity term, but counts more training examples as errors. "
         "Only under the dashed line does a bound beat guessing."
     )
-    names = ("gamma", "Bound against γ", caption)
-    return _curves(analyses, _over_median_margin, "γ over the median margin", *names)
-
-
-def _over_median_margin(record: "Report", name: str) -> Curve | None:
-    curve = record.bounds[name].by_gamma
-    if curve is None or record.margins is None:
-        return None
-    quantiles = record.margins.quantiles
-    if (unit := drawing.log10(quantiles[len(quantiles) // 2])) is None:
-        return None
-    return Curve(tuple(x - unit for x in curve.log10_x), curve.log10_y)
-
-
-def samples_plot(analyses: Analyses) -> list[Plot]:
-    """Each uncapped bound against n."""
-    caption = (
+    samples = (
         "With the network and its margins held fixed. A network trained on more examples would "
         "have other norms, so this is no forecast. Dots mark the present sample."
     )
-    names = ("samples", "Bound against n", caption)
-    return _curves(analyses, _by_training_samples, "examples n", *names)
+    plots = _curves_plot(analyses, "gamma", "Bound against γ", gamma, "γ over the median margin")
+    plots += _curves_plot(analyses, "samples", "Bound against n", samples, "examples n")
+    return Section(title="Other margins, more examples", plots=plots)
 
 
-def _by_training_samples(record: "Report", name: str) -> Curve | None:
-    return None if name == "holdout" else record.bounds[name].by_samples
-
-
-def _curves(
-    analyses: Analyses,
-    pick: Callable[["Report", str], Curve | None],
-    x_label: str,
-    plot_name: str,
-    title: str,
-    caption: str,
-) -> list[Plot]:
-    curves = [
-        (index, record, name, curve)
-        for index, record in enumerate(analyses.values())
-        for name in record.bounds
-        if (curve := pick(record, name)) and curve.log10_x
-    ]
-    several = len(analyses) > 1
-    styles: dict[str, Style] = {
-        name: {"color": INK, "linestyle": drawing.bound_dashes(name)}
-        if several
-        else {"color": drawing.bound_colour(name)}
-        for _, _, name, _ in curves
-    }
-    entries = [*styles.items(), ("guessing", GUESSING), *(drawing.series(analyses) * several)]
+def _curves_plot(analyses: Analyses, kind: str, title: str, caption: str, x: str) -> list[Plot]:
+    several, curves = len(analyses) > 1, []
+    styles: dict[str, Style] = {}
+    for index, record in enumerate(analyses.values()):
+        quantiles = record.margins.quantiles if record.margins else (0,)
+        unit = drawing.log10(quantiles[len(quantiles) // 2]) if kind == "gamma" else 0
+        for name, bound in record.bounds.items():
+            curve = bound.by_gamma if kind == "gamma" else bound.by_samples
+            if curve and curve.log10_x and unit is not None and name != "holdout":
+                points = [(x - unit, y) for x, y in zip(curve.log10_x, curve.log10_y, strict=False)]
+                curves.append((record, name, points, _colour(analyses, index, name)))
+                dashed = {"color": INK, "linestyle": drawing.bound_dashes(name)}
+                styles[name] = dashed if several else {"color": drawing.bound_colour(name)}
 
     def draw(axes: "Axes") -> None:
-        for index, record, name, curve in curves:
-            style: Style = styles[name] | ({"color": drawing.colour(index)} if several else {})
-            points = list(zip(curve.log10_x, curve.log10_y, strict=False))
-            axes.plot(*zip(*points, strict=True), **style)
+        for record, name, points, colour in curves:
+            axes.plot(
+                *zip(*points, strict=True), color=colour, ls=styles[name].get("linestyle", "-")
+            )
             axes.axhline(_guessing(record), **GUESSING)
             counts, now = record.train, record.bounds[name].log10_uncapped
-            if plot_name == "samples" and counts and counts.n > 0 and now is not None:
-                axes.plot(math.log10(counts.n), now, "o", color=style["color"], markersize=4.5)
-        axes.set(xlabel=x_label, ylabel="uncapped bound")
+            if kind == "samples" and counts and counts.n > 0 and now is not None:
+                axes.plot(math.log10(counts.n), now, "o", color=colour, markersize=4.5)
+        axes.set(xlabel=x, ylabel="uncapped bound")
         drawing.logarithmic(axes.xaxis)
         drawing.logarithmic(axes.yaxis)
-        drawing.legend(axes, entries)
 
-    height = 2.7 + drawing.legend_height(len(entries))
-    return [Plot(plot_name, title, caption, draw, height)] if curves else []
-
-
-def _guessing(record: "Report") -> float:
-    return math.log10(1 - 1 / max(record.classes, 2))
+    legend = [*styles.items(), ("guessing", GUESSING), *_if_several(analyses)]
+    return [Plot(kind, title, caption, draw, 2.7, legend)] if curves else []
 
 
-def measured_error(record: "Report") -> float | None:
-    """The error on held-out data where there is any, and otherwise on the training data."""
-    counts = record.holdout or record.train
-    return counts.errors / counts.n if counts and counts.n else None
-
-
-Networks = Mapping[str, Sequence[Layer]]
-
-_NAMED = 8
-"""A network with more layers than this has them numbered, not named."""
-
-
-def norms_plot(networks: Networks) -> list[Plot]:
-    """Each layer's operator norm."""
+def layer_plots(networks: Networks) -> list[Plot]:
+    """Each layer's operator norm, and its singular values."""
     series = [
-        (name, drawing.colour(index), [layer.norm_upper for layer in layers])
-        for index, (name, layers) in enumerate(networks.items())
+        (drawing.colour(index), [layer.norm_upper for layer in layers])
+        for index, layers in enumerate(networks.values())
     ]
     caption = (
         "Proven upper bounds on how much each layer can stretch its input. Along a path through "
         "the network they multiply. The margin bounds read that product over the margin, so "
         "scaling a layer down shrinks no bound if the margins shrink with it."
     )
-    layers = next(iter(networks.values()), ()) if len(networks) == 1 else ()
-    return _by_layer("norms", "Operator norms", caption, "operator norm", series, layers)
+    layers = next(iter(networks.values())) if len(networks) == 1 else ()
+    drawn = _by_layer("operator norm", series, layers)
+    plot = Plot("norms", "Operator norms", caption, *drawn, _if_several(networks))
+    return [plot, *_spectrum_plot(networks)] if any(networks.values()) else []
 
 
 def shares_plot(record: "Report") -> list[Plot]:
     """Each layer's share of each bound's complexity term."""
-    series = [
-        (name, drawing.bound_colour(name), [100 * share for share in bound.layer_shares])
-        for name, bound in record.bounds.items()
-        if bound.layer_shares
-    ]
+    shares = {name: x.layer_shares for name, x in record.bounds.items() if x.layer_shares}
+    series = [(drawing.bound_colour(name), [100 * x for x in shares[name]]) for name in shares]
+    legend: Legend = [(name, {"color": drawing.bound_colour(name)}) for name in shares]
     caption = "Each layer's share of each bound's complexity term. A bound's shares sum to 100 %."
-    return _by_layer("layers", "Layer by layer", caption, "share, %", series, record.layers)
+    drawn = _by_layer("share, %", series, record.layers)
+    return [Plot("layers", "Layer by layer", caption, *drawn, legend)] if shares else []
 
 
 def _by_layer(
-    name: str,
-    title: str,
-    caption: str,
-    quantity: str,
-    series: Sequence[tuple[str, str, Sequence[float]]],
-    layers: Sequence[Layer],
-) -> list[Plot]:
-    """Bars by name for a shallow network, lines by depth for a deep one or for several."""
-    named = 0 < len(layers) <= _NAMED
-    entries: list[tuple[str, Style]] = [(label, {"color": shade}) for label, shade, _ in series]
-    if name == "norms" and len(series) == 1:
-        entries = []
+    quantity: str, series: list[tuple[str, list[float]]], layers: Sequence[Layer]
+) -> tuple[Callable[["Axes"], None], float]:
+    """Bars by name for a shallow network, or else lines by depth, and the figure's height."""
 
     def bars(axes: "Axes") -> None:
         thickness = 0.7 / len(series)
-        for index, (_, shade, values) in enumerate(series):
+        for index, (colour, values) in enumerate(series):
             rows = [row + thickness * (index + 0.5) - 0.35 for row in range(len(values))]
-            axes.barh(rows, values, thickness, color=shade)
+            axes.barh(rows, values, thickness, color=colour)
         axes.set_xlabel(quantity)
         drawing.name_rows(axes, [drawing.label(layer.name, 20) for layer in layers])
-        drawing.legend(axes, entries)
 
     def lines(axes: "Axes") -> None:
-        for _, shade, values in series:
+        for colour, values in series:
             marker = "o" if len(values) <= 60 else ""
-            axes.plot(range(1, len(values) + 1), values, color=shade, marker=marker, ms=3, lw=1.2)
+            axes.plot(range(1, len(values) + 1), values, color=colour, marker=marker, ms=3, lw=1.2)
         axes.set(xlabel="layer, from input to output", ylabel=quantity, ylim=(0, None))
         axes.locator_params(axis="x", integer=True)
-        drawing.legend(axes, entries)
 
-    height = 0.8 + len(layers) * (0.25 + 0.07 * len(series)) if named else 2.7
-    height += drawing.legend_height(len(entries))
-    found = any(values for _, _, values in series)
-    return [Plot(name, title, caption, bars if named else lines, height)] if found else []
+    if 0 < len(layers) <= _NAMED:
+        return bars, 0.8 + len(layers) * (0.25 + 0.07 * len(series))
+    return lines, 2.7
 
 
-def spectrum_plot(networks: Networks) -> list[Plot]:
-    """Each layer's singular values."""
-    several = len(networks) > 1
-    depth = max(map(len, networks.values()), default=0)
+def _spectrum_plot(networks: Networks) -> list[Plot]:
+    depth, legend, curves = max(map(len, networks.values())), _if_several(networks), []
+    for index, layers in enumerate(networks.values()):
+        for place, layer in enumerate(layers):
+            style: Style = {"color": drawing.colour(index if len(networks) > 1 else place)}
+            if len(networks) == 1 and depth <= _NAMED:
+                legend.append((layer.name, style))
+            elif len(networks) == 1:  # A deep network goes from dark blue to orange.
+                share = place / depth
+                style["color"] = (0.95 * share, 0.2 + 0.4 * share, 0.6 * (1 - share))
+                if place in (0, depth // 2, depth - 1):
+                    legend.append((f"layer {place + 1}", style))
+            curves.append((layer.singular_values, style))
 
     def draw(axes: "Axes") -> None:
-        from matplotlib import colormaps
-
-        entries: dict[str, Style] = dict(drawing.series(networks)) if several else {}
-        for index, layers in enumerate(networks.values()):
-            for place, layer in enumerate(layers):
-                style: Style = {"color": drawing.colour(index if several else place)}
-                if not several and depth <= _NAMED:
-                    entries[layer.name] = style
-                elif not several:
-                    style = {"color": colormaps["viridis"](0.9 * place / depth)}
-                    if place in (0, depth // 2, depth - 1):
-                        entries[f"layer {place + 1}"] = style
-                values = layer.singular_values
-                ranks = [100 * level for level in drawing.levels(values)]
-                marker = "o" if len(values) == 1 else ""
-                axes.plot(ranks, values, marker=marker, lw=1.6 if depth <= _NAMED else 0.8, **style)
+        for values, style in curves:
+            ranks = [100 * level for level in drawing.levels(values)]
+            marker = "o" if len(values) == 1 else ""
+            axes.plot(ranks, values, marker=marker, lw=1.6 if depth <= _NAMED else 0.8, **style)
         axes.axhline(1, color=GREY, linewidth=0.8)
         axes.set(xlabel="rank, % of the layer's", ylabel="singular value", ylim=(0, None))
-        drawing.legend(axes, list(entries.items()))
 
     caption = (
         "One line for each layer, estimated for drawing: no bound uses them. A line that falls "
         "steeply means that a few directions set the layer's norm."
     )
-    found = any(layer.singular_values for layers in networks.values() for layer in layers)
-    height = 2.6 + drawing.legend_height(len(networks) if several else min(depth, _NAMED))
-    return [Plot("singular-values", "Singular values", caption, draw, height)] if found else []
+    found = any(values for values, _ in curves)
+    return [Plot("singular-values", "Singular values", caption, draw, 2.6, legend)] if found else []
 
 
 Distribution = tuple[Sequence[float], float, Style]
 """Quantiles, the logarithm of what to divide them by, and how to draw them."""
 
 
-def margins_plot(analyses: Mapping[str, "Report"]) -> list[Plot]:
+def margins_plot(analyses: Analyses) -> list[Plot]:
     """The margins of each analysis: normalised, unless one of them has no normaliser."""
     found = [(i, r.margins) for i, r in enumerate(analyses.values()) if r.margins is not None]
     normalised = all(margins.log10_normalizer is not None for _, margins in found)
@@ -372,13 +294,11 @@ def margins_plot(analyses: Mapping[str, "Report"]) -> list[Plot]:
         (m.quantiles, (m.log10_normalizer or 0) * normalised, {"color": drawing.colour(index)})
         for index, m in found
     ]
-    entries = [drawing.series(analyses)[index] for index, _ in found] if len(analyses) > 1 else []
-    return distributions_plot(curves, entries, normalised=normalised)
+    legend = [drawing.series(analyses)[index] for index, _ in found] if len(analyses) > 1 else []
+    return distributions_plot(curves, legend, normalised)
 
 
-def distributions_plot(
-    curves: Sequence[Distribution], entries: Sequence[tuple[str, Style]], *, normalised: bool
-) -> list[Plot]:
+def distributions_plot(curves: list[Distribution], legend: Legend, normalised: bool) -> list[Plot]:
     """Cumulative distributions of margins."""
     curves = [curve for curve in curves if any(curve[0])]
 
@@ -394,7 +314,6 @@ def distributions_plot(
         name = "normalised margin" if normalised else "margin"
         axes.set_xlabel(f"{name}, in units of {numbers.power_of_ten(unit)}" if unit else name)
         axes.set(ylabel="% of examples at or below", ylim=(0, 101))
-        drawing.legend(axes, entries)
 
     caption = (
         "A training example's margin is the lead of its true class over the next; at or left of "
@@ -406,5 +325,4 @@ def distributions_plot(
             "comparable: further right is better."
         )
     title = "Normalised margins" if normalised else "Margins"
-    height = 2.7 + drawing.legend_height(len(entries))
-    return [Plot("margins", title, caption, draw, height)] if curves else []
+    return [Plot("margins", title, caption, draw, 2.7, legend)] if curves else []

@@ -1,7 +1,7 @@
 """`operator_norms`: each layer's norm and the Lipschitz bound, with or without a graph."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
 from typing import Any, Unpack, cast
 
 import numpy as np
@@ -13,10 +13,8 @@ from genbound._analyze.result import Norms
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._base.options import ModelOptions, Options, entry_point
-from genbound._base.text import printable
-from genbound._base.version import __version__
+from genbound._data.examples import Preprocessing
 from genbound._data.rows import Sample
-from genbound._data.shaping import Preprocessing
 from genbound._models.evaluation import arguments
 from genbound._models.kinds.module import Arguments, TorchModule
 from genbound._models.model import UserModel, check_shape, parse_shape, select
@@ -28,20 +26,7 @@ from genbound._network.layers import found_records, layer_records
 from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
 from genbound._network.margins import margins
 from genbound._network.ops import NoRuleError, Shape
-from genbound._network.readers.read import ReadModel, checked_network, read_model
-from genbound._results.result import Layer
-
-
-def as_batch(argument: Arguments) -> Any:
-    """What a module is called with, as one tensor, a tuple or a dictionary."""
-    if len(argument.args) == 1 and isinstance(argument.args[0], Tensor):
-        return argument.args[0]
-    return argument.args or argument.kwargs
-
-
-def gives_scores(predictor: Predictor) -> bool:
-    """Whether the model's answers have margins, which bare labels have not."""
-    return predictor.first_feed.first.ndim > 1 or predictor.threshold is not None
+from genbound._network.readers.read import checked_network, read_model
 
 
 def score_margins(
@@ -101,64 +86,36 @@ def operator_norms(  # type: ignore[misc]
             raise
         reason = "its output is not a score for each class"
         return _without_graph(source, shapes[0], reason, error, place, tight)
-    check_shape(source.name, found.input_shape, input_shape)
-    with torch.no_grad():
-        try:
-            network = checked_network(found, _probe(found, seed)).to(place)
-        except NoRuleError as error:
-            refusal = InputError(f"{source.name} has no Lipschitz bound: {error}.")
-            return _without_graph(source, found.input_shape, str(error), refusal, place, tight)
-        layers = layer_records(network, tight=tight, spectra=False)
-    outside = [stage.note for stage in (*network.stages, network.ending) if stage]
-    notes = (*source.assumptions, *outside)
+    shape = found.input_shape
+    check_shape(source.name, shape, input_shape)
+    # The graph is checked on random rows of both signs, unless only counts will do.
+    probe = 2 * torch.randn(4, *shape, generator=torch.Generator().manual_seed(seed))
+    probe = probe if found.sample.first.dtype.kind == "f" else probe.abs().round().long()
+    try:
+        network = checked_network(found, probe).to(place)
+    except NoRuleError as error:
+        refusal = InputError(f"{source.name} has no Lipschitz bound: {error}.")
+        return _without_graph(source, shape, str(error), refusal, place, tight)
+    layers = layer_records(network, tight=tight, spectra=False)
     steps = Preprocessing() if source.backbone is None else None
     bounds = lipschitz_bounds(network, layers, steps, tight=tight)
-    return _norms(source, found.input_shape, layers, bounds, notes)
-
-
-def _probe(model: ReadModel, seed: int) -> torch.Tensor:
-    """Random rows on which to check the graph: of both signs, unless only counts will do."""
-    rows = 2 * torch.randn(4, *model.input_shape, generator=torch.Generator().manual_seed(seed))
-    return rows if model.example.dtype.kind == "f" else rows.abs().round().long()
+    notes = [*source.assumptions, *(x.note for x in (*network.stages, network.ending) if x)]
+    return Norms.of(source.name, layers, bounds, notes, input_shape=shape)
 
 
 def _without_graph(
-    source: UserModel,
-    shape: Shape,
-    reason: str,
-    refusal: InputError,
-    device: torch.device,
-    tight: bool,
+    model: UserModel, shape: Shape, reason: str, refusal: Exception, place: Any, tight: bool
 ) -> Norms:
     """The norms of a module's single layers. Where it shows none, `refusal` stands."""
-    if not isinstance(source, TorchModule):
-        raise refusal
-    try:
-        layers, others = found_records(source, shape, device, tight=tight, spectra=False)
-    except ExampleError:
-        raise refusal from refusal.__cause__
-    if not layers:
-        raise refusal
-    note = Note("no-lipschitz-bound", f"The network has no Lipschitz bound: {reason}.")
-    notes = (*source.assumptions, note)
-    return replace(_norms(source, shape, layers, Lipschitz(), notes), other_parameters=others)
+    if isinstance(model, TorchModule):
+        with suppress(ExampleError):
+            layers, others = found_records(model, shape, place, tight=tight, spectra=False)
+            note = Note("no-lipschitz-bound", f"The network has no Lipschitz bound: {reason}.")
+            notes, own = [*model.assumptions, note], {"other_parameters": others}
+            if layers:
+                return Norms.of(model.name, layers, Lipschitz(), notes, input_shape=shape, **own)
+    raise refusal
 
 
-def _norms(
-    source: UserModel,
-    shape: Shape,
-    layers: tuple[Layer, ...],
-    bounds: Lipschitz,
-    notes: Sequence[Note],
-) -> Norms:
-    return Norms(
-        genbound_version=__version__,
-        model=printable(source.name),
-        input_shape=shape,
-        layers=layers,
-        lipschitz_upper=bounds.upper,
-        log10_lipschitz_upper=bounds.log10_upper,
-        lipschitz_lower=bounds.lower,
-        lipschitz_after_preprocessing=bounds.after_preprocessing,
-        warnings=tuple(Note(note.code, printable(note.message)) for note in notes),
-    )
+def gives_scores(predictor: Predictor) -> bool:
+    return predictor.gives_scores

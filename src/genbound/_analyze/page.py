@@ -1,18 +1,20 @@
-"""The pages of an analysis and of a network's norms."""
+"""The pages of an analysis and of a network's norms, with the advice on a bound of no use."""
 
-from collections.abc import Sequence
+import math
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from genbound._analyze import advice, figures
-from genbound._analyze.figures import ranked, shown_name
+from genbound._analyze import figures
+from genbound._analyze.figures import examples_needed, factors, ranked
+from genbound._base.errors import argument, on_command_line
 from genbound._base.notes import Note
 from genbound._base.text import sentence, shorten
 from genbound._certify.page import PlottedBound, guarantees_plot
 from genbound._results import numbers
 from genbound._results.page import (
     Page,
-    Plot,
     Section,
     Table,
     Tile,
@@ -21,14 +23,26 @@ from genbound._results.page import (
     promise,
     source_of,
 )
-from genbound._results.result import Counts, Layer
-from genbound.theory._guarantee import Guarantee
+from genbound._results.result import Layer
 from genbound.theory._profile import Bound
 
 if TYPE_CHECKING:
     from genbound._analyze.result import NetworkResult, Norms, Report
 
 _CLASSES_ON_SCREEN, _CLASSES_ON_PAGE, _LAYERS_ON_SCREEN = 10, 30, 8
+_COUNTED = ("holdout", "disagreement")
+"""These bounds count errors on new rows. The others use the training rows alone."""
+_SEARCHED = {
+    *("gamma", "input_radius", "empirical_loss", "price"),
+    *("log10_kl", "epsilon", "norm_over_margin"),
+}
+"""Where no choice of these terms beats guessing, the one that was found is arbitrary."""
+_COLUMNS = (
+    "Each row is a different theorem about the same error. “Uncapped” is its formula at the median "
+    "margin, even above 100 %, and serves to compare networks. “Examples needed” is how many "
+    "training rows it would need to beat a random guess, if the network stayed the same. “Largest "
+    "factor” is the part of its formula that adds most."
+)
 _LIPSCHITZ = (
     "A Lipschitz constant of L means that moving the input by a Euclidean distance d moves the "
     "scores by at most L times d."
@@ -37,8 +51,8 @@ _LIPSCHITZ = (
 
 def norms_page(record: "Norms") -> Page:
     """The Lipschitz bound, then the layers."""
-    lipschitz, others = _lipschitz_sentence(record), _other_parameters(record)
-    shape = ",".join(map(str, record.input_shape))
+    lipschitz, others = _lipschitz(record), _other_parameters(record)
+    shape, plots = ",".join(map(str, record.input_shape)), figures.layer_plots({"": record.layers})
     return Page(
         title=f"Operator norms of {record.model}",
         headline=lipschitz or "No Lipschitz bound is proved for this network.",
@@ -51,49 +65,13 @@ def norms_page(record: "Norms") -> Page:
         ],
         warnings=[note.message for note in record.warnings],
         sections=[
-            largest_layers(record.layers, 30, others),
-            Section(
-                title="Layers",
-                plots=layer_plots(record),
-                table=layer_table(record.layers),
-                remarks=others,
-            ),
+            _largest_layers(record.layers, 30, others),
+            Section(title="Layers", plots=plots, table=_layer_table(record.layers), remarks=others),
         ],
     )
 
 
-def layer_plots(record: "NetworkResult") -> list[Plot]:
-    """The layers' norms and singular values."""
-    alone = {record.model: record.layers}
-    return [*figures.norms_plot(alone), *figures.spectrum_plot(alone)]
-
-
-def largest_layers(layers: Sequence[Layer], room: int, remarks: Sequence[str] = ()) -> Section:
-    """All the layers if there is room for them, or else those with the largest norms."""
-    if len(layers) > room:
-        more = numbers.counted(len(layers) - room, "more layer")
-        remarks = [f"These have the largest norms; the JSON has {more}.", *remarks]
-        layers = sorted(layers, key=lambda layer: -layer.norm_upper)[:room]
-    return Section(table=layer_table(layers), remarks=remarks, shown="terminal")
-
-
-def lipschitz_remarks(record: "Report") -> list[str]:
-    """A sentence on the Lipschitz constant, or on the parameters that have no norm."""
-    lipschitz = _lipschitz_sentence(record)
-    return [lipschitz] if lipschitz else _other_parameters(record)
-
-
-def _other_parameters(record: "NetworkResult") -> list[str]:
-    names = record.other_parameters
-    if not names:
-        return []
-    more = f" and {len(names) - 3:,} more, which the JSON lists" if names[3:] else ""
-    return [
-        f"These parameters are in no such layer and have no norm: {', '.join(names[:3])}{more}."
-    ]
-
-
-def _lipschitz_sentence(record: "NetworkResult") -> str | None:
+def _lipschitz(record: "NetworkResult") -> str:
     if record.lipschitz_upper is not None:
         upper = numbers.upper(record.lipschitz_upper)
     elif record.log10_lipschitz_upper is not None:
@@ -104,100 +82,78 @@ def _lipschitz_sentence(record: "NetworkResult") -> str | None:
             f"Lipschitz constant is at most {numbers.upper(record.lipschitz_after_preprocessing)}."
         )
     else:
-        return None
-    lower = record.lipschitz_lower and numbers.lower(record.lipschitz_lower, 3)
-    ending = f", and at least {lower}." if lower else "."
+        return ""
+    lower = record.lipschitz_lower
+    ending = f", and at least {numbers.lower(lower, 3)}." if lower else "."
     return f"The network's Lipschitz constant is at most {upper}{ending}"
 
 
-def layer_table(layers: Sequence[Layer]) -> Table:
-    """A row for each layer."""
-    rows = [
-        (
-            layer.name,
-            layer.kind,
-            f"{layer.inputs:,}",
-            f"{layer.outputs:,}",
-            numbers.lower(layer.norm_lower, 5),
-            numbers.upper(layer.norm_upper, 5),
-        )
-        for layer in layers
-    ]
+def _other_parameters(record: "NetworkResult") -> list[str]:
+    names = record.other_parameters
+    more = f" and {len(names) - 3:,} more, which the JSON lists" if names[3:] else ""
+    remark = f"These parameters are in no such layer and have no norm: {', '.join(names[:3])}"
+    return [f"{remark}{more}."] if names else []
+
+
+def _largest_layers(layers: Sequence[Layer], room: int, remarks: Sequence[str]) -> Section:
+    if len(layers) > room:
+        more = numbers.counted(len(layers) - room, "more layer")
+        remarks = [f"These have the largest norms; the JSON has {more}.", *remarks]
+        layers = sorted(layers, key=lambda layer: -layer.norm_upper)[:room]
+    return Section(table=_layer_table(layers), remarks=remarks, shown="terminal")
+
+
+def _layer_table(layers: Sequence[Layer]) -> Table:
+    rows = []
+    for layer in layers:
+        norms = numbers.lower(layer.norm_lower, 5), numbers.upper(layer.norm_upper, 5)
+        rows.append((layer.name, layer.kind, f"{layer.inputs:,}", f"{layer.outputs:,}", *norms))
     return Table(("Layer", "Kind", "Inputs", "Outputs", "Norm at least", "At most"), "llrrrr", rows)
 
 
 def analysis_page(record: "Report") -> Page:
     """The verdict, what to do next, and then each bound and why it is what it is."""
-    alone = {record.model: record}
-    remarks = [
-        *_uncapped(record),
-        *_shared_delta(record),
-        *_skipped(record),
-        *_not_applicable(record),
-    ]
-    bounds = Section(title="Each bound", table=_bounds(record), remarks=remarks, shown="terminal")
-    lipschitz = lipschitz_remarks(record)
+    alone, verdict = {record.model: record}, record.verdict
+    informative = verdict is not None and verdict.value < 1 - 1 / max(record.classes, 2)
+    useful = informative and verdict is not None and verdict.value < record.baseline_error
+    summary, tiles = _summary(record, informative)
+    lipschitz = [text] if (text := _lipschitz(record)) else _other_parameters(record)
+    causes = figures.factors_plot(alone) + figures.shares_plot(record) + figures.margins_plot(alone)
+    layer_plots = figures.layer_plots({"": record.layers})
     return Page(
         title=f"Analysis of {record.model}",
-        headline=_headline(record),
-        tone="proved" if _is_good_news(record) else "weak",
-        summary=[*_gate(record), _beside_verdict(record), _subject(record)],
-        tiles=_tiles(record),
+        headline=_headline(record, informative),
+        tone="proved" if useful and record.passed is not False else "weak",
+        summary=[*_gate(record), *summary],
+        tiles=tiles,
         assumed=record.assumed,
         date=record.record.date if record.record else None,
         # The summary has already said this one.
         warnings=[note.message for note in record.warnings if note.code != "above-baseline"],
         sections=[
-            advice.next_steps(record),
-            bounds,
-            replace(
-                bounds,
-                intro=confidence_explained(record.delta),
-                plots=figures.bounds_plot(alone),
-                remarks=[*_reading(record), *remarks],
-                shown="page",
-            ),
-            advice.diagnosis(record),
-            advice.disagreement_terms(record),
-            _worst_classes(record),
-            _classes(record),
-            largest_layers(record.layers, _LAYERS_ON_SCREEN, lipschitz),
-            Section(
-                title="What makes the bounds large",
-                plots=[
-                    *figures.factors_plot(alone),
-                    *figures.shares_plot(record),
-                    *figures.margins_plot(alone),
-                ],
-            ),
-            Section(
-                title="Other margins, more examples",
-                plots=[*figures.gamma_plot(alone), *figures.samples_plot(alone)],
-            ),
-            Section(
-                title="Layers",
-                intro=_LIPSCHITZ,
-                plots=layer_plots(record),
-                remarks=lipschitz,
-            ),
-            Section(title="Each bound's source", table=_terms(record), shown="appendix"),
-            Section(title="Every layer", table=layer_table(record.layers), shown="appendix"),
+            _next_steps(record),
+            *_each_bound(record),
+            _diagnosis(record),
+            _disagreement_terms(record),
+            *_each_class(record),
+            _largest_layers(record.layers, _LAYERS_ON_SCREEN, lipschitz),
+            Section(title="What makes the bounds large", plots=causes),
+            figures.curves_section(alone),
+            Section(title="Layers", intro=_LIPSCHITZ, plots=layer_plots, remarks=lipschitz),
+            Section(title="Each bound's source", table=_sources(record), shown="appendix"),
+            Section(title="Every layer", table=_layer_table(record.layers), shown="appendix"),
         ],
         assumptions=_assumptions(record),
     )
 
 
-def _checked(record: "Report") -> list[Bound]:
-    return [bound for bound in record.bounds.values() if bound.checked]
-
-
-def _informative(record: "Report") -> bool:
-    return record.verdict is not None and record.verdict.value < 1 - 1 / max(record.classes, 2)
-
-
-def _is_good_news(record: "Report") -> bool:
-    useful = record.verdict is not None and record.verdict.value < record.baseline_error
-    return useful and _informative(record) and record.passed is not False
+def _headline(record: "Report", informative: bool) -> str:
+    if record.verdict is None:
+        return "No bound applies, so nothing is proved about the error."
+    if not informative and not all(x.vacuous for x in record.bounds.values() if x.checked):
+        value = numbers.upper_percent(record.verdict.value)
+        return f"The verdict, an error of at most {value}, does not beat guessing."
+    return promise(record.verdict.value, record.delta, vacuous=not informative)
 
 
 def _gate(record: "Report") -> list[str]:
@@ -211,161 +167,125 @@ def _gate(record: "Report") -> list[str]:
     return [f"Not passed: an error of at most {limit} was required, and that is not proved."]
 
 
-def _headline(record: "Report") -> str:
-    if record.verdict is None:
-        return "No bound applies, so nothing is proved about the error."
-    if not _informative(record) and not all(bound.vacuous for bound in _checked(record)):
-        value = numbers.upper_percent(record.verdict.value)
-        return f"The verdict, an error of at most {value}, does not beat guessing."
-    return promise(record.verdict.value, record.delta, vacuous=not _informative(record))
-
-
-def _beside_verdict(record: "Report") -> str:
-    if record.verdict and _informative(record):
-        baseline = against_baseline(record.baseline_error, record.verdict.value)
-        return f"That is the {record.verdict.bound} bound. {baseline}"
-    remedy = " Check the labels and the preprocessing, or test on more rows."
-    return against_baseline(record.baseline_error) + (remedy if record.holdout else "")
-
-
-def _samples(record: "Report") -> list[tuple[str, Counts]]:
-    samples = {"training": record.train, "held-out": record.holdout}
-    return [(name, counts) for name, counts in samples.items() if counts]
-
-
-def _subject(record: "Report") -> str:
-    parts = [
-        f"{numbers.counted(counts.errors, f'{name} error')} in {counts.n:,} "
-        f"({numbers.rate(counts.errors, counts.n)})"
-        for name, counts in _samples(record)
-    ]
+def _summary(record: "Report", informative: bool) -> tuple[list[str], list[Tile]]:
+    """The verdict against guessing, and the errors that were counted: as sentences and as tiles."""
+    verdict, guessing = record.verdict, against_baseline(record.baseline_error)
+    if verdict and informative:
+        guessing = against_baseline(record.baseline_error, verdict.value)
+        guessing = f"That is the {verdict.bound} bound. {guessing}"
+    elif record.holdout:
+        guessing += " Check the labels and the preprocessing, or test on more rows."
     predicting = f", predicting {record.label!r}" if record.label else ""
-    grouped = (
-        f" Each bound is on the average error over the groups by {record.group}, and one training "
-        "row of each group is counted."
-    )
-    counts = ", ".join([f"{record.classes:,} classes", *parts])
-    return f"For {record.model}{predicting}: {counts}.{grouped if record.group else ''}"
-
-
-def _tiles(record: "Report") -> list[Tile]:
-    tiles = [
-        Tile(
-            f"{name.capitalize()} error",
-            numbers.rate(counts.errors, counts.n),
-            f"{counts.errors:,} of {counts.n:,}",
+    counted = f"For {record.model}{predicting}: {record.classes:,} classes"
+    tiles = [Tile("Guessing", numbers.percent(record.baseline_error), "the commonest class")]
+    for name, counts in ("training", record.train), ("held-out", record.holdout):
+        if counts:
+            errors, n, rate = counts.errors, counts.n, numbers.rate(counts.errors, counts.n)
+            counted += f", {numbers.counted(errors, f'{name} error')} in {n:,} ({rate})"
+            tiles.insert(0, Tile(f"{name.capitalize()} error", rate, f"{errors:,} of {n:,}"))
+    if record.group:
+        counted += (
+            f". Each bound is on the average error over the groups by {record.group}, and one "
+            "training row of each group is counted"
         )
-        for name, counts in reversed(_samples(record))
-    ]
-    if record.verdict:
-        proved = numbers.upper_percent(record.verdict.value)
-        tiles.insert(0, Tile("Proved at most", proved, f"by {record.verdict.bound}"))
-    return [*tiles, Tile("Guessing", numbers.percent(record.baseline_error), "the commonest class")]
+    if verdict:
+        proved = numbers.upper_percent(verdict.value)
+        tiles.insert(0, Tile("Proved at most", proved, f"by {verdict.bound}"))
+    return [guessing, f"{counted}."], tiles
 
 
-def _bounds(record: "Report") -> Table:
-    rows = [
-        (
-            shown_name(name, bound),
-            numbers.upper_percent(bound.value),
-            numbers.upper_power(bound.log10_uncapped),
-            numbers.count_power(None if name in advice.COUNTED else bound.log10_samples_needed),
-            figures.largest_factor(bound),
-        )
-        for name, bound in ranked(record).items()
-    ]
-    return Table(
-        ("Bound", "Error at most", "Uncapped", "Examples needed", "Largest factor"), "lrrrl", rows
-    )
+def shown_name(name: str, bound: Bound) -> str:
+    """A bound's name in a table."""
+    return name if bound.checked else f"{name} (yours, unchecked)"
 
 
-def _uncapped(record: "Report") -> list[str]:
-    """Why a bound that was not cut off at 1 differs from its uncapped value, where one does."""
-    if not any(bound.by_gamma and bound.value < 1 for bound in record.bounds.values()):
-        return []
-    return ["Uncapped values are taken at the median margin, and each bound at its best margin."]
+def _each_bound(record: "Report") -> list[Section]:
+    rows = []
+    for name, bound in ranked(record).items():
+        values = numbers.upper_percent(bound.value), numbers.upper_power(bound.log10_uncapped)
+        needed = numbers.count_power(None if name in _COUNTED else bound.log10_samples_needed)
+        factor, size = _largest_factor(bound)
+        rows.append((shown_name(name, bound), *values, needed, factor and f"{factor} ({size})"))
+    header = "Bound", "Error at most", "Uncapped", "Examples needed", "Largest factor"
+    table, remarks = Table(header, "lrrrl", rows), _bound_remarks(record)
+    verdict, explained = record.verdict and record.verdict.bound, [_COLUMNS] if rows else []
+    brief = Section(title="Each bound", table=table, remarks=explained + remarks, shown="terminal")
+    # The last three columns say why a bound is large, which matters less beside these verdicts.
+    if verdict == "holdout":
+        brief = replace(brief, remarks=remarks)
+        explained.append("To size a held-out sample, use genbound plan.")
+    elif verdict in ("head", "disagreement"):
+        short = Table(header[:2], "lr", [row[:2] for row in rows])
+        brief = replace(brief, table=short, remarks=remarks)
+    intro, plots = confidence_explained(record.delta), figures.bounds_plot({"": record})
+    whole = replace(brief, intro=intro, plots=plots, table=table, shown="page")
+    return [brief, replace(whole, remarks=explained + remarks)]
 
 
-def _skipped(record: "Report") -> list[str]:
-    return [
+def _largest_factor(bound: Bound) -> tuple[str, str]:
+    """Its name and its size. The name is empty for a bound without factors."""
+    name, log10 = max(factors(bound).items(), key=lambda factor: factor[1], default=("", None))
+    return name, numbers.nearest_power(log10)
+
+
+def _bound_remarks(record: "Report") -> list[str]:
+    remarks, verdict = [], record.verdict
+    least = min((x.value for x in record.bounds.values() if x.checked), default=1.0)
+    shown = numbers.upper_percent
+    if verdict and verdict.value > least and shown(verdict.value) != shown(least):
+        above = "The bound in the first line is above the lowest one in the table"
+        if verdict.bound == "holdout":
+            remarks.append(f"{above}, since it is always the holdout bound if there is one.")
+        else:
+            remarks.append(f"{above}, to allow for picking the lowest.")
+    remarks += [
         f"{name} was skipped, as it would not beat guessing. Its examples needed are a best case."
         for name, bound in record.bounds.items()
         if bound.checked and bound.terms.get("passes") == 0
     ]
+    for reason in dict.fromkeys(record.not_applicable.values()):
+        names = [name for name, own in record.not_applicable.items() if own == reason]
+        if "covering" in names and record.margins is None:
+            names = ["the theorems that use the model's layers"]
+        remarks.append(f"No bound from {', '.join(names)}: {sentence(reason)}")
+    return remarks
 
 
-def _reading(record: "Report") -> list[str]:
-    reading = (
-        "Each row is a different theorem about the same error. A bound of 100 % is true, but says "
-        "nothing. “Uncapped” is the theorem's formula at the median margin, not cut off at 1, "
-        "which compares networks. “Examples needed” is how many training rows the theorem would "
-        "need to beat a random guess, if the network stayed the same."
-    )
-    if "holdout" in record.bounds:
-        reading += " To size a held-out sample, use genbound plan."
-    return [reading] if record.bounds else []
-
-
-def _shared_delta(record: "Report") -> list[str]:
-    """Why the verdict is not the least number in the table, where it is not."""
-    least = min((bound.value for bound in _checked(record)), default=1.0)
-    if record.verdict is None or record.verdict.value <= least:
-        return []
-    if numbers.upper_percent(record.verdict.value) == numbers.upper_percent(least):
-        return []
-    if record.verdict.bound == "holdout":
-        return ["The first sentence gives the holdout bound, even where another is lower."]
-    return ["The verdict is a little above the best row: picking the least costs confidence."]
-
-
-def _not_applicable(record: "Report") -> list[str]:
-    names: dict[str, list[str]] = {}
-    for name, reason in record.not_applicable.items():
-        names.setdefault(reason, []).append(name)
-    return [f"No bound from {', '.join(n)}: {sentence(reason)}" for reason, n in names.items()]
-
-
-def _worst_first(record: "Report") -> list[Guarantee]:
-    return sorted(record.per_class, key=lambda bound: -bound.value)
-
-
-def _worst_classes(record: "Report") -> Section:
-    worst = _worst_first(record)[:_CLASSES_ON_SCREEN]
-    return Section(
-        title="Held-out bound for each class, worst first",
-        pairs=[
-            (shorten(str(bound.label), 30), numbers.upper_percent(bound.value)) for bound in worst
-        ],
-        remarks=numbers.left_out(len(record.per_class) - len(worst), "class"),
-        shown="terminal",
-    )
-
-
-def _classes(record: "Report") -> Section:
-    worst = _worst_first(record)[:_CLASSES_ON_PAGE]
-    drawn = [PlottedBound(str(b.label), b.value, b.estimate) for b in worst]
+def _each_class(record: "Report") -> list[Section]:
+    worst = sorted(record.per_class, key=lambda bound: -bound.value)[:_CLASSES_ON_PAGE]
+    drawn = [PlottedBound(str(x.label), x.value, x.estimate) for x in worst]
+    rows = [
+        (str(x.label), f"{x.n:,}", f"{x.errors or 0:,}", numbers.upper_percent(x.value))
+        for x in worst
+    ]
+    pairs = [(shorten(label, 30), value) for label, *_, value in rows[:_CLASSES_ON_SCREEN]]
     caption = (
         "The held-out bound on the error among the examples of one class. With "
         f"{numbers.confidence(record.delta)} confidence all of them hold together."
     )
-    rows = [
-        (str(b.label), f"{b.n:,}", f"{b.errors or 0:,}", numbers.upper_percent(b.value))
-        for b in worst
+    return [
+        Section(
+            title="Held-out bound for each class, worst first",
+            pairs=pairs,
+            remarks=numbers.left_out(len(record.per_class) - len(pairs), "class"),
+            shown="terminal",
+        ),
+        Section(
+            title="Class by class",
+            plots=guarantees_plot("classes", "Worst class first", caption, drawn),
+            table=Table(("Class", "Examples", "Errors", "At most"), "lrrr", rows),
+            remarks=numbers.left_out(len(record.per_class) - len(rows), "class"),
+        ),
     ]
-    return Section(
-        title="Class by class",
-        plots=guarantees_plot("classes", "Worst class first", caption, drawn),
-        table=Table(("Class", "Examples", "Errors", "At most"), "lrrr", rows),
-        remarks=numbers.left_out(len(record.per_class) - len(worst), "class"),
-    )
 
 
-def _terms(record: "Report") -> Table:
+def _sources(record: "Report") -> Table:
     rows = []
     for name, bound in ranked(record).items():
         source = source_of(name) if bound.checked else "Your own theorem, unchecked."
-        terms = [f"{term} = {numbers.term(term, x)}" for term, x in figures.terms(bound).items()]
-        rows.append((name, source, ", ".join(terms)))
+        hidden = _SEARCHED if bound.vacuous and bound.checked and "price" in bound.terms else set()
+        terms = {key: x for key, x in bound.terms.items() if x is not None and key not in hidden}
+        rows.append((name, source, ", ".join(f"{x} = {numbers.term(x, terms[x])}" for x in terms)))
     return Table(("Bound", "Source", "Numbers"), "lll", rows)
 
 
@@ -378,3 +298,159 @@ def _assumptions(record: "Report") -> list[Note]:
                 users.setdefault(note, []).append(name)
     own = (Note(x.code, f"{x.message} ({', '.join(names)})") for x, names in users.items())
     return [*record.assumptions, *own]
+
+
+_REMEDIES = {
+    "unlabelled": (
+        "If you have new rows without labels",
+        "genbound analyze {model} --train DATA --unlabelled NEW_ROWS",
+        "genbound.analyze(model, train=data, unlabelled=new_rows)",
+    ),
+    "holdout": (
+        "If you have labelled rows that were not used to train, tune or select the model",
+        "genbound analyze {model} --holdout NEW_DATA",
+        "genbound.analyze(model, holdout=new_data)",
+    ),
+    "init": (
+        "If you kept the weights from before training, above all if some layers were frozen",
+        "genbound analyze {model} --train DATA --init START",
+        "genbound.analyze(model, train=data, init=start)",
+    ),
+    "train": (
+        "Or train a small network to make its own bound small, and analyse that one",
+        "genbound train --train DATA --arch mlp:20 --regularize bound --out small.onnx",
+        "genbound.train(data, arch='mlp:20', regularize='bound', out='small.onnx')",
+    ),
+    "certify": (
+        "Or let genbound train a model that comes with a bound",
+        "genbound certify --train DATA --out certificate",
+        "genbound.certify(train=data)",
+    ),
+}
+
+
+def _next_steps(record: "Report") -> Section:
+    """The commands, or the calls, that could give this user a useful bound."""
+    commands = [
+        (purpose, command.format(model=shlex.quote(record.model)) if on_command_line() else call)
+        for name, (purpose, command, call) in _REMEDIES.items()
+        if name in record.remedies
+    ]
+    keep = f"Repeat any options that your model needs, such as {argument('scale')}."
+    return Section(
+        title="How to get a useful bound",
+        commands=commands,
+        remarks=[keep] if commands else [],
+        shown="everywhere",
+    )
+
+
+_NEAR_GUESSING = 0.8
+_WITHIN_REACH = 0.5
+"""Regularising can shrink a complexity term by about this many powers of ten."""
+
+
+def _diagnosis(record: "Report") -> Section:
+    """Why no bound from the training rows beats guessing, if none does."""
+    bounds = {name: x for name, x in record.bounds.items() if x.checked and name not in _COUNTED}
+    if not (record.train and bounds) or any(
+        x.value < record.baseline_error for x in bounds.values()
+    ):
+        return Section()
+    n, errors = record.train.n, record.train.errors
+    # The rows that a skipped count would need are a best case, so the other bounds go first.
+    name = min(
+        bounds, key=lambda x: (bounds[x].terms.get("passes") == 0, examples_needed(bounds[x]))
+    )
+    needed = examples_needed(bounds[name])
+    cause: Iterable[str] = _cause(record, n, name, bounds)
+    if errors >= _NEAR_GUESSING * record.baseline_error * n:
+        cause = ["Check the preprocessing, or train the model further."]
+        first = (
+            f"The model errs on {numbers.rate(errors, n)} of its own training rows, and no bound "
+            "can be lower than that."
+        )
+    elif needed == math.inf:
+        first = "At these margins, no number of training rows would be enough."
+    elif not bounds[name].vacuous:
+        first = f"The best bound, {name}, beats a random guess but not the commonest class."
+    else:
+        rows = f"{numbers.count_power(max(needed, math.log10(n)))} training rows"
+        first = f"The nearest bound, {name}, would need about {rows}, and there are {n:,}."
+    title = "Why the training data alone proves nothing here"
+    return Section(title=title, remarks=[" ".join([first, *cause])], shown="everywhere")
+
+
+def _cause(record: "Report", n: int, name: str, bounds: dict[str, Bound]) -> Iterator[str]:
+    """The quantity and the layer that weigh most, and whether shrinking them is within reach."""
+    if name == "head":
+        kl, rows = (bounds[name].terms.get(term) or 0.0 for term in ("kl", "n"))
+        yield (
+            f"The last layer's distance from its prior (a KL divergence of {kl:,.0f}) is large for "
+            f"the {rows:,.0f} rows that test it. A stronger L2 penalty, or fewer features or "
+            "classes, would lower it."
+        )
+    if name == "head" or not (layers := record.layers):
+        return
+    if name == "vc":
+        layer = max(layers, key=lambda layer: layer.parameters)
+        yield (
+            f"It counts the {sum(x.parameters for x in layers):,} parameters, of which layer "
+            f"{layer.name} has {layer.parameters:,}, so only a smaller network would lower it."
+        )
+        if not (others := [x for x in bounds if x != "vc" and bounds[x].log10_factors]):
+            return
+        name = min(others, key=lambda other: examples_needed(bounds[other]))
+    # The count of noisy errors has no factors, but it prices the same noise as this bound does.
+    explained = bounds[name]
+    explained = explained if explained.log10_factors else bounds.get("pac-bayes-margin", explained)
+    factor, size = _largest_factor(explained)
+    if factor:
+        layer = max(layers, key=lambda layer: layer.norm_upper)
+        yield f"In {name}, the largest factor is “{factor}” ({size})."
+        yield f"Layer {layer.name} has the largest norm ({numbers.upper(layer.norm_upper, 3)})."
+    if len(explained.layer_shares) == len(layers) > 1:
+        share, heaviest = max(zip(explained.layer_shares, (x.name for x in layers), strict=True))
+        yield f"Layer {heaviest} accounts for {numbers.percent(share)} of the complexity."
+    # A complexity term falls as 1/√n, so it is too large by the root of the shortfall in rows.
+    excess = (examples_needed(bounds[name]) - math.log10(n)) / 2
+    if 0 < excess <= _WITHIN_REACH:
+        yield (
+            f"The complexity would have to shrink {numbers.nearest_power(excess, 2)}-fold, which "
+            "fewer units or a stronger penalty on the weights may achieve."
+        )
+    elif excess > _WITHIN_REACH:
+        yield "With this many rows, regularising this network is unlikely to close the gap."
+
+
+def _disagreement_terms(record: "Report") -> Section:
+    """The bound's two terms, and which of them is worth lowering."""
+    surrogate, bound = record.surrogate, record.bounds.get("disagreement")
+    if surrogate is None or bound is None or not bound.terms.get("unlabelled"):
+        return Section()
+    terms = {name: value or 0.0 for name, value in bound.terms.items()}
+    certified, apart = terms.get("surrogate_bound", 1.0), terms.get("disagreement_bound", 1.0)
+    rate = terms.get("disagreements", 0.0) / terms["unlabelled"]
+    rows = [
+        (term, f"{n:,.0f}", numbers.percent(seen), numbers.upper_percent(most))
+        for term, n, seen, most in (
+            ("The surrogate is wrong", surrogate.n, surrogate.error, certified),
+            ("It differs from your model", terms["unlabelled"], rate, apart),
+        )
+    ]
+    # Endless rows close the gap between a rate and its limit. A perfect surrogate closes its own,
+    # and the gap between the sum of the two rates and the model's error, at least the smaller rate.
+    by_rows, by_surrogate = apart - rate, certified - surrogate.error + min(surrogate.error, rate)
+    points = f"about {numbers.nearest(100 * by_rows, 2)} percentage points"
+    advice = f"More unlabelled rows would save only {points}. A better surrogate would help more."
+    if by_rows > by_surrogate:
+        advice = f"More unlabelled rows would help more than a better surrogate, and save {points}."
+    return Section(
+        title="How the disagreement bound adds up",
+        table=Table(("Where your model may be wrong", "Rows", "Counted", "Adds"), "lrrr", rows),
+        remarks=[
+            f"The surrogate, a second model with a bound of its own, is {surrogate.name}. Only the "
+            f"sum of the two parts is a bound. {advice}"
+        ],
+        shown="everywhere",
+    )

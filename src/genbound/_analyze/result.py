@@ -1,15 +1,21 @@
 """What `analyze` and `norms` store."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from genbound._analyze.page import analysis_page, norms_page
 from genbound._base.files import PathLike
 from genbound._base.notes import Note
+from genbound._base.text import printable
+from genbound._base.version import __version__
 from genbound._results.page import Page
 from genbound._results.result import Counts, Layer, Record, Result
 from genbound.theory._guarantee import Guarantee, Spent
 from genbound.theory._profile import Bound
+
+if TYPE_CHECKING:
+    from genbound._network.lipschitz import Lipschitz
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,23 @@ class NetworkResult(Result):
     lipschitz_after_preprocessing: float | None = None
     """Where a normalisation or a frozen part has no constant, the bound on what follows it."""
     warnings: tuple[Note, ...]
+
+    @classmethod
+    def of(
+        cls, model: str, layers: Any, lipschitz: "Lipschitz", warnings: Iterable[Note], **own: Any
+    ) -> Self:
+        """A result from what all have, and the fields of its `own` kind."""
+        return cls(
+            genbound_version=__version__,
+            model=printable(model),
+            layers=layers,
+            lipschitz_upper=lipschitz.upper,
+            log10_lipschitz_upper=lipschitz.log10_upper,
+            lipschitz_lower=lipschitz.lower,
+            lipschitz_after_preprocessing=lipschitz.after_preprocessing,
+            warnings=tuple(Note(x.code, printable(x.message)) for x in dict.fromkeys(warnings)),
+            **own,
+        )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

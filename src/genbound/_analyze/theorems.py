@@ -6,120 +6,203 @@ verdict.
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache, partial
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
-from genbound._analyze.data import open_before_data, open_data
-from genbound._analyze.disagreement import Disagreement, count_disagreement
-from genbound._analyze.head import head_theorem
+from genbound._analyze.disagreement import Disagreement
+from genbound._analyze.evaluated import Data, EvaluatedModel, open_before_data
+from genbound._analyze.figures import examples_needed
+from genbound._analyze.head import Withdrawn, head_theorem
 from genbound._analyze.result import Report
-from genbound._analyze.sharpness import sharpness_theorem
-from genbound._analyze.subject import Applied, Subject, Withdrawn, open_subject
-from genbound._base.errors import InputError, argument, summary
+from genbound._analyze.sharpness import Sharpness
+from genbound._base.errors import InputError, argument, check_delta, check_positive, summary
 from genbound._base.notes import Note
 from genbound._base.options import Options, entry_point
-from genbound._models.torch.devices import seeded
-from genbound._network.affine import Affine
+from genbound._base.version import __version__
+from genbound._data.labels import Array
+from genbound._models.model import seeded
 from genbound._results.result import faults
-from genbound.theory._guarantee import Ledger, Spent
+from genbound.theory._guarantee import UNSEEN, Guarantee, Ledger, Spent
+from genbound.theory._holdout import holdout_bound
+from genbound.theory._means import mean_bound
 from genbound.theory._profile import Bound, LayerWeights, NotApplicable, Profile
 from genbound.theory._registry import BOUNDS
 from genbound.theory._sharpness import SHARPNESS
-from genbound.theory._summary import guessing
+from genbound.theory._summary import guessing, make_bound
 
 Theorems = Mapping[str, Callable[[Profile, float], Bound]]
+AtDelta = Callable[[float], Bound]
 
 HEAD, DISAGREEMENT, HOLDOUT = "head", "disagreement", "holdout"
 _DISAGREEMENT_SHARE = Fraction(9, 10)
-# Every stored report accounts for these. It may lack a theorem that was added after it was made.
-_IN_EVERY_RELEASE = (
-    *("vc", "pac-bayes-spectral", "pac-bayes-margin", "covering", "frobenius"),
-    *(SHARPNESS, HEAD, DISAGREEMENT),
-)
+_UNCHECKED = Note("unchecked-theorem", "Your own theorem is true. genbound has not checked it.")
 
 
-@dataclass(frozen=True, kw_only=True)
+def _built_in() -> tuple[str, ...]:
+    return (*BOUNDS, SHARPNESS, HEAD, DISAGREEMENT, HOLDOUT)
+
+
+def check_theorems(theorems: Theorems | None) -> Theorems:
+    """Refuse, before the long work, what is not a mapping from new names to functions."""
+    if not isinstance(theorems, Mapping | None):
+        raise InputError(
+            f"{argument('theorems')} takes a dict from names to functions of (profile, delta), "
+            f"not a {type(theorems).__name__}."
+        )
+    for name, theorem in (theorems or {}).items():
+        if not isinstance(name, str) or not name.strip() or not name.isprintable():
+            raise InputError(f"A theorem's name must be a line of text, not {name!r}.")
+        if name.strip().casefold() in _built_in():
+            raise InputError(f"{name!r} is a bound of genbound's. Give your theorem another name.")
+        if not callable(theorem):
+            raise InputError(
+                f"The theorem {name!r} must be a function of (profile, delta), not a "
+                f"{type(theorem).__name__}."
+            )
+    return theorems or {}
+
+
+@dataclass
 class Request:
     """What was asked for, beside the model and its data."""
 
     delta: float = 0.05
     gamma: float | None = None
-    tries: int = 1
-    seed: int = 0
-    surrogate: Any = None
-    theorems: Theorems = field(default_factory=dict)
+    theorems: Theorems | None = None
     """The user's own."""
-    draws_shared_by: int = 1
-    """Among how many calls the δ of a Monte Carlo count is divided, for a `Tracker`."""
+    seed: int = 0
+    tries: int = 1
+    surrogate: Any = None
     stored: Report | None = None
     """The report that `verify` is recomputing."""
+    draws_shared_by: int = 1
+    """Among how many calls the δ of a Monte Carlo count is divided, for a `Tracker`."""
+
+    def __post_init__(self) -> None:
+        if self.gamma is not None:
+            check_positive("gamma", self.gamma)
+        check_theorems(self.theorems)
+        self.delta = check_delta(self.delta)
+
+    def kept_delta(self, settings: int = 1) -> float:
+        """The δ of the one model that was kept, among all tries and the `settings` of a search."""
+        return Ledger(self.delta).spend("each model", parts=self.tries * settings)
 
 
-@dataclass
-class Proved:
-    """The theorems that apply, with their bounds, and why each of the others does not."""
+class Bounds:
+    """The bound of each theorem that applies, and the reason why each of the others does not.
 
-    applied: dict[str, Applied] = field(default_factory=dict)
-    bounds: dict[str, Bound] = field(default_factory=dict)
-    """Each on its own, with no share of δ set aside for the other theorems."""
-    reasons: dict[str, str] = field(default_factory=dict)
-    withdrawn: list[str] = field(default_factory=list)
-    """Those that were given up only after a look at the data. They keep their shares of δ."""
-    disagreement: Disagreement | None = None
+    Each bound in `found` holds on its own, with no share of δ set aside for the other theorems.
+    `sharing` names those that share the verdict's δ. It includes the theorems that were given up
+    only after a look at the data.
+    """
 
+    def __init__(self, evaluated: EvaluatedModel, request: Request) -> None:
+        self.evaluated, self.request = evaluated, request
+        self._settings = evaluated.model.candidates
+        self.found: dict[str, Bound] = {}
+        self.reasons: dict[str, str] = {}
+        self.sharing: set[str] = set()
+        self.choices: dict[str, tuple[float, ...]] = {}
+        self.disagreement: Disagreement | None = None
+        self._at: dict[str, AtDelta] = {}
+        # The surrogate comes first, since it may be refused, and the others can take long.
+        for name in (DISAGREEMENT, *BOUNDS, SHARPNESS, HEAD):
+            # A search cannot bias the count of disagreements, so that bound does not pay for one.
+            delta = request.kept_delta(1 if name == DISAGREEMENT else self._settings)
+            try:
+                self._at[name] = self._apply(name, delta)
+                self.found[name] = self._at[name](delta)
+                self.sharing.add(name)
+            except NotApplicable as error:
+                self.reasons[name] = str(error)
+                if isinstance(error, Withdrawn) or (evaluated.withdrawn and name != DISAGREEMENT):
+                    self.sharing.add(name)
 
-def built_in_names() -> tuple[str, ...]:
-    """The theorems that need no held-out labels."""
-    return (*BOUNDS, SHARPNESS, HEAD, DISAGREEMENT)
+    def _apply(self, name: str, delta: float) -> AtDelta:
+        evaluated, request, stored = self.evaluated, self.request, self.request.stored
+        choice, seed = stored.choices.get(name) if stored else None, request.seed
+        if name == DISAGREEMENT:
+            if "unlabelled" not in evaluated.data.samples:
+                raise NotApplicable(f"it needs new rows without labels ({argument('unlabelled')})")
+            earlier = stored.surrogate.name if stored and stored.surrogate else ""
+            self.disagreement = Disagreement(evaluated, request.surrogate, seed, earlier)
+            return self.disagreement.bound
+        if name == HEAD:
+            promised = stored and HEAD in stored.bounds and stored.bounds[HEAD].value < 1
+            at, self.choices[name] = head_theorem(evaluated, delta, seed, choice, not promised)
+            return at
+        if name == SHARPNESS:
+            counted = Sharpness(evaluated, delta, seed, choice, request.draws_shared_by)
+            self.choices[name] = counted.choice
+            return counted.bound
+        return partial(BOUNDS[name], evaluated.profile, gamma=request.gamma)
 
+    def keep_to_stored(self) -> list[Note]:
+        """Leave out the theorems that gave an earlier release no bound, and so had no share."""
+        if (stored := self.request.stored) is None:
+            return []
+        shared = {*stored.bounds, *(item.purpose for item in stored.deltas)}
+        self.sharing |= self.reasons.keys() & shared
+        new = sorted(self.sharing - shared)
+        if not new or stored.genbound_version == __version__:
+            return []
+        for name in new:
+            self.found.pop(name, None)
+            self.reasons[name] = f"genbound {stored.genbound_version} did not apply it"
+        self.sharing &= shared
+        message = (
+            f"The release that made the record did not apply {', '.join(new)} to this model, so no "
+            "share of δ was owed there."
+        )
+        return [] if stored.holdout else [Note("stored-shares", message)]
 
-def kept_delta(request: Request, settings: int = 1) -> float:
-    """The δ of the one model that was kept, among all tries and the `settings` of a search."""
-    return Ledger(request.delta).spend("each model", parts=request.tries * settings)
+    def verdict(self, losses: Array, classes: int) -> tuple[Guarantee | None, tuple[Spent, ...]]:
+        """The bound from held-out `losses`, which is added, or else the least of the others."""
+        request = self.request
+        if self.evaluated.held:
+            shares, deltas = share_delta([HOLDOUT], request.delta, request.tries, 1)
+            self.found[HOLDOUT] = _holdout_bound(losses, shares[HOLDOUT], classes)
+            name, value = HOLDOUT, self.found[HOLDOUT].value
+        else:
+            self.reasons[HOLDOUT] = f"it needs labelled test data ({argument('holdout')})"
+            if not self.found:
+                return None, ()
+            names = [name for name in _built_in() if name in self.sharing]
+            shares, deltas = share_delta(names, request.delta, request.tries, self._settings)
+            name, value = least_bound(self.found, self._at, shares)
+        # Release 0.1.0 listed the shares of a search's other settings in another way.
+        if request.stored and _within(request.stored.deltas, deltas, request.delta):
+            deltas = request.stored.deltas
+        verdict = Guarantee(
+            metric="error",
+            bound=name,
+            value=value,
+            estimate=float(losses.mean()),
+            n=len(losses),
+            delta=request.delta,
+        )
+        return verdict, deltas
 
-
-def apply_theorems(subject: Subject, request: Request) -> Proved:
-    """Apply every theorem or, for `verify`, every one that the stored report knew of."""
-    stored, proved = request.stored, Proved()
-    known = stored and {*_IN_EVERY_RELEASE, *stored.bounds, *stored.not_applicable}
-    # The surrogate comes first, since it may be refused, and the others can take long.
-    for name in sorted(built_in_names(), key=lambda name: name != DISAGREEMENT):
-        if known and name not in known:
-            continue
-        # A search cannot bias the count of disagreements, so that bound does not pay for one.
-        delta = kept_delta(request, 1 if name == DISAGREEMENT else subject.settings)
-        try:
-            applied = _apply(name, subject, request, delta, proved)
-            proved.bounds[name], proved.applied[name] = applied.at(delta), applied
-        except NotApplicable as error:
-            proved.reasons[name] = str(error)
-            if isinstance(error, Withdrawn) or (subject.withdrawn and name != DISAGREEMENT):
-                proved.withdrawn.append(name)
-    return proved
-
-
-def _apply(name: str, subject: Subject, request: Request, delta: float, proved: Proved) -> Applied:
-    stored, seed = request.stored, request.seed
-    choice = stored.choices.get(name) if stored else None
-    if name == DISAGREEMENT:
-        if subject.data.unlabelled is None:
-            raise NotApplicable(f"it needs new rows without labels ({argument('unlabelled')})")
-        earlier = stored.surrogate if stored else None
-        proved.disagreement = count_disagreement(subject, request.surrogate, seed, earlier)
-        return Applied(proved.disagreement.bound)
-    if name == HEAD:
-        promised = stored is not None and HEAD in stored.bounds and stored.bounds[HEAD].value < 1
-        return head_theorem(subject, delta, seed, choice, may_give_up=not promised)
-    if name == SHARPNESS:
-        return sharpness_theorem(subject, delta, seed, choice, request.draws_shared_by)
-    return Applied(partial(BOUNDS[name], subject.profile, gamma=request.gamma))
+    def add_users_theorems(self) -> list[Note]:
+        """Apply each. One that fails gives a warning, and does not stop the others."""
+        profile, warnings = cache(lambda: _users_profile(self.evaluated)), []
+        delta = self.request.kept_delta(self._settings)
+        for name, theorem in (self.request.theorems or {}).items():
+            try:
+                self.found[name] = _unchecked(theorem(profile(), delta), profile().graph.classes)
+            except NotApplicable as error:
+                self.reasons[name] = summary(error)
+            except Exception as error:
+                self.reasons[name] = fault = f"{type(error).__name__}: {summary(error)}"
+                warnings.append(Note("theorem-failed", f"Your theorem {name!r} failed: {fault}."))
+        return warnings
 
 
 def share_delta(
@@ -142,25 +225,48 @@ def share_delta(
     return shares, ledger.items
 
 
-def least_bound(proved: Proved, shares: Mapping[str, float]) -> tuple[str, float]:
+def least_bound(
+    bounds: Mapping[str, Bound], at: Mapping[str, AtDelta], shares: Mapping[str, float]
+) -> tuple[str, float]:
     """The name and value of the least bound, with each taken at its share of δ.
 
     No bound is smaller at its share than on its own, so few are computed again. Among bounds of 1,
     the one that needs the fewest examples is named.
     """
-
-    def promise(name: str) -> tuple[float, float]:
-        needed = proved.bounds[name].log10_samples_needed
-        return proved.bounds[name].value, math.inf if needed is None else needed
-
-    names = sorted(proved.bounds, key=promise)
+    names = sorted(bounds, key=lambda name: (bounds[name].value, examples_needed(bounds[name])))
     best, least = names[0], 1.0
     for name in names:
-        if proved.bounds[name].value < least:
-            value = proved.applied[name].at(shares[name]).value
-            if value < least:
-                best, least = name, value
+        if bounds[name].value < least and (value := at[name](shares[name]).value) < least:
+            best, least = name, value
     return best, least
+
+
+def _within(stated: tuple[Spent, ...], own: tuple[Spent, ...], delta: float) -> bool:
+    """Whether a stored split names the same bounds, and gives none more than the rule does."""
+    theirs = {x.purpose: x.delta for x in stated if x.purpose in _built_in()}
+    ours = {x.purpose: x.delta for x in own if x.purpose in _built_in()}
+    rounding = 1 + 1e-12
+    return (
+        theirs.keys() == ours.keys()
+        and all(0 < theirs[name] <= ours[name] * rounding for name in ours)
+        and math.fsum(abs(item.delta) for item in stated) <= delta * rounding
+    )
+
+
+def _holdout_bound(losses: Array, delta: float, classes: int) -> Bound:
+    """From whether each row is wrong, or from each group's share of wrong rows."""
+    if losses.dtype == bool:
+        return holdout_bound(int(losses.sum()), len(losses), delta, classes=classes)
+    value = mean_bound(losses, delta, "upper")
+    return make_bound(
+        value,
+        delta,
+        classes,
+        log_uncapped=math.log(value),
+        log_needed=math.inf,
+        terms={"groups": len(losses), "empirical_loss": float(losses.mean())},
+        assumptions=(UNSEEN,),
+    )
 
 
 @entry_point()
@@ -194,110 +300,44 @@ def profile(
         raise InputError(f"A profile needs the training data: {argument('train')}.")
     with seeded(0):
         model = open_before_data(model, options)
-        data = open_data(options, train, model=model, group=group)
-        subject = open_subject(model, data, options, init=init, device=device, tight=tight)
-    subject.start.check()
-    if subject.rows is None:
-        raise NotApplicable(f"{subject.predictor.name} has no profile: {subject.obstacle}.")
-    return users_profile(subject)
+        data = Data(options, train, model=model, group=group)
+        evaluated = EvaluatedModel(model, data, options, init=init, device=device, tight=tight)
+    evaluated.check_init()
+    if evaluated.rows is None:
+        raise NotApplicable(f"{evaluated.model.name} has no profile: {evaluated.obstacle}.")
+    return _users_profile(evaluated)
 
 
-def users_profile(subject: Subject) -> Profile:
-    """The subject's profile with the weights, in arrays of its own that refuse to be written to."""
-    found = subject.profile
-    assert subject.network is not None
-    return replace(
-        found,
-        margins=_frozen(found.margins),
-        input_norms=_frozen(found.input_norms),
-        weights=tuple(map(_weights, subject.network.layers, subject.reference)),
-    )
+def _users_profile(evaluated: EvaluatedModel) -> Profile:
+    """The profile with the weights, in arrays of its own that refuse to be written to."""
+    found, weights = evaluated.profile, []
+    assert evaluated.network is not None
+    for layer, start in zip(evaluated.network.layers, evaluated.reference, strict=True):
+        weight, bias = _read_only(layer.weight, layer.weight), _read_only(layer.bias, layer.bias)
+        starts = _read_only(start and start.weight, weight), _read_only(start and start.bias, bias)
+        weights.append(LayerWeights(layer.kind, weight, bias, *starts))
+    margins, norms = (_read_only(x, x) for x in (found.margins, found.input_norms))
+    return replace(found, margins=margins, input_norms=norms, weights=tuple(weights))
 
 
-def _weights(layer: Affine, reference: Affine | None) -> LayerWeights:
-    def pair(name: str) -> tuple[Any, Any]:
-        own, start = getattr(layer, name), getattr(reference, name, None)
-        if own is None:
-            return None, None
-        if start is None:
-            return _frozen(own.detach().numpy()), np.broadcast_to(0.0, own.shape)
-        return _frozen(own.detach().numpy()), _frozen(start.detach().numpy())
-
-    (weight, reference_weight), (bias, reference_bias) = pair("weight"), pair("bias")
-    return LayerWeights(layer.kind, weight, bias, reference_weight, reference_bias)
+def _read_only(values: Any, like: Any) -> Any:
+    """A copy of the values, or zeros in place of `None`. It is `None` only if `like` is."""
+    if like is None:
+        return None
+    copy = 0.0 if values is None else torch.asarray(values, copy=True, requires_grad=False).numpy()
+    return np.broadcast_to(copy, like.shape)
 
 
-def _frozen(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    copy = values.astype(np.float64)
-    copy.flags.writeable = False
-    return copy
-
-
-_UNCHECKED = Note("unchecked-theorem", "Your own theorem is true. genbound has not checked it.")
-
-
-class OwnBounds(NamedTuple):
-    """What the user's theorems gave, why each of the others gave nothing, and which failed."""
-
-    bounds: dict[str, Bound]
-    reasons: dict[str, str]
-    warnings: tuple[Note, ...]
-
-
-def check_theorems(theorems: Theorems | None) -> Theorems:
-    """Refuse, before the long work, what is not a mapping from new names to functions."""
-    if theorems is None:
-        return {}
-    if not isinstance(theorems, Mapping):
-        raise InputError(
-            f"{argument('theorems')} takes a dict from names to functions of (profile, delta), "
-            f"not a {type(theorems).__name__}."
-        )
-    for name, theorem in theorems.items():
-        if not isinstance(name, str) or not name.strip() or not name.isprintable():
-            raise InputError(f"A theorem's name must be a line of text, not {name!r}.")
-        if name.strip().casefold() in (*built_in_names(), HOLDOUT):
-            raise InputError(f"{name!r} is a bound of genbound's. Give your theorem another name.")
-        if not callable(theorem):
-            raise InputError(
-                f"The theorem {name!r} must be a function of (profile, delta), not a "
-                f"{type(theorem).__name__}."
-            )
-    return theorems
-
-
-def own_bounds(theorems: Theorems, subject: Subject, delta: float) -> OwnBounds:
-    """Apply each theorem. One that fails is named, and does not stop the others."""
-    profile = cache(lambda: users_profile(subject))
-    bounds, reasons, warnings = {}, {}, []
-    for name, theorem in theorems.items():
-        try:
-            result = theorem(profile(), delta)
-        except NotApplicable as error:
-            reasons[name] = summary(error)
-            continue
-        except Exception as error:
-            outcome: Bound | str = f"it raised {type(error).__name__}: {summary(error)}"
-        else:
-            outcome = _marked(result, profile().graph.classes)
-        if isinstance(outcome, Bound):
-            bounds[name] = outcome
-        else:
-            reasons[name] = outcome
-            warnings.append(Note("theorem-failed", f"Your theorem {name!r} failed: {outcome}."))
-    return OwnBounds(bounds, reasons, tuple(warnings))
-
-
-def _marked(result: object, classes: int) -> Bound | str:
-    """The result as it would be read back from a file, marked as unchecked; or its fault."""
+def _unchecked(result: object, classes: int) -> Bound:
+    """A user's result as it would be read back from a file, and marked as unchecked."""
     if not isinstance(result, Bound):
-        return f"it returned a {type(result).__name__}, not a genbound.theory.Bound"
+        raise TypeError(f"it returned a {type(result).__name__}, not a genbound.theory.Bound")
     stored = TypeAdapter(Bound)
     try:
         bound = stored.validate_json(stored.dump_json(stored.validate_python(vars(result))))
     except ValidationError as error:
-        first = error.errors()[0]
-        return f"its Bound cannot be stored, at {'.'.join(map(str, first['loc']))}: {first['msg']}"
+        place, message = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
+        raise ValueError(f"its Bound cannot be stored, at {place}: {message}") from None
     bound = replace(
         bound,
         value=min(bound.value, 1.0),
@@ -305,4 +345,6 @@ def _marked(result: object, classes: int) -> Bound | str:
         assumptions=(_UNCHECKED, *bound.assumptions),
         checked=False,
     )
-    return next((f"its Bound cannot be stored, at {fault}" for fault in faults(bound)), bound)
+    if fault := next(faults(bound), None):
+        raise ValueError(f"its Bound cannot be stored, at {fault}")
+    return bound

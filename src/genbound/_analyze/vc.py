@@ -38,7 +38,44 @@ class Capacity(Result):
     """The bound for a network that makes no error on n examples; `None` without n."""
 
     def _page(self) -> Page:
-        return vc_page(self)
+        """The capacity, and what it would prove of a network that fits its sample."""
+        widths = "-".join(map(str, self.widths))
+        rows = [
+            ("Parameters", f"{self.parameters:,}"),
+            ("Effective depth", numbers.nearest(self.effective_depth)),
+            ("VC dimension, at most", f"{self.vc_dimension_upper:,}"),
+            ("Examples needed to beat guessing", numbers.count_power(self.log10_samples_needed)),
+        ]
+        summary = [
+            f"That is for a dense ReLU network of widths {widths}, "
+            f"{'with' if self.bias else 'without'} biases."
+        ]
+        if self.n is not None and self.bound:
+            rows += [
+                ("ln of the growth function, at most", numbers.upper(self.log_growth)),
+                ("Uncapped bound", numbers.upper_power(self.bound.log10_uncapped)),
+            ]
+            verdict = promise(self.bound.value, self.delta, vacuous=self.bound.vacuous)
+            examples = numbers.counted(self.n, "training example")
+            summary.append(f"Suppose that it makes no error on {examples}. {verdict}")
+        capacity = Section(
+            title="Capacity",
+            table=Table(("Quantity", "Value"), "lr", rows),
+            remarks=[
+                "The examples needed are for a network with no training error, at "
+                f"{numbers.confidence(self.delta)} confidence."
+            ],
+            shown="everywhere",
+        )
+        return Page(
+            title=f"VC dimension of {widths}",
+            headline=f"The VC dimension is at most {self.vc_dimension_upper:,}.",
+            tone="neutral",
+            summary=summary,
+            sections=[capacity],
+            assumptions=self.bound.assumptions if self.bound else (),
+            sources=sources(["vc"]),
+        )
 
 
 def vc_record(widths: Sequence[int], samples: int | None, delta: float, *, bias: bool) -> Capacity:
@@ -59,45 +96,4 @@ def vc_record(widths: Sequence[int], samples: int | None, delta: float, *, bias:
         n=samples,
         log_growth=None if samples is None else log_growth(graph, n),
         bound=None if samples is None else bound,
-    )
-
-
-def vc_page(record: Capacity) -> Page:
-    """A network's capacity, and what it would prove of one that fits its sample."""
-    widths = "-".join(map(str, record.widths))
-    rows = [
-        ("Parameters", f"{record.parameters:,}"),
-        ("Effective depth", numbers.nearest(record.effective_depth)),
-        ("VC dimension, at most", f"{record.vc_dimension_upper:,}"),
-        ("Examples needed to beat guessing", numbers.count_power(record.log10_samples_needed)),
-    ]
-    summary = [
-        f"That is for a dense ReLU network of widths {widths}, "
-        f"{'with' if record.bias else 'without'} biases."
-    ]
-    if record.n is not None and record.bound:
-        rows += [
-            ("ln of the growth function, at most", numbers.upper(record.log_growth)),
-            ("Uncapped bound", numbers.upper_power(record.bound.log10_uncapped)),
-        ]
-        verdict = promise(record.bound.value, record.delta, vacuous=record.bound.vacuous)
-        examples = numbers.counted(record.n, "training example")
-        summary.append(f"Suppose that it makes no error on {examples}. {verdict}")
-    capacity = Section(
-        title="Capacity",
-        table=Table(("Quantity", "Value"), "lr", rows),
-        remarks=[
-            "The examples needed are for a network with no training error, at "
-            f"{numbers.confidence(record.delta)} confidence."
-        ],
-        shown="everywhere",
-    )
-    return Page(
-        title=f"VC dimension of {widths}",
-        headline=f"The VC dimension is at most {record.vc_dimension_upper:,}.",
-        tone="neutral",
-        summary=summary,
-        sections=[capacity],
-        assumptions=record.bound.assumptions if record.bound else (),
-        sources=sources(["vc"]),
     )
