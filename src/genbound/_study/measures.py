@@ -2,8 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -13,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genbound._analyze.data import open_before_data, open_data
-from genbound._analyze.subject import Subject, open_subject
+from genbound._analyze.evaluated import Data, EvaluatedModel, open_before_data
 from genbound._base.errors import InputError, argument, check_choice, out_of_memory, summary
 from genbound._base.notes import Note, assumed
 from genbound._base.options import Options, entry_point, listed, load_function
@@ -22,17 +20,16 @@ from genbound._base.progress import track
 from genbound._base.text import printable
 from genbound._base.version import __version__
 from genbound._models.evaluation import near_chance
-from genbound._models.kinds.module import TorchModule
 from genbound._models.torch.devices import seeded
 from genbound._network.affine import Conv
 from genbound._study.quantities import (
     FLOOR,
     FlatnessSettings,
     Floats,
-    MeasuredGraph,
     MeasuredModel,
-    MeasuredModule,
     Weights,
+    is_measurable,
+    measuring,
 )
 from genbound._study.result import Measures
 from genbound.theory import NotApplicable
@@ -266,15 +263,15 @@ def measures(
     with seeded(seed), torch.inference_mode(False):
         model = open_before_data(model, options)
         # A measure makes no claim about new rows, so the rows need not be independent.
-        data = open_data(options, train, model=model, checked=False)
-        subject = open_subject(model, data, options, init=init, device=device, whole=True)
-        subject.start.check()
-        if not is_measurable(subject):
+        data = Data(options, train, model=model, checked=False)
+        evaluated = EvaluatedModel(model, data, options, init=init, device=device, whole=True)
+        evaluated.check_init()
+        if not is_measurable(evaluated):
             raise InputError(
-                f"Measures need the layers of {subject.predictor.name}: {subject.obstacle}. Any "
-                "torch module will do."
+                f"Measures need the layers of {evaluated.predictor.name}: {evaluated.obstacle}. "
+                "Any torch module will do."
             )
-        found = measure(subject, chosen, settings, always_reshaped=only is not None)
+        found = measure(evaluated, chosen, settings, always_reshaped=only is not None)
     return replace(found, assumed=assumed())
 
 
@@ -291,14 +288,8 @@ def choose(only: str | Sequence[str] | None, extra: Own | Sequence[Own]) -> dict
     return chosen
 
 
-def is_measurable(subject: Subject) -> bool:
-    """Whether the model's layers can be had, from a graph or from a module."""
-    model = subject.predictor.model
-    return subject.network is not None or (isinstance(model, TorchModule) and not model.batch)
-
-
 def measure(
-    subject: Subject,
+    evaluated: EvaluatedModel,
     chosen: Mapping[str, Measure],
     options: FlatnessSettings,
     *,
@@ -308,10 +299,10 @@ def measure(
 
     Without `always_reshaped`, those of reshaped kernels are left out where there is no convolution.
     """
-    assert subject.data.train is not None and subject.trained_on is not None
+    assert evaluated.data.train is not None and evaluated.trained_on is not None
     values: dict[str, float | None] = {}
     reasons, failures = {}, []
-    with _measured(subject, options) as model:
+    with measuring(evaluated, options) as model:
         if not always_reshaped and not any(isinstance(layer, Conv) for layer in model.layers):
             chosen = {name: measure for name, measure in chosen.items() if name not in RESHAPED}
         for name in track(chosen, "Measuring", len(chosen)):
@@ -325,31 +316,18 @@ def measure(
                 reason = printable(f"it raised {type(error).__name__}: {summary(error)}")
                 values[name], reasons[name] = None, reason
                 failures.append(Note("measure-failed", f"The measure {name} failed: {reason}."))
-    warnings = (*subject.warnings, *near_chance(subject.trained_on), *failures)
+    warnings = (*evaluated.warnings, *near_chance(evaluated.trained_on), *failures)
     return Measures(
         genbound_version=__version__,
-        model=printable(subject.predictor.name),
-        label=subject.data.train.label and printable(subject.data.train.label),
+        model=printable(evaluated.predictor.name),
+        label=evaluated.data.train.label and printable(evaluated.data.train.label),
         seed=options.seed,
-        train=subject.trained_on.counts,
+        train=evaluated.trained_on.counts,
         measures=values,
         formulas={name: printable(chosen[name].formula) for name in chosen},
         not_applicable=reasons,
         warnings=tuple(Note(note.code, printable(note.message)) for note in warnings),
     )
-
-
-@contextmanager
-def _measured(subject: Subject, options: FlatnessSettings) -> Iterator[MeasuredModel]:
-    if subject.network is not None:
-        yield MeasuredGraph(subject, options, subject.network)
-        return
-    model = subject.predictor.model
-    with model.running():
-        try:
-            yield MeasuredModule(subject, options)
-        finally:  # Pruning keeps the weights of the last call, which may have been noisy ones.
-            model.call(subject.predictor.first_feed.example())
 
 
 def _value(measure: Measure, model: MeasuredModel) -> float:

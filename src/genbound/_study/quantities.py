@@ -7,6 +7,7 @@ value for a model raises `NotApplicable` with the reason.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,9 +18,8 @@ from numpy.typing import NDArray
 from scipy.optimize import brentq
 from torch import Tensor, nn
 
-from genbound._analyze.data import some_rows
+from genbound._analyze.evaluated import EvaluatedModel, some_rows
 from genbound._analyze.operator_norms import own_margins, score_margins
-from genbound._analyze.subject import Subject
 from genbound._base.errors import InputError, argument, check_count, check_positive, summary
 from genbound._models.kinds.module import Arguments, TorchModule
 from genbound._models.model import UserModel, select
@@ -66,7 +66,7 @@ class Weights:
     """Layers with their norms. Each array has an entry for each use of a layer."""
 
     layers: Sequence[Affine]
-    subject: Subject | None = None
+    evaluated: EvaluatedModel | None = None
     """One that has the operator norms of these very layers, so that they are computed once."""
 
     @cached_property
@@ -77,8 +77,8 @@ class Weights:
     @cached_property
     def spectral(self) -> Floats:
         """‖W‖₂."""
-        if self.subject is not None:
-            return np.array([layer.norm_upper for layer in self.subject.layers])
+        if self.evaluated is not None:
+            return np.array([layer.norm_upper for layer in self.evaluated.layers])
         return np.array([layer.norm().upper for layer in self.layers])
 
     @cached_property
@@ -101,15 +101,15 @@ class MeasuredModel(ABC):
 
     def __init__(
         self,
-        subject: Subject,
+        evaluated: EvaluatedModel,
         options: FlatnessSettings,
         layers: Sequence[Affine],
         reference: Sequence[Affine | None],
     ) -> None:
-        assert subject.data.train is not None
-        self.subject, self.options, self.train = subject, options, subject.data.train
+        assert evaluated.data.train is not None
+        self.evaluated, self.options, self.train = evaluated, options, evaluated.data.train
         self.layers, self._reference = layers, reference
-        self.trained = Weights(layers, None if subject.network is None else subject)
+        self.trained = Weights(layers, None if evaluated.network is None else evaluated)
         self.first_uses = [
             next(i for i, earlier in enumerate(layers) if i == use or _shared(earlier, layer))
             for use, layer in enumerate(layers)
@@ -139,7 +139,7 @@ class MeasuredModel(ABC):
     def graph(self) -> "MeasuredGraph":
         """This model, for a measure that needs its graph."""
         if not isinstance(self, MeasuredGraph):
-            raise NotApplicable(f"it needs the whole graph ({self.subject.obstacle})")
+            raise NotApplicable(f"it needs the whole graph ({self.evaluated.obstacle})")
         return self
 
     @cached_property
@@ -200,18 +200,19 @@ def _shared(first: Affine, second: Affine) -> bool:
 class MeasuredGraph(MeasuredModel):
     """`w` holds the layers' weights and biases, a shared layer's once."""
 
-    def __init__(self, subject: Subject, options: FlatnessSettings, network: Network) -> None:
-        self._network = network.to(subject.device)
+    def __init__(self, evaluated: EvaluatedModel, options: FlatnessSettings) -> None:
+        assert evaluated.network is not None
+        self._network = evaluated.network.to(evaluated.device)
         layers = self._network.layers
-        reference = [start and start.to(subject.device, None) for start in subject.reference]
-        super().__init__(subject, options, layers, reference)
+        reference = [start and start.to(evaluated.device, None) for start in evaluated.reference]
+        super().__init__(evaluated, options, layers, reference)
         self.w = self._vector(layers)
         self.offset = self._vector([a.minus(b) for a, b in zip(layers, reference, strict=True)])
 
     @property
     def profile(self) -> Profile:
         """The graph and its norms, as the theorems see them."""
-        return self.subject.profile
+        return self.evaluated.profile
 
     @cached_property
     def margins(self) -> Floats:
@@ -242,7 +243,7 @@ class MeasuredGraph(MeasuredModel):
         return self._network_at(w)(x)
 
     def data(self, chosen: NDArray[np.bool_] | None = None) -> tuple[Tensor, Tensor]:
-        examples = self.subject.examples
+        examples = self.evaluated.examples
         if chosen is not None:
             examples = replace(examples, sample=some_rows(examples.sample, chosen))
         x, y = map(torch.from_numpy, examples.arrays())
@@ -275,15 +276,15 @@ def _shaped_like(parts: Collection[Tensor], vector: Tensor) -> Iterator[Tensor]:
 class MeasuredModule(MeasuredModel):
     """`w` holds every parameter as it is stored. Use it while the model is `running`."""
 
-    def __init__(self, subject: Subject, options: FlatnessSettings) -> None:
-        assert subject.trained_on is not None and subject.trained_on.truth is not None
-        self._predictor, self._truth = subject.predictor, subject.trained_on.truth
-        self._caller = _Caller(subject.predictor.model)
-        module, init = self._caller.module, subject.init
-        found = find_layers(module, subject.predictor.first_feed.example())
+    def __init__(self, evaluated: EvaluatedModel, options: FlatnessSettings) -> None:
+        assert evaluated.trained_on is not None and evaluated.trained_on.truth is not None
+        self._predictor, self._truth = evaluated.predictor, evaluated.trained_on.truth
+        self._caller = _Caller(evaluated.model)
+        module, init = self._caller.module, evaluated.init
+        found = find_layers(module, evaluated.predictor.first_feed.example())
         if not found.sources:
             raise InputError(NO_LAYERS)
-        layers, self.w = _weights(module, found, subject.device)
+        layers, self.w = _weights(module, found, evaluated.device)
         reference: Sequence[Affine | None] = [None] * len(layers)
         self.offset = self.w
         if init is not None:
@@ -293,9 +294,9 @@ class MeasuredModule(MeasuredModel):
                     "or its weights, with the same names and shapes of parameters."
                 )
             with init.running():
-                reference, start = _weights(init.source, found, subject.device)
+                reference, start = _weights(init.source, found, evaluated.device)
             self.offset = self.w - start
-        super().__init__(subject, options, layers, reference)
+        super().__init__(evaluated, options, layers, reference)
 
     @cached_property
     def margins(self) -> Floats:
@@ -369,6 +370,26 @@ def _weights(
     layers = [layer.detached().to(device, None) for layer in found.layers(module, torch.float64)]
     flat = [x.detach().flatten().to(device, torch.float64) for x in _parameters(module).values()]
     return layers, torch.cat(flat)
+
+
+def is_measurable(evaluated: EvaluatedModel) -> bool:
+    """Whether the model's layers can be had, from a graph or from a module."""
+    model = evaluated.model
+    return evaluated.network is not None or (isinstance(model, TorchModule) and not model.batch)
+
+
+@contextmanager
+def measuring(evaluated: EvaluatedModel, options: FlatnessSettings) -> Iterator[MeasuredModel]:
+    """The quantities of a model that `is_measurable`, for use inside the block."""
+    if evaluated.network is not None:
+        yield MeasuredGraph(evaluated, options)
+        return
+    model = evaluated.model
+    with model.running():
+        try:
+            yield MeasuredModule(evaluated, options)
+        finally:  # Pruning keeps the weights of the last call, which may have been noisy ones.
+            model.call(evaluated.predictor.first_feed.example())
 
 
 class Landscape:

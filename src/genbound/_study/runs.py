@@ -25,9 +25,8 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from genbound._analyze.analyze import report_on
-from genbound._analyze.data import open_data
+from genbound._analyze.evaluated import Data, EvaluatedModel
 from genbound._analyze.result import Margins
-from genbound._analyze.subject import Subject, open_subject
 from genbound._analyze.theorems import Request, Theorems, check_theorems
 from genbound._base.errors import InputError, reraise, summary
 from genbound._base.files import existing, file_sha256, in_use
@@ -44,14 +43,14 @@ from genbound._models.opening import SUFFIXES
 from genbound._models.torch import zoo
 from genbound._models.torch.backbones import Backbone
 from genbound._models.torch.devices import seeded
-from genbound._study.measures import choose, is_measurable, measure
-from genbound._study.quantities import FlatnessSettings
+from genbound._study.measures import choose, measure
+from genbound._study.quantities import FlatnessSettings, is_measurable
 from genbound._study.result import Run, Setting
 from genbound._study.settings import (
     MOST_RUNS,
     RECIPE_KEYS,
     Checkpoints,
-    Data,
+    DataSection,
     FileSection,
     MeasuresSection,
     StudyFile,
@@ -125,7 +124,7 @@ class Dataset:
 
 
 def _open_dataset(
-    data: Data, backbone: str | None, device: str, *, as_features: bool
+    data: DataSection, backbone: str | None, device: str, *, as_features: bool
 ) -> tuple[Dataset, str, tuple[Note, ...]]:
     """Read and check every row. Returns the data, a digest of all that matters in it, and notes.
 
@@ -172,7 +171,7 @@ class Task:
     """A digest of the code and the files that it reads, beside the data."""
     seed: int
 
-    def open(self, data: Dataset, device: str) -> tuple[Subject, Subject, int | None]:
+    def open(self, data: Dataset, device: str) -> tuple[EvaluatedModel, EvaluatedModel, int | None]:
         """The network as the bounds read it, the whole of it for the measures, and its epochs."""
         raise NotImplementedError
 
@@ -183,7 +182,7 @@ class GridPoint(Task):
 
     recipe: TrainingRecipe
 
-    def open(self, data: Dataset, device: str) -> tuple[Subject, Subject, int]:
+    def open(self, data: Dataset, device: str) -> tuple[EvaluatedModel, EvaluatedModel, int]:
         given, classes, recipe = self.settings, data.arrays[0], replace(self.recipe, device=device)
         (x, y), test = data.draw(given["samples"], given["label_noise"], given["seed"])
         model = build(recipe, x.shape[1:], classes)
@@ -196,10 +195,10 @@ class GridPoint(Task):
                 "Training diverged: the weights grew a millionfold. Lower the learning rate."
             )
         options: Options = {"classes": range(classes)}
-        samples = open_data(options, (x, y), test, checked=False)
+        samples = Data(options, (x, y), test, checked=False)
         # This initialisation is known to be honest, so it is not checked.
-        subject = open_subject(model, samples, options, init=init, device=device, whole=True)
-        return subject, subject, len(losses)
+        evaluated = EvaluatedModel(model, samples, options, init=init, device=device, whole=True)
+        return evaluated, evaluated, len(losses)
 
 
 def _largest(model: torch.nn.Module) -> float:
@@ -258,17 +257,17 @@ class Checkpoint(Task):
     init: Path | None
     options: Options
 
-    def open(self, data: Dataset, device: str) -> tuple[Subject, Subject, None]:
+    def open(self, data: Dataset, device: str) -> tuple[EvaluatedModel, EvaluatedModel, None]:
         options = self.options | data.options
-        samples = open_data(options, data.train, data.test, checked=False)
-        read = partial(open_subject, self.path, samples, options, init=self.init, device=device)
+        samples = Data(options, data.train, data.test, checked=False)
+        read = partial(EvaluatedModel, self.path, samples, options, init=self.init, device=device)
         bounded = read()
-        bounded.start.check()
-        return bounded, bounded if bounded.features is None else read(whole=True), None
+        bounded.check_init()
+        return bounded, bounded if bounded.cut is None else read(whole=True), None
 
 
 def _list_checkpoints(
-    section: Checkpoints, data: Data, backbone: str | None, seed: int, trust: bool
+    section: Checkpoints, data: DataSection, backbone: str | None, seed: int, trust: bool
 ) -> tuple[list[Checkpoint], tuple[Note, ...]]:
     """The models in the folder and below it, by name, and a note of the files that are none."""
     folder = existing(section.folder)
@@ -401,18 +400,19 @@ class StudyPlan:
     def _run(self, task: Task) -> Run:
         if self.version != __version__:
             raise InputError(f"A worker has genbound {__version__}, the driver {self.version}.")
-        bounded, subject, epochs = task.open(self.data, self.device)
+        bounded, evaluated, epochs = task.open(self.data, self.device)
         wanted, theorems = self.wanted, _load_theorems(self.theorems, self.wanted.theorems)
         report = report_on(bounded, Request(delta=self.delta, theorems=theorems, seed=task.seed))
         assert report.train is not None and report.holdout is not None
         train_error, test_error = (c.errors / c.n for c in (report.train, report.holdout))
         warnings = [note for note in report.warnings if note.code not in _IGNORED_WARNINGS]
         values: dict[str, float | None] = {}
-        if not is_measurable(subject):
-            warnings.append(Note("no-layers", f"No measure applies: {one_line(subject.obstacle)}."))
+        if not is_measurable(evaluated):
+            message = f"No measure applies: {one_line(evaluated.obstacle)}."
+            warnings.append(Note("no-layers", message))
         else:
             options = FlatnessSettings(**wanted.searches, seed=task.seed)
-            measured = measure(subject, choose(wanted.only, wanted.extra), options)
+            measured = measure(evaluated, choose(wanted.only, wanted.extra), options)
             values = measured.measures
             warnings += [note for note in measured.warnings if note.code in _WARNINGS_OF_MEASURES]
         bounds = {name: bound for name, bound in report.bounds.items() if name != "holdout"}

@@ -99,7 +99,7 @@ RECIPE_KEYS = {
 }
 
 
-class Data(FileSection):
+class DataSection(FileSection):
     """[data]: the keys are the flags of `analyze`, and are checked where those are."""
 
     train: Located
@@ -176,7 +176,7 @@ class MeasuresSection(FileSection):
 class StudyFile(FileSection):
     """The whole file."""
 
-    data: Data
+    data: DataSection
     grid: list[Grid] = []  # type: ignore[valid-type]
     checkpoints: Checkpoints | None = None
     measures: MeasuresSection = MeasuresSection()
