@@ -11,6 +11,7 @@ from benchmarks.holdout import TRUE, UNGROUPED, WORLDS, World, rows
 from genbound._holdout import bounds
 
 DELTA, RUNS = 0.25, 60
+FEW = 20  # A broken bound fails so often that fewer runs show it.
 
 
 def few_at_most(rate, runs=RUNS):
@@ -39,7 +40,7 @@ def test_all_metrics_at_once(monkeypatch):
     assert few_at_most(world.failure_rate(RUNS, DELTA))
     in_cells = bounds._in_cells
     monkeypatch.setattr(bounds, "_in_cells", lambda *given: in_cells(*given[:-1], DELTA))
-    assert not few_at_most(world.failure_rate(RUNS, DELTA))
+    assert not few_at_most(world.failure_rate(FEW, DELTA), FEW)
 
 
 def test_subgroups_found_in_the_sample(monkeypatch):
@@ -47,7 +48,7 @@ def test_subgroups_found_in_the_sample(monkeypatch):
     assert few_at_most(world.failure_rate(RUNS, DELTA))
     over_rows = bounds._over_rows
     monkeypatch.setattr(bounds, "_over_rows", lambda *given: over_rows(*given[:-1], DELTA / 2))
-    assert not few_at_most(world.failure_rate(RUNS, DELTA))
+    assert not few_at_most(world.failure_rate(FEW, DELTA), FEW)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_subgroups_found_in_the_sample(monkeypatch):
 )
 def test_groups_of_unequal_size_whose_rows_are_copies(name, runs):
     assert few_at_most(WORLDS[name].failure_rate(runs, DELTA), runs)
-    assert not few_at_most(WORLDS[name].failure_rate(runs, DELTA, **UNGROUPED), runs)
+    assert not few_at_most(WORLDS[name].failure_rate(10, DELTA, **UNGROUPED), 10)
 
 
 def test_many_small_subgroups_of_groups(monkeypatch):

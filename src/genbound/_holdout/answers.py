@@ -71,9 +71,8 @@ def read_answers(
                 f"The rows are picked by {quote(name)}, which depends on the model's answers.",
                 "A bound on those rows says nothing about the model as a whole.",
             )
-    notes = _check_rows(
-        held, None if isinstance(sources[0], Column) else sources[0], groups, stored
-    )
+    first = sources[0]
+    notes = _check_rows(held, None if isinstance(first, Column) else first, groups, stored)
     settle()
     found = [x if isinstance(x, Outcomes) else x.outcomes() for x in read]
     for run, rows in zip(sources, found, strict=True):
@@ -105,13 +104,13 @@ def _open_sources(
 
     Every column is set aside before a model is opened, so that none is taken for a feature.
     """
-    call, given = held.call, vars(held.call)
+    call = held.call
     columns: list[Column | None] = [None] if call.against is None else [None, None]
     if call.source == "value":
         columns[0] = values = held.named("value", call.value)
         held.label = values.name
     elif call.source != "model":
-        columns[0] = held.answers(call.source, given[call.source], call.answer_column)
+        columns[0] = held.answers(call.source, vars(call)[call.source], call.answer_column)
     if call.against is not None and (call.source == "value" or not held.is_model(call.against)):
         like = call.answer_column or (columns[0].name if columns[0] else None)
         # If the groups are those of an id, it does not matter how their rows pair up.
@@ -139,9 +138,8 @@ def _check_rows(
 
     def check(train: Any) -> tuple[Note, ...]:
         if run or table is None:
-            sample, inputs = (
-                (run.sample, run.predictor.model.columns) if run else (held.arrays, None)
-            )
+            sample = run.sample if run else held.arrays
+            inputs = run.predictor.model.columns if run else None
             train = None if train is None else held.training(train, inputs, labelled=False)
             return check_rows(sample, groups=groups, train=train, inputs=inputs, held_out=True)
         label = None if call.source == "value" else held.label
@@ -299,7 +297,7 @@ def _scores(label: Column, column: Column, gate: Gate) -> Outcomes:
 
 def _thresholded(rows: Outcomes, gate: Gate, *, rival: bool) -> Outcomes:
     """The answers that a column of scores gives at the user's threshold, if there is one."""
-    threshold = gate.call.rival_threshold if rival else gate.call.threshold
+    threshold = gate.call.threshold_of(rival)
     if threshold is None and rows.uncut and gate.needs("answers", of_rival=rival):
         raise InputError(
             f"Above which score does {rows.name} mean {rows.classes[rows.positive or 0]!r}? Say "

@@ -49,7 +49,7 @@ class Chosen:
 class Design:
     """How the rows were sampled and labelled."""
 
-    groups: Array | None = None
+    groups: Membership | None = None
     """Each row's group, if only the groups are independent."""
     by: Sequence[Membership] = ()
     """The columns of subgroups. A row outside the subgroups that were listed has the code −1."""
@@ -68,7 +68,8 @@ class Design:
         if rows is None:
             return self
         by = [replace(column, codes=column.codes[rows]) for column in self.by]
-        return replace(self, by=by, groups=None if self.groups is None else self.groups[rows])
+        groups = self.groups and replace(self.groups, codes=self.groups.codes[rows])
+        return replace(self, by=by, groups=groups)
 
     @cached_property
     def cells(self) -> dict[str | None, Cells]:
@@ -397,8 +398,8 @@ def _over_groups(
     claim: Claim, rows: Outcomes, design: Design, cells: Cells, delta: float
 ) -> list[Guarantee]:
     """In each cell, the average over groups of a group's mean value there."""
-    metric, groups = claim.metric, design.groups
-    assert groups is not None
+    assert design.groups is not None
+    metric, groups = claim.metric, design.groups.codes
     values = _row_values(metric, rows, design)
     counted = np.ones(rows.n, bool) if metric.condition is None else metric.condition(rows)
     subsets = [np.flatnonzero(counted) if x is None else x[counted[x]] for x in cells.values()]

@@ -357,13 +357,13 @@ def _check_scores(metric: Metric, rows: Outcomes) -> None:
         raise InputError(f"{metric.name} needs a score for each of three or more classes.")
 
 
-def assumptions(gate: Gate, design: Design, group: str | None) -> Iterator[Note]:
+def assumptions(gate: Gate, design: Design) -> Iterator[Note]:
     """What must be true for the guarantees to hold."""
-    if group is not None:
+    if design.groups is not None:
         yield Note(
             "iid-groups",
-            f"The groups by {group} are independent draws from those that the model will meet. "
-            "Rows within a group may depend on each other.",
+            f"The groups by {design.groups.name} are independent draws from those that the model "
+            "will meet. Rows within a group may depend on each other.",
         )
     elif design.shares is not None:
         shares = ", ".join(f"{label}: {share:g}" for label, share in design.shares.items())

@@ -10,7 +10,9 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +26,6 @@ from genbound.theory import _metrics as theorems
 from genbound.theory._guarantee import Guarantee, Ledger, outward
 from genbound.theory._means import rate_bound
 
-Call = SimpleNamespace
-"""Every argument of `holdout`, by name."""
-
 CHOOSE = "choose"
 # A class may have a sign in its name, as in recall[<=50K], so the limit is what ends the rule.
 _RULE = re.compile(r"(?:(.+)(<=|>=))?\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)", re.DOTALL)
@@ -36,6 +35,20 @@ _FROM_RATES = (*_RATES, "error", "accuracy", "balanced-error", "precision", "f1"
 _CANDIDATES = 100
 _ENOUGH_SLACKS = 2.0
 """A margin of twice a bound's slack covers the chance in both parts of the rows."""
+
+
+class Call(SimpleNamespace):
+    """Every argument of `holdout` by name, with `range` as a pair of numbers or `None`."""
+
+    given: list[str]
+    """The names of the arguments that the user set."""
+    source: str
+    """Which argument gives the answers: `model`, `prediction`, `score` or `value`."""
+
+    def threshold_of(self, rival: bool) -> Any:
+        """The first model's threshold, or the second's. A chosen threshold is not shared."""
+        shared = self.against_threshold is None and self.threshold != CHOOSE
+        return self.against_threshold if rival and not shared else self.threshold
 
 
 class IllegitimateClaims(InputError):
@@ -206,6 +219,17 @@ class Gate:
         if min(shares) <= 0 or sum(shares) * self.tries > Fraction(self.delta):
             raise IllegitimateClaims("The record's shares of delta are not a split of its delta.")
 
+    def decide(
+        self, bound: Callable[..., list[Guarantee]], labels: int
+    ) -> tuple[list[Guarantee], list[Requirement]]:
+        """Prove each claim by `bound(claim, deltas)`, and judge each rule."""
+        found, rules = {claim: bound(claim, self.deltas[claim]) for claim in self.claims}, []
+        for rule in self.rules:
+            disprove = partial(bound, rule.claim.opposite, self.deltas[rule.claim])
+            rules.append(rule.judge(found[rule.claim], disprove, labels))
+        every = [one for own in found.values() for one in own]
+        return sorted(every, key=lambda one: one.subset is not None), rules
+
 
 def choose_threshold(gate: Gate, rows: Outcomes, design: Design) -> tuple[float, Outcomes, Design]:
     """A threshold that meets the rules, with the rows and the design that are left to prove it."""
@@ -223,8 +247,8 @@ def choose_threshold(gate: Gate, rows: Outcomes, design: Design) -> tuple[float,
     if design.groups is None:
         learning = theorems.learning_rows(rows.truth, ranks)
     else:
-        tallies = (np.bincount(design.groups, weights) for weights in (None, rows.truth, ranks))
-        learning = theorems.learning_rows(*tallies)[design.groups]
+        tallies = (np.bincount(design.groups.codes, x) for x in (None, rows.truth, ranks))
+        learning = theorems.learning_rows(*tallies)[design.groups.codes]
     threshold = _by_search(gate, rows.take(learning), design.take(learning))
     return threshold, rows.take(~learning), design.take(~learning)
 

@@ -3,9 +3,7 @@
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -24,7 +22,7 @@ from genbound._holdout.bounds import Claim, Design, prove
 from genbound._holdout.gate import CHOOSE, Call, Gate, choose_threshold
 from genbound._holdout.metrics import Loss, Outcomes, check_range, open_metric, split_name
 from genbound._holdout.record import recorded
-from genbound._holdout.result import Holdout, Judge, too_small
+from genbound._holdout.result import Holdout, Judge, Requirement, too_small
 from genbound._holdout.sources import HeldOut
 from genbound._results.result import RECORD_FILE, read_document
 from genbound.theory._guarantee import Guarantee
@@ -157,7 +155,7 @@ def _holdout(
     by, groups = designs.subgroups_of(held, gate), designs.groups_of(held)
     rows, notes = read_answers(held, gate, groups)
     design = Design(
-        groups=groups.codes if groups else None,
+        groups=groups,
         by=by,
         shares=shares,
         sequential=call.sequential,
@@ -175,22 +173,22 @@ def _holdout(
     if call.threshold == CHOOSE:
         threshold, counted, design = choose_threshold(gate, counted, design)
         rows, counted = rows.cut_at(threshold), counted.cut_at(threshold)
-    labels = (
-        int(counted.has_label.sum()) if design.groups is None else len(np.unique(design.groups))
-    )
-    result = _decide(gate, lambda claim, deltas: prove(claim, counted, design, deltas), labels)
+    labels = len(np.unique(design.groups.codes)) if design.groups else int(counted.has_label.sum())
+    found, rules = gate.decide(lambda claim, deltas: prove(claim, counted, design, deltas), labels)
 
-    conditions = [*designs.assumptions(gate, design, groups.name if groups else None)]
+    conditions = [*designs.assumptions(gate, design)]
     conditions += [note for own in rows.models for note in own.assumptions]
-    shuffled = any(one.bound in ("auc-blocks", "judged") for one in result.guarantees)
+    shuffled = any(one.bound in ("auc-blocks", "judged") for one in found)
     if shuffled or (call.threshold == CHOOSE and design.chosen is None):
         conditions.append(_RANDOM_SPLIT)
     notes += tuple(note for own in rows.models for note in own.warnings)
-    notes += tuple(_warnings(counted, gate, result.guarantees))
+    notes += tuple(_warnings(counted, gate, found))
     notes = tuple(Note(note.code, printable(note.message)) for note in dict.fromkeys(notes))
     positive = None if rows.scores is None else rows.positive
-    result = replace(
-        result,
+    return _result(
+        gate,
+        found,
+        rules,
         errors=int(rows.wrong.sum()) if rows.answers_known and rows.labelled is None else None,
         n=rows.n,
         model=printable(rows.name),
@@ -212,14 +210,10 @@ def _holdout(
         warnings=tuple(note for note in notes if note.code not in _CHECKS_PASSED),
         remarks=tuple(note for note in notes if note.code in _CHECKS_PASSED),
     )
-    return _gated(result, gate)
 
 
 def _check_arguments(call: Call, *, lenient: bool) -> None:
-    """Refuse a call that lacks an argument or, unless `lenient`, has one that nothing would use.
-
-    The call gains its `source` of answers and its `rival_threshold`, and `range` becomes a pair.
-    """
+    """Refuse a call that lacks an argument or, unless `lenient`, has one that nothing would use."""
     if call.data is None:
         raise InputError(
             f"Give the held-out data or, for counts alone, {argument('errors')} and "
@@ -238,8 +232,6 @@ def _check_arguments(call: Call, *, lenient: bool) -> None:
         finite = isinstance(given, numbers.Real) and math.isfinite(given)
         if given is not None and not finite and not (other and str(given) == CHOOSE):
             raise InputError(f"{argument(keyword)} must be a finite number{other}, not {given!r}.")
-    shared = call.against_threshold is None and call.threshold != CHOOSE
-    call.rival_threshold = call.threshold if shared else call.against_threshold
     call.source = source = sources[0]
     if source == "prediction" and call.threshold is not None:
         raise InputError(f"For a column with a threshold, use {argument('score')}.")
@@ -274,6 +266,7 @@ def _from_counts(call: Call, stored: Holdout | None, earlier: Holdout | None) ->
             f"Give {argument('errors')} and {argument('samples')} together, and then no data, "
             "model or column, nor an option for one."
         )
+    call.range = None
     gate = Gate(call, stored)
     if any(metric.name not in ("error", "accuracy") for metric in gate.metrics):
         raise InputError("Counts bound the error and the accuracy. Other metrics need the rows.")
@@ -291,47 +284,36 @@ def _from_counts(call: Call, stored: Holdout | None, earlier: Holdout | None) ->
         return [claim.guarantee(name, value, hits / n, n, deltas[None])]
 
     gate.share(())
-    conditions = tuple(designs.assumptions(gate, Design(sequential=call.sequential), None))
-    return _gated(
-        replace(_decide(gate, bound, n), errors=errors, n=n, assumptions=conditions), gate
-    )
+    conditions = tuple(designs.assumptions(gate, Design(sequential=call.sequential)))
+    return _result(gate, *gate.decide(bound, n), errors=errors, n=n, assumptions=conditions)
 
 
-def _decide(gate: Gate, bound: Callable[..., list[Guarantee]], labels: int) -> Holdout:
-    """Prove each claim by `bound(claim, deltas)`, and judge each rule."""
-    found = {claim: bound(claim, gate.deltas[claim]) for claim in gate.claims}
-    every = sorted((x for own in found.values() for x in own), key=lambda x: x.subset is not None)
-    rules = (
-        x.judge(found[x.claim], partial(bound, x.claim.opposite, gate.deltas[x.claim]), labels)
-        for x in gate.rules
-    )
-    return Holdout(
-        genbound_version=__version__,
-        errors=None,
-        n=labels,
-        delta=gate.delta,
-        value=every[0].value,
-        guarantees=tuple(every),
-        deltas=gate.spent,
-        rules=tuple(rules),
-        sequential=gate.call.sequential,
-        tries=gate.tries,
-        assumptions=(),
-    )
-
-
-def _gated(result: Holdout, gate: Gate) -> Holdout:
-    """Decide whether the result passes."""
+def _result(
+    gate: Gate, found: Sequence[Guarantee], rules: Sequence[Requirement], **description: Any
+) -> Holdout:
+    """The result, which passes if every rule is met and a strict gate has nothing against it."""
     overrides = assumed()
-    codes = [note.code for note in (*result.warnings, *overrides)]
+    codes = [note.code for note in (*description.get("warnings", ()), *overrides)]
     if gate.stored is not None:
         # A warning that a later release adds does not change what the gate decided at the time.
         codes = [*gate.stored.voided_by, *(note.code for note in overrides)]
         if gate.stored.guarantees[0].bound is None:
             codes, overrides = list(gate.stored.voided_by), ()
     voided = tuple(dict.fromkeys(codes)) if gate.call.strict else ()
-    passed = all(rule.met for rule in result.rules) and not voided
-    return replace(result, assumed=overrides, voided_by=voided, passed=passed)
+    return Holdout(
+        genbound_version=__version__,
+        delta=gate.delta,
+        value=found[0].value,
+        guarantees=tuple(found),
+        deltas=gate.spent,
+        rules=tuple(rules),
+        voided_by=voided,
+        passed=all(rule.met for rule in rules) and not voided,
+        sequential=gate.call.sequential,
+        tries=gate.tries,
+        assumed=overrides,
+        **description,
+    )
 
 
 def _curve(rows: Outcomes, gate: Gate, design: Design) -> tuple[Guarantee, ...]:

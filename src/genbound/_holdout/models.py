@@ -26,7 +26,7 @@ class Run:
 
     def __init__(self, held: HeldOut, gate: Gate, *, rival: bool) -> None:
         self.held, self.gate, self.rival, call = held, gate, rival, held.call
-        threshold = call.rival_threshold if rival else call.threshold
+        threshold = call.threshold_of(rival)
         answers = gate.needs("answers", of_rival=rival) or gate.needs("radii", of_rival=rival)
         choose = threshold == CHOOSE
         uncut = choose or (threshold is None and not answers)
