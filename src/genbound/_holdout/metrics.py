@@ -92,7 +92,7 @@ class Outcomes(Answers):
     @cached_property
     def ties(self) -> Array:
         """The rows on which several classes share the best score."""
-        return np.asarray((self.guesses == TIE) & self.answers_known)
+        return np.asarray(self.guesses == TIE) if self.answers_known else np.zeros(self.n, bool)
 
     @cached_property
     def wrong(self) -> Array:
@@ -101,6 +101,8 @@ class Outcomes(Answers):
 
     def settled(self, losses: Array, *, best: Any, worst: Any) -> Array:
         """The losses, with that of each tie at its best or its worst."""
+        if not self.ties.any():
+            return losses
         return np.where(self.ties, best if self.lenient else worst, losses)
 
     def index(self, label: str) -> int:
