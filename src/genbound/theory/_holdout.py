@@ -11,9 +11,7 @@ from itertools import pairwise
 from genbound._base.errors import check_count, check_delta, check_share
 from genbound._base.notes import Note
 from genbound.theory._binomial import binomial_upper
-from genbound.theory._guarantee import IID as IID
-from genbound.theory._guarantee import UNSEEN as UNSEEN
-from genbound.theory._guarantee import Ledger
+from genbound.theory._guarantee import UNSEEN, Ledger
 from genbound.theory._profile import Bound
 from genbound.theory._summary import curve, guessing, least_log_n, log_sample_sizes, make_bound
 
