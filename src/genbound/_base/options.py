@@ -112,7 +112,9 @@ def load_function(source: str) -> Callable[..., Any]:
         raise InputError(f"Name your function as file.py:function, not {source!r}.")
     with reraise(f"Cannot run {file}"):
         names = runpy.run_path(str(existing(file)))
-    functions = {key: value for key, value in names.items() if callable(value)}
+    functions: dict[str, Callable[..., Any]] = {
+        key: value for key, value in names.items() if callable(value)
+    }
     return functions[check_choice(f"function in {file}:", name, functions)]
 
 

@@ -119,8 +119,8 @@ def train(
         flag(
             _LOSS,
             "For bound: pac-bayes-sharpness, frobenius, pac-bayes-margin or covering. By default, "
-            "frobenius for two classes. For more, pac-bayes-sharpness if there is at most one "
-            "hidden layer and no --strength, and otherwise covering.",
+            "frobenius for two classes. With more classes, pac-bayes-sharpness if there is at "
+            "most one hidden layer and no --strength, and otherwise covering.",
         ),
     ] = None,
     normalize: Annotated[
