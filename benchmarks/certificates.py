@@ -17,7 +17,7 @@ import numpy as np
 
 import genbound
 from benchmarks.idx import images
-from genbound._certify.proving import METHODS
+from genbound._certify.methods import METHODS
 from genbound._data.examples import bind
 from genbound._data.sample import open_sample
 

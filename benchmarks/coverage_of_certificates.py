@@ -11,11 +11,10 @@ import itertools
 import statistics
 
 import numpy as np
-import torch
 
-from genbound._certify.job import LabelledTensors
-from genbound._certify.opening import CertifyRequest, open_job
-from genbound._certify.proving import METHODS, assess, learn, measure
+from genbound._certify.methods import METHODS
+from genbound._certify.opening import Request, open_job
+from genbound._certify.rows import LabelledRows
 from genbound._data.sample import open_sample
 
 TASKS = ("blobs", "ring", "random")
@@ -39,17 +38,17 @@ def run(
 ) -> tuple[float, float]:
     """One certificate on a new sample, and its predictor's true error."""
     rng = np.random.default_rng([seed, n])
-    request = CertifyRequest(seed=0 if ordered else seed, **settings)
+    request = Request(seed=0 if ordered else seed, delta=delta, **settings)
     x, y = draw(task, n, rng)
     rows = np.argsort(y, kind="stable") if ordered else np.arange(n)
-    job, _ = open_job(request, open_sample((x[rows], y[rows])), delta, torch.device("cpu"))
-    learn(job)
-    evidence, _ = assess(job, delta)
+    job = open_job(request, open_sample((x[rows], y[rows])))
+    job.learn()
+    evidence, _ = job.bound(delta)
     if task == "random":
         return evidence.value, 0.5
-    x, y = map(torch.from_numpy, draw(task, 50_000, rng))
-    unseen = measure(job, evidence, LabelledTensors(x, y, np.zeros(len(y), np.uint64)))
-    return evidence.value, unseen.errors / unseen.n
+    x, y = draw(task, 50_000, rng)
+    shortfalls = job.test_shortfalls(evidence, LabelledRows(x, y, np.zeros(len(y), np.uint64)))
+    return evidence.value, int((shortfalls >= 0).sum()) / len(y)
 
 
 def main() -> None:

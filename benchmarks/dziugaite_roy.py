@@ -4,7 +4,7 @@
     python -m benchmarks.dziugaite_roy --tiny
 
 FOLDER holds MNIST's four IDX files. The task, the network, its initialisation, its training and the
-confidence are the paper's. docs/results/findings.md compares the results. With --out, the
+confidence are the paper's. docs/results/certificates.md compares the results. With --out, the
 certificate is kept, and a run that was killed goes on from there.
 """
 

@@ -14,10 +14,8 @@ import time
 import numpy as np
 import torch
 
-from genbound._certify.methods import pac_bayes as monte_carlo
-from genbound._certify.methods.offsets import space_of
 from genbound._certify.methods.pac_bayes import Draws, Posterior
-from genbound._certify.opening import CertifyRequest, open_job
+from genbound._certify.opening import Request, open_job
 from genbound._data.sample import open_sample
 from genbound.theory._certificates import monte_carlo_upper
 
@@ -36,12 +34,12 @@ def main() -> None:
     device, rng = options.device, np.random.default_rng(0)
     clock = time.process_time if device.type == "cpu" else time.perf_counter
     x, y = rng.standard_normal((options.rows, 784), np.float32), rng.integers(0, 10, options.rows)
-    request = CertifyRequest(method="pac-bayes", options={"arch": arch})
-    job, _ = open_job(request, open_sample((x, y)), 0.05, device)
-    space = space_of(job)
+    request = Request(method="pac-bayes", options={"arch": arch, "std": 1}, device=str(device))
+    job = open_job(request, open_sample((x, y)))
+    space = job.space
     zeros = torch.zeros_like(space.centre)
-    posterior = Posterior(space, zeros, zeros, zeros[: len(space.layers)])
-    x, y = torch.tensor(x, device=device), torch.tensor(y, device=device)
+    posterior = Posterior(space, zeros, zeros, zeros[: len(space.sizes)])
+    x, y = job.inputs, job.y
     mean, std = posterior.moments()
     network = space.network(mean)
 
@@ -54,7 +52,7 @@ def main() -> None:
 
     usual = min(whole_sample() for _ in range(TIMED))
     passes, started = math.ceil(terms / len(y)), clock()
-    shortfalls = monte_carlo.shortfalls(job, Draws(posterior, rng), x, y, passes)
+    shortfalls = job.monte_carlo(Draws(posterior, rng), 0, passes)
     int((shortfalls >= 0).sum())
     own = clock() - started
 

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 import genbound
-from genbound._certify.counting import count
-from genbound._certify.methods import pick_to_learn, recursive
-from genbound._certify.predicting import compare_graphs
-from genbound._certify.split import RULES
+from genbound._certify.job import count
+from genbound._certify.methods import pac_bayes, pick_to_learn
+from genbound._certify.recipe import RULES
+from genbound._certify.recompute import compare_graphs
 from tests.models.examples import Net
 
 RNG = np.random.default_rng(0)
@@ -139,8 +139,8 @@ def test_recursive_accepts_no_count_that_rounding_cannot_explain(monkeypatch):
     def least(shortfalls, name, stated):
         return count(shortfalls, name, {name: int((shortfalls >= 1).sum())})
 
-    monkeypatch.setattr(recursive, "count", least)
-    monkeypatch.setattr(recursive, "_starts", lambda job: (0, 500, 1000))
+    monkeypatch.setattr(pac_bayes, "count", least)
+    monkeypatch.setattr(pac_bayes, "_ROWS_FOR_MORE_STAGES", (2000,))
     prior = nn.Linear(3, 2)
     prior.bias.data[:] = 1e5
     noise = RNG.standard_normal((2000, 3)).astype("f"), RNG.integers(0, 2, 2000)

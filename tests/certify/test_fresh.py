@@ -55,29 +55,29 @@ def test_a_weight_that_copying_does_not_reach_is_refused_and_left_alone(reach):
 
 def test_methods_partials_and_plain_functions_follow_the_copy():
     for reach in (lambda net: net.first.forward, lambda net: functools.partial(net.first)):
-        assert fresh_copy(Net(reach), 0, (4,)).kept == ()
-    assert fresh_copy(Net(lambda net: lambda x: 2 * x[:, :3]), 0, (4,)).kept == ()
+        assert fresh_copy(Net(reach), 0, (4,))[1] == ()
+    assert fresh_copy(Net(lambda net: lambda x: 2 * x[:, :3]), 0, (4,))[1] == ()
 
 
 def test_other_arrays_and_weights_that_reset_to_old_values_become_assumptions():
     table = torch.rand(4, 3)
     model = Net(lambda net: lambda x: x @ table)
-    assert fresh_copy(model, 0, (4,)).kept == ("a 4 × 3 array that forward reads",)
+    assert fresh_copy(model, 0, (4,))[1] == ("a 4 × 3 array that forward reads",)
 
     class Restoring(nn.Linear):
         def reset_parameters(self):
             self.weight.data.copy_(table.T)
             self.bias.data.zero_()
 
-    assert fresh_copy(Restoring(4, 3), 0, (4,)).kept == ("weight",)
+    assert fresh_copy(Restoring(4, 3), 0, (4,))[1] == ("weight",)
 
 
 def test_a_frozen_batch_norm_forgets_its_statistics_and_its_other_buffers_are_named():
     model = Net(lambda net: nn.Sequential(net.first, net.norm))
-    untrained = fresh_copy(model, 0, (4,)).module
+    untrained = fresh_copy(model, 0, (4,))[0]
     x = 5 + torch.rand(20, 4)
     model(x)
     model.norm.track_running_stats = False
     model.norm.register_buffer("gate", torch.rand(3))
-    fresh = fresh_copy(model, 0, (4,))
-    assert fresh.module(x).equal(untrained(x)) and fresh.kept == ("norm.gate",)
+    fresh, kept = fresh_copy(model, 0, (4,))
+    assert fresh(x).equal(untrained(x)) and kept == ("norm.gate",)

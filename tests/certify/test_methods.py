@@ -9,7 +9,7 @@ import pytest
 from scipy import optimize, special, stats
 
 import genbound
-from genbound._certify.proving import METHODS
+from genbound._certify.methods import METHODS
 from genbound.theory import pick_to_learn_bound
 from tests.certify.conftest import blobs, table
 

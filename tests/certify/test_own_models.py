@@ -13,10 +13,10 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 import genbound
-from genbound._certify.modules import GraphModule, Rescale, open_onnx
-from genbound._certify.opening import CertifyRequest, open_job
-from genbound._certify.proving import METHODS, assess, learn
-from genbound._certify.sources import check_supplied
+from genbound._certify.certify import check_supplied
+from genbound._certify.modules import GraphModule, Rescale
+from genbound._certify.opening import Request, open_job
+from genbound._certify.predicting import StoredGraph
 from genbound._data.sample import open_sample
 from genbound._models.torch.zoo import build
 from genbound._network.onnx_writer import to_onnx
@@ -39,13 +39,12 @@ class Net(nn.Module):
 
 def job_for(data, **request):
     options = {key: request.pop(key) for key in ("label", "classes") if key in request}
-    sample, cpu = open_sample(data, options), torch.device("cpu")
-    return open_job(CertifyRequest(options=options, **request), sample, 0.05, cpu)[0]
+    return open_job(Request(options=options, **request), open_sample(data, options))
 
 
 def prove(job):
-    learn(job)
-    return assess(job, job.delta)[0]
+    job.learn()
+    return job.bound(job.delta)[0]
 
 
 def codes(notes):
@@ -151,13 +150,13 @@ def test_a_prior_whose_file_begins_with_wavelet_features_keeps_them(tmp_path):
     (file := tmp_path / "prior.onnx").write_bytes(to_onnx(prior, (1, 8, 8), fixed=1))
     job = job_for((x, y), method="pac-bayes", prior=file)
     assert job.recipe.features == "gabor"
-    torch.testing.assert_close(job.start()(job.prepared(job.stored.x)), prior(job.stored.x))
+    torch.testing.assert_close(job.start()(job.prepared(x)), prior(torch.tensor(x)))
 
 
 def test_pick_to_learn_replays_a_network():
     job = job_for(blobs(120), method="pick-to-learn", model=build("mlp:8", (4,), 2), epochs=5)
     assert prove(job).value < 0.4
-    assert METHODS["pick-to-learn"].replay(job) == ()
+    assert job.replay() == ()
 
 
 @pytest.mark.parametrize(
@@ -194,8 +193,8 @@ def test_bad_input_is_refused_before_anything_is_written(options, message, tmp_p
 def test_a_graph_with_pooling_is_written_for_any_batch_size():
     model, x = build("cnn:2", (1, 8, 8), 2).eval(), torch.rand(5, 1, 8, 8)
     graph = GraphModule(trace(model, (1, 8, 8))())
-    written = open_onnx("graph.onnx", to_onnx(graph, (1, 8, 8)), (1, 8, 8))
-    torch.testing.assert_close(written.run(x), model(x))
+    written = StoredGraph("graph.onnx", to_onnx(graph, (1, 8, 8)))
+    torch.testing.assert_close(torch.tensor(written.scores(x.numpy())), model(x))
 
 
 def test_flat_pixels_share_one_spread_and_other_columns_do_not():

@@ -17,10 +17,7 @@ from torch import nn
 
 import genbound
 from genbound import Gaussian, InputError
-from genbound._certify.methods.offsets import space_of
-from genbound._certify.methods.pac_bayes import Posterior
-from genbound._certify.opening import CertifyRequest, open_job
-from genbound._certify.proving import learn
+from genbound._certify.opening import Request, open_job
 from genbound._data.sample import open_sample
 from genbound.theory import kl_inverse
 
@@ -204,10 +201,9 @@ def test_the_divergence_is_torchs():
 
 def test_the_divergence_is_that_of_genbounds_own_posterior():
     train, options = tensors(), {"arch": "linear", "scale": 1.0}
-    request = CertifyRequest(method="pac-bayes", options=options, epochs=20)
-    job, _ = open_job(request, open_sample(train), 0.05, torch.device("cpu"))
-    learn(job)
-    own = Posterior.read(job, space := space_of(job))
+    job = open_job(Request(method="pac-bayes", options=options, epochs=20), open_sample(train))
+    job.learn()
+    own, space = job.posterior, job.space
     prior = Gaussian(*map(space.named, (space.centre, space.step(own.scales))))
     posterior = Gaussian(*map(space.named, own.moments()))
     found = genbound.certify(space.body, train, prior=prior, posterior=posterior, passes=1)

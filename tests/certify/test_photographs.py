@@ -7,8 +7,8 @@ from sklearn.datasets import load_digits
 from torch.nn import functional
 
 import genbound
-from genbound._certify import job as learning
-from genbound._certify.opening import CertifyRequest, open_job
+from genbound._certify import opening
+from genbound._certify.opening import Request, open_job
 from genbound._data.sample import open_sample
 from genbound._models.torch import zoo
 from genbound._train.loop import are_photographs, augment, mirror_keeps_class
@@ -55,7 +55,7 @@ def test_photonet_fits_any_image(shape):
 
 
 def test_photographs_get_photonet(monkeypatch, tmp_path):
-    monkeypatch.setattr(learning, "_PHOTONET_ROWS", 200)
+    monkeypatch.setattr(opening, "_PHOTONET_ROWS", 200)
     monkeypatch.setitem(zoo.DEFAULT_WIDTHS, "photonet", (8, 8))
     data = photographs(400)
     found = genbound.certify(train=data, epochs=8, out=tmp_path)
@@ -67,7 +67,7 @@ def test_photographs_get_photonet(monkeypatch, tmp_path):
 
 def test_only_the_learning_rows_choose_the_model(monkeypatch):
     seen = []
-    monkeypatch.setattr(learning, "are_photographs", lambda x: seen.append(x) or True)
-    job, _ = open_job(CertifyRequest(), open_sample(photographs(40)), 0.05, torch.device("cpu"))
+    monkeypatch.setattr(opening, "are_photographs", lambda x: seen.append(x) or True)
+    job = open_job(Request(), open_sample(photographs(40)))
     assert job.recipe.features == "colour" and job.split[0].role == "learn"
-    assert seen[0].equal(job.stored.x[job.positions(job.split[0])])
+    assert np.array_equal(seen[0], job.rows.x[job.order[: job.split[0].stop]])

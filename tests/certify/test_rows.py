@@ -15,7 +15,7 @@ from sklearn.svm import SVC
 
 import genbound
 from genbound import InputError
-from genbound._certify.proving import METHODS
+from genbound._certify.methods import METHODS
 
 from .conftest import blobs
 

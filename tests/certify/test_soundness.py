@@ -14,18 +14,13 @@ from torch import nn
 
 import genbound
 from benchmarks import coverage_of_certificates as simulation
-from genbound._certify import names
-from genbound._certify.counting import count, shortfall
-from genbound._certify.folder import certificate_folder
-from genbound._certify.job import learn_start
+from genbound._certify.job import Job, count, shortfall
 from genbound._certify.methods import compression as code
 from genbound._certify.methods import pick_to_learn
-from genbound._certify.methods import pick_to_learn as learners
-from genbound._certify.methods.offsets import space_of
 from genbound._certify.methods.pac_bayes import Draws, Posterior
 from genbound._certify.methods.pick_to_learn import KernelLearner
 from genbound._certify.modules import find_layers
-from genbound._certify.split import RULES, shuffle
+from genbound._certify.recipe import RULES, File, shuffle
 from genbound._train import loop
 from genbound.theory._certificates import integer_price
 from tests.certify.conftest import blobs
@@ -45,13 +40,13 @@ def test_certificates_stand_above_the_true_error(name):
 def test_no_certifying_row_reaches_the_standardiser_or_the_prior():
     x, y = blobs(200)
     first = job_for((x, y), prior_fraction=0.5, epochs=2)
-    rows = first.positions(first.split[-1]).numpy()
+    rows = first.certifying
     x, y = x.copy(), y.copy()
     x[rows], y[rows] = 1000 * x[rows], 1 - y[rows]
     second = job_for((x, y), prior_fraction=0.5, epochs=2)
     second.order = first.order
     for job in (first, second):
-        learn_start(job)
+        Job.learn(job)
     assert first.files == second.files
     assert first.front.standardise.std.equal(second.front.standardise.std)
 
@@ -61,16 +56,16 @@ def test_pick_to_learn_is_a_compression_scheme():
     x, y = blobs(300, (3,))
     whole = job_for((x, y), method="pick-to-learn")
     network = prove(whole).network
-    steps = json.loads(whole.files[names.PICKS])
-    rows = whole.positions(whole.split[-1])
-    wrong = rows[whole.shortfall(network(whole.x), whole.y) >= 0].tolist()
+    steps = json.loads(whole.files[File.PICKS])
+    rows = torch.tensor(whole.certifying)
+    wrong = rows[shortfall(network(whole.x), whole.y, RULES) >= 0].tolist()
     kept = sorted({*wrong, *(row for step in steps for row in step)})
     assert len(kept) < 60
 
-    run = pick_to_learn._Run(whole)
+    run = whole.learner()
     run.rest = torch.isin(rows, torch.tensor(kept))
-    for step, size in zip(steps, run.plan.sizes, strict=False):
-        picks = run.wrong(run.learner.scores())[:size]
+    for step, size in zip(steps, run.sizes, strict=False):
+        picks = run.wrong(run.scores())[:size]
         assert rows[picks].tolist() == step
         run.take(picks)
 
@@ -81,31 +76,31 @@ def test_the_first_pick_goes_by_content_and_not_by_position():
         job = job_for((x, y), method="pick-to-learn", seed=seed)
         job.settings.values["starting_rows"] = 0  # So all margins start equal.
         prove(job)
-        rows = job.positions(job.split[-1]).numpy()
-        assert json.loads(job.files[names.PICKS])[0][0] == rows[job.stored.hashes[rows].argmin()]
+        rows = job.certifying
+        assert json.loads(job.files[File.PICKS])[0][0] == rows[job.rows.hashes[rows].argmin()]
 
 
 def test_the_kernel_learner_is_ridge_regression_on_the_rows_set_aside_and_the_picks():
     job = job_for(blobs(100), method="pick-to-learn")
     learner = KernelLearner(job)
     for rows in torch.arange(20).split(7):
-        learner.learn(rows)
+        learner.take(rows.tolist())
         learner.scores()
-    seen = torch.from_numpy(job.order[: 6 + 20])
-    x, y = job.prepared(job.stored.x[seen]), job.stored.y[seen]
+    seen = job.order[: 6 + 20]
+    x, y = job.prepared(job.rows.x[seen]), job.rows.y[seen]
     peer = KernelRidge(0.3, kernel="rbf", gamma=1 / 4).fit(x, np.eye(2)[y])
     for scores in (learner.scores(), learner.network()(job.x)):
         np.testing.assert_allclose(scores, peer.predict(job.x), atol=1e-5)
 
 
 def test_the_kernel_starts_from_no_more_rows_than_it_can_hold(monkeypatch):
-    monkeypatch.setattr(learners, "_MOST_START_VALUES", 4 * 94)
+    monkeypatch.setattr(pick_to_learn, "_MOST_START_VALUES", 4 * 94)
     assert len(KernelLearner(job_for(blobs(100), method="pick-to-learn")).rows) == 4
 
 
 def random_posterior(model, shape):
-    space = space_of(job_for(blobs(40, shape), model=model, method="pac-bayes"))
-    size, scales = len(space.centre), torch.full((len(space.layers),), 3.0)
+    space = job_for(blobs(40, shape), model=model, method="pac-bayes").space
+    size, scales = len(space.centre), torch.full((len(space.sizes),), 3.0)
     return Posterior(space, torch.randn(size), torch.randn(size) / 4, scales)
 
 
@@ -135,7 +130,7 @@ def test_draws_have_the_law_of_whole_networks(first, shape):
     model = nn.Sequential(first, nn.ReLU(), nn.Flatten(), nn.Linear(8, 2))
     posterior = random_posterior(model, shape)
     space, (mean, std), x = posterior.space, posterior.moments(), torch.ones(1, *shape)
-    assert len(space.layers) == 2
+    assert len(space.sizes) == 2
 
     def whole(noise):
         return torch.func.functional_call(space.body, space.named(mean + std * noise), (x,))[0, 0]
@@ -168,9 +163,9 @@ def test_ties_and_nan_are_errors_and_no_count_below_the_strict_one_is_accepted()
     st.lists(st.integers(-300, 300) | st.just(0), min_size=1, max_size=40),
 )
 def test_the_code_round_trips_and_is_prefix_free(seed, scale, weights):
-    content = code.encode(code.Message(seed, [scale], [np.array(weights)]))
-    message = code.decode(content, [len(weights)])
-    assert (message.seed, message.scales, message.layers[0].tolist()) == (seed, [scale], weights)
+    content = code.encode(seed, [scale], [np.array(weights)])
+    read_seed, scales, (layer,) = code.decode(content, [len(weights)])
+    assert (read_seed, scales, layer.tolist()) == (seed, [scale], weights)
     for other in (content[:-1], content + b"\0"):
         with pytest.raises(ValueError, match=r"cut short|goes on"):
             code.decode(other, [len(weights)])
@@ -179,12 +174,10 @@ def test_the_code_round_trips_and_is_prefix_free(seed, scale, weights):
 @pytest.mark.parametrize("method", ["pac-bayes", "pick-to-learn"])
 def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(method, tmp_path, monkeypatch):
     def job():
-        made = job_for(blobs(2000), method=method, epochs=6)
-        made.folder = folder
-        return made
+        return replace(job_for(blobs(2000), method=method, epochs=6, **passes), folder=tmp_path)
 
-    with certificate_folder(tmp_path) as folder:
-        whole = replace(job(), folder=None)
+    passes = {"passes": 1} if method == "pac-bayes" else {}
+    whole = replace(job(), folder=None)
     expected = prove(whole).value
     home, writes = loop if method == "pac-bayes" else pick_to_learn, []
     write = home.write_file
@@ -229,7 +222,7 @@ def test_many_small_classes_start_at_their_means_and_too_many_scores_are_refused
     x = rng.standard_normal((64, 32))[y] + rng.standard_normal((640, 32)) / 4
     job = job_for((x, y), method="pac-bayes", epochs=3, passes=2)
     assert prove(job).empirical_error < 0.5
-    monkeypatch.setattr(learners, "_MOST_SCORES", 600 * 64 - 1)
+    monkeypatch.setattr(pick_to_learn, "_MOST_SCORES", 600 * 64 - 1)
     with pytest.raises(genbound.InputError, match="600 rows and 64 classes"):
         prove(job_for((x, y), method="pick-to-learn"))
 

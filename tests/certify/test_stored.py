@@ -8,11 +8,8 @@ import pandas as pd
 import pytest
 
 import genbound
-from genbound._certify import encoding, job, split
-from genbound._certify import split as settings
-from genbound._certify.methods import pac_bayes as monte_carlo
-from genbound._certify.methods import pick_to_learn, recursive
-from genbound._certify.methods import pick_to_learn as learners
+from genbound._certify import job, recipe, recompute, rows
+from genbound._certify.methods import pac_bayes, pick_to_learn
 from genbound._models.torch import zoo
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -23,26 +20,26 @@ FOLDERS = sorted((SAMPLES / "certificates").glob("format-*/*"))
 def retuned(monkeypatch):
     """A later genbound, with other defaults and other rules."""
     for home, name, value in [
-        (monte_carlo, "_WORK", 1e6),
-        (monte_carlo, "_BATCH_ROWS", 7),
-        (monte_carlo, "_SINGLE_DRAW_WORK", 1),
-        (recursive, "_ROWS_FOR_MORE_STAGES", (20, 40)),
-        (split, "_ONE_IN", 4),
+        (pac_bayes, "_WORK", 1e6),
+        (pac_bayes, "_BATCH_ROWS", 7),
+        (pac_bayes, "_SINGLE_DRAW_WORK", 1),
+        (pac_bayes, "_ROWS_FOR_MORE_STAGES", (20, 40)),
+        (recipe, "_ONE_IN", 4),
         (job, "_MANY_COLUMNS", 1),
         (job, "_FLAG_SPREAD", 3.0),
-        (encoding, "_MOST_CATEGORIES", 1),
+        (rows, "_MOST_CATEGORIES", 1),
         (pick_to_learn, "_STOP_RATIO", 2.0),
-        (learners, "_RIDGE", 5.0),
-        (learners, "_MOST_PICKS", 10),
-        (learners, "_MOST_START_VALUES", 100),
-        (learners.KernelLearner, "growth", 2),
-        (learners.NetworkLearner, "growth", 2),
+        (pick_to_learn, "_RIDGE", 5.0),
+        (pick_to_learn, "_MOST_PICKS", 10),
+        (pick_to_learn, "_MOST_START_VALUES", 100),
+        (pick_to_learn.KernelLearner, "growth", 2),
+        (pick_to_learn.NetworkLearner, "growth", 2),
     ]:
         monkeypatch.setattr(home, name, value)
     monkeypatch.setitem(zoo.DEFAULT_WIDTHS, "mlp", (2,))
-    later = replace(settings.RULES, untrained_spread=9.0, lattice=1.0, monte_carlo_share=0.5)
-    monkeypatch.setattr(settings, "RELEASED", (*settings.RELEASED, later))
-    monkeypatch.setattr(settings, "RULES", later)
+    later = replace(recipe.RULES, untrained_spread=9.0, lattice=1.0, monte_carlo_share=0.5)
+    monkeypatch.setattr(recompute, "RELEASED", (*recipe.RELEASED, later))
+    monkeypatch.setattr(recompute, "RULES", later)
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}/{path.name}")

@@ -18,11 +18,13 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import genbound
-from genbound._certify.encoding import fit_encoding, read_cells
-from genbound._certify.methods import trees
+from genbound._certify.certify import learn_surrogate
+from genbound._certify.methods import holdout as trees
+from genbound._certify.opening import Request
 from genbound._certify.predicting import StoredGraph
-from genbound._certify.split import FORMAT_1_RULES, ResolvedSettings
-from genbound._certify.surrogates import learn_surrogate, open_surrogate
+from genbound._certify.recipe import FORMAT_1_RULES, ResolvedSettings
+from genbound._certify.recompute import open_surrogate
+from genbound._certify.rows import fit_columns, read_cells
 from genbound._data.sample import open_sample
 from genbound.theory import binomial_upper
 from tests.certify.conftest import Copy, blobs
@@ -75,15 +77,15 @@ def test_no_certifying_row_reaches_the_encoding_not_even_by_the_type_of_its_colu
     job = job_for(frame, method=method, label="paid")
     job.rules = FORMAT_1_RULES  # Under these the split is by place, so it can be held fixed.
     changed = frame.astype(object)
-    changed.iloc[job.positions(job.split[-1]).numpy(), :3] = ["Accra", "unknown", 1e9]
+    changed.iloc[job.certifying, :3] = ["Accra", "unknown", 1e9]
 
     def encoding(table):
         sample = open_sample(table, {"label": "paid"})
-        cells, y = read_cells(sample, None, 3), job.stored.y.numpy()
-        return fit_encoding(None, cells, y, job.recipe, job.rules, ResolvedSettings())
+        cells, y = read_cells(sample, None, 3), job.rows.y
+        return fit_columns(cells, y, None, job.recipe, job.rules, ResolvedSettings())
 
     assert encoding(changed) == encoding(frame)
-    assert "Łódź" in encoding(frame).columns[0].categories
+    assert "Łódź" in encoding(frame)[0].categories
 
 
 def test_a_method_that_learns_from_the_certifying_rows_takes_a_raw_table(tmp_path):
@@ -128,7 +130,7 @@ def test_a_pipeline_is_fitted_anew_on_the_frame_and_unpickled_only_on_trust(tmp_
     model = make_pipeline(columns, DecisionTreeClassifier()).fit(frame[:9].iloc[:, :3], [0] * 9)
     found = genbound.certify(model, frame, label="paid", out=tmp_path)
     job = job_for(frame, model=model, label="paid")
-    held = frame.iloc[job.positions(job.split[-1]).numpy()]
+    held = frame.iloc[job.certifying]
     errors = (found.predict(held.iloc[:, :3]) != held["paid"]).sum()
     assert found.value == binomial_upper(int(errors), 200, 0.05) < 0.15
     assert model.classes_.tolist() == [0] and "unfitted-estimator" in codes(found.assumptions)
@@ -197,15 +199,18 @@ def test_estimators_that_no_bound_holds_for_are_refused():
 def test_a_surrogate_gives_its_bound_at_any_delta(issued_raw):
     sample = open_sample(people(600), {"label": "paid"})
     pool = open_sample(people(50, seed=3).iloc[:, :3], labelled=False)
+    copied = Request(model=LogisticRegression(), options={"arch": "estimator"}, keep_rows=True)
     for surrogate in (
-        open_surrogate(issued_raw, sample),
-        learn_surrogate(sample, LogisticRegression()),
+        open_surrogate(genbound.load(issued_raw), sample),
+        learn_surrogate(copied, sample, None),
     ):
         errors = int(surrogate.certificate.terms["errors"])
         assert surrogate.bound(0.001) == binomial_upper(errors, 300, 0.001)
-        assert np.mean(surrogate.predict(pool) == people(50, seed=3)["paid"]) > 0.85
+        assert np.mean(surrogate.guesses(pool) == (people(50, seed=3)["paid"] == "yes")) > 0.85
     with pytest.raises(genbound.InputError, match="does not verify"):
-        open_surrogate(issued_raw, open_sample(people(600, seed=1), {"label": "paid"}))
+        open_surrogate(
+            genbound.load(issued_raw), open_sample(people(600, seed=1), {"label": "paid"})
+        )
 
 
 @pytest.mark.parametrize("doses", [("1,5", "2,5"), ("1 500", "2 500"), ("−0,25", "1.234,5")])

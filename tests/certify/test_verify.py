@@ -124,7 +124,7 @@ def test_picks_that_are_not_the_worst(copy_of, csv):
 def test_a_code_that_goes_on(copy_of, csv):
     copy = copy_of("compression")
     content = (copy.folder / "model.code").read_bytes()
-    assert code.decode(content, [3 * 259 + 3]).seed == 0
+    assert code.decode(content, [3 * 259 + 3])[0] == 0
     copy.replace("model.code", content + b"\0")
     assert "does not decode" in reason(copy, csv)
 

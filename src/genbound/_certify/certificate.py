@@ -1,25 +1,46 @@
-"""What `certify` returns, and stores in `certificate.json`."""
+"""What `certify` returns, and the folder that stores it."""
 
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
 
-from genbound._base.errors import InputError
-from genbound._base.files import PathLike, settle
+from genbound._base.errors import InputError, reraise
+from genbound._base.files import OutputFolder, PathLike, file_sha256, output_folder, settle
 from genbound._base.notes import Note, asking
-from genbound._certify import names
-from genbound._certify.folder import certificate_folder, read_files
 from genbound._certify.page import certificate_page
-from genbound._certify.recipe import CertificateRecipe, Neighbour, Part, Rules, Setting
+from genbound._certify.recipe import CertificateRecipe, File, ForgedError, Part, Rules, Setting
 from genbound._results.page import Page
-from genbound._results.result import Counts, Fingerprint, Result, read_document
+from genbound._results.result import (
+    Counts,
+    Fingerprint,
+    Result,
+    json_text,
+    own_files,
+    read_document,
+)
 from genbound.theory._guarantee import Guarantee, Spent
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from genbound._certify.predicting import StoredPredictor
+
+RESUME = ".resume"
+"""The folder, inside a certificate's, where a long run keeps its progress."""
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """Euclidean distances between weights, under `near`. They play no part in the certificate."""
+
+    from_trained: float
+    """Of the certified weights, or of their mean if they are drawn anew for each answer."""
+    from_init: float
+    trained_from_init: float
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -123,9 +144,19 @@ class Certificate(Result):
         if Path(path).suffix.lower() in (".json", ".html", ".md", ".tex", ".pdf"):
             super().save(path)
             return
-        files = self._files
+        _ = self._files  # Damaged files are refused before the folder is made.
         with certificate_folder(path) as folder:
-            folder.write(self.to_dict(), files)
+            self._write(folder)
+
+    def _write(self, folder: OutputFolder) -> None:
+        """Take the place of the folder's earlier certificate, and drop the run's progress."""
+        files = {**self._files, File.CERTIFICATE: json_text(self.to_dict()).encode()}
+        folder.replace(files, _earlier_files(folder.path))
+        resume = folder.path / RESUME
+        with suppress(OSError):  # The certificate is safe, and the user may keep files there.
+            for file in (*resume.glob("*.checkpoint"), *resume.glob(".*.partial")):
+                file.unlink()
+            resume.rmdir()
 
     def to_dict(self) -> dict[str, Any]:
         """The certificate as strict JSON data, in the format that it was issued in."""
@@ -133,10 +164,10 @@ class Certificate(Result):
 
     @classmethod
     def _from_dict(cls, document: dict[str, Any], source: PathLike) -> Self:
-        if document.get("format") != 1:
-            found = super()._from_dict(document, source)
-        else:
-            found = super()._from_dict(document | {"format": cls.format}, source)
+        is_format_1 = document.get("format") == 1
+        current = document | {"format": cls.format} if is_format_1 else document
+        found = super()._from_dict(current, source)
+        if is_format_1 and not found.guarantees:
             claim = Guarantee(
                 metric="error",
                 value=found.value,
@@ -144,21 +175,29 @@ class Certificate(Result):
                 n=found.n,
                 delta=found.delta,
             )
-            found = replace(found, guarantees=found.guarantees or (claim,))
+            found = replace(found, guarantees=(claim,))
         object.__setattr__(found, "_folder", Path(source).absolute().parent)
         return found
 
-    def _issued_with(self, predictor: "StoredPredictor") -> Self:
-        """Keep the predictor in memory, with the parts that no file of the certificate holds."""
-        listed = {name: predictor.files[name] for name in self.files_sha256}
-        vars(self).update(_predictor=predictor, _files=listed)
-        return self
-
     @cached_property
     def _files(self) -> dict[str, bytes]:
-        if self._folder is None:
+        """The files that it lists, each checked against its hash."""
+        folder, files = self._folder, {}
+        if folder is None:
             raise InputError("This certificate has no files. Load it from its folder.")
-        return read_files(self.files_sha256, self._folder)
+        for name, digest in self.files_sha256.items():
+            if name not in File.ARTEFACTS:
+                raise ForgedError(f"The listed file {name!r} is no file of a certificate.")
+            if not (folder / name).is_file():
+                raise ForgedError(f"{name} is missing from {folder}.")
+            with reraise(f"Cannot read {folder / name}"):
+                files[name] = (folder / name).read_bytes()
+            if hashlib.sha256(files[name]).hexdigest() != digest:
+                raise ForgedError(f"{name} was changed: its hash differs from the certificate's.")
+        for name in (File.MODEL, File.SAMPLER):
+            if name not in files and (folder / name).exists():
+                raise ForgedError(f"{name} is in {folder}, but the certificate does not list it.")
+        return files
 
     def _page(self) -> Page:
         return certificate_page(self)
@@ -167,6 +206,23 @@ class Certificate(Result):
 def load_certificate(path: PathLike) -> Certificate:
     """The certificate in a folder or a JSON file. Its other files are read when first needed."""
     given = Path(path).expanduser()
-    file = given / names.CERTIFICATE if given.is_dir() else given
+    file = given / File.CERTIFICATE if given.is_dir() else given
     settle(file.parent)
     return Certificate._from_dict(read_document(file), file)
+
+
+@contextmanager
+def certificate_folder(path: PathLike, inputs: Iterable[object] = ()) -> Iterator[OutputFolder]:
+    """Hold a folder for a certificate, unless one there would replace a file of the user's."""
+    with output_folder(path, inputs) as held:
+        held.check_free((File.CERTIFICATE, *File.ARTEFACTS), _earlier_files(held.path))
+        yield held
+
+
+def _earlier_files(folder: Path) -> list[str]:
+    """The certificate that stands in a folder, and those of its files that are as it left them."""
+    if not own_files(folder, File.CERTIFICATE):
+        return []
+    listed = read_document(folder / File.CERTIFICATE).get("files_sha256") or {}
+    there = [name for name in File.ARTEFACTS if name in listed and (folder / name).is_file()]
+    return [File.CERTIFICATE, *(x for x in there if file_sha256(folder / x) == listed[x])]

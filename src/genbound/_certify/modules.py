@@ -2,30 +2,62 @@
 
 import copy
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from genbound._base.errors import InputError, reraise
-from genbound._certify.counting import check_steady
+from genbound._base.progress import track
 from genbound._data.shaping import Preprocessing
+from genbound._models.evaluation import Probe
+from genbound._models.model import SINGLE_EPSILON
 from genbound._models.torch import zoo
-from genbound._models.torch.devices import seeded
+from genbound._models.torch.devices import evaluating, seeded
 from genbound._network.affine import Diagonal
 from genbound._network.network import Network, Node, rewrite
 from genbound._network.ops import Mapped, Shape
-from genbound._network.readers.read import ReadModel, read_model
+
+UNSTEADY = (
+    "The model's answer for a row is not finite, is random, or depends on the other rows of the "
+    "batch, as with BatchNorm without running statistics. No bound holds for such a model."
+)
+_BATCH_VALUES = 2**16
+
+
+def in_batches(
+    function: Callable[[Tensor], Tensor], x: Tensor, device: torch.device, doing: str = "Evaluating"
+) -> Tensor:
+    """`function` of every row of `x`, on `device`, a few rows at a time."""
+    size = max(32, _BATCH_VALUES // x[0].numel()) * (16 if device.type == "cuda" else 1)
+    with evaluating():
+        first = function(x[:size].to(device))
+        result = first.new_empty((len(x), *first.shape[1:]))
+        result[:size] = first
+        for start in track(range(size, len(x), size), doing):
+            result[start : start + size] = function(x[start : start + size].to(device))
+    return result
+
+
+def check_steady(function: Callable[[Tensor], Tensor], x: Tensor) -> None:
+    """Refuse a function whose answer for a row depends on chance, or on the other rows."""
+
+    def ask(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        return function(torch.tensor(rows)).reshape(len(rows), -1).cpu().numpy()
+
+    rows = x.numpy()
+    if Probe(ask, len(rows), SINGLE_EPSILON).check(rows, ask(rows), 0):
+        raise InputError(UNSTEADY)
 
 
 class Rescale(nn.Module):
@@ -96,6 +128,12 @@ def packed(tensors: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save(own)
 
 
+def distance(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> float:
+    """The Euclidean one, over the weights of `second`. One that `first` lacks counts as zero."""
+    gaps = [x.cpu() - (first[name].cpu() if name in first else 0) for name, x in second.items()]
+    return float(torch.cat([gap.detach().flatten() for gap in gaps]).norm())
+
+
 class _Weights(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, diagonal: bool) -> None:
         super().__init__()
@@ -152,14 +190,6 @@ class GraphModule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.bound(self.layers)(x)
-
-
-def open_onnx(name: str, content: bytes, shape: Shape) -> ReadModel:
-    """The model in `content`, read alone in an empty folder so that it can reach no side file."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, name)
-        path.write_bytes(content)
-        return read_model(path, [shape], {})
 
 
 # Finding the dense and convolutional layers of any module, and running it with others in place.
@@ -223,10 +253,10 @@ class LayerSummary:
     """For one example, in all dense and convolutional layers."""
 
 
-class _Interceptor(TorchFunctionMode):
-    def __init__(
-        self, handle: Callable[[LayerUse], Tensor], uses: Counter[int] | None = None
-    ) -> None:
+class Interceptor(TorchFunctionMode):
+    """Gives each call of a dense or convolutional layer to `handle`."""
+
+    def __init__(self, handle: Callable[[LayerUse], Tensor], uses: Counter[int] | None = None):
         super().__init__()
         self.handle, self.uses = handle, uses
 
@@ -250,28 +280,6 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from tensors_in(item)
-
-
-def run_with(
-    module: nn.Module,
-    layers: Sequence[MovableLayer],
-    x: Tensor,
-    apply: Callable[[int, LayerUse], Tensor],
-) -> Tensor:
-    """`module(x)`, with `apply(i, call)` in place of `layers[i]`."""
-    waiting = {id(module.get_parameter(layer.names[0])): i for i, layer in enumerate(layers)}
-    known = set(waiting)
-
-    def handle(call: LayerUse) -> Tensor:
-        if id(call.weight) not in known:
-            return call(call.x, call.weight, call.bias)
-        if id(call.weight) not in waiting:
-            raise InputError("How often the model uses a layer depends on its input. Use holdout.")
-        return apply(waiting.pop(id(call.weight)), call)
-
-    with _Interceptor(handle):
-        logits: Tensor = module(x)
-    return logits
 
 
 def find_layers(module: nn.Module, shape: Sequence[int]) -> LayerSummary:
@@ -299,7 +307,7 @@ def _probe(module: nn.Module, x: Tensor) -> LayerSummary:
         calls.append((call, result.clone()))
         return result
 
-    with _Interceptor(handle, uses):
+    with Interceptor(handle, uses):
         logits = module(x.clone())
     logits = logits.reshape(len(x), -1)
     names = {id(parameter): name for name, parameter in module.named_parameters()}
@@ -315,15 +323,13 @@ def _probe(module: nn.Module, x: Tensor) -> LayerSummary:
             layers.append(MovableLayer(tuple(names[key] for key in own), outputs, positions, dense))
             last = result.reshape(len(x), -1)
 
-    single = logits.shape[1] == 1
-    if last is None or last.shape != logits.shape:
-        has_head = squashed = False
-    else:
-        squashed = torch.allclose(last.sigmoid(), logits) or torch.allclose(last.softmax(1), logits)
-        shifted = not single and torch.allclose(last.softmax(1), logits.softmax(1))
-        has_head = squashed or shifted or torch.allclose(last, logits)
+    has_head = normalised = False
+    if last is not None and last.shape == logits.shape:
+        normalised = any(torch.allclose(p, logits) for p in (last.sigmoid(), last.softmax(1)))
+        shifted = logits.shape[1] > 1 and torch.allclose(last.softmax(1), logits.softmax(1))
+        has_head = normalised or shifted or torch.allclose(last, logits)
     sums_to_one = bool((logits >= 0).all()) and torch.allclose(logits.sum(1), torch.ones(len(x)))
-    return LayerSummary(tuple(layers), has_head, squashed or sums_to_one, multiplications)
+    return LayerSummary(tuple(layers), has_head, normalised or sums_to_one, multiplications)
 
 
 # A copy of the user's module that has forgotten its training, or a refusal where it has not.
@@ -337,17 +343,13 @@ class SurvivingWeightsError(InputError):
     """The copy still reads a weight of the model that it was copied from."""
 
 
-@dataclass(frozen=True)
-class FreshCopy:
-    """The copy, in eval mode on the CPU."""
+def fresh_copy(
+    module: nn.Module, seed: int, shape: Sequence[int]
+) -> tuple[nn.Module, tuple[str, ...]]:
+    """`module`, initialised from `seed` alone, in eval mode on the CPU, and tried on `shape`.
 
-    module: nn.Module
-    kept: tuple[str, ...]
-    """What it holds or reads that the seed does not give, and that data may therefore have set."""
-
-
-def fresh_copy(module: nn.Module, seed: int, shape: Sequence[int]) -> FreshCopy:
-    """`module`, initialised from `seed` alone and tried on examples of `shape`."""
+    It comes with the names of what the seed does not give, which data may therefore have set.
+    """
     fresh, other = (zoo.reinitialize(module, x).eval() for x in (seed, seed + 1))
     trained = [
         x.detach() for x in module.parameters() if not nn.parameter.is_lazy(x) and _varies(x)
@@ -367,11 +369,11 @@ def fresh_copy(module: nn.Module, seed: int, shape: Sequence[int]) -> FreshCopy:
         raise audit.survivor
     pairs = zip(fresh.named_parameters(), other.parameters(), strict=True)
     unmoved = [name for (name, a), b in pairs if _varies(a) and a.equal(b)]
-    return FreshCopy(fresh, (*zoo.kept_buffers(module), *unmoved, *dict.fromkeys(audit.outside)))
+    return fresh, (*zoo.kept_buffers(module), *unmoved, *dict.fromkeys(audit.outside))
 
 
 class _TensorAudit(TorchDispatchMode):
-    """Sorts the tensors that a module reads, before the operation that reads them can run."""
+    """Accounts for each tensor that a module reads, before the operation that reads it runs."""
 
     def __init__(self, module: nn.Module, trained: list[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -395,13 +397,13 @@ class _TensorAudit(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in tensors_in([args, list((kwargs or {}).values())]):
             if _address(tensor) not in self.known:
-                self._sort(tensor)
+                self._account_for(tensor)
         result = func(*args, **kwargs or {})
         for tensor in tensors_in(result):
             self.know(tensor)
         return result
 
-    def _sort(self, tensor: Tensor) -> None:
+    def _account_for(self, tensor: Tensor) -> None:
         shape = " × ".join(map(str, tensor.shape)) or "1"
         if isinstance(tensor, nn.Parameter) or any(_is_copy(tensor, x) for x in self.trained):
             self.survivor = SurvivingWeightsError(

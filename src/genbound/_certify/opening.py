@@ -1,72 +1,67 @@
 """From the arguments of `certify` to a job. Whatever is wrong with them is said here, at once."""
 
-import hashlib
+import copy
 import json
+import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from scipy import stats
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, argument, check_choice, check_count, check_positive
-from genbound._base.notes import Note, doubt, settle
-from genbound._base.options import Options
-from genbound._base.text import quote
-from genbound._certify import names, sources
-from genbound._certify.encoding import (
-    RowEncoder,
-    TableEncoding,
-    fit_encoding,
-    is_raw_table,
-    read_cells,
+from genbound._base.errors import (
+    InputError,
+    argument,
+    check_choice,
+    check_count,
+    check_delta,
+    check_positive,
+    reraise,
 )
-from genbound._certify.fit import open_fit
-from genbound._certify.fitted import is_estimator, takes_raw_tables
-from genbound._certify.gaussian import Gaussian, pack
-from genbound._certify.job import (
-    CertifyJob,
-    DataSummary,
-    LabelledTensors,
-    Method,
-    suited_to_photographs,
+from genbound._base.files import PathLike
+from genbound._base.notes import Note, settle
+from genbound._base.options import Options, listed
+from genbound._certify import modules, rows
+from genbound._certify.fit import is_estimator, open_fit, takes_raw_tables, unfitted
+from genbound._certify.job import Job
+from genbound._certify.methods import METHODS, job_class
+from genbound._certify.methods.own_posterior import Gaussian, check_fixed_state, pack
+from genbound._certify.recipe import (
+    ANSWER_OPTIONS,
+    DATA_OPTIONS,
+    RULES,
+    Arch,
+    CertificateRecipe,
+    File,
+    ResolvedSettings,
 )
-from genbound._certify.methods.own_posterior import check_fixed_state
-from genbound._certify.methods.pac_bayes import MOST_PASSES
-from genbound._certify.predicting import in_column_order
-from genbound._certify.proving import METHODS
-from genbound._certify.recipe import ANSWER_OPTIONS, DATA_OPTIONS, CertificateRecipe
-from genbound._certify.split import RULES, ResolvedSettings
-from genbound._data.arrays import is_frame
-from genbound._data.digests import of_rows, row_hashes
-from genbound._data.examples import bind, features_of
-from genbound._data.groups import Membership, check_order, open_groups
-from genbound._data.labels import choose_classes, encode, output_indices
-from genbound._data.rows import Sample, is_table, join, shifted
-from genbound._data.sample import open_sample, table_of
-from genbound._data.scan import Columns
+from genbound._data.checks import check_counters
+from genbound._data.examples import bind, class_indices
+from genbound._data.groups import Membership
+from genbound._data.labels import choose_classes
+from genbound._data.rows import Sample
 from genbound._data.shaping import Preprocessing
 from genbound._models.kinds.module import unwrap
-from genbound._models.model import possible_shapes
-from genbound._models.torch.backbones import (
-    Backbone,
-    check_own_preprocessing,
-    is_backbone,
-    open_backbone,
-)
-from genbound._models.torch.features import FEATURES
-from genbound._network.ops import Shape
-
-if TYPE_CHECKING:
-    from genbound._certify.certificate import Certificate
+from genbound._models.kinds.onnx_model import OnnxModel
+from genbound._models.model import as_answers, fitting_shape, possible_shapes
+from genbound._models.predictor import Feed
+from genbound._models.torch import zoo
+from genbound._models.torch.backbones import check_own_preprocessing, is_backbone, open_backbone
+from genbound._models.torch.devices import open_device, seeded
+from genbound._models.torch.features import FEATURES, WAVELETS, build_features, is_image
+from genbound._network.network import Network
+from genbound._network.onnx_writer import to_onnx
+from genbound._network.ops import NoRuleError, Shape
+from genbound._network.readers.read import checked_network, read_model
+from genbound._train.loop import are_photographs
 
 _LIMITS = {
     "epochs": (1, 1_000_000),
-    "passes": (1, MOST_PASSES),
+    "passes": (1, 100_000),
     "tries": (1, 2**32 - 1),
     "seed": (0, 2**32 - 1),
 }
@@ -76,45 +71,75 @@ _SOME_METHODS_TAKE = {
     "group": "splits the rows by group",
     "radius": "bounds the robust error",
 }
-_CHANCE = 1e-5
 _PREPROCESSING = ("scale", "mean", "std")
+_MOST_TREE_WORK = 1000
+"""Columns times trees in a round. Wider rows are pixels or embeddings, which suit a network."""
+_SCATTERING_SIZE, _MOST_VALUES = 3969, 10**9
+_PHOTONET_ROWS = 2000
 
 
-@dataclass(frozen=True, kw_only=True)
-class CertifyRequest:
-    """The arguments of `certify` that shape the job."""
+@dataclass(kw_only=True)
+class Request:
+    """The arguments of `certify`. Making one checks that they go together.
+
+    The default method is `holdout`, which gave the least bound at each size measured, unless a
+    prior is asked for.
+    """
 
     model: Any = None
-    method: str | None = None
-    options: Options = field(default_factory=Options)
+    train: Any = None
+    method: str = ""
     fit: Any = None
+    group: Any = None
+    radius: float | None = None
+    prior_fraction: float = 0.0
     prior: Any = None
     posterior: Any = None
     near: Any = None
     init: Any = None
-    group: Any = None
-    radius: float | None = None
-    prior_fraction: float = 0.0
     epochs: int | None = None
     passes: int | None = None
     tries: int = 1
-    seed: int = 0
+    require: float | None = None
+    test: Any = None
+    out: PathLike | None = None
     keep_rows: bool = False
-    given: Any = None
-    """The data as the user passed it. Their training function gets its rows in that form."""
+    delta: float = 0.05
+    seed: int = 0
+    device: str = "cpu"
+    options: Options = field(default_factory=Options)
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        self._check_start()
+        learns_prior = self.prior_fraction and not self.given("fit", "group", "radius")
+        default = "pac-bayes" if learns_prior or self.given("near", "posterior") else "holdout"
+        self.method = check_choice("method", self.method or default, METHODS)
+        for option in self.given(*_SOME_METHODS_TAKE):
+            self._check_method_takes(option, f"{argument(option)} {_SOME_METHODS_TAKE[option]}")
+        self.check_learner(self.arch)
+
+    def given(self, *keys: str) -> list[str]:
+        """Those of these arguments that the user gave."""
+        values = vars(self) | self.options | {"prior_fraction": self.prior_fraction or None}
+        return [key for key in keys if values.get(key) is not None and values[key] is not False]
 
     @property
     def arch(self) -> Any:
         """The architecture that the arguments name, if they name one."""
         if self.fit is not None:
-            return names.FIT
-        return self.options.get("arch") if self.posterior is None else names.GAUSSIAN
+            return Arch.FIT
+        return self.options.get("arch") if self.posterior is None else Arch.GAUSSIAN
+
+    @property
+    def network_options(self) -> list[str]:
+        """The arguments that were given, of those that ask for a network of genbound's."""
+        return self.given("epochs", "features", "no_bias", *_PREPROCESSING)
 
     @property
     def preprocessing(self) -> Preprocessing | None:
         """What the user declared."""
-        declared = [self.options.get(name) for name in _PREPROCESSING]
-        return Preprocessing.parse(*declared) if any(x is not None for x in declared) else None
+        return Preprocessing.declared(self.options) if self.given(*_PREPROCESSING) else None
 
     @property
     def supplied(self) -> Literal["prior", "init"] | None:
@@ -123,65 +148,44 @@ class CertifyRequest:
             return "init"
         return None if self.prior is None or self.posterior is not None else "prior"
 
-    def checked_method(self) -> str:
-        """The method, once the arguments are known to go together.
-
-        The default is `holdout`, which gave the least bound at each size measured, unless a prior
-        is asked for.
-        """
-        self._check_numbers()
-        self._check_start()
-        needs_holdout = any(x is not None for x in (self.fit, self.group, self.radius))
-        has_prior = self.near is not None or self.posterior is not None
-        default = (
-            "pac-bayes" if has_prior or (self.prior_fraction and not needs_holdout) else "holdout"
-        )
-        name = check_choice("method", self.method or default, METHODS)
-        for option, purpose in _SOME_METHODS_TAKE.items():
-            if getattr(self, option) is not None:
-                _require(name, f"{argument(option)} {purpose}", lambda x: option in x.options)  # noqa: B023
-        self.check_learner(self.arch, name)
-        return name
-
-    def check_learner(self, arch: Any, method: str | None = None) -> None:
+    def check_learner(self, arch: Any) -> None:
         """Refuse a learner that the method cannot certify, and arguments that it would ignore."""
         if arch is not None and not isinstance(arch, str):
             raise InputError(f"{argument('arch')} takes a name. Give a module as the model.")
-        if arch in (names.FIT, names.GAUSSIAN) and self.options.get("arch") == arch:
+        if arch in (Arch.FIT, Arch.GAUSSIAN) and self.options.get("arch") == arch:
             raise InputError(f"{argument('arch', arch)} is no architecture.")
-        if arch == names.ESTIMATOR and not is_estimator(self.model):
+        if arch == Arch.ESTIMATOR and not is_estimator(self.model):
             raise InputError(
                 f"{argument('arch', arch)} needs a scikit-learn estimator as the model."
             )
         what, unused = {
-            names.ESTIMATOR: (f"This {type(self.model).__name__}", ["prior", "radius"]),
-            names.FIT: (argument("fit"), ["model", "arch", "prior", "posterior", "near"]),
-            names.GAUSSIAN: (argument("posterior"), ["arch", "near", "prior_fraction"]),
-            names.TREES: (argument("arch", names.TREES), ["prior", "radius"]),
+            Arch.ESTIMATOR: (f"This {type(self.model).__name__}", ["prior", "radius"]),
+            Arch.FIT: (argument("fit"), ["model", "arch", "prior", "posterior", "near"]),
+            Arch.GAUSSIAN: (argument("posterior"), ["arch", "near", "prior_fraction"]),
+            Arch.TREES: (argument("arch", Arch.TREES), ["prior", "radius"]),
         }.get(arch or "", (argument("arch", arch), []))
-        if arch in names.NO_NETWORKS:
-            takes: Callable[[Method], bool] = lambda x: arch in x.learners  # noqa: E731
-            _require(method or self.checked_method(), f"{what} is a learner", takes)
-        if given := self._given(*unused) + (self.network_options() if unused else []):
+        if arch in Arch.NO_NETWORKS:
+            self._check_method_takes(arch, f"{what} is a learner")
+        if unused and (given := self.given(*unused) + self.network_options):
             raise InputError(f"{what} has no use for {argument(given[0])}. Leave it out.")
-        if arch not in (None, names.FIT, names.GAUSSIAN) and (
-            given := self._given(*ANSWER_OPTIONS)
-        ):
+        if arch not in (None, Arch.FIT, Arch.GAUSSIAN) and (given := self.given(*ANSWER_OPTIONS)):
             raise InputError(
                 f"{argument(given[0])} says how to call a model of your own, and so goes with "
                 f"{argument('fit')} or {argument('posterior')}."
             )
 
-    def network_options(self) -> list[str]:
-        """The arguments that were given, of those that ask for a network of genbound's."""
-        return self._given("epochs", "features", "no_bias", *_PREPROCESSING)
-
-    def _given(self, *keys: str) -> list[str]:
-        values = vars(self) | self.options | {"prior_fraction": self.prior_fraction or None}
-        return [key for key in keys if values.get(key) is not None and values[key] is not False]
+    def _check_method_takes(self, key: str, what: str) -> None:
+        if key not in METHODS[self.method].takes:
+            others = " and ".join(name for name, other in METHODS.items() if key in other.takes)
+            raise InputError(f"{what} for {others} only, and the method is {self.method}.")
 
     def _check_numbers(self) -> None:
-        fraction = self.prior_fraction
+        self.delta, fraction, limit = check_delta(self.delta), self.prior_fraction, self.require
+        if limit is not None and not (isinstance(limit, numbers.Real) and 0 < limit <= 1):
+            raise InputError(
+                f"{argument('require')} must be an error rate above 0 and at most 1, as in 0.05 "
+                f"for 5 %, not {limit!r}."
+            )
         if not isinstance(fraction, numbers.Real) or not 0 <= fraction < 1:
             raise InputError(
                 f"{argument('prior_fraction')} must be at least 0 and below 1, not {fraction!r}."
@@ -212,297 +216,120 @@ class CertifyRequest:
             raise InputError(
                 f"With {near} the prior is {init}. Leave out {prior} and its fraction."
             )
-        if self.arch == names.KERNEL and has_prior:
-            raise InputError(f"{argument('arch', names.KERNEL)} is no network, and takes no prior.")
-        models = (self.model, self.prior, self.near)
-        if self._given("weights") and self.fit is None and all(x is None for x in models):
+        if self.arch == Arch.KERNEL and has_prior:
+            raise InputError(f"{argument('arch', Arch.KERNEL)} is no network, and takes no prior.")
+        if self.given("weights") and not self.given("fit", "model", "prior", "near"):
             raise InputError(f"{argument('weights')} chooses in a checkpoint, and none is given.")
 
 
-def _require(method: str, what: str, takes: Callable[[Method], bool]) -> None:
-    if not takes(METHODS[method]):
-        others = " and ".join(name for name, other in METHODS.items() if takes(other))
-        raise InputError(f"{what} for {others} only, and the method is {method}.")
-
-
 @dataclass(frozen=True)
-class IdentifiedRows:
-    """A sample's rows, with what identifies them."""
+class _Source:
+    """An architecture with any starting weights. `arch` is `None` where genbound is to choose."""
 
-    rows: LabelledTensors
-    digest: str
-    """SHA-256 of the rows as they were given, and of their labels, in row order."""
-    notes: tuple[Note, ...]
-
-
-def read_rows(
-    sample: Sample, recipe: CertificateRecipe, stage: RowEncoder | None
-) -> IdentifiedRows:
-    """The rows as the recipe's predictor takes them.
-
-    Their hashes, which key the split, are of the rows as given: no stage has rounded those.
-    """
-    if isinstance(stage, Backbone):
-        known, numbers = identified(sample, recipe, stage), _as_numbers(stage.apply(sample), recipe)
-        return IdentifiedRows(replace(known.rows, x=numbers.rows.x), known.digest, numbers.notes)
-    staged = sample if stage is None else stage.apply(sample)
-    if isinstance(stage, TableEncoding):
-        cells = stage.cells(sample)
-        hashes, values = cells.hashes(), cells.digest()
-    elif recipe.arch in names.USERS_MODELS:
-        staged = in_column_order(sample, recipe)
-        hashes, values = _identity_as_given(sample, recipe)
-    else:
-        return _as_numbers(sample, recipe)
-    if recipe.arch in names.USERS_MODELS:
-        x, notes = join([features_of(staged, rows) for _, rows, _ in staged.chunks()]), sample.notes
-    else:
-        numbers = _as_numbers(staged, recipe)
-        x, notes = numbers.rows.x, numbers.notes
-    return _labelled(sample, recipe, x, hashes, values, notes)
+    arch: str | None
+    untrained: Any = None
+    """The user's module, or their unfitted estimator."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    near: dict[str, Tensor] | None = None
+    read: Feed | None = None
+    """The model as it was read, if it came from a file or an estimator."""
+    preprocessing: Preprocessing | None = None
+    """What its file declares."""
+    features: str = "none"
+    """The fixed features that its file begins with."""
 
 
-def identified(sample: Sample, recipe: CertificateRecipe, backbone: Backbone) -> IdentifiedRows:
-    """The hashes, classes and digest of pictures or sentences, with no features yet."""
-    return _labelled(sample, recipe, torch.empty(sample.n, 0), *backbone.identify(sample), ())
-
-
-def _labelled(
-    sample: Sample,
-    recipe: CertificateRecipe,
-    x: Any,
-    hashes: NDArray[np.uint64],
-    values: bytes,
-    notes: tuple[Note, ...],
-) -> IdentifiedRows:
-    y = class_indices(sample, recipe.classes)
-    labels = json.dumps([recipe.classes[index] for index in y.tolist()]).encode()
-    digest = hashlib.sha256(values + labels).hexdigest()
-    return IdentifiedRows(LabelledTensors(x, torch.from_numpy(y), hashes), digest, notes)
-
-
-def class_indices(sample: Sample, classes: tuple[str, ...]) -> NDArray[np.int64]:
-    """Each row's class, by its place in `classes`."""
-    parts = []
-    for start, _, y in sample.chunks():
-        assert y is not None
-        texts, codes = encode(y, sample.name, shifted(sample.place, start))
-        parts.append(np.array(output_indices(sample, classes, texts), np.int64)[codes])
-    return np.concatenate(parts)
-
-
-def _as_numbers(sample: Sample, recipe: CertificateRecipe) -> IdentifiedRows:
-    """The examples as stored, in the float32 that the written model takes."""
-    examples = bind(
-        sample,
-        input_shape=recipe.input_shape,
-        outputs=len(recipe.classes),
-        model_classes=recipe.classes,
-        model_columns=recipe.columns,
-    )
-    x, y = examples.arrays()
-    if max(float(x.max()), -float(x.min())) > float(np.finfo(np.float32).max):
-        raise InputError(f"{sample.name} holds values too large for float32. Rescale them.")
-    x = x.astype(np.float32, copy=False)
-    rows = LabelledTensors(torch.from_numpy(x), torch.from_numpy(y), row_hashes(x))
-    return IdentifiedRows(rows, examples.digest(), examples.notes)
-
-
-def _identity_as_given(
-    sample: Sample, recipe: CertificateRecipe
-) -> tuple[NDArray[np.uint64], bytes]:
-    """The hash of each row, and the digest of all, for rows that reach the user's model unread."""
-    if recipe.arch != names.ESTIMATOR and not is_table(sample.first):
-        chunks = [rows for _, rows, _ in sample.chunks()]
-        digest = of_rows(chunks).sha256 or ""
-        return np.concatenate([row_hashes(rows) for rows in chunks]), digest.encode()
-    if not hasattr(sample.first, "tocsr"):
-        cells = read_cells(sample, recipe.columns, int(np.prod(recipe.input_shape)))
-        return cells.hashes(), cells.digest()
-    x = join([rows for _, rows, _ in sample.chunks()]).astype(np.float64, copy=True)
-    x.sum_duplicates()
-    x.eliminate_zeros()
-    arrays = np.array(x.shape), x.indptr, x.indices, x.data.view(np.int64)
-    return row_hashes(x), hashlib.sha256(np.concatenate(arrays).astype("<i8").tobytes()).digest()
-
-
-def open_training_data(
-    train: Any, group: Any, options: Options, stored: "Certificate | None" = None
-) -> tuple[Sample, Membership | None]:
-    """The data without its group column, and the groups. That column joins `options["drop"]`.
-
-    A `stored` certificate says which column holds the labels, if the data has one of that name.
-    """
-    name, main = "the training data", stored is None
-    paired = isinstance(train, tuple | list) and len(train) == 2 and is_frame(train[0])
-    table = table_of(train[0] if paired else train, options, name=name, main=main)
-    check_order("group", group, train)
-    title = group if isinstance(group, str) else getattr(group, "name", None)
-    if table and title is not None and table.find(title) is not None:
-        column = table.columns[table.position(title)]
-        options["drop"] = list(dict.fromkeys([*_listed(options.get("drop")), column]))
-    inputs, label = (stored.recipe.columns, stored.label) if stored else (None, None)
-    if label and label not in (inputs or ()) and table and table.find(label) is not None:
-        options["label"] = options.get("label") or label
-    data = train if paired else table or train
-    sample = open_sample(data, options, name=name, inputs=inputs, main=main)
-    return sample, None if group is None else open_groups(group, table, sample.n)
-
-
-def check_counters(sample: Sample) -> None:
-    """Refuse a column that numbers the rows, where it gives their labels away.
-
-    In a file that is sorted by label, a model would learn such a column, and fail on new rows.
-    """
-    if not (sample.columns and sample.all_known and is_table(sample.first)):
-        return
-    frame = join([features_of(sample, rows) for _, rows, _ in sample.chunks()])
-    assert sample.known is not None
-    y, ids = encode(sample.known, sample.name, sample.place)[1], Columns.of(sample, None, ()).ids()
-    by_chance = float(np.square(np.bincount(y) / len(y)).sum())
-    for title, (_, cells) in zip(sample.columns, frame.items(), strict=True):
-        if cells.dtype.kind not in "iuf" or not cells.is_unique or cells.hasnans:
-            continue
-        numbers = cells.to_numpy()
-        if not (np.diff(numbers) == 1).all() and (title not in ids or (numbers % 1).any()):
-            continue
-        alike = int((np.diff(y[numbers.argsort()]) == 0).sum())
-        if stats.binom.sf(alike - 1, len(y) - 1, by_chance) < _CHANCE:
-            doubt(
-                "telling-counter",
-                f"The column {quote(title)} numbers the rows, and the labels follow its order.",
-                "A model would learn that, and new rows would not follow it. Leave the column out "
-                f"with {argument('drop', title)}.",
-            )
-
-
-def _listed(columns: str | Sequence[str] | None) -> list[str]:
-    return [columns] if isinstance(columns, str) else list(columns or ())
-
-
-def with_groups(digest: str, groups: Membership | None) -> str:
-    """The data's digest, with which rows share a group. The groups' names make no difference."""
-    if groups is None:
-        return digest
-    _, first, places = np.unique(groups.codes, return_index=True, return_inverse=True)
-    return hashlib.sha256(digest.encode() + first[places].astype("<i8").tobytes()).hexdigest()
-
-
-def open_job(
-    request: CertifyRequest,
-    sample: Sample,
-    delta: float,
-    device: torch.device,
-    groups: Membership | None = None,
-) -> tuple[CertifyJob, IdentifiedRows]:
-    """The job, and the sample as it was read for it."""
-    method, settings = request.checked_method(), ResolvedSettings()
+def open_job(request: Request, sample: Sample, groups: Membership | None = None) -> Job:
+    """The job that certifies the request's model on the sample."""
+    device, settings, given = open_device(request.device), ResolvedSettings(), sample
     check_counters(sample)
-    given, backbone = sample, _backbone(request, sample, device)
-    if backbone is not None:
+    backbone = None
+    if (name := request.options.get("features")) is not None and is_backbone(name):
+        check_own_preprocessing(name, request.preprocessing)
+        backbone = open_backbone(name, sample, str(device))
         settle()  # The features take long.
         sample = backbone.apply(given)
         request = replace(request, options=request.options | {"features": "none"})
     shapes = list(dict.fromkeys([sample.natural_shape, *possible_shapes(sample)]))
-    source, near = _source(request, shapes)
-    recipe = _recipe(request, sample, source, shapes, backbone is not None, groups)
-    files, codes = dict(source.files), None if groups is None else groups.codes.astype(np.int64)
-    stage: RowEncoder | None = backbone
+    source = _source(request, shapes)
+    recipe = _recipe(request, sample, source, groups, pretrained=backbone is not None)
     if backbone is not None:
         recipe = replace(recipe, backbone=backbone.record, layout=given.layout)
-    if backbone is None and _needs_encoding(recipe, sample, source):
-        recipe, notes = _fitted_to(recipe, sample, source, request, None)
-        cells = read_cells(sample, sample.columns, sample.shape[0], percentages=True)
-        y = class_indices(sample, recipe.classes)
-        stage = fit_encoding(sample.columns, cells, y, recipe, RULES, settings, codes)
-        files[names.ENCODING] = stage.written()
-        recipe = replace(recipe, input_shape=(len(stage.flags),), columns=None)
-        notes += stage.notes(cells, sample.place)
+    codes = None if groups is None else groups.codes.astype(np.int64)
+    files, encoding = dict(source.files), None
+    encodes = backbone is None and _needs_encoding(recipe, sample, source)
+    if encodes or recipe.arch in Arch.USERS_MODELS:
+        classes, notes = choose_classes(sample, None, request.options.get("classes"), None)
+        recipe = replace(recipe, classes=classes)
     else:
-        numeric = None if recipe.arch in names.USERS_MODELS else shapes
-        recipe, notes = _fitted_to(recipe, sample, source, request, numeric)
-    reading = read_rows(given, recipe, stage)
-    job = CertifyJob(
-        method=method,
+        recipe, notes = _fitted_to_numbers(recipe, sample, source, shapes, request.options)
+    if encodes:
+        cells = rows.read_cells(sample, sample.columns, sample.shape[0], percentages=True)
+        y = class_indices(sample, recipe.classes)
+        columns = rows.fit_columns(cells, y, codes, recipe, RULES, settings)
+        encoding = rows.TableEncoding(sample.columns, columns, percentages=True)
+        files[File.ENCODING] = encoding.written()
+        recipe = replace(recipe, input_shape=(len(encoding.flags),), columns=None)
+        notes = (*notes, *encoding.notes(cells, sample.place))
+    read = rows.read_rows(given, recipe, backbone or encoding)
+    job = job_class(request.method, recipe.arch)(
         recipe=recipe,
-        delta=delta,
-        stored=reading.rows,
+        delta=request.delta,
+        rows=replace(read, notes=(*notes, *read.notes)),
         groups=codes,
         label=sample.label,
         device=device,
         files=files,
-        settings=settings,
         options=request.options,
-        module=source.module,
-        estimator=source.estimator,
-        model=source.model,
-        near=near,
+        settings=settings,
+        encoding=encoding,
+        untrained=source.untrained,
+        model=source.untrained if recipe.arch == Arch.GAUSSIAN else None,
+        near=source.near,
     )
     if request.fit is not None:
-        job.fit = open_fit(request.fit, request.given, job)
-    if source.arch is None and request.options.get("features") is None:
-        job = suited_to_photographs(job)
-    notes = list(dict.fromkeys([*notes, *reading.notes]))
-    return job, IdentifiedRows(reading.rows, with_groups(reading.digest, groups), tuple(notes))
-
-
-def _backbone(request: CertifyRequest, sample: Sample, device: torch.device) -> Backbone | None:
-    name = request.options.get("features")
-    if name is None or not is_backbone(name):
-        return None
-    check_own_preprocessing(name, request.preprocessing)
-    return open_backbone(name, sample, str(device))
+        job.fit = open_fit(request.fit, request.train, job)
+    return job if source.arch or request.given("features") else _suited_to_photographs(job)
 
 
 def _recipe(
-    request: CertifyRequest,
-    sample: Sample,
-    source: sources.Source,
-    shapes: list[Shape],
-    pretrained: bool,
-    groups: Membership | None,
+    request: Request, sample: Sample, source: _Source, groups: Membership | None, pretrained: bool
 ) -> CertificateRecipe:
     """The recipe, but for what follows from fitting the model to the data."""
-    method, options = METHODS[request.checked_method()], request.options
-    arch, features = source.arch, source.features or "none"
+    arch, features, options = source.arch, source.features, request.options
     # With groups, the number of rows depends on the groups that certify, so no default may use it.
     n = sample.n if groups is None else len(groups.values)
     if arch is None and request.radius is not None:
         arch = "orthogonal"
-    if arch in (None, names.KERNEL):
-        data = DataSummary(
-            n=n,
-            shape=shapes[0],
-            classes=len(choose_classes(sample, None, options.get("classes"), None)[0]),
-            learns=bool(request.prior_fraction or method.learning_share(n, "")),
-            wants_network=bool(request.network_options()),
-            pretrained=pretrained,
-        )
-        default, features = method.default_model(data)
-        arch = arch or default
-    assert arch is not None
+    if arch is None or arch == Arch.KERNEL:
+        arch, features = _default_model(request, sample, n, pretrained)
     request.check_learner(arch)
-    features = check_choice(
-        "features", options.get("features") or features, [*FEATURES, "none", "hf:NAME"]
-    )
-    if source.read is not None and features != (source.features or "none"):
+    features = options.get("features") or features
+    check_choice("features", features, [*FEATURES, "none", "hf:NAME"])
+    if source.read is not None and features != source.features:
         raise InputError(
-            f"{argument('features')} cannot go in front of {source.read.name}: "
+            f"{argument('features')} cannot go in front of {source.read.model.name}: "
             f"use {argument('arch')} alone."
         )
-    preprocessing = _preprocessing(request, source)
+    if source.preprocessing and request.preprocessing:
+        declaring = ", ".join(map(argument, _PREPROCESSING))
+        raise InputError(f"The model does its own preprocessing. Leave out {declaring}.")
+    preprocessing = source.preprocessing or request.preprocessing
+    stored = {key: options.get(key) for key in (*DATA_OPTIONS, *ANSWER_OPTIONS)}
+    stored["drop"] = listed(stored["drop"]) or None
     return CertificateRecipe(
         arch=arch,
         features=None if features == "none" else features,
         bias=not options.get("no_bias"),
         seed=int(request.seed),
         tries=int(request.tries),
-        prior_fraction=float(request.prior_fraction) or method.learning_share(n, arch),
+        prior_fraction=float(request.prior_fraction) or _learning_share(request.method, n, arch),
         epochs=request.epochs and int(request.epochs),
         passes=request.passes and int(request.passes),
         supplied=request.supplied,
         buffers=(),
-        input_shape=shapes[0],
+        input_shape=sample.natural_shape,
         classes=(),
         columns=sample.columns,
         label=options.get("label"),
@@ -511,86 +338,136 @@ def _recipe(
         group=None if groups is None else groups.name,
         radius=request.radius and float(request.radius),
         keep_rows=bool(request.keep_rows),
-        options=_plain_options(options),
+        options={key: np.asarray(x).tolist() for key, x in stored.items() if x is not None},
     )
 
 
-def _plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the recipe stores, as JSON data."""
-    given = {key: options.get(key) for key in (*DATA_OPTIONS, *ANSWER_OPTIONS)}
-    given["drop"] = _listed(given["drop"]) or None
-    return {key: np.asarray(x).tolist() for key, x in given.items() if x is not None}
+def _learning_share(method: str, n: int, arch: str) -> float:
+    """The share of `n` rows that is set aside to learn, unless the user names one.
+
+    A small sample needs more of its rows to test, and so do the high error rates of tables.
+    """
+    if method != "holdout":
+        return 0.2 if arch == Arch.FIT else 0.0
+    if n < 1000:
+        return 0.5
+    return 0.7 if n < 10_000 or arch in (Arch.TREES, Arch.ESTIMATOR) else 0.8
 
 
-def _preprocessing(request: CertifyRequest, source: sources.Source) -> Preprocessing | None:
-    if source.preprocessing is None:
-        return request.preprocessing
-    if request.preprocessing is not None:
-        declaring = ", ".join(map(argument, ("scale", "mean", "std")))
-        raise InputError(f"The model does its own preprocessing. Leave out {declaring}.")
-    return Preprocessing.parse(**source.preprocessing)
+def _default_model(request: Request, sample: Sample, n: int, pretrained: bool) -> tuple[str, str]:
+    """The architecture and the features. They depend on sizes alone, and on no row's values.
+
+    Weights that are paid for in the bound must be few. Those of a learned start cost nothing.
+    """
+    shape, wavelets = sample.natural_shape, None
+    if is_image(shape):
+        wavelets = "colour" if shape[0] == 3 else "gabor"
+    if request.method == "holdout" and len(shape) == 1 and not request.network_options:
+        classes = len(choose_classes(sample, None, request.options.get("classes"), None)[0])
+        if shape[0] * (classes if classes > 2 else 1) <= _MOST_TREE_WORK:
+            return Arch.TREES, "none"
+    if request.method == "pick-to-learn" and not request.prior_fraction:
+        return Arch.KERNEL, wavelets or "none"
+    if pretrained:
+        return "linear", "none"
+    if request.method != "holdout" and not request.prior_fraction:
+        return "linear", wavelets or "random"
+    if wavelets:
+        fits = n * shape[0] * _SCATTERING_SIZE <= _MOST_VALUES
+        return "mlp:256", "scattering" if fits else "gabor"
+    return "mlp:64" if n < 10_000 and math.prod(shape) < 64 else "mlp:256,256", "none"
 
 
-def _needs_encoding(recipe: CertificateRecipe, sample: Sample, source: sources.Source) -> bool:
+def _suited_to_photographs(job: Job) -> Job:
+    """The job with a model for photographs in place of the default, if its learning rows are such.
+
+    The split does not depend on the model, so the rows that are read here never certify.
+    """
+    shape = job.recipe.input_shape
+    if not job.recipe.prior_fraction or not is_image(shape) or job.recipe.radius:
+        return job
+    if not are_photographs(torch.from_numpy(job.rows.x[job.aside[:_PHOTONET_ROWS]])):
+        return job
+    # pick-to-learn trains its network again at every step, which needs a small one.
+    if len(job.aside) >= _PHOTONET_ROWS and job.method != "pick-to-learn":
+        recipe = replace(job.recipe, arch="photonet", features=None)
+    else:
+        recipe = replace(job.recipe, features="colour") if shape[0] == 3 else job.recipe
+    return replace(job, recipe=recipe, settings=ResolvedSettings())  # Those were the default's.
+
+
+def _needs_encoding(recipe: CertificateRecipe, sample: Sample, source: _Source) -> bool:
     """Whether the sample is a raw table that genbound is to turn into numbers."""
-    if recipe.arch in (names.FIT, names.GAUSSIAN) or not is_raw_table(sample):
+    if recipe.arch in (Arch.FIT, Arch.GAUSSIAN) or not (fault := rows.text_or_gap(sample)):
         return False
-    if source.estimator is not None and takes_raw_tables(source.estimator):
-        return False
+    if recipe.arch == Arch.ESTIMATOR:
+        return not takes_raw_tables(source.untrained)
     if recipe.radius is not None:
         raise InputError(
             f"{sample.name} has text or missing cells, between which there is no distance. "
             f"{argument('radius')} needs numbers."
         )
-    if source.module is None and source.read is None and recipe.preprocessing is None:
+    if source.untrained is None and source.read is None and recipe.preprocessing is None:
         return True
     fixed = "declared preprocessing" if recipe.preprocessing else "a model of your own"
-    try:
-        bind(sample, input_shape=sample.natural_shape, outputs=None).digest()
-    except InputError as error:  # It names the first such cell.
-        raise InputError(
-            f"{error} certify encodes text and missing values itself, but not with {fixed}, which "
-            "fixes what the inputs are."
-        ) from None
-    raise AssertionError("A raw table was read as numbers.")
+    raise InputError(
+        f"{fault} certify encodes text and missing values itself, but not with {fixed}, which "
+        "fixes what the inputs are."
+    )
 
 
-def _fitted_to(
+def _fitted_to_numbers(
     recipe: CertificateRecipe,
     sample: Sample,
-    source: sources.Source,
-    request: CertifyRequest,
-    shapes: list[Shape] | None,
-) -> tuple[CertificateRecipe, list[Note]]:
-    """The recipe with its classes and, for rows that are numbers of one of `shapes`, its input."""
-    if shapes is None:
-        classes, notes = choose_classes(sample, None, request.options.get("classes"), None)
-        return replace(recipe, classes=classes), list(notes)
+    source: _Source,
+    shapes: list[Shape],
+    options: Options,
+) -> tuple[CertificateRecipe, tuple[Note, ...]]:
+    """The recipe with its classes and its input, for rows that are numbers of one of `shapes`."""
     if isinstance(sample.first, dict | tuple):
         raise _not_floats(f"{sample.name} has several inputs for each example")
-    try:
-        shape, outputs, kept = sources.interface(source, shapes, recipe.features)
-    except InputError as error:
-        if source.module and any(isinstance(x, nn.Embedding) for x in source.module.modules()):
-            raise _not_floats("The model has an embedding, which takes token ids") from error
-        raise
+    shape, outputs, read = shapes[0], None, source.read
+    if read is not None:
+        shape, outputs = read.input_shape, read.outputs
+    elif source.untrained is not None:
+        shape, outputs, kept = _try_module(source.untrained, shapes, recipe.features)
+        recipe = replace(recipe, buffers=() if recipe.supplied else kept)
     examples = bind(
         sample,
         input_shape=shape,
         outputs=outputs,
-        classes=request.options.get("classes"),
-        model_classes=source.read.classes if source.read else None,
-        model_columns=source.read.columns if source.read else None,
+        classes=options.get("classes"),
+        model_classes=read.model.classes if read else None,
+        model_columns=read.model.columns if read else None,
         preprocessing=Preprocessing.parse(**recipe.preprocessing or {}),
     )
-    fitted = replace(
-        recipe,
-        buffers=() if recipe.supplied else kept,
-        input_shape=tuple(shape),
-        classes=examples.classes,
-        columns=examples.columns,
-    )
-    return fitted, list(examples.notes)
+    recipe = replace(recipe, input_shape=shape, classes=examples.classes, columns=examples.columns)
+    return recipe, examples.notes
+
+
+def _try_module(
+    module: nn.Module, shapes: list[Shape], features: str | None
+) -> tuple[Shape, int, tuple[str, ...]]:
+    """The first shape that the module takes, its outputs, and what a fresh copy of it keeps."""
+
+    def run(shape: Shape) -> tuple[int, tuple[str, ...]]:
+        front = nn.Identity() if features is None else build_features(features, shape, 0)
+        with seeded(0), torch.no_grad():
+            x = front(torch.zeros(2, *shape))
+            fresh, kept = modules.fresh_copy(module, 0, x.shape[1:])
+            return as_answers(fresh(x), 2).reshape(2, -1).shape[1], kept
+
+    def attempt(shape: Shape) -> None:
+        with suppress(modules.SurvivingWeightsError):  # No other shape would mend that.
+            run(shape)
+
+    try:
+        shape = fitting_shape("The model", shapes, attempt)
+    except InputError as error:
+        if any(isinstance(layer, nn.Embedding) for layer in module.modules()):
+            raise _not_floats("The model has an embedding, which takes token ids") from error
+        raise
+    return shape, *run(shape)
 
 
 def _not_floats(reason: str) -> InputError:
@@ -601,49 +478,132 @@ def _not_floats(reason: str) -> InputError:
     )
 
 
-def _source(
-    request: CertifyRequest, shapes: list[tuple[int, ...]]
-) -> tuple[sources.Source, dict[str, Tensor] | None]:
-    """The architecture with any starting weights, and the weights to search near."""
-    options = request.options
+def _source(request: Request, shapes: list[Shape]) -> _Source:
+    """What the user's `model`, `arch`, `prior`, `near` and `init` give."""
+    model, options = request.model, request.options
     if request.fit is not None:
-        return sources.Source(arch=names.FIT), None
+        return _Source(Arch.FIT)
     if request.posterior is not None:
-        module = unwrap(request.model) if isinstance(request.model, nn.Module) else request.model
+        module = unwrap(model) if isinstance(model, nn.Module) else model
         request.posterior.kl(request.prior)  # This refuses two that do not match.
         check_fixed_state(module, request.posterior, request.init, bool(options.get("trust")))
-        files = {names.POSTERIOR: pack(request.prior, request.posterior)}
-        return sources.Source(arch=names.GAUSSIAN, model=module, files=files), None
+        files = {File.POSTERIOR: pack(request.prior, request.posterior)}
+        return _Source(Arch.GAUSSIAN, module, files)
     if options.get("features") == "none":
         options = options | {"features": None}
-    given = request.init if request.prior is None else request.prior
-    if given is None:
-        if isinstance(request.model, nn.Module) and (request.arch or options.get("no_bias")):
-            raise InputError(
-                "The model gives the architecture. "
-                f"Leave out {argument('arch')} and {argument('no_bias')}."
-            )
-        return sources.architecture(request.model, shapes, options), None
-
-    def read(weights: Any) -> sources.Source:
-        return sources.with_weights(sources.loaded(request.model, weights), shapes, options)
-
-    source = read(given)
+    if request.prior is not None:
+        return _with_weights(model, request.prior, shapes, options)
     if request.near is None:
-        return source, None
-    near = read(request.near).weights
-    if _outline(near) != _outline(source.weights):
-        raise InputError(
-            f"{argument('near')} and {argument('init')} must have the same architecture, layer for "
-            "layer."
-        )
-    if all(near[name].equal(value) for name, value in source.weights.items()):
+        return _architecture(model, shapes, options)
+    source = _with_weights(model, request.init, shapes, options)
+    init, near = source.weights, _with_weights(model, request.near, shapes, options).weights
+    if near.keys() != init.keys() or any(near[name].shape != init[name].shape for name in init):
+        both = f"{argument('near')} and {argument('init')}"
+        raise InputError(f"{both} must have the same architecture, layer for layer.")
+    if all(near[name].equal(init[name]) for name in init):
         raise InputError(
             f"{argument('init')} has the very weights of {argument('near')}. It must be the "
             "initialisation from before training: a prior that has seen the data proves nothing."
         )
-    return source, near
+    return replace(source, near=near)
 
 
-def _outline(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: value.shape for name, value in weights.items()}
+def _architecture(model: Any, shapes: list[Shape], options: Options) -> _Source:
+    """The architecture that `model` or `arch` gives, with none of its weights."""
+    arch = options.get("arch")
+    if model is None:
+        return _Source(arch, own_module(arch, shapes[0]))
+    if isinstance(model, nn.Module) and (arch or options.get("no_bias")):
+        unused = f"{argument('arch')} and {argument('no_bias')}"
+        raise InputError(f"The model gives the architecture. Leave out {unused}.")
+    if is_estimator(model):
+        if arch not in (None, Arch.ESTIMATOR):
+            raise InputError(f"The estimator gives the model. Leave out {argument('arch', arch)}.")
+        network = None if arch else _network_arch(model)
+        return _Source(network) if network else _Source(Arch.ESTIMATOR, unfitted(model))
+    source = _with_weights(None, model, shapes, options)
+    if source.arch == Arch.GRAPH:
+        return source
+    kept = {x: source.weights[x] for x in zoo.kept_buffers(source.untrained) if x in source.weights}
+    return replace(source, files={File.START: modules.packed(kept)} if kept else {})
+
+
+def own_module(arch: str | nn.Module | None, shape: Shape) -> nn.Module | None:
+    """The user's own architecture, if `arch` is one. This runs their code."""
+    if isinstance(arch, nn.Module):
+        return unwrap(arch)
+    if arch is None or arch in Arch.NO_NETWORKS or zoo.parse(arch).family != "factory":
+        return None
+    return zoo.build(arch, shape, 0)
+
+
+def _network_arch(estimator: Any) -> str | None:
+    """The network that a linear classifier or a ReLU MLP stands for.
+
+    A pipeline's earlier steps are not kept: `certify` standardises for itself.
+    """
+    from sklearn.linear_model._base import LinearClassifierMixin
+    from sklearn.neural_network import MLPClassifier
+
+    *before, last = [step for _, step in getattr(estimator, "steps", [("", estimator)])]
+    scalers = all(type(step).__name__.endswith("Scaler") for step in before)
+    if scalers and isinstance(last, LinearClassifierMixin):
+        return "linear"
+    if scalers and isinstance(last, MLPClassifier) and last.activation == "relu":
+        widths = torch.tensor(last.hidden_layer_sizes).flatten().tolist()
+        return "mlp:" + ",".join(map(str, widths)) if widths else "linear"
+    return None
+
+
+def _with_weights(model: Any, trained: Any, shapes: list[Shape], options: Options) -> _Source:
+    """The model `trained`, which may also be a state dict for the module `model`."""
+    if isinstance(model, nn.Module) and isinstance(trained, Mapping):
+        with reraise("The state dict does not fit the model"):
+            state, trained = trained, copy.deepcopy(model)
+            trained.load_state_dict(state)
+    if isinstance(trained, nn.Module):
+        module = unwrap(trained)
+        with reraise("Cannot read the model's weights"):
+            state = {name: value.detach().cpu() for name, value in module.state_dict().items()}
+            return _Source(Arch.MODULE, module, {File.START: modules.packed(state)}, state)
+    read = read_model(trained, shapes, options)
+    x = torch.rand(4, *read.input_shape, generator=torch.Generator().manual_seed(0))
+    try:
+        network = checked_network(read, x)
+    except NoRuleError as error:
+        raise InputError(
+            f"certify cannot train {read.model.name}: {error}. Pass an nn.Module, or bound the "
+            "model as it is with holdout."
+        ) from error
+    graph, declared = modules.GraphModule(network), None
+    if isinstance(read.model, OnnxModel):
+        content = read.model.proto.SerializeToString()
+        for mark in read.model.proto.metadata_props:
+            if mark.key == "genbound.preprocessing":
+                declared = Preprocessing.parse(**json.loads(mark.value))
+    else:
+        content = to_onnx(graph, read.input_shape)
+    features = _own_features(read.model.name, network, declared or Preprocessing(), x)
+    source = _Source(Arch.GRAPH, None, {File.GRAPH: content}, graph.state_dict())
+    return replace(source, read=read, preprocessing=declared, features=features)
+
+
+def _own_features(name: str, network: Network, declared: Preprocessing, x: Tensor) -> str:
+    """Which of genbound's features a file computes, by their values on the random rows `x`.
+
+    A file does not name its features, and a graph that can be trained leaves them out.
+    """
+    marked = [stage for stage in network.stages if stage.note.code == "fixed-preprocessing"]
+    own = marked[0].function(x.double()).flatten(1).float() if marked else x
+    if own.numel() == x.numel():
+        return "none"
+    prepared = modules.Rescale.declared(declared, network.input_shape)(x)
+    for features in WAVELETS:
+        with suppress(InputError):  # They do not fit the shape.
+            known = build_features(features, network.input_shape, 0)(prepared)
+            if known.shape == own.shape and torch.allclose(known, own, rtol=0, atol=1e-2):
+                return features
+    raise InputError(
+        f"certify cannot rebuild the fixed features in {name}, which are no wavelet features of "
+        f"genbound's. Let it learn a prior itself, with {argument('prior_fraction')}."
+    )

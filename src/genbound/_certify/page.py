@@ -1,10 +1,11 @@
 """The page of a certificate."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING
 
-from genbound._certify import names
+from genbound._certify.recipe import IGNORED_ARGUMENTS, Arch
 from genbound._results import figures as drawing
 from genbound._results import numbers
 from genbound._results.figures import GREY, INK, Style
@@ -40,33 +41,30 @@ def guarantees_plot(
     name: str, title: str, caption: str, rows: Sequence[PlottedBound]
 ) -> list[Plot]:
     """One row for each guarantee, on a log axis."""
-    proved: Style = {"color": drawing.colour(0), "marker": "o", "linestyle": ""}
-    measured: Style = {"color": INK, "marker": "x", "linestyle": ""}
-    guessing: Style = {"color": GREY, "marker": "|", "linestyle": "", "ms": 15, "mew": 2}
+    styles: dict[str, Style] = {
+        "proved": {"color": drawing.colour(0), "marker": "o", "linestyle": ""},
+        "measured": {"color": INK, "marker": "x", "linestyle": ""},
+        "guessing": {"color": GREY, "marker": "|", "linestyle": "", "ms": 15, "mew": 2},
+    }
 
     def draw(axes: "Axes") -> None:
-        entries: dict[str, Style] = {}
         for place, row in enumerate(rows):
-            marks = (
-                ("proved", row.value, proved),
-                ("measured", row.measured, measured),
-                ("guessing", row.baseline, guessing),
-            )
-            for label, error, style in marks:
+            errors = row.value, row.measured, row.baseline
+            for error, style in zip(errors, styles.values(), strict=True):
                 if (log10 := drawing.log10(error)) is not None:
                     axes.plot(log10, place, zorder=4, **style)
-                    entries[label] = style
             start, end = drawing.log10(row.measured), drawing.log10(row.value)
             if start is not None and end is not None:
-                axes.plot([start, end], [place, place], color=proved["color"], alpha=0.4)
+                axes.plot([start, end], [place, place], color=drawing.colour(0), alpha=0.4)
             drawing.annotate(axes, numbers.upper_percent(row.value), place)
         axes.margins(x=0.08)
         axes.set_xlabel("error rate (log scale)")
         drawing.logarithmic(axes.xaxis, percent=True)
         drawing.name_rows(axes, [drawing.label(row.name, 20) for row in rows])
-        drawing.legend(axes, list(entries.items()))
 
-    return [Plot(name, title, caption, draw, 1.15 + 0.23 * max(len(rows), 2))] if rows else []
+    legend = list(styles.items())[: 3 if any(row.baseline for row in rows) else 2]
+    height = 0.92 + 0.23 * max(len(rows), 2)
+    return [Plot(name, title, caption, draw, height, legend)] if rows else []
 
 
 def parts_plot(record: "Certificate") -> list[Plot]:
@@ -93,13 +91,14 @@ def parts_plot(record: "Certificate") -> list[Plot]:
     return [Plot("parts", "What the certificate is made of", caption, draw, 1.61)]
 
 
+ASSUMES = "It assumes the following."
+"""In a certificate's statement, what stands between the claim and the assumptions."""
 _STOCHASTIC = "The predictor is stochastic: it draws new weights for each answer."
 _MODELS = {
-    names.TREES: "A blend of boosted trees and a linear rule",
-    names.ESTIMATOR: "A copy of your estimator",
-    **dict.fromkeys((names.FIT, names.MODULE, names.GRAPH), "Your model"),
+    Arch.TREES: "A blend of boosted trees and a linear rule",
+    Arch.ESTIMATOR: "A copy of your estimator",
+    **dict.fromkeys((Arch.FIT, Arch.MODULE, Arch.GRAPH), "Your model"),
 }
-_PICKS = "The sample error counts every picked row as an error."
 _TRIAL = (
     "Before it trained this model, your training function was called on a few rows with their "
     "classes swapped round, to check that it learns from its arguments."
@@ -129,6 +128,9 @@ def certificate_page(record: "Certificate") -> Page:
     )
     spent = [(item.purpose, numbers.nearest(item.delta)) for item in record.deltas]
     terms = [(name, numbers.term(name, value)) for name, value in record.terms.items()]
+    # The page lists the assumptions in a section of their own.
+    proved = record.statement.partition(ASSUMES)[0].strip()
+    claim, *details = re.split(r"(?<=\.) (?=That predictor |It |The )", proved)
     return Page(
         title=f"Certificate by {record.method}",
         headline=headline(record),
@@ -140,14 +142,18 @@ def certificate_page(record: "Certificate") -> Page:
         sections=[
             Section(
                 title="What is proved",
-                intro=f"{record.statement} {confidence_explained(record.delta)}",
+                intro=claim,
+                items=details,
+                remarks=[confidence_explained(record.delta)],
+            ),
+            Section(
+                title="The bound and the measured errors",
                 plots=[
                     *guarantees_plot("bounds", "The certificate", caption, [guarantee(record)]),
                     *parts_plot(record),
                 ],
                 table=_summary(record),
-                remarks=[_PICKS] if record.method == "pick-to-learn" else [],
-                shown="everywhere",
+                shown="everywhere" if record.test else "page",
             ),
             Section(
                 title="The numbers in the bound",
@@ -196,12 +202,14 @@ def _summary_lines(record: "Certificate") -> list[str]:
             f"{model} learned from {learning:,} rows, and {failed} on "
             f"{record.terms.get('errors', 0):,.0f} of the other {tested:,}.",
         )
+    if record.method == "pick-to-learn":
+        lines.append("The sample error counts every picked row as an error.")
     if record.label is not None:
         lines.insert(0, f"The model predicts the column {record.label!r}.")
     if record.predictor == "stochastic":
         lines.insert(0, _STOCHASTIC)
-    skipped = any(note.code == names.IGNORED_ARGUMENTS for note in record.assumed)
-    return [*lines, _TRIAL] if record.recipe.arch == names.FIT and not skipped else lines
+    skipped = any(note.code == IGNORED_ARGUMENTS for note in record.assumed)
+    return [*lines, _TRIAL] if record.recipe.arch == Arch.FIT and not skipped else lines
 
 
 def _beside_verdict(record: "Certificate") -> str:
@@ -225,24 +233,14 @@ def _neighbour(record: "Certificate") -> list[str]:
     return [said]
 
 
-def _unit(record: "Certificate") -> str:
-    return "rows" if record.recipe.group is None else "groups"
-
-
 def _tiles(record: "Certificate") -> list[Tile]:
-    test = record.test
+    tiles = [Tile("Proved at most", numbers.upper_percent(record.value), f"by {record.method}")]
+    if test := record.test:
+        tiles.append(Tile("Test error", numbers.rate(test.errors, test.n), "no part of the proof"))
+    counted = f"on {record.n:,} {record.recipe.unit}"
     return [
-        Tile("Proved at most", numbers.upper_percent(record.value), f"by {record.method}"),
-        *(
-            [Tile("Test error", numbers.rate(test.errors, test.n), "no part of the proof")]
-            if test
-            else []
-        ),
-        Tile(
-            "Sample error",
-            numbers.percent(record.empirical_error),
-            f"on {record.n:,} {_unit(record)}",
-        ),
+        *tiles,
+        Tile("Sample error", numbers.percent(record.empirical_error), counted),
         Tile("Guessing", numbers.percent(record.baseline_error), "the commonest class"),
     ]
 
@@ -256,7 +254,8 @@ def _summary(record: "Certificate") -> Table:
         numbers.rate(record.test.errors, record.test.n) if record.test else numbers.MISSING,
         numbers.upper_percent(record.value),
     )
-    header = ("Method", "Predictor", _unit(record).title(), "Sample error", "Test error", "At most")
+    unit = record.recipe.unit.title()
+    header = ("Method", "Predictor", unit, "Sample error", "Test error", "At most")
     return Table(header, "llrrrr", [row])
 
 

@@ -1,54 +1,54 @@
-"""`genbound.verify`, for a certificate."""
+"""`genbound.verify` for a certificate: rebuild its job, and compare what follows from that."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any, Literal, Unpack
 
+import numpy as np
+import onnx
 import torch
 from pydantic_core import to_jsonable_python
 
-from genbound._base.errors import InputError, argument, check_delta, out_of_memory
+from genbound._base.errors import InputError, argument, out_of_memory, reraise
 from genbound._base.notes import Note, asking, assumed, doubt, recomputing, vouched
 from genbound._base.options import Options
 from genbound._base.version import __version__
-from genbound._certify import names
-from genbound._certify.encoding import RowEncoder, TableEncoding, fit_encoding, stored_stage
-from genbound._certify.fit import note_skipped_trial, open_fit
-from genbound._certify.fitted import unfitted
-from genbound._certify.gaussian import drawn_parameters
-from genbound._certify.job import LEARNED_APART, Assessment, CertifyJob, is_code
-from genbound._certify.names import ForgedError, IncompleteError
-from genbound._certify.opening import (
-    CertifyRequest,
-    check_counters,
-    identified,
-    open_training_data,
-    read_rows,
-    with_groups,
-)
-from genbound._certify.page import headline
-from genbound._certify.predicting import StoredPredictor, compare_graphs, how_to_rebuild, unpickled
-from genbound._certify.proving import (
-    METHODS,
-    assess,
+from genbound._certify import rows
+from genbound._certify.certificate import Certificate
+from genbound._certify.certify import (
+    SUSPICIOUS_PRIOR,
+    Surrogate,
+    check_supplied,
     claims,
-    method_of,
-    predictor_file,
+    note_skipped_trial,
     predictor_name,
 )
-from genbound._certify.recipe import DATA_OPTIONS, CertificateRecipe
-from genbound._certify.sources import (
-    SUSPICIOUS_PRIOR,
-    check_supplied,
-    model_fingerprint,
-    own_module,
+from genbound._certify.fit import open_fit, unfitted
+from genbound._certify.job import Assessment, Job, is_code
+from genbound._certify.methods import METHODS, job_class
+from genbound._certify.methods.own_posterior import drawn_parameters
+from genbound._certify.opening import Request, own_module
+from genbound._certify.page import headline
+from genbound._certify.predicting import StoredGraph, StoredPredictor, not_stored, unpickled
+from genbound._certify.recipe import (
+    CERTIFY,
+    DATA_OPTIONS,
+    FORMAT_1_RULES,
+    RELEASED,
+    RULES,
+    Arch,
+    File,
+    ForgedError,
+    IncompleteError,
+    ResolvedSettings,
+    Setting,
+    stream,
 )
-from genbound._certify.split import FORMAT_1_RULES, ResolvedSettings, format_1_settings, released
-from genbound._data.checks import check_rows
+from genbound._data.checks import check_counters, check_rows
 from genbound._data.groups import Membership
-from genbound._data.sample import Sample
+from genbound._data.labels import Array
+from genbound._data.rows import Sample
 from genbound._models.kinds.module import unwrap
 from genbound._models.torch.backbones import Backbone
 from genbound._models.torch.devices import open_device
@@ -56,22 +56,11 @@ from genbound._network.ops import NoRuleError
 from genbound._results.result import differences
 from genbound._results.verification import Verification
 
-if TYPE_CHECKING:
-    from genbound._certify.certificate import Certificate
-
 _SHARE = re.compile(r"(\S+?)\s*%")
-_READING = (
-    *DATA_OPTIONS,
-    "label",
-    "layout",
-    "encoding",
-    "arch",
-    "features",
-    "no_bias",
-    "weights",
-    "trust",
-)
+_FOR_THE_DATA = (*DATA_OPTIONS, "label", "layout", "encoding")
+_FOR_THE_MODEL = ("arch", "features", "no_bias", "weights", "trust")
 _WORDED = ("statement", "assumptions", "checked", "deltas")
+_COMPARED_ROWS = 256
 
 _UNSORTED = Note(
     "unsorted-rows",
@@ -93,24 +82,41 @@ _NEIGHBOUR = Note("neighbour", "The distances to the trained model were not reco
 _TEST = Note("test-error", "The test error is no part of the certificate, and was not recomputed.")
 
 
-def verify_certificate(record: "Certificate", train: Any, **inputs: Any) -> Verification:
-    """Recompute a certificate from its folder and the training data, trusting no number in it.
-
-    `inputs` are `model`, `fit`, `group`, `device` and the shared options.
-    """
-    return _verified(record, train, **inputs)[0]
+def verify_certificate(record: Certificate, train: Any, **inputs: Any) -> Verification:
+    """Recompute a certificate from its folder and the training data, trusting no number in it."""
+    return _verify_data(record, train, **inputs)[0]
 
 
-def rebuilt_predictor(record: "Certificate", train: Any = None, **inputs: Any) -> StoredPredictor:
+def rebuilt_predictor(record: Certificate, train: Any = None, **inputs: Any) -> StoredPredictor:
     """The predictor of a certificate that verifies, even if no file holds it."""
-    found, job = _verified(record, train, **inputs)
+    found, job = _verify_data(record, train, **inputs)
     if job is None:
         raise InputError(f"The predictor could not be rebuilt. {found.reason}")
     return StoredPredictor(record, job.files, job.model)
 
 
-def _verified(
-    record: "Certificate",
+def open_surrogate(
+    record: Certificate,
+    sample: Sample,
+    *,
+    groups: Membership | None = None,
+    trust: bool = False,
+    device: str = "cpu",
+) -> Surrogate:
+    """A certificate of `sample` as a surrogate, once it has verified."""
+    if (record.recipe.group is None) != (groups is None):
+        group = argument("group")
+        raise InputError(f"The surrogate's certificate and this call must have the same {group}.")
+    found, job = _verify_sample(record, sample, groups, device, {"trust": trust}, record.model)
+    if job is None:
+        raise InputError(f"The surrogate's certificate does not verify. {found.reason}")
+    for note in (*found.assumed, *found.evidence):  # What its maker vouched for, so must this user.
+        doubt(note.code, note.message)
+    return Surrogate(record, found.unchecked, job)
+
+
+def _verify_data(
+    record: Certificate,
     train: Any,
     *,
     model: Any = None,
@@ -118,15 +124,16 @@ def _verified(
     group: Any = None,
     device: str = "cpu",
     **given: Unpack[Options],
-) -> tuple[Verification, CertifyJob | None]:
+) -> tuple[Verification, Job | None]:
     recipe = record.recipe
     if train is None:
         raise InputError(f"Give the data that the certificate was made from: {argument('train')}.")
+    named = [key for key, x in given.items() if x is not None and x is not False]
     takes = {
-        "model": model is None or recipe.arch in (names.FIT, names.GAUSSIAN),
-        "fit": fit is None or recipe.arch == names.FIT,
+        "model": model is None or recipe.arch in (Arch.FIT, Arch.GAUSSIAN),
+        "fit": fit is None or recipe.arch == Arch.FIT,
         "group": group is None or recipe.group is not None,
-        **{key: key in _READING or x is None or x is False for key, x in given.items()},
+        **{key: key in (*_FOR_THE_DATA, *_FOR_THE_MODEL) for key in named},
     }
     if unused := [key for key, fine in takes.items() if not fine]:
         raise InputError(f"verify takes no {argument(unused[0])} for this certificate.")
@@ -137,40 +144,30 @@ def _verified(
         options |= {"rotate": "none", "sheet": "x"}
     options |= recipe.stored_options(*DATA_OPTIONS)
     options |= {key: value for key, value in given.items() if value is not None}
-    sample, groups = open_training_data(
-        train, recipe.group if group is None else group, options, record
-    )
-    trainer = None if fit is None else partial(open_fit, fit, train)
-    return verify_sample(record, sample, groups, open_device(device), options, model, trainer)
+    group = recipe.group if group is None else group
+    sample, groups = rows.open_training_data(train, group, options, record)
+    return _verify_sample(record, sample, groups, device, options, model, fit, train)
 
 
-def verify_sample(
-    record: "Certificate",
+def _verify_sample(
+    record: Certificate,
     sample: Sample,
     groups: Membership | None,
-    device: torch.device,
+    device: str,
     options: Options,
-    model: Any = None,
-    trainer: Callable[[CertifyJob], Any] | None = None,
-) -> tuple[Verification, CertifyJob | None]:
+    model: Any,
+    fit: Any = None,
+    train: Any = None,
+) -> tuple[Verification, Job | None]:
     """What `verify` finds and, if the certificate holds, the job that it was recomputed from."""
-    code = is_code(record.recipe.arch)
-    module = own_module(options.get("arch"), record.recipe.input_shape) if code else None
+    recipe, place = record.recipe, open_device(device)
+    module = own_module(options.get("arch"), recipe.input_shape) if is_code(recipe.arch) else None
     try:
         with recomputing() as evidence, asking([note.code for note in record.assumed]):
-            job = _job(record, sample, groups, device, options.get("features"))
-            job.module, job.options, job.model = module, options, model
-            job.fit = None if trainer is None else trainer(job)
-            notes = _find_model(record, job)
-            warnings = check_rows(sample, groups=groups)
-            check_counters(sample)
-            found = _recompute(record, job, sample)
-            found = replace(
-                found,
-                unchecked=(*found.unchecked, *notes),
-                warnings=(*warnings, *found.warnings),
-                assumed=assumed(),
-            )
+            job = _stored_job(record, sample, groups, place, options)
+            job.untrained, job.model = module, model
+            job.fit = None if fit is None else open_fit(fit, train, job)
+            found = _recompute(record, job, sample, groups)
         return replace(found, evidence=tuple(dict.fromkeys(evidence))), job
     except IncompleteError as error:
         return Verification(status="incomplete", reason=str(error)), None
@@ -178,30 +175,27 @@ def verify_sample(
         return Verification(status="failed", reason=str(error)), None
 
 
-def _find_model(record: "Certificate", job: CertifyJob) -> list[Note]:
+def _find_model(record: Certificate, job: Job) -> list[Note]:
     """Give the job the user's own model, or the means to train it again."""
     recipe, trust = job.recipe, bool(job.options.get("trust"))
-    if recipe.arch not in names.USERS_MODELS or job.fit is not None:
+    if recipe.arch not in Arch.USERS_MODELS or job.fit is not None:
         return []
     if job.model is not None:
-        if recipe.arch == names.GAUSSIAN:
+        if recipe.arch == Arch.GAUSSIAN:
             drawn_parameters(job.model, {})
             job.model = unwrap(job.model)
-        stated, own = record.model_fingerprint, model_fingerprint(job)
+        stated, own = record.model_fingerprint, job.fingerprint()
         if stated is None or own is None or stated.of != own.of or own.of == "nothing":
             return [_UNHASHED]
         if stated != own:
             raise ForgedError(f"{argument('model')} is not the model that was certified.")
         return []
-    if names.PICKLE in job.files:
-        job.model = unpickled(names.PICKLE, job.files[names.PICKLE], trust)
-    elif recipe.arch == names.ESTIMATOR:
-        job.estimator = unfitted(unpickled(names.UNFITTED, job.files[names.UNFITTED], trust))
+    if File.PICKLE in job.files:
+        job.model = unpickled(File.PICKLE, job.files[File.PICKLE], trust)
+    elif recipe.arch == Arch.ESTIMATOR:
+        job.untrained = unfitted(unpickled(File.UNFITTED, job.files[File.UNFITTED], trust))
     else:
-        raise IncompleteError(
-            "The files and the data match their hashes, but the model is not in the "
-            f"certificate's folder. {how_to_rebuild(recipe)}"
-        )
+        raise IncompleteError(f"The files and the data match their hashes. {not_stored(recipe)}")
     return [_HONEST_CODE]
 
 
@@ -210,90 +204,119 @@ class _Files(dict[str, bytes]):
         raise ForgedError(f"The certificate lacks {name}.")
 
 
-def _job(
-    record: "Certificate",
+def _stored_job(
+    record: Certificate,
     sample: Sample,
     groups: Membership | None,
     device: torch.device,
-    features: str | None,
-) -> CertifyJob:
-    recipe, files = record.recipe, _Files(record._files)
-    method = CertifyRequest(
-        method=record.method,
-        prior_fraction=recipe.prior_fraction,
-        group=recipe.group,
-        radius=recipe.radius,
-        passes=recipe.passes,
-        epochs=recipe.epochs,
-        tries=recipe.tries,
-        seed=recipe.seed,
-    ).checked_method()
-    if recipe.arch in names.NO_NETWORKS and recipe.arch not in METHODS[method].learners:
+    options: Options,
+) -> Job:
+    """The certificate's job, if `certify` could have made it from these rows."""
+    recipe, files, rules = record.recipe, _Files(record._files), record.rules or FORMAT_1_RULES
+    chosen = ("prior_fraction", "group", "radius", "passes", "epochs", "tries", "seed")
+    arguments = {name: getattr(recipe, name) for name in chosen}
+    method = Request(method=record.method, delta=record.delta, **arguments).method
+    if recipe.arch in Arch.NO_NETWORKS and recipe.arch not in METHODS[method].takes:
         raise ForgedError(f"{method} cannot certify the architecture {recipe.arch}.")
     if len(recipe.classes) < 2:
         raise ForgedError("The certificate names fewer than two classes.")
-    rules = released(record.rules or FORMAT_1_RULES)
-    settings = ResolvedSettings(record.settings if record.rules else format_1_settings(record))
-    stage = _stage(recipe, files, device, features)
+    if rules not in RELEASED:
+        odd = [f"{key} = {x!r}" for key, x in asdict(rules).items() if x != getattr(RULES, key)]
+        raise ForgedError(f"No release of genbound up to this one has the rules {', '.join(odd)}.")
+    if recipe.backbone and (recipe.arch in Arch.USERS_MODELS or File.ENCODING in files):
+        raise ForgedError("No estimator and no table's encoding goes with a backbone.")
+    settings = ResolvedSettings(record.settings if record.rules else _format_1_settings(record))
+    try:
+        stage = rows.stored_stage(recipe, files, str(device), options.get("features"))
+    except InputError as error:
+        if recipe.backbone is None:
+            raise
+        raise IncompleteError(str(error)) from None  # A missing backbone shows nothing false.
     if isinstance(stage, Backbone):
-        reading = identified(sample, recipe, stage)
+        read, encoding = rows.labelled(sample, recipe, stage.identify(sample)), None
     else:
-        reading = read_rows(sample, recipe, stage)
-    if with_groups(reading.digest, groups) != record.data_sha256:
+        read, encoding = rows.read_rows(sample, recipe, stage), stage
+    codes = None if groups is None else groups.codes.astype(np.int64)
+    if read.digest_with(codes) != record.data_sha256:
         raise ForgedError(
             f"The data differs from what was certified: a value, a label, a group, or the number "
             f"or order of the rows in {sample.name} is not the same."
         )
-    codes = None if groups is None else groups.codes.astype("int64")
-    if isinstance(stage, TableEncoding):
-        cells, y = stage.cells(sample), reading.rows.y.numpy()
-        if stage != fit_encoding(stage.names, cells, y, recipe, rules, settings, codes):
-            raise ForgedError(f"{names.ENCODING} is not the encoding of the rows that learn.")
-    job = CertifyJob(
-        method=method,
+    if encoding is not None:
+        own = rows.fit_columns(encoding.cells(sample), read.y, codes, recipe, rules, settings)
+        if own != encoding.columns:
+            raise ForgedError(f"{File.ENCODING} is not the encoding of the rows that learn.")
+    job = job_class(method, recipe.arch)(
         recipe=recipe,
-        delta=check_delta(record.delta),
-        files=files,
-        rules=rules,
-        settings=settings,
-        stored=reading.rows,
+        delta=record.delta,
+        rows=read,
         groups=codes,
         label=record.label,
         device=device,
+        files=files,
+        options=options,
+        rules=rules,
+        settings=settings,
+        encoding=encoding,
         stated=record.terms,
     )
     if isinstance(stage, Backbone):
         # Features are slow to compute, and `holdout` is checked on its held-out rows alone.
-        needed = job.positions(job.split[-1]).tolist() if method == "holdout" else range(sample.n)
-        x = torch.from_numpy(stage.features_at(sample, set(needed)))
-        if x.shape[1:] != recipe.input_shape:
+        needed = job.certifying if method == "holdout" else job.order
+        job.rows = replace(read, x=stage.features_at(sample, set(needed.tolist())))
+        if job.rows.x.shape[1:] != recipe.input_shape:
             raise ForgedError("The certificate's input is not the features of its backbone.")
-        job.stored = replace(job.stored, x=x)
     return job
 
 
-def _stage(
-    recipe: CertificateRecipe, files: _Files, device: torch.device, features: str | None
-) -> RowEncoder | None:
-    if recipe.backbone is None:
-        return stored_stage(recipe, files)
-    if recipe.arch in names.USERS_MODELS or names.ENCODING in files:
-        raise ForgedError("No estimator and no table's encoding goes with a backbone.")
-    try:
-        return stored_stage(recipe, files, str(device), features)
-    except InputError as error:  # The backbone is not at hand, which shows nothing false.
-        raise IncompleteError(str(error)) from None
+def _format_1_settings(certificate: Certificate) -> dict[str, Setting]:
+    """The settings of a format that did not store them. These constants must never change."""
+    recipe, terms, split = certificate.recipe, certificate.terms, certificate.split
+    counted = [part for part in split if part.role.startswith(CERTIFY)]
+    if not counted or any(part.stop <= part.start for part in counted):
+        raise ForgedError("The certificate's split has no rows that certify.")
+    aside, total = counted[0].start, counted[-1].stop
+    n, kernel = total - aside, recipe.arch == Arch.KERNEL
+    wavelets = recipe.features in ("gabor", "scattering")
+    settings: dict[str, Setting] = {
+        "rows_set_aside": aside,
+        "standardise": not (wavelets or recipe.supplied) and (kernel or not recipe.preprocessing),
+        "columns_that_share_a_spread": 64,
+        "widths": {"mlp": (256, 256), "cnn": (32, 64, 64)}.get(recipe.arch, ()),
+        "draws": int(terms.get("draws", 0)),
+        "passes": int(terms.get("draws", 0)) // n,
+        "monte_carlo_batch_rows": 512,
+        "monte_carlo_batch_noise": 2**21,
+        "stage_starts": tuple(part.start - aside for part in counted),
+        "stop_ratio": 1.3,
+        "kernel_width": 0.5 if wavelets else 1.0,
+        "ridge": 0.3,
+        "starting_rows": 0,
+        "most_picks": min(n // 2, 6000, max(256, 400_000_000 // n) if kernel else n),
+        "least_picks_a_step": 1 if kernel else len(recipe.classes),
+        "picks_for_each_new_one": 48 if kernel else 8,
+        "learner_batch_size": 64,
+        "learner_least_epochs": 4,
+        "learner_least_steps": 30,
+        "learner_most_rate": 0.03,
+        "learner_rate_gain": 0.06,
+        "learner_rate_factor": 0.1 if recipe.prior_fraction or recipe.supplied == "prior" else 1.0,
+    }
+    for number, part in enumerate(counted, 1):
+        draws = int(terms.get(f"stage_{number}_draws", 0))
+        settings[f"stage_{number}_passes"] = draws // max(1, total - part.start)
+    return settings
 
 
-def _recompute(record: "Certificate", job: CertifyJob, sample: Sample) -> Verification:
-    method = method_of(job)
-    unchecked = list(method.unchecked)
-    if method.replay is not None:
-        unchecked += method.replay(job)
-    elif record.recipe.prior_fraction:
-        unchecked.append(LEARNED_APART)
+def _recompute(
+    record: Certificate, job: Job, sample: Sample, groups: Membership | None
+) -> Verification:
+    notes = _find_model(record, job)
+    warnings = check_rows(sample, groups=groups)
+    check_counters(sample)
+    unchecked = [*job.unchecked, *job.replay()]
     try:
-        assessment, deltas = assess(job, job.delta)
+        assessment, deltas = job.bound(job.delta)
     except (RuntimeError, ValueError) as error:
         if isinstance(error, InputError) or out_of_memory(error):
             raise
@@ -306,13 +329,13 @@ def _recompute(record: "Certificate", job: CertifyJob, sample: Sample) -> Verifi
         doubt(SUSPICIOUS_PRIOR, "The supplied weights are taken never to have seen these rows.")
     note_skipped_trial(job)
     checked = list(own["checked"])
-    if names.PICKS in job.files and (job.recipe.arch != names.FIT or job.fit is not None):
+    if File.PICKS in job.files and (job.recipe.arch != Arch.FIT or job.fit is not None):
         checked.append("every pick, by running the learner again")
     _compare_files(job, assessment, checked, unchecked)
     if job.recipe.backbone is not None:
         checked.append("the backbone's hash, and its features of each row that the bound reads")
     if job.encoding is not None:
-        checked.append(f"that {names.ENCODING} was fitted on rows that the bound does not use")
+        checked.append(f"that {File.ENCODING} was fitted on rows that the bound does not use")
     return Verification(
         status="verified",
         value=assessment.value,
@@ -321,42 +344,13 @@ def _recompute(record: "Certificate", job: CertifyJob, sample: Sample) -> Verifi
         claim=headline(record) if job.recipe.group or job.recipe.radius else None,
         claims=(headline(record),),
         checked=tuple(checked),
-        unchecked=(*own["assumptions"], *unchecked, *_on_trust(record, job, sample)),
-        warnings=assessment.warnings,
+        unchecked=(*own["assumptions"], *unchecked, *_on_trust(record, job, sample), *notes),
+        warnings=(*warnings, *job.warnings()),
+        assumed=assumed(),
     )
 
 
-def _compare_files(
-    job: CertifyJob, assessment: Assessment, checked: list[str], unchecked: list[Note]
-) -> None:
-    """The folder must hold the certified predictor or none. A kernel machine is rebuilt."""
-    certified = predictor_name(job)
-    for name in names.PREDICTORS:
-        if name != certified and name in job.files:
-            raise ForgedError(f"The certificate lists {name}, but it is about {certified} alone.")
-    for name, content in predictor_file(job, assessment).items():
-        if job.recipe.arch == names.KERNEL and name not in job.files:
-            job.files[name] = content
-            continue
-        match compare_graphs(name, job.files[name], content, job.stored.x.numpy()):
-            case "same":
-                checked.append(f"that {name} is the certified predictor, node for node")
-            case "rounded":
-                message = (
-                    f"The weights in {name} differ from those recomputed here by rounding "
-                    "alone. The two give the same answers on random training rows."
-                )
-                unchecked.append(Note("rounded-weights", message))
-            case "respelt":
-                raise IncompleteError(
-                    f"The bound was recomputed, but {name} does not have the operations that this "
-                    "installation writes for the certified predictor. The two agree on random "
-                    "training rows, which shows nothing of other inputs. Verify with the versions "
-                    "of genbound, torch and onnxscript that wrote it."
-                )
-
-
-def _compare_claims(record: "Certificate", own: dict[str, Any]) -> list[Note]:
+def _compare_claims(record: Certificate, own: dict[str, Any]) -> list[Note]:
     """Another release may have other words and assumptions, but no other number."""
     numbers = {name: value for name, value in own.items() if name not in _WORDED}
     stated = {name: getattr(record, name) for name in numbers}
@@ -378,7 +372,7 @@ def _compare_claims(record: "Certificate", own: dict[str, Any]) -> list[Note]:
     return []
 
 
-def _on_trust(record: "Certificate", job: CertifyJob, sample: Sample) -> Iterator[Note]:
+def _on_trust(record: Certificate, job: Job, sample: Sample) -> Iterator[Note]:
     if job.rules.order == "stored" and len(record.split) > 1:
         yield _UNSORTED
     if unusual := ", ".join(f"{name} = {x}" for name, x in job.settings.unusual.items()):
@@ -390,3 +384,134 @@ def _on_trust(record: "Certificate", job: CertifyJob, sample: Sample) -> Iterato
         yield _TEST
     if record.neighbour:
         yield _NEIGHBOUR
+
+
+def _compare_files(
+    job: Job, assessment: Assessment, checked: list[str], unchecked: list[Note]
+) -> None:
+    """The folder must hold the certified predictor or none. A kernel machine is rebuilt."""
+    certified = predictor_name(job)
+    for name in File.PREDICTORS:
+        if name != certified and name in job.files:
+            raise ForgedError(f"The certificate lists {name}, but it is about {certified} alone.")
+    for name, content in job.predictor_file(assessment).items():
+        if job.recipe.arch == Arch.KERNEL and name not in job.files:
+            job.files[name] = content
+            continue
+        match compare_graphs(name, job.files[name], content, job.rows.x):
+            case "same":
+                checked.append(f"that {name} is the certified predictor, node for node")
+            case "rounded":
+                message = (
+                    f"The weights in {name} differ from those recomputed here by rounding "
+                    "alone. The two give the same answers on random training rows."
+                )
+                unchecked.append(Note("rounded-weights", message))
+            case "respelt":
+                raise IncompleteError(
+                    f"The bound was recomputed, but {name} does not have the operations that this "
+                    "installation writes for the certified predictor. The two agree on random "
+                    "training rows, which shows nothing of other inputs. Verify with the versions "
+                    "of genbound, torch and onnxscript that wrote it."
+                )
+
+
+def compare_graphs(
+    name: str, stored: bytes, rebuilt: bytes, x: Array
+) -> Literal["same", "rounded", "respelt"]:
+    """How a stored file stands to the one rebuilt here. `ForgedError` if it is another predictor.
+
+    Names, the order of nodes and attributes left at their defaults make no difference. Another
+    processor may have rounded the weights otherwise. If the operations differ, the file is
+    `respelt` at best: all that is known is that it answers alike on some of the rows `x`.
+    """
+    if stored == rebuilt:
+        return "same"
+    with reraise(f"{name} is not a valid ONNX model"):
+        models = [onnx.load_model_from_string(content) for content in (stored, rebuilt)]
+        (operations, weights), (own_operations, own_weights) = map(_canonical_form, models)
+    marks, own_marks = (sorted((x.key, x.value) for x in one.metadata_props) for one in models)
+    if [mark for mark in marks if mark[0].startswith("genbound.")] != own_marks:
+        raise ForgedError(f"{name} names other classes, columns or preprocessing than it should.")
+    alike = operations is not None and operations == own_operations
+    pairs = list(zip(weights, own_weights, strict=True)) if alike else []
+    if not all(_rounded_alike(*pair) for pair in pairs):
+        raise ForgedError(f"{name} is not the certified predictor: its weights differ.")
+    graphs, rng = [StoredGraph(name, own) for own in (stored, rebuilt)], stream(0, "verify", stored)
+    for row in x[rng.permutation(len(x))[:_COMPARED_ROWS]]:
+        whole = graphs[1].with_noise(row, rng)
+        a, b = (graph.scores(whole) for graph in graphs)
+        if a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=2e-3 * np.abs(b).max()):
+            raise ForgedError(f"{name} is not the certified predictor: it answers differently.")
+    if not alike:
+        return "respelt"
+    return "same" if all(np.array_equal(*pair) for pair in pairs) else "rounded"
+
+
+def _canonical_form(model: onnx.ModelProto) -> tuple[list[object] | None, list[Array]]:
+    """A graph's operations and weights, in the order that a walk from its output meets them.
+
+    There are no operations if a name or an operation could have a second meaning.
+    """
+    graph, opsets = model.graph, {x.domain: x.version for x in model.opset_import}
+    makers = {value: node for node in graph.node for value in node.output if value}
+    names = [x.name for x in (*graph.input, *graph.initializer)]
+    names += [value for node in graph.node for value in node.output if value]
+    repeated = len(set(names)) < len(names) or len(opsets) < len(model.opset_import)
+    if repeated or model.functions or graph.sparse_initializer or len(graph.input) != 1:
+        return None, []
+    constants = {x.name: x for x in graph.initializer}
+    for value, node in makers.items():
+        if node.op_type == "Constant" and not node.domain and node.attribute[0].name == "value":
+            constants[value] = node.attribute[0].t
+    kind = graph.input[0].type.tensor_type
+    form: list[object] = [kind.elem_type, [x.dim_value for x in kind.shape.dim], len(graph.output)]
+    weights, seen, waiting = [], {"": -1, names[0]: -2}, [x.name for x in graph.output]
+    while waiting:
+        if (value := waiting.pop()) in seen:
+            form.append(seen[value])
+        elif value in constants:
+            if constants[value].data_location == onnx.TensorProto.EXTERNAL:
+                raise ForgedError(f"The weight {value} is in a side file, which is not allowed.")
+            array = onnx.numpy_helper.to_array(constants[value])
+            # Whole numbers, such as a shape or an axis, are part of the operation.
+            real = array.dtype.kind == "f"
+            form.append((array.dtype, array.shape, None if real else array.tobytes()))
+            weights += [array] if real else []
+        elif value in makers and (operation := _operation(makers[value], opsets)):
+            inputs = _without_trailing_blanks(makers[value].input)
+            seen[value] = len(form)
+            form.append((operation, len(inputs), list(makers[value].output).index(value)))
+            waiting += inputs
+        else:
+            return None, []
+    return form, weights
+
+
+def _operation(node: onnx.NodeProto, opsets: dict[str, int]) -> tuple[object, ...] | None:
+    """What a node computes, with its defaults filled in, or `None` if that cannot be told."""
+    version = opsets.get(node.domain, 0)
+    if not onnx.defs.has(node.op_type, version, node.domain):
+        return None
+    schema = onnx.defs.get_schema(node.op_type, version, node.domain)
+    attributes = {key: x.default_value for key, x in schema.attributes.items()}
+    attributes |= {x.name: x for x in node.attribute}
+    if any(x.HasField("g") for x in attributes.values()):  # A body reads values by name.
+        return None
+    values = {key: onnx.helper.get_attribute_value(x) for key, x in attributes.items() if x.type}
+    outputs = len(_without_trailing_blanks(node.output))
+    return node.domain, node.op_type, schema.since_version, outputs, values
+
+
+def _without_trailing_blanks(values: Any) -> list[str]:
+    kept = list(values)
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept
+
+
+def _rounded_alike(stated: Array, own: Array) -> bool:
+    sizes = np.abs(own[np.isfinite(own)]).astype(np.float64)
+    # The lesser of two middle values, so that one huge entry excuses nothing in the others.
+    usual = np.quantile(sizes, 0.5, method="lower") if sizes.size else 0
+    return np.allclose(stated.astype(np.float64), own, rtol=1e-4, atol=1e-3 * usual)

@@ -1,131 +1,240 @@
-"""`holdout`: train on some rows, and test the written model once on the rest."""
+"""`holdout`: train on some rows, and test the written model once on the rest.
+
+Its default for tables is gradient-boosted trees beside a linear rule. Trees need many rows to
+follow a slanted boundary, which the linear rule gives at once. The scores are a weighted mean of
+the two, and are written as ONNX, so that loading them runs no code.
+"""
+
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import product
+from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+from scipy.special import log_softmax
+from torch import Tensor
 
 from genbound._base.notes import Note
-from genbound._certify import names
-from genbound._certify.counting import mark_errors
-from genbound._certify.encoding import has_rare_text
-from genbound._certify.fit import train_after_trial
-from genbound._certify.fitted import fitted, is_estimator, may_hold_rows
-from genbound._certify.job import (
-    LEARNED_APART,
-    Assessment,
-    CertifyJob,
-    DataSummary,
-    Method,
-    default_network,
-)
-from genbound._certify.methods.trees import learn_trees
-from genbound._certify.modules import packed
-from genbound._certify.names import ForgedError
-from genbound._certify.predicting import pickled, typed_labels
-from genbound._data.rows import take
-from genbound._models.kinds.module import unwrap
+from genbound._base.progress import track
+from genbound._base.version import __version__
+from genbound._certify.fit import fitted, model_files, train_after_trial
+from genbound._certify.job import LEARNED_APART, Assessment, Job, mark_errors
+from genbound._certify.predicting import typed_labels
+from genbound._certify.recipe import Arch, CertificateRecipe, File, ForgedError, Indices
 from genbound.theory import binomial_upper
 from genbound.theory._guarantee import Ledger
 from genbound.theory._means import mean_bound
 
-_MOST_TREE_WORK = 1000
-"""Columns times trees in a round. Wider rows are pixels or embeddings, which suit a network."""
+Values = NDArray[np.float32]
+
+_TREE_SHARES = (0.2, 0.5, 1.0)
+_ROUNDS_APART = 10
+_SEARCHED_ROWS = 40_000
+_ABSENT = -30.0
+"""The score of a class that no learning row has."""
 
 
-def _default_model(data: DataSummary) -> tuple[str, str]:
-    trees = data.classes if data.classes > 2 else 1
-    table = len(data.shape) == 1 and data.shape[0] * trees <= _MOST_TREE_WORK
-    if table and not data.wants_network:
-        return names.TREES, "none"
-    return default_network(data)
+class HoldOut(Job):
+    """The binomial bound on the held-out rows, or a bound on the mean over held-out groups."""
 
+    method = "holdout"
+    subject = "{predictor}, which was tested once on rows that it never trained on"
+    checked = ("the errors of {predictor} on the held-out rows",)
+    takes = ("group", "radius", Arch.TREES, Arch.ESTIMATOR, Arch.FIT)
 
-def _learning_share(n: int, arch: str) -> float:
-    """A small sample needs more of its rows to test, and so do the high error rates of tables."""
-    return 0.5 if n < 1000 else 0.7 if n < 10_000 or arch in (names.TREES, names.ESTIMATOR) else 0.8
+    def learn(self) -> None:
+        super().learn()
+        if self.recipe.arch in Arch.USERS_MODELS:
+            self._train_users_model()
+            made = model_files(self, self.aside)
+        elif self.recipe.arch == Arch.TREES:
+            made = {File.MODEL: self._learn_trees()}
+        else:
+            made = {File.MODEL: self.export(self.start())}
+        self.files = made | {name: x for name, x in self.files.items() if name == File.ENCODING}
 
+    def _train_users_model(self) -> None:
+        if self.recipe.arch == Arch.FIT:
+            train_after_trial(self)
+        else:
+            rows, labels = self.rows.take(self.aside), typed_labels(self.recipe.classes)
+            self.model = fitted(self.untrained, rows.x, labels[rows.y], self.recipe.seed)
 
-def _fit(job: CertifyJob) -> None:
-    recipe, made = job.recipe, {}
-    if recipe.arch == names.FIT:
-        train_after_trial(job)
-        made = model_files(job)
-    elif recipe.arch == names.ESTIMATOR:
-        _fit_estimator(job)
-        made = model_files(job)
-    elif recipe.arch == names.TREES:
-        rows = job.stored.take(job.positions(job.split[0]))
-        made = {names.MODEL: learn_trees(rows.x.numpy(), rows.y.numpy(), recipe, job.settings)}
-    else:
-        made = {names.MODEL: job.export(job.start())}
-    job.files = made | {name: x for name, x in job.files.items() if name == names.ENCODING}
+    def _learn_trees(self) -> bytes:
+        recipe, rows = self.recipe, self.rows.take(self.aside)
+        x, y, k = rows.x.reshape(len(rows.y), -1), rows.y, len(recipe.classes)
+        leaves, rounds, share = _search(x[:_SEARCHED_ROWS], y[:_SEARCHED_ROWS], k, recipe.seed)
+        self.settings.values.update(tree_leaves=leaves, tree_rounds=rounds, tree_share=share)
+        blend = _Blend(x, y, k, leaves, rounds, recipe.seed)
+        if blend.trees is not None and not recipe.keep_rows:
+            _split_between_values(blend.trees, x)
+        return _to_onnx(blend, share, recipe)
 
+    def replay(self) -> tuple[Note, ...]:
+        """Train the user's model again, unless it is at hand."""
+        if not self.recipe.prior_fraction:
+            raise ForgedError("The certificate holds no rows out: none trained the model.")
+        if self.recipe.arch not in Arch.USERS_MODELS or self.model is not None:
+            return (LEARNED_APART,)
+        self._train_users_model()
+        return ()
 
-def _fit_estimator(job: CertifyJob) -> None:
-    rows = job.stored.take(job.positions(job.split[0]))
-    labels = typed_labels(job.recipe.classes)[rows.y.numpy()]
-    job.model = fitted(job.estimator, rows.x, labels, job.recipe.seed)
+    @cached_property
+    def _shortfalls(self) -> Tensor:
+        return self.stored_shortfalls(self.rows.take(self.certifying))
 
-
-def model_files(job: CertifyJob) -> dict[str, bytes]:
-    """As much of the user's trained model as can be stored without giving rows away."""
-    model, learning = job.model, job.positions(job.split[0]).numpy()
-    if isinstance(model, nn.Module):
-        state = {k: x for k, x in unwrap(model).state_dict().items() if isinstance(x, Tensor)}
-        # A buffer with several axes may be a memory of rows, as in a nearest-neighbour rule.
-        tables = any(x.ndim > 1 and x.is_floating_point() for x in model.buffers())
-        return {} if tables and not job.recipe.keep_rows else {names.WEIGHTS: packed(state)}
-    if not is_estimator(model):
-        return {}
-    if job.recipe.keep_rows:
-        return {names.PICKLE: pickled(model)}
-    groups = None if job.groups is None else job.groups[learning]
-    # pick-to-learn also trains on certifying rows, which may be among the rare ones.
-    rows = take(job.stored.x, learning) if job.method == "holdout" else job.stored.x
-    if not has_rare_text(rows, groups) and not may_hold_rows(model):
-        return {names.PICKLE: pickled(model)}
-    return {} if job.estimator is None else {names.UNFITTED: pickled(job.estimator)}
-
-
-def _replay(job: CertifyJob) -> tuple[Note, ...]:
-    """Train the user's model again, unless it is at hand."""
-    if job.recipe.arch not in names.USERS_MODELS or job.model is not None:
-        return (LEARNED_APART,)
-    if job.recipe.arch == names.FIT:
-        train_after_trial(job)
-    else:
-        _fit_estimator(job)
-    return ()
-
-
-def _assess(job: CertifyJob, ledger: Ledger) -> Assessment:
-    if not job.recipe.prior_fraction:
-        raise ForgedError(
-            "The certificate holds no rows out: it names none that trained the model."
-        )
-    positions = job.positions(job.split[-1])
-    shortfalls = job.once("shortfalls", lambda: job.stored_shortfalls(job.stored.take(positions)))
-    wrong = mark_errors(shortfalls, job.stated)
-    n, errors = len(wrong), int(wrong.sum())
-    if job.groups is None:
-        value, mean = binomial_upper(errors, n, ledger.spend("the binomial bound")), errors / n
-    else:
-        members = np.unique(job.groups[positions.numpy()], return_inverse=True)[1]
+    def assess(self, ledger: Ledger) -> Assessment:
+        wrong = mark_errors(self._shortfalls, self.stated)
+        n, errors = len(wrong), int(wrong.sum())
+        if self.groups is None:
+            value = binomial_upper(errors, n, ledger.spend("the binomial bound"))
+            return Assessment(value, n, errors / n, {"errors": errors})
+        members = np.unique(self.groups[self.certifying], return_inverse=True)[1]
         rates = np.bincount(members, wrong) / np.bincount(members)
         value = mean_bound(rates, ledger.spend("the bound on the mean over groups"), "upper")
-        n, mean = len(rates), float(rates.mean())
-    return Assessment(
-        value=value, n=n, empirical_error=mean, terms={"errors": errors}, network=None
+        return Assessment(value, len(rates), float(rates.mean()), {"errors": errors})
+
+
+def _split_between_values(trees: Any, x: Values) -> None:
+    """Move each threshold halfway to the next value, since it may be one row's own cell."""
+    columns = [np.unique(column).astype(np.float64) for column in x.T]
+    for nodes in (tree.nodes for trees in trees._predictors for tree in trees):
+        for at in np.flatnonzero(nodes["is_leaf"] == 0):
+            values = columns[nodes["feature_idx"][at]]
+            above = np.searchsorted(values, nodes["num_threshold"][at], "right")
+            nodes["num_threshold"][at] = values[above - 1 : above + 1].mean()
+
+
+class _Blend:
+    """The trees and the linear rule. Each gives a score for all `k` classes."""
+
+    def __init__(self, x: Values, y: Indices, k: int, leaves: int, rounds: int, seed: int) -> None:
+        from sklearn.ensemble import HistGradientBoostingClassifier
+        from sklearn.linear_model import LogisticRegression
+
+        present = np.unique(y)
+        self.floor = np.where(np.isin(np.arange(k), present), 0, _ABSENT)
+        # With two classes there is one score, the second's, against 0 for the first.
+        self.scored = present[1:] if len(present) <= 2 else present
+        self.mean, spread = x.mean(0, dtype=np.float64), x.std(0, dtype=np.float64)
+        self.spread = np.where(spread > 1e-7 * np.abs(self.mean) + 1e-30, spread, np.inf)
+        self.weights, self.biases = np.zeros((x.shape[1], k)), np.zeros(k)
+        self.trees: Any = None
+        if len(present) == 1:
+            return
+        self.trees = HistGradientBoostingClassifier(
+            max_iter=rounds,
+            max_leaf_nodes=leaves,
+            min_samples_leaf=int(np.clip(len(y) // 50, 2, 20)),
+            l2_regularization=1.0,
+            early_stopping=False,
+            random_state=seed,
+        )
+        with warnings.catch_warnings(action="ignore"):  # Any fit is sound, converged or not.
+            self.trees.fit(x, y)
+            line = LogisticRegression().fit((x - self.mean) / self.spread, y)
+        self.weights[:, self.scored], self.biases[self.scored] = line.coef_.T, line.intercept_
+
+    def losses(self, x: Values, y: Indices) -> Iterator[tuple[int, float, float]]:
+        """The log loss on other rows, after every few rounds and at each share of the trees."""
+        linear = (x - self.mean) / self.spread @ self.weights + self.biases
+        boosted = np.zeros_like(linear)
+        for rounds, scores in enumerate(self.trees.staged_decision_function(x), 1):
+            if rounds % _ROUNDS_APART == 0:
+                boosted[:, self.scored] = scores.reshape(len(x), -1)
+                for share in _TREE_SHARES:
+                    logs = log_softmax(share * boosted + (1 - share) * linear + self.floor, 1)
+                    yield rounds, share, -float(logs[np.arange(len(y)), y].sum())
+
+
+def _search(x: Values, y: Indices, k: int, seed: int) -> tuple[int, int, float]:
+    """The leaves, rounds and share of the trees with the least loss on rows left out.
+
+    Those are one fifth of many rows, or each third of few. The rows must be in random order.
+    """
+    n = len(y)
+    sizes, most = ((6,), 60) if n < 1000 else ((6, 31), 150 if n < 10_000 else 300)
+    folds = [np.arange(n) % 3 == i for i in range(3)] if n < 5000 else [np.arange(n) % 5 == 0]
+    totals: dict[tuple[int, int, float], float] = defaultdict(float)
+    for leaves, out in track(list(product(sizes, folds)), "Choosing trees"):
+        if out.any() and len(np.unique(y[~out])) > 1:
+            blend = _Blend(x[~out], y[~out], k, leaves, most, seed)
+            for rounds, share, loss in blend.losses(x[out], y[out]):
+                totals[leaves, rounds, share] += loss
+    return min(totals, key=totals.__getitem__, default=(sizes[0], _ROUNDS_APART, 0.5))
+
+
+def _to_onnx(blend: _Blend, share: float, recipe: CertificateRecipe) -> bytes:
+    k, biases = len(recipe.classes), (1 - share) * blend.biases + blend.floor
+    nodes = [
+        helper.make_node("Flatten", ["input"], ["flat"]),
+        helper.make_node("Sub", ["flat", "mean"], ["centred"]),
+        helper.make_node("Div", ["centred", "spread"], ["standardised"]),
+        helper.make_node("Gemm", ["standardised", "weights", "biases"], ["linear"]),
+    ]
+    if blend.trees is None:
+        nodes[-1].output[0] = "logits"
+    else:
+        biases[blend.scored] += share * blend.trees._baseline_prediction.ravel()
+        nodes.append(_ensemble(blend.trees._predictors, blend.scored.tolist(), k, share))
+        nodes.append(helper.make_node("Add", ["linear", "boosted"], ["logits"]))
+    constants = {
+        "mean": blend.mean,
+        "spread": blend.spread,
+        "weights": (1 - share) * blend.weights,
+        "biases": biases,
+    }
+    graph = helper.make_graph(
+        nodes,
+        "trees",
+        [helper.make_tensor_value_info("input", TensorProto.FLOAT, ["batch", *recipe.input_shape])],
+        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", k])],
+        [numpy_helper.from_array(x.astype(np.float32), name) for name, x in constants.items()],
     )
+    model = helper.make_model(
+        graph,
+        opset_imports=[helper.make_opsetid("", 18), helper.make_opsetid("ai.onnx.ml", 3)],
+        ir_version=8,
+        producer_name="genbound",
+        producer_version=__version__,
+    )
+    marks = {"genbound.classes": recipe.classes, "genbound.columns": recipe.columns}
+    helper.set_model_props(model, {key: json.dumps(x) for key, x in marks.items() if x})
+    return bytes(model.SerializeToString())
 
 
-HOLDOUT = Method(
-    fit=_fit,
-    assess=_assess,
-    replay=_replay,
-    subject="{predictor}, which was tested once on rows that it never trained on",
-    checked=("the errors of {predictor} on the held-out rows",),
-    options=("group", "radius"),
-    learners=(names.TREES, names.ESTIMATOR, names.FIT),
-    default_model=_default_model,
-    learning_share=_learning_share,
-)
+def _ensemble(
+    rounds: Sequence[Sequence[Any]], scored: list[int], k: int, share: float
+) -> NodeProto:
+    """scikit-learn's trees, one for each round and scored class, as one ONNX node."""
+    trees = [tree.nodes for trees in rounds for tree in trees]
+    nodes = np.concatenate(trees)
+    tree = np.repeat(np.arange(len(trees)), [len(x) for x in trees])
+    place, leaf = np.concatenate([np.arange(len(x)) for x in trees]), nodes["is_leaf"] == 1
+    # Rounded down, a threshold parts float32 values just as it does in float64.
+    exact = nodes["num_threshold"]
+    near = exact.astype(np.float32)
+    thresholds = np.where(near > exact, np.nextafter(near, np.float32(-np.inf)), near)
+    return helper.make_node(
+        "TreeEnsembleRegressor",
+        ["flat"],
+        ["boosted"],
+        domain="ai.onnx.ml",
+        n_targets=k,
+        nodes_treeids=tree.tolist(),
+        nodes_nodeids=place.tolist(),
+        nodes_modes=np.where(leaf, "LEAF", "BRANCH_LEQ").tolist(),
+        nodes_featureids=nodes["feature_idx"].tolist(),
+        nodes_values=thresholds.tolist(),
+        nodes_truenodeids=nodes["left"].tolist(),
+        nodes_falsenodeids=nodes["right"].tolist(),
+        target_treeids=tree[leaf].tolist(),
+        target_nodeids=place[leaf].tolist(),
+        target_ids=np.array(scored)[tree[leaf] % len(scored)].tolist(),
+        target_weights=(share * nodes["value"][leaf]).tolist(),
+    )

@@ -8,7 +8,7 @@ the certificate is computed anew.
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,16 +17,22 @@ from torch import Tensor, nn
 
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
-from genbound._certify.counting import in_batches
-from genbound._certify.job import CertifyJob
-from genbound._certify.modules import LayerSummary, LayerUse, MovableLayer, find_layers, run_with
+from genbound._certify.job import Job
+from genbound._certify.modules import Interceptor, LayerSummary, LayerUse, find_layers, in_batches
 from genbound._network.margins import class_logits
 from genbound._train.loop import Settings, fit
 from genbound.theory import kl_inverse
 
-Pair = tuple[Tensor, Tensor | None]
-
 WIDEST_SCALE = 80
+_BATCH = 500
+_MOST_STEPS = 2400
+_WORK = 15 * 10**11
+_SCALES_SETTLE = 0.6
+_SCALE_RATE = 0.03
+_TRAINED_BLUR = 0.3
+_MANY_CLASSES = 64
+_ENOUGH_OF_A_CLASS = 25
+_LEAST_EFFORT = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,29 +46,21 @@ class Space:
     centre: Tensor
     unit: Tensor
 
-    @property
-    def layers(self) -> tuple[MovableLayer, ...]:
-        """The layers of the body whose weights move."""
-        return self.summary.layers
-
     @cached_property
-    def _shapes(self) -> list[list[torch.Size]]:
-        return [[self.body.get_parameter(n).shape for n in layer.names] for layer in self.layers]
+    def shapes(self) -> dict[str, torch.Size]:
+        """Of each parameter that moves, by its name in the body."""
+        names = (name for layer in self.summary.layers for name in layer.names)
+        return {name: self.body.get_parameter(name).shape for name in names}
 
     @cached_property
     def sizes(self) -> list[int]:
         """The number of weights in each layer."""
-        return [sum(map(math.prod, shapes)) for shapes in self._shapes]
+        return [sum(self.shapes[x].numel() for x in layer.names) for layer in self.summary.layers]
 
     def is_blank_linear_rule(self, x: Tensor) -> bool:
         """Whether all that moves is one dense layer from the rows `x` to the logits, now zero."""
-        fits = self._shapes[0][0][1:] == (x[0].numel(),) and self.summary.has_head
-        return len(self.layers) == 1 and fits and not self.centre.any()
-
-    def enter(self, x: Tensor) -> Tensor:
-        """Rows as the body takes them."""
-        plain = isinstance(self.trunk, nn.Identity)
-        return x if plain else in_batches(self.trunk, x, self.centre.device)
+        fits = next(iter(self.shapes.values()))[1:] == (x[0].numel(),) and self.summary.has_head
+        return len(self.sizes) == 1 and fits and not self.centre.any()
 
     def step(self, scales: Tensor) -> Tensor:
         """The change in each weight for a change of 1 in its z."""
@@ -70,21 +68,32 @@ class Space:
         units = self.unit.split(self.sizes)
         return torch.cat([unit * factor for unit, factor in zip(units, factors, strict=True)])
 
-    def pairs(self, flat: Tensor) -> list[Pair]:
-        """A vector as each layer's weight and bias."""
-        shapes = [shape for layer in self._shapes for shape in layer]
-        parts = flat.split([math.prod(shape) for shape in shapes])
-        tensors = (part.view(shape) for part, shape in zip(parts, shapes, strict=True))
-        return [(next(tensors), next(tensors) if layer[1:] else None) for layer in self._shapes]
-
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         """A vector by the names of the body's parameters."""
-        tensors = (tensor for pair in self.pairs(flat) for tensor in pair if tensor is not None)
-        return dict(zip(_names(self.layers), tensors, strict=True))
+        parts = flat.split([shape.numel() for shape in self.shapes.values()])
+        return {x: part.view(self.shapes[x]) for x, part in zip(self.shapes, parts, strict=True)}
+
+    def pairs(self, flat: Tensor) -> list[tuple[Tensor, Tensor | None]]:
+        """A vector as each layer's weight and bias."""
+        parts = iter(self.named(flat).values())
+        return [(next(parts), next(parts) if x.names[1:] else None) for x in self.summary.layers]
 
     def run(self, x: Tensor, apply: Callable[[int, LayerUse], Tensor]) -> Tensor:
         """The body's logits, with `apply(i, call)` in place of its i-th moving layer."""
-        return run_with(self.body, self.layers, x, apply)
+        layers = enumerate(self.summary.layers)
+        waiting = {id(self.body.get_parameter(layer.names[0])): i for i, layer in layers}
+        known = set(waiting)
+
+        def handle(call: LayerUse) -> Tensor:
+            if id(call.weight) not in known:
+                return call(call.x, call.weight, call.bias)
+            if id(call.weight) not in waiting:
+                raise InputError("How often a layer is used depends on the input. Use holdout.")
+            return apply(waiting.pop(id(call.weight)), call)
+
+        with Interceptor(handle):
+            logits: Tensor = self.body(x)
+        return logits
 
     def network(self, weights: Tensor) -> nn.Sequential:
         """An ordinary network with these weights: the trunk, then the body."""
@@ -92,11 +101,52 @@ class Space:
         body.load_state_dict(self.named(weights), strict=False)
         return nn.Sequential(self.trunk, body).eval()
 
-    def warnings(self, job: CertifyJob) -> tuple[Note, ...]:
+
+class OffsetsJob(Job):
+    """What the methods that move weights away from a start share."""
+
+    @cached_property
+    def space(self) -> Space:
+        """All layers of an untrained start, or the last layer of a trained one."""
+        trunk: nn.Module = nn.Identity()
+        body, shape = self.start().requires_grad_(False), self.shape
+        if self.starts_trained and type(body) is nn.Sequential and type(body[-1]) is nn.Linear:
+            # Slices would drop a hook on the whole, but they are what is exported and certified.
+            trunk, body = body[:-1].eval(), copy.deepcopy(body[-1:]).eval()
+            shape = tuple(trunk(torch.zeros(2, *shape)).shape[1:])
+        summary = find_layers(body, shape)
+        if not summary.layers:
+            raise InputError(
+                f"{self.method} needs a dense or convolutional layer whose weights are plain "
+                "parameters and are used once, and the model has none. Use holdout."
+            )
+        if self.starts_trained:
+            summary = replace(summary, layers=summary.layers[-1:])
+        spread = self.rules.trained_spread if self.starts_trained else self.rules.untrained_spread
+        centres, units = [], []
+        for layer in summary.layers:
+            tensors = [body.get_parameter(name) for name in layer.names]
+            fan_in = tensors[0][0].numel()
+            unit = spread / math.sqrt(fan_in)
+            # A random last layer would only have to be undone.
+            from_seed = not self.starts_trained and not self.recipe.supplied
+            zero = from_seed and summary.has_head and layer is summary.layers[-1]
+            for tensor, gain in zip(tensors, (1, fan_in**0.25), strict=False):
+                centres.append(tensor.flatten() * (not zero))
+                units.append(torch.full((tensor.numel(),), unit * gain))
+        vectors = torch.cat(centres).to(self.device), torch.cat(units).to(self.device)
+        return Space(trunk.to(self.device), body.to(self.device), summary, *vectors)
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        """The certifying rows as the space's body takes them."""
+        trunk = self.space.trunk
+        return self.x if isinstance(trunk, nn.Identity) else in_batches(trunk, self.x, self.device)
+
+    def warnings(self) -> tuple[Note, ...]:
         """Name the parameters that could not move from an untrained start."""
-        moving = set(_names(self.layers))
-        frozen = [name for name, _ in self.body.named_parameters() if name not in moving]
-        if not frozen or job.starts_trained:
+        frozen = [x for x, _ in self.space.body.named_parameters() if x not in self.space.shapes]
+        if not frozen or self.starts_trained:
             return ()
         more = f" and {len(frozen) - 6} more" if len(frozen) > 6 else ""
         message = (
@@ -104,54 +154,6 @@ class Space:
             "convolutional layers that are used once can move. The bound holds all the same."
         )
         return (Note("frozen-weights", message),)
-
-
-def _names(layers: Sequence[MovableLayer]) -> Iterator[str]:
-    return (name for layer in layers for name in layer.names)
-
-
-def space_of(job: CertifyJob) -> Space:
-    """All layers of an untrained start, or the last layer of a trained one."""
-    trunk: nn.Module = nn.Identity()
-    body, shape = job.start().requires_grad_(False), job.shape
-    if job.starts_trained and type(body) is nn.Sequential and type(body[-1]) is nn.Linear:
-        # Slices would drop a hook on the whole, but they are what is exported and certified.
-        trunk, body = body[:-1].eval(), copy.deepcopy(body[-1:]).eval()
-        shape = tuple(trunk(torch.zeros(2, *shape)).shape[1:])
-    summary = find_layers(body, shape)
-    if not summary.layers:
-        raise InputError(
-            f"{job.method} needs a dense or convolutional layer whose weights are plain "
-            "parameters and are used once, and the model has none. Use holdout."
-        )
-    if job.starts_trained:
-        summary = replace(summary, layers=summary.layers[-1:])
-    spread = job.rules.trained_spread if job.starts_trained else job.rules.untrained_spread
-    centres, units = [], []
-    for layer in summary.layers:
-        tensors = [body.get_parameter(name) for name in layer.names]
-        fan_in = tensors[0][0].numel()
-        unit = spread / math.sqrt(fan_in)
-        # A random last layer would only have to be undone.
-        from_seed = not job.starts_trained and not job.recipe.supplied
-        zero = from_seed and summary.has_head and layer is summary.layers[-1]
-        for tensor, gain in zip(tensors, (1, fan_in**0.25), strict=False):
-            centres.append(tensor.flatten() * (not zero))
-            units.append(torch.full((tensor.numel(),), unit * gain))
-    device = job.device
-    centre, unit_vector = torch.cat(centres).to(device), torch.cat(units).to(device)
-    return Space(trunk.to(device), body.to(device), summary, centre, unit_vector)
-
-
-_BATCH = 500
-_MOST_STEPS = 2400
-_WORK = 15 * 10**11
-_SCALES_SETTLE = 0.6
-_SCALE_RATE = 0.03
-_TRAINED_BLUR = 0.3
-_MANY_CLASSES = 64
-_ENOUGH_OF_A_CLASS = 25
-_LEAST_EFFORT = 0.2
 
 
 class Offsets(nn.Module):
@@ -165,7 +167,7 @@ class Offsets(nn.Module):
         super().__init__()
         self.space = space
         self.mean = nn.Parameter(torch.zeros_like(space.centre))
-        self.scales = nn.Parameter(space.centre.new_zeros(len(space.layers)))
+        self.scales = nn.Parameter(space.centre.new_zeros(len(space.sizes)))
         self.register_buffer("steps_done", torch.zeros((), dtype=torch.int64))
         self.register_buffer("error", torch.tensor(0.3))
 
@@ -191,7 +193,7 @@ def scale_price(scales: Tensor) -> Tensor:
     return torch.log(1.5 * (scales.abs() + 1) * (scales.abs() + 2)).sum()
 
 
-def effort(job: CertifyJob, rows: int) -> float:
+def effort(job: Job, rows: int) -> float:
     """The share of the usual work to do. With many small classes it costs much and gains little."""
     classes = len(job.recipe.classes)
     if classes < _MANY_CLASSES:
@@ -199,15 +201,14 @@ def effort(job: CertifyJob, rows: int) -> float:
     return min(1.0, max(_LEAST_EFFORT, rows / classes / _ENOUGH_OF_A_CLASS))
 
 
-def descend(job: CertifyJob, offsets: Offsets, x: Tensor, y: Tensor, n: int, name: str) -> None:
+def descend(job: Job, offsets: Offsets, x: Tensor, y: Tensor, n: int, name: str) -> None:
     """Minimise kl⁻¹(error, nats/n) over `offsets`, with the error measured on `x` and `y`."""
     space, batches = offsets.space, math.ceil(len(y) / _BATCH)
     affordable = max(offsets.least_steps, _WORK // (_BATCH * space.summary.multiplications))
     steps = min(_MOST_STEPS, affordable, offsets.least_steps + len(y) // 12)
     steps = math.ceil(steps * effort(job, len(y)))
-    epochs = job.settings.resolve(
-        f"{name.replace(' ', '_')}_epochs", job.epochs(len(y), _BATCH, steps)
-    )
+    setting = name.replace(" ", "_") + "_epochs"
+    epochs = job.settings.resolve(setting, job.epochs(len(y), _BATCH, steps))
     blur = _TRAINED_BLUR if job.starts_trained else 1e-4
     confidence = math.log(2 * math.sqrt(n) / job.ledger()[0].delta)
 
@@ -226,18 +227,11 @@ def descend(job: CertifyJob, offsets: Offsets, x: Tensor, y: Tensor, n: int, nam
         cost = nats.item() + confidence + (1 - power) * 0.02 * n
         return error + _exchange_rate(offsets.error.item(), cost / n) * nats / n
 
-    groups = [{"params": [parameter], "lr": rate} for parameter, rate in offsets.rates()]
-    groups.append({"params": [offsets.scales], "lr": _SCALE_RATE})
-    fit(
-        offsets,
-        x,
-        y,
-        Settings(epochs=epochs, batch_size=_BATCH, seed=job.recipe.seed, device=str(job.device)),
-        loss=loss,
-        groups=[group | {"betas": (0.9, 0.99)} for group in groups],
-        checkpoint=job.checkpoint(name),
-        description=f"Training the {name}",
-    )
+    rates = [*offsets.rates(), (offsets.scales, _SCALE_RATE)]
+    groups = [{"params": [parameter], "lr": lr, "betas": (0.9, 0.99)} for parameter, lr in rates]
+    run = Settings(epochs=epochs, batch_size=_BATCH, seed=job.recipe.seed, device=str(job.device))
+    file, doing = job.checkpoint(name), f"Training the {name}"
+    fit(offsets, x, y, run, loss=loss, groups=groups, checkpoint=file, description=doing)
 
 
 def _exchange_rate(error: float, cost: float) -> float:

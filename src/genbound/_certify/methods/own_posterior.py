@@ -1,39 +1,39 @@
-"""`pac-bayes` for a prior and a posterior that the user made, over any part of any module.
+"""`pac-bayes` for a `Gaussian` prior and posterior of the user's, over any part of any module.
 
 Proof: docs/theory/certificates/own-posterior.md.
 """
 
 import math
+import numbers
 import os
-from collections.abc import Mapping
-from fractions import Fraction
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, argument
+from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import doubt, recomputing
+from genbound._base.progress import track
 from genbound._base.text import listing
-from genbound._certify import names
-from genbound._certify.counting import mark_errors
-from genbound._certify.gaussian import (
-    Gaussian,
-    assign,
-    draw_scores,
-    drawn_parameters,
-    fixed_state,
-    lent,
-    unpack,
-)
-from genbound._certify.job import Assessment, CertifyJob, LabelledTensors, Method
-from genbound._certify.methods.pac_bayes import ONE_POSTERIOR, check_passes, resolve_passes
-from genbound._certify.split import stream
+from genbound._certify.job import Assessment, Job, mark_errors, shortfall
+from genbound._certify.methods.pac_bayes import ONE_POSTERIOR, OUTWARD, resolve_passes, split_delta
+from genbound._certify.modules import packed
+from genbound._certify.recipe import File, Indices, stream
+from genbound._certify.rows import LabelledRows
+from genbound._data.digests import of_model
 from genbound._data.labels import positions
+from genbound._data.rows import Sample, take
 from genbound._models.kinds.module import inference, unwrap
 from genbound._models.opening import load_model
+from genbound._models.predictor import Predictor
+from genbound._results.result import Fingerprint
 from genbound.theory._certificates import maurer_bound
 from genbound.theory._guarantee import Ledger
 from genbound.theory._means import mean_bound
@@ -43,12 +43,205 @@ _FEWEST_DRAWS, _MOST_DRAWS = 1000, 10_000
 _MOST_BATCH_ROWS, _TEST_BATCH_ROWS = 256, 4
 
 
+class Gaussian:
+    """Independent normal weights, by the names of a module's parameters.
+
+    It copies its tensors, so a prior that is made before training stays as it was.
+
+    Args:
+        means: A tensor for each parameter, such as `dict(module.named_parameters())`.
+        stds: The standard deviations: one number for all, or by name a number or a tensor.
+
+    Examples:
+        >>> prior = Gaussian({"weight": torch.zeros(2, 4)}, 0.5)
+        >>> round(Gaussian({"weight": torch.ones(2, 4)}, 0.5).kl(prior), 6)
+        16.0
+    """
+
+    def __init__(self, means: Mapping[str, Any], stds: float | Tensor | Mapping[str, Any]) -> None:
+        if not isinstance(means, Mapping) or not means:
+            raise InputError("A Gaussian's means are a dictionary from parameter names to tensors.")
+        if not isinstance(stds, Mapping):
+            if not isinstance(stds, numbers.Real) and getattr(stds, "shape", None) != ():
+                raise InputError("A Gaussian's deviations are one number, or a dictionary by name.")
+            stds = dict.fromkeys(means, stds)
+        if odd := means.keys() ^ stds.keys():
+            raise InputError(f"A Gaussian needs a mean and a deviation for {_listed(odd)}.")
+        self.means = {name: _copied(name, means[name]) for name in sorted(means, key=str)}
+        self.stds = {name: _copied(name, stds[name]) for name in self.means}
+        for name, std in self.stds.items():
+            if std.shape not in ((), self.means[name].shape) or not (std > 0).all():
+                raise InputError(
+                    f"The deviation of {name} must be above 0, and one number or a tensor of the "
+                    f"shape {tuple(self.means[name].shape)}."
+                )
+
+    def kl(self, prior: "Gaussian") -> float:
+        """The KL divergence of this distribution from `prior`, in nats, rounded up."""
+        shapes = [{name: x.shape for name, x in own.means.items()} for own in (self, prior)]
+        if odd := {name for name, _ in shapes[0].items() ^ shapes[1].items()}:
+            raise InputError(
+                f"The prior and the posterior must have the same parameters, in the same shapes. "
+                f"They differ in {_listed(odd)}."
+            )
+        terms = []
+        for name, mean in self.means.items():
+            unit = prior.stds[name].double()
+            shift = (mean.double() - prior.means[name].double()) / unit
+            log_ratio = 2 * (self.stds[name].double() / unit).log()
+            terms.append(float((shift.square() + log_ratio.expm1() - log_ratio).sum()) / 2)
+        if not math.isfinite(total := sum(terms) * OUTWARD):
+            raise InputError("The KL divergence is too large to compute. Widen the prior.")
+        return max(total, 0.0)
+
+
+def _listed(keys: Iterable[object]) -> str:
+    return listing(sorted(map(str, keys)), 5)
+
+
+def _copied(name: str, value: Any) -> Tensor:
+    with reraise(f"The Gaussian's {name} is no tensor of numbers"):
+        tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+        tensor = tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32))
+    if not tensor.isfinite().all():
+        raise InputError(f"The Gaussian's {name} holds a value that is not finite.")
+    return tensor.clone()
+
+
+def pack(prior: Gaussian, posterior: Gaussian) -> bytes:
+    """The file that holds both."""
+    tensors: dict[str, Tensor] = {}
+    for role, own in (("prior", prior), ("posterior", posterior)):
+        tensors |= {f"{role}.mean.{name}": x for name, x in own.means.items()}
+        tensors |= {f"{role}.std.{name}": x for name, x in own.stds.items()}
+    return packed(tensors)
+
+
+def unpack(content: bytes, role: str = "posterior") -> Gaussian:
+    """The posterior in a file, or the prior."""
+    with reraise(f"{File.POSTERIOR} is damaged"):
+        stored = safetensors.torch.load(content)
+
+    def part(prefix: str) -> dict[str, Tensor]:
+        return {key.removeprefix(prefix): x for key, x in stored.items() if key.startswith(prefix)}
+
+    return Gaussian(part(f"{role}.mean."), part(f"{role}.std."))
+
+
+class OwnPosterior(Job):
+    """It learns nothing: the prior and the posterior are in its files from the start."""
+
+    method = "pac-bayes"
+    stochastic = True
+    subject = (
+        "the user's module, with weights drawn afresh from the posterior for each prediction; the "
+        "bound does not hold for its mean weights, nor for any one draw"
+    )
+    checked = ("the KL divergence", "the Monte Carlo errors, draw by draw")
+    unchecked = (ONE_POSTERIOR,)
+
+    @cached_property
+    def prior(self) -> Gaussian:
+        """The stored prior."""
+        return unpack(self.files[File.POSTERIOR], "prior")
+
+    @cached_property
+    def posterior(self) -> Gaussian:
+        """The stored posterior."""
+        return unpack(self.files[File.POSTERIOR])
+
+    def assess(self, ledger: Ledger) -> Assessment:
+        delta, sampling = split_delta(self, ledger)
+        kl, wrong, n = self.posterior.kl(self.prior), self._wrong, len(self.y)
+        upper = mean_bound(wrong.mean(1), sampling, "upper")
+        counts = {"errors": float(wrong.sum()), "draws": len(wrong), "answers": wrong.size}
+        terms = counts | {"error_upper": upper, "kl": kl}
+        return Assessment(maurer_bound(upper, kl, n, delta), n, float(wrong.mean()), terms)
+
+    @cached_property
+    def _wrong(self) -> NDArray[np.bool_]:
+        """For each draw of the weights, which rows of its batch are errors."""
+        n, affordable = len(self.y), _WORK / sum(x.numel() for x in self.model.parameters())
+        passes = math.ceil(min(affordable, _MOST_ROWS, 200 * n) / n)
+        total = n * resolve_passes(self, "passes", passes)
+        size = math.ceil(total / min(max(n, _FEWEST_DRAWS), _MOST_DRAWS))
+        size = self.settings.resolve("rows_for_each_draw", min(size, _MOST_BATCH_ROWS))
+        # This refuses a module whose answer for a row depends on the rest of its batch.
+        self.errors_at(self.posterior.means, self.rows.take(self.certifying[:64]))
+        # Each batch is drawn with replacement, so the batches' error rates are i.i.d.
+        rng = stream(self.recipe.seed, "monte carlo", self.files[File.POSTERIOR])
+        batches = self.order[rng.integers(n, size=(math.ceil(total / size), size))]
+        shortfalls = self._shortfalls(self.rows, list(batches), rng)
+        return mark_errors(shortfalls, self.stated).reshape(batches.shape)
+
+    def test_shortfalls(self, found: Assessment, rows: LabelledRows) -> Tensor:
+        batches = np.array_split(np.arange(len(rows.y)), math.ceil(len(rows.y) / _TEST_BATCH_ROWS))
+        rng = stream(self.recipe.seed, "test", self.files[File.POSTERIOR])
+        return self._shortfalls(rows, batches, rng)
+
+    def _shortfalls(
+        self, rows: LabelledRows, batches: list[Indices], rng: np.random.Generator
+    ) -> Tensor:
+        predictor, sample = self.predictor(rows)
+        if not predictor.gives_scores:
+            raise InputError(
+                f"{predictor.name} gives one number for each row. Say above which value that means "
+                f"the second class, as in {argument('threshold', 0)}."
+            )
+        own = positions(predictor.classes)
+        y = torch.tensor([own[label] for label in self.recipe.classes])[rows.y]
+        scores = draw_scores(predictor, sample, self.posterior, batches, rng)
+        return shortfall(torch.from_numpy(scores), y[np.concatenate(batches)], self.rules)
+
+    def supplied_weights(self) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
+        return self.prior.means, self.posterior.means
+
+    def errors_at(self, weights: Mapping[str, Tensor], rows: LabelledRows) -> int:
+        # These weights are not the predictor's, so doubts about their scores do not count.
+        with recomputing(), inference(self.model), _overwritable(self.model, weights) as values:
+            for name, x in values.items():
+                x.copy_(weights[name])
+            return int((self.stored_shortfalls(rows) >= 0).sum())
+
+    def fingerprint(self) -> Fingerprint:
+        """Of the part of the module that is not drawn."""
+        fixed = _fixed_state(self.model, self.posterior)
+        return of_model(SimpleNamespace(state_dict=lambda: fixed))
+
+
+def drawn_parameters(module: Any, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The module's own parameters that a Gaussian with these `means` is over."""
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"A Gaussian is over a torch module's parameters. Give that as {argument('model')}."
+        )
+    known = dict(module.named_parameters(remove_duplicate=False))
+    found: dict[str, Tensor] = {}
+    for name, mean in means.items():
+        if name not in known or known[name].shape != mean.shape:
+            raise InputError(
+                f"The model has no parameter {name} of the shape {tuple(mean.shape)}. Its "
+                f"parameters are {listing(known, 5)}."
+            )
+        if any(known[name] is other for other in found.values()):
+            raise InputError(f"{name} is tied to another parameter of the Gaussian. List just one.")
+        found[name] = known[name]
+    return found
+
+
+def _fixed_state(module: nn.Module, posterior: Gaussian) -> dict[str, Tensor]:
+    """The parameters and stored buffers that are not drawn."""
+    drawn = set(map(id, drawn_parameters(module, posterior.means).values()))
+    state = module.state_dict(keep_vars=True).items()
+    return {name: x for name, x in state if isinstance(x, Tensor) and id(x) not in drawn}
+
+
 def check_fixed_state(module: nn.Module, posterior: Gaussian, init: Any, trust: bool) -> None:
     """What the KL divergence does not pay for must not have learned from the rows."""
     drawn_parameters(module, posterior.means)
     # Some adapters merge themselves into the frozen weights in eval mode, so look in that mode.
     with inference(module):
-        fixed = fixed_state(module, posterior.means)
+        fixed = _fixed_state(module, posterior)
         if init is not None:
             _compare_with_init(fixed, init, trust)
             return
@@ -88,82 +281,39 @@ def _compare_with_init(fixed: Mapping[str, Tensor], init: Any, trust: bool) -> N
         )
 
 
-def errors_at(job: CertifyJob, weights: Mapping[str, Tensor], rows: LabelledTensors) -> int:
-    """The errors of the module with these weights."""
-    parameters = drawn_parameters(job.model, weights)
-    # These weights are not the predictor's, so doubts about what their scores mean do not count.
-    with recomputing(), inference(job.model), lent(parameters):
-        assign(parameters, weights)
-        return int((job.stored_shortfalls(rows) >= 0).sum())
+@contextmanager
+def _overwritable(module: nn.Module, means: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """The values of the drawn parameters, to overwrite. After the block they are as they were.
+
+    A copy of the module would not do: a closure or a hook in it could still read the original.
+    """
+    values = {name: x.data for name, x in drawn_parameters(module, means).items()}
+    saved = {name: x.clone() for name, x in values.items()}
+    try:
+        yield values
+    finally:
+        for name, x in values.items():
+            x.copy_(saved[name])
 
 
-def _shortfalls(
-    job: CertifyJob,
-    posterior: Gaussian,
-    rows: LabelledTensors,
-    batches: list[NDArray[np.int64]],
+def draw_scores(
+    predictor: Predictor,
+    sample: Sample,
+    gaussian: Gaussian,
+    batches: Iterable[Indices],
     rng: np.random.Generator,
-) -> Tensor:
-    predictor, sample = job.predictor(rows)
-    if predictor.first_feed.first.ndim == 1 and predictor.threshold is None:
-        raise InputError(
-            f"{predictor.name} gives one number for each row. Say above which value that means "
-            f"the second class, as in {argument('threshold', 0)}."
-        )
-    own = positions(predictor.classes)
-    y = torch.tensor([own[label] for label in job.recipe.classes])[rows.y]
-    scores = np.concatenate(draw_scores(predictor, sample, posterior, batches, rng))
-    return job.shortfall(torch.from_numpy(scores), y[np.concatenate(batches)])
-
-
-def _assess(job: CertifyJob, ledger: Ledger) -> Assessment:
-    share = Fraction(job.rules.monte_carlo_share)
-    delta, sampling = ledger.spend("the PAC-Bayes bound", 1 - share), ledger.spend("Monte Carlo")
-    content, n = job.files[names.POSTERIOR], len(job.y)
-    prior, posterior = unpack(content)
-    kl = posterior.kl(prior)
-    affordable = _WORK / sum(x.numel() for x in job.model.parameters())
-    total = n * resolve_passes(job, "passes", math.ceil(min(affordable, _MOST_ROWS, 200 * n) / n))
-    wanted = min(max(n, _FEWEST_DRAWS), _MOST_DRAWS)
-    size = job.settings.resolve("rows_for_each_draw", min(-(-total // wanted), _MOST_BATCH_ROWS))
-    draws = -(-total // size)
-
-    def sampled() -> Tensor:
-        # This refuses a module whose answer for a row depends on the rest of its batch.
-        errors_at(job, posterior.means, job.stored.take(job.positions(job.split[-1])[:64]))
-        # Each batch is drawn with replacement, so the batches' error rates are i.i.d.
-        rng = stream(job.recipe.seed, "monte carlo", content)
-        batches = list(job.order[rng.integers(n, size=(draws, size))])
-        return _shortfalls(job, posterior, job.stored, batches, rng)
-
-    def measure(rows: LabelledTensors) -> Tensor:
-        batches = np.array_split(np.arange(len(rows.y)), -(-len(rows.y) // _TEST_BATCH_ROWS))
-        return _shortfalls(job, posterior, rows, batches, stream(job.recipe.seed, "test", content))
-
-    wrong = mark_errors(job.once("shortfalls", sampled), job.stated)
-    upper, errors = mean_bound(wrong.reshape(draws, size).mean(1), sampling, "upper"), wrong.sum()
-    return Assessment(
-        value=maurer_bound(upper, kl, n, delta),
-        n=n,
-        empirical_error=float(wrong.mean()),
-        terms={
-            "errors": errors,
-            "draws": draws,
-            "answers": wrong.size,
-            "error_upper": upper,
-            "kl": kl,
-        },
-        network=None,
-        measure=measure,
-    )
-
-
-OWN_POSTERIOR = Method(
-    fit=check_passes,
-    assess=_assess,
-    stochastic=True,
-    subject="the user's module, with weights drawn afresh from the posterior for each "
-    "prediction; the bound does not hold for its mean weights, nor for any one draw",
-    checked=("the KL divergence", "the Monte Carlo errors, draw by draw"),
-    unchecked=(ONE_POSTERIOR,),
-)
+) -> NDArray[np.float32]:
+    """The scores of each batch of the sample's rows, under a new draw of the weights for each."""
+    feed = predictor.feed(sample)
+    rows, scores = feed.rows(), []
+    with predictor.model.running(), _overwritable(predictor.model.source, gaussian.means) as values:
+        for batch in track(list(batches), "Drawing weights"):
+            for name, mean in gaussian.means.items():
+                noise = torch.from_numpy(np.asarray(rng.standard_normal(mean.shape, np.float32)))
+                values[name].copy_(mean + gaussian.stds[name] * noise)
+            with reraise(f"{predictor.name} fails with weights that were drawn from the posterior"):
+                said = feed.ask(take(rows, batch))
+            if said.ndim == 1:  # One output is the second class's score, against the threshold.
+                said = np.stack([np.zeros_like(said), said - (predictor.threshold or 0)], 1)
+            scores.append(np.array(said, np.float32))
+    return np.concatenate(scores)

@@ -1,7 +1,8 @@
-"""A Gaussian posterior over the offsets, and the two methods that certify it.
+"""A Gaussian posterior over the offsets, and the three methods that certify one.
 
-`pac-bayes` draws fresh weights for each prediction (Maurer 2004). `single-draw` keeps one ordinary
-network that was drawn from the posterior (Rivasplata et al. 2020).
+The error of a stochastic network comes from a few passes with fresh weights for each example.
+Hoeffding's kl inequality needs only independent terms in [0, 1] whose means average to the error,
+so r passes over n rows count as r·n draws (Biggs 2022).
 """
 
 import json
@@ -9,43 +10,62 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Self
+from functools import cached_property
+from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from genbound._base.errors import InputError, argument, reraise
+from genbound._base.errors import InputError, reraise
 from genbound._base.notes import Note
 from genbound._base.progress import track
-from genbound._certify import names
-from genbound._certify.counting import count
-from genbound._certify.job import Assessment, CertifyJob, Method
+from genbound._certify.certificate import Neighbour
+from genbound._certify.job import Assessment, Job, count, shortfall
 from genbound._certify.methods.offsets import (
     WIDEST_SCALE,
     Offsets,
+    OffsetsJob,
     Space,
     descend,
     effort,
     scale_price,
-    space_of,
 )
-from genbound._certify.modules import LayerUse, Logits, packed
-from genbound._certify.names import ForgedError
-from genbound._certify.split import stream
+from genbound._certify.modules import LayerUse, bare, distance, packed
+from genbound._certify.recipe import CERTIFY, FEWEST_ROWS, Arch, File, ForgedError, Part, stream
+from genbound._certify.rows import LabelledRows
 from genbound._models.torch.devices import evaluating
-from genbound.theory._certificates import integer_price, maurer_bound, monte_carlo_upper
+from genbound._network.onnx_writer import to_onnx
+from genbound.theory._certificates import (
+    integer_price,
+    maurer_bound,
+    monte_carlo_upper,
+    next_stage_bound,
+)
 from genbound.theory._guarantee import Ledger
 
-_OUTWARD = 1 + 1e-12
-_LEAD = 1.0
-_FIELDS = ("mean", "log_std", "scales")
 ONE_POSTERIOR = Note(
     "one-posterior",
     "The posterior was fixed before its noise was drawn, and not picked among several by their "
     "draws. The noise is derived from the posterior's own bytes.",
 )
+_STAGES_APART = Note(
+    "stages-apart",
+    "No stage's posterior learned from a later stage's rows. verify does not repeat that training.",
+)
+
+OUTWARD = 1 + 1e-12
+MOST_DRAWS = 10**9
+_LEAD = 1.0
+_FIELDS = ("mean", "log_std", "scales")
+_WORK, _SINGLE_DRAW_WORK = 4.5e11, 1e11
+_MULTIPLICATIONS_PER_DRAW = 250
+_BATCH_ROWS = 512
+_BATCH_NOISE = 2**21
+_LEAST_ROWS = 16
+_ROWS_FOR_MORE_STAGES = (1000, 10_000)
 
 
 def normal(rng: np.random.Generator, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -66,24 +86,10 @@ class Posterior:
     log_std: Tensor
     scales: Tensor
 
-    @classmethod
-    def read(cls, job: CertifyJob, space: Space, stage: int = 0) -> Self:
-        """One of the posteriors that `store` wrote."""
-        with reraise(f"{names.POSTERIOR} is damaged"):
-            stored = safetensors.torch.load(job.files[names.POSTERIOR])
-            mean, log_std, scales = (stored[f"{stage}.{key}"].to(space.centre) for key in _FIELDS)
-        shapes = (space.centre.shape, space.centre.shape, (len(space.layers),))
-        if (mean.shape, log_std.shape, scales.shape) != shapes:
-            raise ForgedError(f"{names.POSTERIOR} does not fit the architecture.")
-        whole = scales.equal(scales.round().clamp(-WIDEST_SCALE, WIDEST_SCALE))
-        if not whole or not _kl(mean, log_std).isfinite():
-            raise ForgedError(f"{names.POSTERIOR} holds a value that is out of range.")
-        return cls(space, mean, log_std, scales)
-
     @property
     def kl(self) -> float:
         """The divergence from the prior, in nats."""
-        return float(_kl(self.mean.double(), self.log_std.double())) * _OUTWARD
+        return float(_kl(self.mean.double(), self.log_std.double())) * OUTWARD
 
     @property
     def price(self) -> float:
@@ -99,12 +105,6 @@ class Posterior:
         """The space whose prior, at scales of 0, is this posterior."""
         mean, std = self.moments()
         return replace(self.space, centre=mean, unit=std)
-
-
-def store(job: CertifyJob, *stages: Posterior) -> None:
-    """Write the posteriors to the job's files."""
-    tensors = {f"{i}.{key}": getattr(one, key) for i, one in enumerate(stages) for key in _FIELDS}
-    job.files[names.POSTERIOR] = packed(tensors)
 
 
 class _Gaussian(Offsets):
@@ -140,26 +140,124 @@ class _Gaussian(Offsets):
         weights.copy_(length * nn.functional.normalize(weights, dim=1))
 
 
-def train_posterior(
-    job: CertifyJob, space: Space, x: Tensor, y: Tensor, n: int, name: str = "posterior"
-) -> Posterior:
-    """The posterior that makes the bound for `n` rows small, judging by `x` and `y`."""
-    gaussian = _Gaussian(space)
-    if job.near is not None:
-        prefix = "model." if isinstance(space.body, Logits) else ""
-        trained = [job.near[x.removeprefix(prefix)].flatten() for x in space.named(space.centre)]
-        gaussian.begin_at(torch.cat(trained).to(space.centre))
-    elif effort(job, len(y)) < 1 and space.is_blank_linear_rule(x):
-        gaussian.begin_at_class_means(x.flatten(1), y)
-    descend(job, gaussian, x, y, n, name)
-    mean, log_std = gaussian.mean.detach(), gaussian.log_std.detach()
-    return Posterior(space, mean, log_std, gaussian.whole_scales())
+class PosteriorJob(OffsetsJob):
+    """Trains a posterior, stores it, and reads it back."""
+
+    unchecked: ClassVar[tuple[Note, ...]] = (ONE_POSTERIOR,)
+
+    def train(self, space: Space, rows: slice, n: int, name: str) -> Posterior:
+        """The posterior that makes the bound for `n` rows small, judging by these `rows`."""
+        gaussian, x, y = _Gaussian(space), self.inputs[rows], self.y[rows]
+        if self.near is not None:
+            prefix = "" if bare(space.body) is space.body else "model."
+            trained = [self.near[key.removeprefix(prefix)].flatten() for key in space.shapes]
+            gaussian.begin_at(torch.cat(trained).to(space.centre))
+        elif effort(self, len(y)) < 1 and space.is_blank_linear_rule(x):
+            gaussian.begin_at_class_means(x.flatten(1), y)
+        descend(self, gaussian, x, y, n, name)
+        mean, log_std = gaussian.mean.detach(), gaussian.log_std.detach()
+        return Posterior(space, mean, log_std, gaussian.whole_scales())
+
+    def train_stages(self) -> list[Posterior]:
+        """The posteriors to store. Each is the prior of the next."""
+        return [self.train(self.space, slice(None), len(self.y), "posterior")]
+
+    def learn(self) -> None:
+        super().learn()
+        stages = enumerate(self.train_stages())
+        tensors = {f"{i}.{key}": getattr(one, key) for i, one in stages for key in _FIELDS}
+        self.files[File.POSTERIOR] = packed(tensors)
+
+    def read(self, space: Space, stage: int) -> Posterior:
+        """One of the stored posteriors."""
+        with reraise(f"{File.POSTERIOR} is damaged"):
+            stored = safetensors.torch.load(self.files[File.POSTERIOR])
+            mean, log_std, scales = (stored[f"{stage}.{key}"].to(space.centre) for key in _FIELDS)
+        shapes = (space.centre.shape, space.centre.shape, (len(space.sizes),))
+        if (mean.shape, log_std.shape, scales.shape) != shapes:
+            raise ForgedError(f"{File.POSTERIOR} does not fit the architecture.")
+        whole = scales.equal(scales.round().clamp(-WIDEST_SCALE, WIDEST_SCALE))
+        if not whole or not _kl(mean, log_std).isfinite():
+            raise ForgedError(f"{File.POSTERIOR} holds a value that is out of range.")
+        return Posterior(space, mean, log_std, scales)
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        """The stored posterior that is certified."""
+        return self.read(self.space, 0)
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A stream that could not be known while the posterior was trained."""
+        return stream(self.recipe.seed, purpose, self.files[File.POSTERIOR])
+
+    def weights(self) -> Tensor:
+        """The certified weights, or their means if they are drawn anew for each answer."""
+        return self.posterior.moments()[0]
+
+    def neighbour(self) -> Neighbour | None:
+        """Over all parameters, the ones that the method could not move included."""
+        if self.near is None:
+            return None
+        start = dict(bare(self.space.body).named_parameters())
+        own = dict(bare(self.space.network(self.weights())[1]).named_parameters())
+        return Neighbour(distance(self.near, own), distance(own, start), distance(self.near, start))
 
 
-def fit_posterior(job: CertifyJob) -> None:
-    """Train a posterior on the certifying rows, and store it."""
-    space = space_of(job)
-    store(job, train_posterior(job, space, space.enter(job.x), job.y, len(job.y)))
+class SingleDraw(PosteriorJob):
+    """One ordinary network that was drawn from the posterior (Rivasplata et al. 2020)."""
+
+    method = "single-draw"
+    subject = "the network in model.onnx, whose weights were drawn once from a posterior"
+    checked = ("the draw, its log density ratio and its errors", "the price of the prior")
+    takes = ("near",)
+
+    @cached_property
+    def candidates(self) -> int:
+        """How many draws are made. It is fixed by sizes alone."""
+        n = len(self.y)
+        affordable = int(_SINGLE_DRAW_WORK / (self.space.summary.multiplications * n))
+        return self.settings.resolve("draws", max(1, min(64, n // 50, affordable)))
+
+    @cached_property
+    def kept(self) -> int:
+        """The number of the draw that is certified."""
+        with reraise(f"{File.DRAW} is damaged"):
+            index = int(json.loads(self.files[File.DRAW])["draw"])
+        if not 0 <= index < self.candidates:
+            paid = f"only {self.candidates} are paid for"
+            raise ForgedError(f"{File.DRAW} names draw {index}, but {paid}.")
+        return index
+
+    def learn(self) -> None:
+        super().learn()
+        delta = self.ledger()[0].spend("the draws", parts=self.candidates)
+        indices = track(range(self.candidates), "Drawing")
+        best = min(indices, key=lambda index: self._assess_draw(index, delta).value)
+        self.files[File.DRAW] = json.dumps({"draw": best}).encode()
+
+    def assess(self, ledger: Ledger) -> Assessment:
+        purpose = f"the single-draw bound, shared by {self.candidates} draws"
+        return self._assess_draw(self.kept, ledger.spend(purpose, parts=self.candidates))
+
+    def weights(self) -> Tensor:
+        return self._draw(self.kept)[0]
+
+    def _draw(self, index: int) -> tuple[Tensor, float]:
+        """Its weights, and the log of the ratio of their posterior and prior densities."""
+        posterior, space = self.posterior, self.space
+        noise = normal(self.rng(f"draw {index}"), posterior.mean.shape, self.device).double()
+        log_std = posterior.log_std.double()
+        z = posterior.mean + log_std.exp() * noise
+        log_ratio = float(((z.square() - noise.square()) / 2 - log_std).sum()) + 1e-6
+        return space.centre + space.step(posterior.scales) * z.float(), log_ratio
+
+    def _assess_draw(self, index: int, delta: float) -> Assessment:
+        weights, log_ratio = self._draw(index)
+        network, n, price = self.space.network(weights), len(self.y), self.posterior.price
+        errors = count(self.shortfalls(network[1], self.inputs, self.y), "errors", self.stated)
+        value = maurer_bound(errors / n, log_ratio + price, n, delta)
+        terms = {"errors": errors, "log_ratio": log_ratio, "price": price, "draws": self.candidates}
+        return Assessment(value, n, errors / n, terms, network)
 
 
 class Draws(nn.Module):
@@ -174,9 +272,14 @@ class Draws(nn.Module):
         self.space, self.rng = posterior.space, rng
         mean, std = posterior.moments()
         self.means, self.stds, self.variances = map(self.space.pairs, (mean, std, std.square()))
-        self.direct = [layer.dense and layer.positions == 1 for layer in self.space.layers]
-        drawn = zip(self.space.layers, self.space.sizes, self.direct, strict=True)
+        self.direct = [layer.dense and layer.positions == 1 for layer in self.space.summary.layers]
+        drawn = zip(self.space.summary.layers, self.space.sizes, self.direct, strict=True)
         self.noise = sum(layer.outputs if direct else size for layer, size, direct in drawn)
+
+    def default_passes(self, n: int) -> int:
+        """As many passes as a fixed amount of work buys, up to where more would barely help."""
+        work = 2 * self.space.summary.multiplications + _MULTIPLICATIONS_PER_DRAW * self.noise
+        return math.ceil(min(_WORK / work, 3_000_000, 200 * n) / n)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.space.run(x, self._apply_layer)
@@ -196,11 +299,6 @@ class Draws(nn.Module):
         return call.each(draw(weight, weight_std), biases)
 
 
-def draws_for(job: CertifyJob, posterior: Posterior, purpose: str) -> Draws:
-    """The posterior's network, on a stream that could not be known while it was trained."""
-    return Draws(posterior, stream(job.recipe.seed, purpose, job.files[names.POSTERIOR]))
-
-
 class Sampler(nn.Module):
     """The stochastic predictor as a plain function, for export.
 
@@ -210,206 +308,170 @@ class Sampler(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, job: CertifyJob, posterior: Posterior) -> None:
+    def __init__(self, job: Job, posterior: Posterior) -> None:
         super().__init__()
-        space, shape = posterior.space, job.recipe.input_shape
+        space = posterior.space
         self.fixed, self.body = nn.Sequential(job.declared, job.front, space.trunk), space.body
         for name, values in zip(("mean", "std"), posterior.moments(), strict=True):
             self.register_buffer(name, values)
-        self.shape, self.size = shape, int(np.prod(shape))
-        self.shapes = {name: value.shape for name, value in space.named(self.mean).items()}
+        self.space, self.shape = space, job.recipe.input_shape
 
     def forward(self, row: Tensor) -> Tensor:
-        x = row[:, : self.size].reshape(-1, *self.shape)
-        weights = self.mean + self.std * row[0, self.size :]
-        parts = weights.split([shape.numel() for shape in self.shapes.values()])
-        drawn = {
-            key: part.view(self.shapes[key]) for key, part in zip(self.shapes, parts, strict=True)
-        }
+        size = math.prod(self.shape)
+        x = row[:, :size].reshape(-1, *self.shape)
+        drawn = self.space.named(self.mean + self.std * row[0, size:])
         logits: Tensor = torch.func.functional_call(self.body, drawn, (self.fixed(x),))
         return logits
 
 
-# The error of a stochastic network, from a few passes with fresh weights for each example.
-#
-# Hoeffding's kl inequality needs only independent terms in [0, 1] whose means average to the error,
-# so r passes over n rows count as r·n draws (Biggs 2022).
-
-
-MOST_PASSES = 100_000
-_MOST_DRAWS = 10**9
-_WORK = 4.5e11
-_MULTIPLICATIONS_PER_DRAW = 250
-_BATCH_ROWS = 512
-_BATCH_NOISE = 2**21
-
-
-def default_passes(draws: Draws, n: int) -> int:
-    """As many passes as a fixed amount of work buys, up to where more would barely help."""
-    work = 2 * draws.space.summary.multiplications + _MULTIPLICATIONS_PER_DRAW * draws.noise
-    return math.ceil(min(_WORK / work, 3_000_000, 200 * n) / n)
-
-
-def check_passes(job: CertifyJob) -> None:
-    """Refuse more draws than can be held."""
-    if (job.recipe.passes or 0) * len(job.y) > _MOST_DRAWS:
-        raise InputError(
-            f"{argument('passes')} times the {len(job.y):,} certifying rows must be at most "
-            f"{_MOST_DRAWS:,}."
-        )
-
-
-def resolve_passes(job: CertifyJob, name: str, default: int) -> int:
+def resolve_passes(job: Job, name: str, default: int) -> int:
     """The user's number of passes, or else the default."""
     default = math.ceil(default * effort(job, len(job.y)))
-    most, given = max(1, _MOST_DRAWS // len(job.y)), job.recipe.passes
+    most, given = max(1, MOST_DRAWS // len(job.y)), job.recipe.passes
     return job.settings.resolve(
         name, given or default, lambda x: 1 <= x <= most and given in (None, x)
     )
 
 
-def shortfalls(job: CertifyJob, draws: Draws, x: Tensor, y: Tensor, passes: int) -> Tensor:
-    """The shortfall of each row in each pass."""
-    # The batches decide which row meets which noise.
-    most_rows = job.settings.resolve("monte_carlo_batch_rows", _BATCH_ROWS)
-    most_noise = job.settings.resolve("monte_carlo_batch_noise", _BATCH_NOISE)
-    size, total = max(1, min(most_rows, most_noise // draws.noise)), passes * len(y)
-    result = torch.empty(total, device=y.device)
-    with evaluating():
-        for start in track(range(0, total, size), "Monte Carlo"):
-            rows = torch.arange(start, min(start + size, total), device=y.device) % len(y)
-            result[start : start + size] = job.shortfall(draws(x[rows]), y[rows])
-    return result
+def split_delta(job: Job, ledger: Ledger, purpose: str = "the PAC-Bayes bound") -> list[float]:
+    """The δ of the PAC-Bayes inequality, and that of the Monte Carlo estimate."""
+    share = 1 - Fraction(job.rules.monte_carlo_share)
+    return [ledger.spend(purpose, share), ledger.spend("Monte Carlo")]
 
 
-def _fit_stochastic(job: CertifyJob) -> None:
-    check_passes(job)
-    fit_posterior(job)
+class PacBayes(PosteriorJob):
+    """A network that draws fresh weights for each prediction (Maurer 2004)."""
 
-
-def _assess_stochastic(job: CertifyJob, ledger: Ledger) -> Assessment:
-    share = Fraction(job.rules.monte_carlo_share)
-    delta, sampling = ledger.spend("the PAC-Bayes bound", 1 - share), ledger.spend("Monte Carlo")
-    space, n = space_of(job), len(job.y)
-    posterior = Posterior.read(job, space)
-    draws = draws_for(job, posterior, "monte carlo")
-    passes = resolve_passes(job, "passes", default_passes(draws, n))
-
-    def counted() -> int:
-        found = shortfalls(job, draws, space.enter(job.x), job.y, passes)
-        return count(found, "errors", job.stated)
-
-    errors = job.once("errors", counted)
-    upper = monte_carlo_upper(errors, passes * n, sampling)
-    return Assessment(
-        value=maurer_bound(upper, posterior.kl + posterior.price, n, delta),
-        n=n,
-        empirical_error=errors / (passes * n),
-        terms={
-            "errors": errors,
-            "draws": passes * n,
-            "error_upper": upper,
-            "kl": posterior.kl,
-            "price": posterior.price,
-        },
-        network=nn.Sequential(space.trunk, draws_for(job, posterior, "test")),
-        moved=space.named(posterior.moments()[0]),
-        sampler=Sampler(job, posterior),
-        warnings=space.warnings(job),
+    method = "pac-bayes"
+    stochastic = True
+    subject = (
+        "a stochastic network, which draws fresh weights for each prediction; the bound does not "
+        "hold for its mean weights, nor for any one draw"
     )
-
-
-PAC_BAYES = Method(
-    fit=_fit_stochastic,
-    assess=_assess_stochastic,
-    stochastic=True,
-    subject="a stochastic network, which draws fresh weights for each prediction; the bound does "
-    "not hold for its mean weights, nor for any one draw",
-    checked=(
+    checked = (
         "the KL divergence and the price of the prior",
         "the Monte Carlo errors, draw by draw",
-    ),
-    unchecked=(ONE_POSTERIOR,),
-    options=("passes", "near"),
-    learners=(names.GAUSSIAN,),
-)
-
-
-_SINGLE_DRAW_WORK = 1e11
-
-
-@dataclass(frozen=True)
-class _Draw:
-    network: nn.Module
-    weights: Tensor
-    errors: int
-    log_ratio: float
-    value: float
-
-
-def _candidates(job: CertifyJob, space: Space) -> int:
-    """How many draws are made. It is fixed by sizes alone."""
-    n = len(job.y)
-    affordable = int(_SINGLE_DRAW_WORK / (space.summary.multiplications * n))
-    return job.settings.resolve("draws", max(1, min(64, n // 50, affordable)))
-
-
-def _draw(job: CertifyJob, posterior: Posterior, x: Tensor, index: int, delta: float) -> _Draw:
-    space, n = posterior.space, len(job.y)
-    rng = stream(job.recipe.seed, f"draw {index}", job.files[names.POSTERIOR])
-    noise = normal(rng, posterior.mean.shape, job.device).double()
-    log_std = posterior.log_std.double()
-    z = posterior.mean + log_std.exp() * noise
-    log_ratio = float(((z.square() - noise.square()) / 2 - log_std).sum()) + 1e-6
-    weights = space.centre + space.step(posterior.scales) * z.float()
-    network = space.network(weights)
-    errors = count(job.shortfalls(network[1], x, job.y), "errors", job.stated)
-    value = maurer_bound(errors / n, log_ratio + posterior.price, n, delta)
-    return _Draw(network, weights, errors, log_ratio, value)
-
-
-def _fit_single_draw(job: CertifyJob) -> None:
-    fit_posterior(job)
-    space = space_of(job)
-    posterior, x = Posterior.read(job, space), space.enter(job.x)
-    candidates = _candidates(job, space)
-    indices = track(range(candidates), "Drawing")
-    delta = job.ledger()[0].spend("the draws", parts=candidates)
-    best = min(indices, key=lambda index: _draw(job, posterior, x, index, delta).value)
-    job.files[names.DRAW] = json.dumps({"draw": best}).encode()
-
-
-def _assess_single_draw(job: CertifyJob, ledger: Ledger) -> Assessment:
-    space, n = space_of(job), len(job.y)
-    with reraise(f"{names.DRAW} is damaged"):
-        index = int(json.loads(job.files[names.DRAW])["draw"])
-    candidates = _candidates(job, space)
-    if not 0 <= index < candidates:
-        raise ForgedError(f"{names.DRAW} names draw {index}, but only {candidates} are paid for.")
-    posterior = Posterior.read(job, space)
-    delta = ledger.spend(f"the single-draw bound, shared by {candidates} draws", parts=candidates)
-    draw = _draw(job, posterior, space.enter(job.x), index, delta)
-    return Assessment(
-        value=draw.value,
-        n=n,
-        empirical_error=draw.errors / n,
-        terms={
-            "errors": draw.errors,
-            "log_ratio": draw.log_ratio,
-            "price": posterior.price,
-            "draws": candidates,
-        },
-        network=draw.network,
-        moved=space.named(draw.weights),
-        warnings=space.warnings(job),
     )
+    takes: ClassVar[tuple[str, ...]] = ("passes", "near", Arch.GAUSSIAN)
+
+    def monte_carlo(self, draws: Draws, start: int, passes: int) -> Tensor:
+        """The shortfall of each certifying row from `start` on, in each pass."""
+        x, y = self.inputs[start:], self.y[start:]
+        # The batches decide which row meets which noise.
+        most_rows = self.settings.resolve("monte_carlo_batch_rows", _BATCH_ROWS)
+        most_noise = self.settings.resolve("monte_carlo_batch_noise", _BATCH_NOISE)
+        size, total = max(1, min(most_rows, most_noise // draws.noise)), passes * len(y)
+        result = torch.empty(total, device=y.device)
+        with evaluating():
+            for first in track(range(0, total, size), "Monte Carlo"):
+                rows = torch.arange(first, min(first + size, total), device=y.device) % len(y)
+                result[first : first + size] = shortfall(draws(x[rows]), y[rows], self.rules)
+        return result
+
+    @cached_property
+    def _counted(self) -> tuple[int, int]:
+        """The errors, and the draws that they are among."""
+        draws = Draws(self.posterior, self.rng("monte carlo"))
+        passes = resolve_passes(self, "passes", draws.default_passes(len(self.y)))
+        shortfalls = self.monte_carlo(draws, 0, passes)
+        return count(shortfalls, "errors", self.stated), len(shortfalls)
+
+    def assess(self, ledger: Ledger) -> Assessment:
+        delta, sampling = split_delta(self, ledger)
+        kl, price, n = self.posterior.kl, self.posterior.price, len(self.y)
+        errors, draws = self._counted
+        upper = monte_carlo_upper(errors, draws, sampling)
+        terms = {"errors": errors, "draws": draws, "error_upper": upper, "kl": kl, "price": price}
+        return Assessment(maurer_bound(upper, kl + price, n, delta), n, errors / draws, terms)
+
+    def predictor_file(self, found: Assessment) -> dict[str, bytes]:
+        size = math.prod(self.recipe.input_shape) + len(self.space.centre)
+        return {File.SAMPLER: to_onnx(Sampler(self, self.posterior), (size,))}
+
+    def test_shortfalls(self, found: Assessment, rows: LabelledRows) -> Tensor:
+        network = nn.Sequential(self.space.trunk, Draws(self.posterior, self.rng("test")))
+        return self.shortfalls(network, self.prepared(rows.x), torch.from_numpy(rows.y))
 
 
-SINGLE_DRAW = Method(
-    fit=_fit_single_draw,
-    assess=_assess_single_draw,
-    subject="the network in model.onnx, whose weights were drawn once from a posterior",
-    checked=("the draw, its log density ratio and its errors", "the price of the prior"),
-    unchecked=(ONE_POSTERIOR,),
-    options=("near",),
-)
+class Recursive(PacBayes):
+    """Each stage's posterior is the next one's prior (Wu et al. 2024).
+
+    A stage is bounded on its own rows and all later ones, in two ways: directly, and as the bound
+    of the stage before plus the chance of doing worse than it, less the chance of doing better.
+    The paper's bound is a mixture of the two, so the lesser is never above it.
+    """
+
+    method = "recursive"
+    subject = PacBayes.subject.replace("network,", "network, trained in stages,")
+    checked = ("each stage's KL divergence and price", "the Monte Carlo errors, draw by draw")
+    unchecked = (ONE_POSTERIOR, _STAGES_APART)
+    takes = ("passes",)
+
+    @cached_property
+    def stages(self) -> list[slice]:
+        """Each stage's own certifying rows. The last stage has half of them."""
+        n = len(self.y)
+        if n < _LEAST_ROWS:
+            raise InputError(f"recursive needs {_LEAST_ROWS} certifying rows, and there are {n}.")
+        halvings = 1 + sum(n >= rows for rows in _ROWS_FOR_MORE_STAGES)
+
+        def valid(starts: tuple[int, ...]) -> bool:
+            rising = len(starts) > 1 and all(a < b for a, b in pairwise(starts))
+            return rising and starts[0] == 0 and n - starts[-1] >= FEWEST_ROWS
+
+        halves = (0, *(n >> power for power in range(halvings, 0, -1)))
+        starts = self.settings.resolve("stage_starts", halves, valid)
+        return [slice(start, stop) for start, stop in pairwise((*starts, n))]
+
+    def parts(self) -> tuple[Part, ...]:
+        first = self.split[-1].start
+        stages = [
+            Part(f"{CERTIFY}, stage {number}", first + rows.start, first + rows.stop)
+            for number, rows in enumerate(self.stages, 1)
+        ]
+        return (*self.split[:-1], *stages)
+
+    def train_stages(self) -> list[Posterior]:
+        space, trained = self.space, []
+        for number, rows in enumerate(self.stages, 1):
+            trained.append(self.train(space, rows, len(self.y) - rows.start, f"posterior {number}"))
+            space = trained[-1].as_prior()
+        return trained
+
+    def assess(self, ledger: Ledger) -> Assessment:
+        # The last stage's direct bound is nearly always the least, so it takes most of each δ.
+        stages, earlier = len(self.stages), Fraction(self.rules.earlier_stages_share)
+        purpose = f"the PAC-Bayes bounds of {stages} stages"
+        ledgers = [Ledger(delta) for delta in split_delta(self, ledger, purpose)]
+        most = [x.spend("the last", 1 - earlier) for x in ledgers]
+        each = [x.spend("the others", earlier, parts=3 * stages - 3) for x in ledgers]
+        terms: dict[str, float] = {}
+
+        def upper(name: str, shortfalls: Tensor, deltas: list[float]) -> float:
+            """The present stage's bound on the chance of the event that `shortfalls` marks."""
+            terms[name] = events = count(shortfalls, name, self.stated)
+            share = monte_carlo_upper(events, len(shortfalls), deltas[1])
+            return maurer_bound(share, posterior.kl + posterior.price, n, deltas[0])
+
+        space, value, previous = self.space, 1.0, None
+        for number, rows in enumerate(self.stages, 1):
+            last, n, key = number == stages, len(self.y) - rows.start, f"stage_{number}"
+            posterior = self.read(space, number - 1)
+            draws = Draws(posterior, self.rng(key))
+            default = max(1, draws.default_passes(n) // (1 if last else 8))
+            passes = resolve_passes(self, f"{key}_passes", default)
+            own = self.monte_carlo(draws, rows.start, passes)
+            terms |= {f"{key}_kl": posterior.kl, f"{key}_price": posterior.price}
+            terms[f"{key}_draws"] = len(own)
+            direct = upper(f"{key}_errors", own, most if last else each)
+            if previous is not None:
+                before = Draws(previous, self.rng(f"{key} before"))
+                # Here a doubtful margin must count as right, since that is what raises the bound.
+                was_right = 2 - self.monte_carlo(before, rows.start, passes)
+                worse = upper(f"{key}_worse", torch.minimum(own, was_right), each)
+                not_better = upper(f"{key}_not_better", torch.maximum(own, was_right), each)
+                direct = min(direct, next_stage_bound(value, worse, not_better))
+            terms[f"{key}_bound"] = value = direct
+            space, previous = posterior.as_prior(), posterior
+        self.posterior = posterior  # The last stage's is the one that predicts.
+        return Assessment(value, n, terms[f"{key}_errors"] / len(own), terms)

@@ -7,8 +7,6 @@ import copy
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -19,21 +17,10 @@ from genbound._base.files import write_file
 from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._base.version import __version__
-from genbound._certify import names
-from genbound._certify.counting import count, in_batches
-from genbound._certify.fit import train, train_after_trial
-from genbound._certify.job import (
-    LEARNED_APART,
-    Assessment,
-    CertifyJob,
-    DataSummary,
-    Method,
-    default_network,
-    image_features,
-    learning_rate,
-)
-from genbound._certify.methods.holdout import model_files
-from genbound._certify.names import ForgedError
+from genbound._certify.fit import model_files, train, train_after_trial
+from genbound._certify.job import LEARNED_APART, Assessment, Job, count, learning_rate, shortfall
+from genbound._certify.modules import in_batches
+from genbound._certify.recipe import Arch, File, ForgedError
 from genbound._models.torch.devices import evaluating
 from genbound._network.margins import class_logits, margins
 from genbound._train.loop import Settings, cross_entropy, fit
@@ -45,44 +32,206 @@ _MOST_PICKS = 6000
 _MOST_SCORES = 500_000_000
 _MOST_VALUES = 400_000_000
 _MOST_START_VALUES = 25_000_000
+_STOP_RATIO = 1.3
+_ROWS = 4096
+_NOT_REPLAYED = Note(
+    "picks-not-replayed",
+    "The stored picks are those that the training function led to, and the model learned from no "
+    "other certifying row. Given that function, verify checks this.",
+)
 
 
-class Learner(Protocol):
-    """Learns from rows of `job.x`, a few at a time."""
+class PickToLearn(Job):
+    """The sample compression bound, on the picks and the errors left."""
 
-    most: int
-    """The most rows that it is given."""
-    least_step: int
+    method = "pick-to-learn"
+    subject = (
+        "{predictor}, which learned from no certifying row but those that it picked; its sample "
+        "error counts every pick as wrong"
+    )
+    checked = ("the errors left among the rows that were not picked",)
+    takes = (Arch.KERNEL, Arch.FIT)
+
+    picks_learned: list[int] | None = None
+    """The picks that the user's function was last trained on, if it has been called."""
+
+    def learner(self) -> "Learner":
+        """A learner of the job's architecture that has picked nothing yet."""
+        n, classes = len(self.y), len(self.recipe.classes)
+        if n * classes > _MOST_SCORES:
+            raise InputError(
+                f"pick-to-learn holds a score for each of {n:,} rows and {classes:,} classes, "
+                f"and its limit is {_MOST_SCORES:,} scores. Use holdout."
+            )
+        if self.recipe.arch == Arch.FIT:
+            return FitLearner(self)
+        return KernelLearner(self) if self.recipe.arch == Arch.KERNEL else NetworkLearner(self)
+
+    def learn(self) -> None:
+        super().learn()
+        learner, own = self.learner(), self.recipe.arch == Arch.FIT
+        # Nothing would show that the user's function is the same after a kill.
+        checkpoint = None if own else self.checkpoint("picks")
+        identity = "" if checkpoint is None else self._identity()
+        # The least of picks plus errors left at a stop, that stop, and those errors.
+        best: tuple[int, int, list[int]] = (len(self.y) + 1, 0, [])
+        if checkpoint is not None and checkpoint.is_file():
+            with reraise(f"Cannot resume from {checkpoint}; remove it to start afresh"):
+                saved = json.loads(checkpoint.read_bytes())
+                if saved["identity"] == identity:
+                    best = tuple(saved["best"])
+                    for rows in saved["steps"]:
+                        learner.take(rows)
+        wrong = learner.wrong(learner.scores())
+        for size in track(learner.sizes[len(learner.steps) :], "Picking"):
+            if len(learner.picks) >= best[0]:
+                break
+            learner.take(wrong[:size])
+            if wrong:
+                wrong = learner.wrong(learner.scores())
+            if len(learner.steps) in learner.stops:
+                best = min(best, (len(learner.picks) + len(wrong), len(learner.steps), wrong))
+                if checkpoint is not None:
+                    state = {"identity": identity, "best": best, "steps": learner.steps}
+                    write_file(checkpoint, json.dumps(state))
+        steps = [self.certifying[rows].tolist() for rows in learner.steps[: best[1]]]
+        self.files[File.PICKS] = json.dumps(steps).encode()
+        if own:
+            # Go back to the best stop, where a function that remembers later picks does too well.
+            learner = self._at_stored_picks()
+            if sorted(learner.wrong(learner.scores())) != sorted(best[2]):
+                raise InputError(
+                    "pick-to-learn needs a training function that gives the same model for the "
+                    "same rows, and this one does not. Build the model inside the function and "
+                    f"seed it, or use {argument('method', 'holdout')}."
+                )
+            self.files |= model_files(self, self.order)  # Any row may be among the picks.
+
+    def _identity(self) -> str:
+        """What a checkpoint must have been made from."""
+        digest = hashlib.sha256(f"{__version__} {self.recipe}".encode())
+        if self.untrained is not None:  # The recipe only names the user's code, which may change.
+            digest.update(self.export(self.start()))
+        for part in (self.rows.hashes.tobytes(), self.rows.y.tobytes(), *self.files.values()):
+            digest.update(part)
+        return digest.hexdigest()
+
+    def _stored_steps(self, learner: "Learner") -> Iterator[list[int]]:
+        """The picks of each step, as indices among the certifying rows."""
+        index = {position: i for i, position in enumerate(self.certifying.tolist())}
+        with reraise(f"{File.PICKS} is damaged, or names a row that does not certify"):
+            steps = [[index[row] for row in step] for step in json.loads(self.files[File.PICKS])]
+        picks = [row for step in steps for row in step]
+        too_large = any(len(x) > size for x, size in zip(steps, learner.sizes, strict=False))
+        if len(steps) not in learner.stops or too_large or len(set(picks)) < len(picks):
+            raise ForgedError(f"{File.PICKS} does not follow the plan of steps and stops.")
+        return track(steps, "Replaying")
+
+    def _at_stored_picks(self) -> "Learner":
+        learner = self.learner()
+        for rows in self._stored_steps(learner):
+            learner.take(rows)
+        return learner
+
+    def assess(self, ledger: Ledger) -> Assessment:
+        learner, n = self._at_stored_picks(), len(self.y)
+        if (network := learner.network()) is None:
+            shortfalls = self.stored_shortfalls(self.rows.take(self.certifying)).to(self.device)
+        else:
+            shortfalls = self.shortfalls(network, self.x, self.y)
+        left = count(shortfalls[learner.rest], "errors_left", self.stated)
+        picks, stops = len(learner.picks), len(learner.stops)
+        delta = ledger.spend(f"the pick-to-learn bound, shared by {stops} stops", parts=stops)
+        value = pick_to_learn_bound(picks + left, n, delta)
+        terms: dict[str, float] = {"picks": picks, "errors_left": left, "stops": stops}
+        return Assessment(value, n, (picks + left) / n, terms, network)
+
+    def replay(self) -> tuple[Note, ...]:
+        """Pick again. Where rounding may have reordered rows, follow the record and say so."""
+        learner, followed = self.learner(), 0
+        if self.recipe.arch == Arch.FIT and self.fit is None:
+            return (_NOT_REPLAYED,)
+        for number, rows in enumerate(self._stored_steps(learner), 1):
+            scores, size = learner.scores(), learner.sizes[number - 1]
+            if rows != learner.wrong(scores)[:size]:
+                if not _within_rounding(learner, scores, rows, size):
+                    raise ForgedError(f"Step {number} of {File.PICKS} did not pick the worst rows.")
+                followed += 1
+            learner.take(rows)
+        message = (
+            f"In {followed} steps, rounding may decide which of two rows is picked first. There, "
+            "verify followed the stored order."
+        )
+        notes = [Note("near-ties", message)] if followed else []
+        if self.recipe.prior_fraction and self.recipe.arch not in Arch.NO_NETWORKS:
+            notes.append(LEARNED_APART)
+        return tuple(notes)
+
+
+class Learner:
+    """Learns from certifying rows, a few at a time, by a plan that is fixed in advance."""
+
     growth: int
-    """A step picks one row for every `growth` picked so far, and at least `least_step`."""
+    """A step picks one row for every `growth` picked so far."""
 
-    def learn(self, rows: Tensor) -> None:
-        """Take in newly picked rows."""
+    def __init__(self, job: PickToLearn, least_step: int, affordable: int = _MOST_PICKS) -> None:
+        half, resolve = len(job.y) // 2, job.settings.resolve
+        most = resolve("most_picks", min(half, _MOST_PICKS, affordable), lambda x: 0 < x <= half)
+        least = resolve("least_picks_a_step", least_step)
+        growth = resolve("picks_for_each_new_one", self.growth)
+        ratio = resolve("stop_ratio", _STOP_RATIO)
+        self.sizes: list[int] = []
+        """The most picks of each step."""
+        self.stops: list[int] = []
+        """The numbers of steps after which a run may stop."""
+        total = last = 0
+        while total < most:
+            self.sizes.append(min(max(least, total // growth), most - total))
+            total += self.sizes[-1]
+            if total >= max(4, last * ratio) or total == most:
+                self.stops.append(len(self.sizes))
+                last = total
+        self.job, self.rest = job, torch.ones_like(job.y, dtype=torch.bool)
+        self.steps: list[list[int]] = []
+        self.picks: list[int] = []
+
+    def take(self, rows: list[int]) -> None:
+        """Take one step, with these newly picked rows."""
+        self.steps.append(rows)
+        self.picks += rows
+        self.rest[rows] = False
 
     def scores(self) -> Tensor:
-        """The present hypothesis's scores on all rows."""
+        """The present hypothesis's scores on all certifying rows."""
+        raise NotImplementedError
 
     def network(self) -> nn.Module | None:
         """The present hypothesis, unless that is the job's own `model`."""
+        raise NotImplementedError
+
+    def wrong(self, scores: Tensor) -> list[int]:
+        """The errors among the rest, the lowest margin first. Content breaks ties, not position."""
+        job = self.job
+        rows = ((shortfall(scores, job.y, job.rules) >= 0) & self.rest).nonzero()[:, 0]
+        margin = torch.cat([margins(scores[part], job.y[part]) for part in rows.split(_ROWS)])
+        found = rows.cpu().numpy()
+        at = job.certifying[found]
+        order = np.lexsort((job.rows.y[at], job.rows.hashes[at], margin.cpu().numpy()))
+        return list(found[order].tolist())
 
 
-def learner_for(job: CertifyJob) -> Learner:
-    """The learner of the job's architecture."""
-    n, classes = len(job.y), len(job.recipe.classes)
-    if n * classes > _MOST_SCORES:
-        raise InputError(
-            f"pick-to-learn holds a score for each of {n:,} rows and {classes:,} classes, and its "
-            f"limit is {_MOST_SCORES:,} scores. Use holdout."
-        )
-    if job.recipe.arch == names.FIT:
-        return FitLearner(job)
-    return KernelLearner(job) if job.recipe.arch == names.KERNEL else NetworkLearner(job)
-
-
-def _most_picks(job: CertifyJob, affordable: int = _MOST_PICKS) -> int:
-    n = len(job.y)
-    default = min(n // 2, _MOST_PICKS, affordable)
-    return job.settings.resolve("most_picks", default, lambda most: 0 < most <= n // 2)
+def _within_rounding(run: Learner, scores: Tensor, rows: list[int], size: int) -> bool:
+    """Whether another machine's rounding could have made `rows` the picks of this step."""
+    margin, sizes = margins(scores, run.job.y), scores.abs().reshape(len(scores), -1).amax(1)
+    slack = run.job.rules.near_tie * sizes.clamp_min(sizes.median())
+    low, high = margin - slack, margin + slack
+    others = run.rest.clone()
+    others[rows] = False
+    # No pick is better than a later one, nor than any row passed over.
+    passed_over = high[others].min().clamp(max=0)
+    later = torch.cat([high[rows], passed_over[None]])[1:]
+    none_missed = len(rows) == size or bool(passed_over >= 0)
+    return none_missed and bool(slack.all() and (later >= low[rows].cummax(0).values).all())
 
 
 def _kernel(a: Tensor, b: Tensor, b_squares: Tensor, gamma: float) -> Tensor:
@@ -108,34 +257,35 @@ class KernelMachine(nn.Module):
         return _kernel(x.flatten(1), self.centres, self.squares, self.gamma) @ self.weights
 
 
-class KernelLearner:
+class KernelLearner(Learner):
     """Gaussian-kernel ridge regression on one-hot labels.
 
     It starts from the rows that were set aside to standardise, which the bound does not count.
     Scores are updated by extending a Cholesky factor, so a pick costs one pass over the rows.
     """
 
-    least_step, growth = 1, 48
+    growth = 48
 
-    def __init__(self, job: CertifyJob) -> None:
+    def __init__(self, job: PickToLearn) -> None:
         self.x, self.y, self.n = job.x.flatten(1), job.y, len(job.y)
-        self.most = _most_picks(job, max(256, _MOST_VALUES // self.n))
-        aside = job.split[-1].start
+        super().__init__(job, 1, max(256, _MOST_VALUES // self.n))
+        aside = len(job.aside)
         affordable = min(aside, _MOST_START_VALUES // self.n)
         if start := job.settings.resolve("starting_rows", affordable, lambda x: 0 <= x <= aside):
-            first = job.stored.take(job.positions(job.split[0])[:start])
+            first = job.rows.take(job.aside[:start])
             self.x = torch.cat([self.x, job.prepared(first.x).flatten(1)])
-            self.y = torch.cat([self.y, first.y.to(job.device)])
+            self.y = torch.cat([self.y, torch.from_numpy(first.y).to(job.device)])
         width = 0.5 if job.recipe.features in ("gabor", "scattering") else 1.0
         self.gamma = job.settings.resolve("kernel_width", width) / self.x.shape[1]
         self.ridge = job.settings.resolve("ridge", _RIDGE)
         self.squares = torch.linalg.vector_norm(self.x, dim=1).square()
         self.fitted = self.x.new_zeros(len(self.y), len(job.recipe.classes))
         self.rows, self.folded = torch.arange(self.n, len(self.y), device=job.device), 0
-        self.basis = self.x.new_empty(len(self.rows) + self.most, len(self.y))
+        self.basis = self.x.new_empty(start + sum(self.sizes), len(self.y))
 
-    def learn(self, rows: Tensor) -> None:
-        self.rows = torch.cat([self.rows, rows])
+    def take(self, rows: list[int]) -> None:
+        super().take(rows)
+        self.rows = torch.cat([self.rows, self.rows.new_tensor(rows)])
 
     def scores(self) -> Tensor:
         with evaluating():
@@ -143,9 +293,7 @@ class KernelLearner:
                 known = self.basis[: self.folded]
                 left = _kernel(self.x[new], self.x, self.squares, self.gamma)
                 left.addmm_(known[:, new].T, known, alpha=-1)
-                inverse = torch.linalg.inv(
-                    torch.linalg.cholesky(self._ridged(left[:, new]))
-                ).float()
+                inverse = torch.linalg.inv(self._cholesky(left[:, new])).float()
                 added = self.basis[self.folded : self.folded + len(new)]
                 torch.mm(inverse, left, out=added)
                 self.fitted.addmm_(added.T, inverse @ (self._targets(new) - self.fitted[new]))
@@ -154,20 +302,20 @@ class KernelLearner:
 
     def network(self) -> nn.Module:
         centres = self.x[self.rows].double()
-        gram = self._ridged(_kernel(centres, centres, centres.square().sum(1), self.gamma))
-        weights = torch.cholesky_solve(
-            self._targets(self.rows).double(), torch.linalg.cholesky(gram)
-        )
+        factor = self._cholesky(_kernel(centres, centres, centres.square().sum(1), self.gamma))
+        weights = torch.cholesky_solve(self._targets(self.rows).double(), factor)
         return KernelMachine(centres.float(), weights.float().contiguous(), self.gamma)
 
     def _targets(self, rows: Tensor) -> Tensor:
         return self.x.new_zeros(len(rows), self.fitted.shape[1]).scatter_(1, self.y[rows, None], 1)
 
-    def _ridged(self, gram: Tensor) -> Tensor:
-        return gram.double() + self.ridge * torch.eye(len(gram), device=gram.device)
+    def _cholesky(self, gram: Tensor) -> Tensor:
+        ridge = self.ridge * torch.eye(len(gram), device=gram.device)
+        factor: Tensor = torch.linalg.cholesky(gram.double() + ridge)
+        return factor
 
 
-class NetworkLearner:
+class NetworkLearner(Learner):
     """A network that trains further after each step, on all the rows picked so far.
 
     It trains in float64, on the CPU and in eval mode, so that a replay takes the same path.
@@ -175,30 +323,24 @@ class NetworkLearner:
 
     growth = 8
 
-    def __init__(self, job: CertifyJob) -> None:
-        self.job, self.module = job, job.start().double()
-        self.least_step = len(job.recipe.classes)
-        self.most, resolve = _most_picks(job), job.settings.resolve
-        self.rate = resolve(
-            "learner_rate_factor", 0.1 if job.starts_trained else 1.0
-        ) * learning_rate(
-            self.module, resolve("learner_most_rate", 0.03), resolve("learner_rate_gain", 0.06)
-        )
+    def __init__(self, job: PickToLearn) -> None:
+        super().__init__(job, len(job.recipe.classes))
+        self.module, resolve = job.start().double(), job.settings.resolve
+        factor = resolve("learner_rate_factor", 0.1 if job.starts_trained else 1.0)
+        most, gain = resolve("learner_most_rate", 0.03), resolve("learner_rate_gain", 0.06)
+        self.rate = factor * learning_rate(self.module, most, gain)
         self.batch_size = resolve("learner_batch_size", 64)
         self.least_epochs = resolve("learner_least_epochs", 4)
         self.least_steps = resolve("learner_least_steps", 30)
-        self.rows = job.y[:0]
 
-    def learn(self, rows: Tensor) -> None:
-        job, self.rows = self.job, torch.cat([self.rows, rows])
-        epochs = job.epochs(len(self.rows), self.batch_size, self.least_steps)
-        settings = Settings(
-            epochs=job.recipe.epochs or max(self.least_epochs, epochs),
-            batch_size=self.batch_size,
-            lr=self.rate,
-            seed=job.recipe.seed,
-        )
-        x, y = job.x[self.rows].cpu().double(), job.y[self.rows].cpu()
+    def take(self, rows: list[int]) -> None:
+        super().take(rows)
+        if not rows:
+            return
+        job, size = self.job, self.batch_size
+        x, y = job.x[self.picks].cpu().double(), job.y[self.picks].cpu()
+        epochs = job.epochs(len(y), size, self.least_steps, self.least_epochs)
+        settings = Settings(epochs=epochs, batch_size=size, lr=self.rate, seed=job.recipe.seed)
 
         def loss(x: Tensor, y: Tensor) -> Tensor:
             return cross_entropy(self.module.eval()(x), y)
@@ -212,7 +354,7 @@ class NetworkLearner:
         return copy.deepcopy(self.module).to(self.job.device, torch.float32)
 
 
-class FitLearner:
+class FitLearner(Learner):
     """The user's function, which trains anew on the learning rows and all picks so far.
 
     Each step is a whole training, so the steps are few and large.
@@ -220,246 +362,24 @@ class FitLearner:
 
     growth = 2
 
-    def __init__(self, job: CertifyJob) -> None:
-        self.job, self.most = job, _most_picks(job)
-        self.least_step = max(len(job.recipe.classes), len(job.y) // 200)
-        self.rows, self.certifying = job.positions(job.split[0]), job.positions(job.split[-1])
-
-    def learn(self, rows: Tensor) -> None:
-        self.rows = torch.cat([self.rows, self.certifying[rows.cpu()]])
+    def __init__(self, job: PickToLearn) -> None:
+        super().__init__(job, max(len(job.recipe.classes), len(job.y) // 200))
 
     def scores(self) -> Tensor:
         """Stand-ins, whose margins are the model's own leads over the runner-up."""
         job = self.job
         self.network()
-        shortfalls = job.stored_shortfalls(job.stored.take(self.certifying)).to(job.device)
+        shortfalls = job.stored_shortfalls(job.rows.take(job.certifying)).to(job.device)
         margin = (-shortfalls).clamp(-1e30, 1e30).float()
         scores = margin.new_zeros(len(margin), len(job.recipe.classes))
         return scores.scatter_(1, job.y[:, None], margin[:, None])
 
     def network(self) -> None:
-        job, rows = self.job, self.rows.tolist()
-        if job.fit is not None and job.computed.get("trained on") != rows:
-            train(job, job.stored.take(self.rows))
-            job.computed["trained on"] = rows
-
-
-_STOP_RATIO = 1.3
-_ROWS = 4096
-_NOT_REPLAYED = Note(
-    "picks-not-replayed",
-    "The stored picks are those that the training function led to, and the model learned from no "
-    "other certifying row. Given that function, verify checks this.",
-)
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """The most picks of each step, and the step counts at which a run may stop."""
-
-    sizes: list[int]
-    stops: list[int]
-
-
-def _plan(job: CertifyJob, learner: Learner) -> _Plan:
-    resolve = job.settings.resolve
-    least = resolve("least_picks_a_step", learner.least_step)
-    growth, ratio = (
-        resolve("picks_for_each_new_one", learner.growth),
-        resolve("stop_ratio", _STOP_RATIO),
-    )
-    sizes: list[int] = []
-    stops, total, last = [], 0, 0
-    while total < learner.most:
-        sizes.append(min(max(least, total // growth), learner.most - total))
-        total += sizes[-1]
-        if total >= max(4, last * ratio) or total == learner.most:
-            stops.append(len(sizes))
-            last = total
-    return _Plan(sizes, stops)
-
-
-class _Run:
-    """A learner, and the rows that it has not been given yet."""
-
-    def __init__(self, job: CertifyJob) -> None:
-        self.job, self.learner = job, learner_for(job)
-        self.plan = _plan(job, self.learner)
-        self.rest = torch.ones_like(job.y, dtype=torch.bool)
-        self.positions = job.positions(job.split[-1])
-        self.hashes = job.stored.hashes[self.positions.numpy()]
-        self.steps: list[list[int]] = []
-
-    def take(self, rows: list[int]) -> None:
-        self.steps.append(rows)
-        if rows:
-            self.rest[rows] = False
-            self.learner.learn(torch.tensor(rows, device=self.job.device))
-
-    def wrong(self, scores: Tensor) -> list[int]:
-        """The errors among the rest, the lowest margin first. Content breaks ties, not position."""
-        y = self.job.y
-        rows = ((self.job.shortfall(scores, y) >= 0) & self.rest).nonzero()[:, 0]
-        margin = torch.cat([margins(scores[part], y[part]) for part in rows.split(_ROWS)])
-        found = rows.cpu().numpy()
-        order = np.lexsort((y[rows].cpu().numpy(), self.hashes[found], margin.cpu().numpy()))
-        return list(found[order].tolist())
-
-    def recorded(self) -> Iterator[list[int]]:
-        """The stored steps, as indices among the certifying rows."""
-        content = self.job.files[names.PICKS]
-        index = {position: i for i, position in enumerate(self.positions.tolist())}
-        with reraise(f"{names.PICKS} is damaged, or names a row that does not certify"):
-            steps = [[index[row] for row in step] for step in json.loads(content)]
-        picks = [row for step in steps for row in step]
-        too_large = any(
-            len(step) > size for step, size in zip(steps, self.plan.sizes, strict=False)
-        )
-        if len(steps) not in self.plan.stops or too_large or len(set(picks)) < len(picks):
-            raise ForgedError(f"{names.PICKS} does not follow the plan of steps and stops.")
-        return track(steps, "Replaying")
-
-
-def _fit(job: CertifyJob) -> None:
-    own = job.recipe.arch == names.FIT  # Nothing shows that its code is the same after a kill.
-    run, checkpoint = _Run(job), None if own else job.checkpoint("picks")
-    if own:
-        _train_first(job)
-    identity = "" if checkpoint is None else _identity(job)
-    best = (len(job.y) + 1, 0)  # The least of picks plus errors left at a stop, and that stop.
-    if checkpoint is not None and checkpoint.is_file():
-        with reraise(f"Cannot resume from {checkpoint}; remove it to start afresh"):
-            saved = json.loads(checkpoint.read_bytes())
-            if saved["identity"] == identity:
-                best = tuple(saved["best"])
-                for rows in saved["steps"]:
-                    run.take(rows)
-    wrong, left = run.wrong(run.learner.scores()), {}
-    for size in track(run.plan.sizes[len(run.steps) :], "Picking"):
-        picked = sum(map(len, run.steps))
-        if picked >= best[0]:
-            break
-        run.take(wrong[:size])
-        if wrong:
-            wrong = run.wrong(run.learner.scores())
-        if len(run.steps) in run.plan.stops:
-            left[len(run.steps)] = wrong
-            best = min(best, (picked + len(run.steps[-1]) + len(wrong), len(run.steps)))
-            if checkpoint is not None:
-                state = {"identity": identity, "best": best, "steps": run.steps}
-                write_file(checkpoint, json.dumps(state))
-    steps = [run.positions[rows].tolist() for rows in run.steps[: best[1]]]
-    job.files[names.PICKS] = json.dumps(steps).encode()
-    if own:
-        _train_again(job, left[best[1]])
-        job.files |= model_files(job)
-
-
-def _train_first(job: CertifyJob) -> None:
-    train_after_trial(job)
-    job.computed["trained on"] = job.positions(job.split[0]).tolist()
-
-
-def _train_again(job: CertifyJob, wrong: list[int]) -> None:
-    """Go back to the best stop. A function that remembers later picks would flatter its model."""
-    run = _Run(job)
-    for rows in run.recorded():
-        run.take(rows)
-    if sorted(run.wrong(run.learner.scores())) != sorted(wrong):
-        raise InputError(
-            "pick-to-learn needs a training function that gives the same model for the same rows, "
-            "and this one does not. Build the model inside the function and seed it, or use "
-            f"{argument('method', 'holdout')}."
-        )
-
-
-def _identity(job: CertifyJob) -> str:
-    digest = hashlib.sha256(f"{__version__} {job.recipe}".encode())
-    if job.module is not None:  # The recipe only names the user's code, which may have changed.
-        digest.update(job.export(job.start()))
-    for part in (
-        job.stored.hashes.tobytes(),
-        job.stored.y.numpy().tobytes(),
-        *job.files.values(),
-    ):
-        digest.update(part)
-    return digest.hexdigest()
-
-
-def _assess(job: CertifyJob, ledger: Ledger) -> Assessment:
-    run, n = _Run(job), len(job.y)
-    for rows in run.recorded():
-        run.take(rows)
-    network = run.learner.network()
-    if network is None:
-        shortfalls = job.stored_shortfalls(job.stored.take(run.positions)).to(job.device)
-    else:
-        shortfalls = job.shortfalls(network, job.x, job.y)
-    left = count(shortfalls[run.rest], "errors_left", job.stated)
-    picks, stops = n - int(run.rest.sum()), len(run.plan.stops)
-    delta = ledger.spend(f"the pick-to-learn bound, shared by {stops} stops", parts=stops)
-    return Assessment(
-        value=pick_to_learn_bound(picks + left, n, delta),
-        n=n,
-        empirical_error=(picks + left) / n,
-        terms={"picks": picks, "errors_left": left, "stops": stops},
-        network=network,
-    )
-
-
-def _replay(job: CertifyJob) -> tuple[Note, ...]:
-    """Pick again. Where rounding may have reordered rows, follow the record and say so."""
-    run, followed = _Run(job), 0
-    if job.recipe.arch == names.FIT and job.fit is None:
-        return (_NOT_REPLAYED,)
-    if job.recipe.arch == names.FIT:
-        _train_first(job)
-    for number, rows in enumerate(run.recorded()):
-        scores, size = run.learner.scores(), run.plan.sizes[number]
-        if rows != run.wrong(scores)[:size]:
-            if not _within_rounding(run, scores, rows, size):
-                raise ForgedError(
-                    f"Step {number + 1} of {names.PICKS} did not pick the worst rows."
-                )
-            followed += 1
-        run.take(rows)
-    message = (
-        f"In {followed} steps, rounding may decide which of two rows is picked first. There, "
-        "verify followed the stored order."
-    )
-    notes = [Note("near-ties", message)] if followed else []
-    return (
-        (*notes, LEARNED_APART) if job.has_network and job.recipe.prior_fraction else tuple(notes)
-    )
-
-
-def _within_rounding(run: _Run, scores: Tensor, rows: list[int], size: int) -> bool:
-    margin, sizes = margins(scores, run.job.y), scores.abs().reshape(len(scores), -1).amax(1)
-    slack = run.job.rules.near_tie * sizes.clamp_min(sizes.median())
-    low, high = margin - slack, margin + slack
-    others = run.rest.clone()
-    others[rows] = False
-    # No pick is better than a later one, nor than any row passed over.
-    passed_over = high[others].min().clamp(max=0)
-    later = torch.cat([high[rows], passed_over[None]])[1:]
-    none_missed = len(rows) == size or bool(passed_over >= 0)
-    return none_missed and bool(slack.all() and (later >= low[rows].cummax(0).values).all())
-
-
-def _default_model(data: DataSummary) -> tuple[str, str]:
-    if data.learns:
-        return default_network(data)
-    return names.KERNEL, image_features(data.shape) or "none"
-
-
-PICK_TO_LEARN = Method(
-    fit=_fit,
-    assess=_assess,
-    replay=_replay,
-    subject="{predictor}, which learned from no certifying row but those that it "
-    "picked; its sample error counts every pick as wrong",
-    checked=("the errors left among the rows that were not picked",),
-    learners=(names.KERNEL, names.FIT),
-    learning_share=lambda n, arch: 0.2 if arch == names.FIT else 0.0,
-    default_model=_default_model,
-)
+        job = self.job
+        if job.fit is None:  # verify was given the trained model.
+            return
+        if job.picks_learned is None:
+            train_after_trial(job)
+        if self.picks != (job.picks_learned or []):
+            train(job, np.concatenate([job.aside, job.certifying[self.picks]]))
+        job.picks_learned = list(self.picks)
