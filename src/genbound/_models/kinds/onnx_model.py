@@ -219,7 +219,11 @@ class OnnxModel(UserModel):
     def session(self, output: str) -> Any:
         """A session that gives one of the graph's tensors."""
         if output not in self._sessions:
-            with reraise(f"onnxruntime cannot run {self.source}"):
+            refusal = f"onnxruntime cannot run {self.source}"
+            for declared in (x for x in self.proto.graph.output if x.name == self.score_name):
+                if {dim.dim_value for dim in declared.type.tensor_type.shape.dim[1:]} == {1}:
+                    refusal += ", which has one output and may be a regressor, not a classifier"
+            with reraise(refusal):
                 self._sessions[output] = session(self.proto, [output])
         return self._sessions[output]
 
