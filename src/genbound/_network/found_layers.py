@@ -3,14 +3,17 @@
 This needs no graph, so it works whatever else the module does. Nothing is folded.
 """
 
+import logging
 import math
 import operator
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from io import StringIO
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +28,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from genbound._base.errors import InputError, summary, trying
 from genbound._models.kinds.module import Arguments, first_tensor
-from genbound._models.torch.devices import seeded
+from genbound._models.torch.devices import full_precision, seeded
 from genbound._network.affine import Affine, Dense, Embedding, convolution
 from genbound._network.ops import NoRuleError, Shape
 
@@ -76,6 +79,22 @@ def not_training(module: nn.Module) -> Iterator[None]:
     finally:
         for part in training:
             part.training = True
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Run in full precision, and hide the exporter's remarks, which users cannot act on."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stderr(StringIO()),
+            full_precision(),
+        ):
+            yield
+    finally:
+        logging.disable(level)
 
 
 @dataclass(frozen=True, eq=False)

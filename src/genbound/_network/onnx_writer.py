@@ -16,7 +16,7 @@ from genbound._base.errors import reraise
 from genbound._base.version import __version__
 from genbound._data.shaping import Preprocessing
 from genbound._models.model import MARK, BackboneRecord
-from genbound._network.readers.torch_reader import exporting
+from genbound._network.found_layers import exporting
 
 PREPROCESSED = "genbound_preprocessed"
 _SCALED = "genbound_standardized"

@@ -3,12 +3,8 @@
 To support another ATen operation, add a line to one of the two tables at the end.
 """
 
-import logging
 import operator
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
-from io import StringIO
 from typing import Any
 
 import numpy as np
@@ -19,11 +15,11 @@ from torch.utils._pytree import tree_leaves
 from genbound._base.errors import summary, trying
 from genbound._models.kinds.module import Arguments, first_tensor, unwrap
 from genbound._models.model import Path, select
-from genbound._models.torch.devices import full_precision, seeded
+from genbound._models.torch.devices import seeded
 from genbound._network import ops
 from genbound._network.affine import each_axis
 from genbound._network.builder import Builder, rules_by_name
-from genbound._network.found_layers import layer_name, not_training, stored_tensor
+from genbound._network.found_layers import exporting, layer_name, not_training, stored_tensor
 from genbound._network.network import Network, Node, assemble, no_rule
 from genbound._network.norms.torus import most_copies
 from genbound._network.ops import NoRuleError, Op, Selection, Shape
@@ -135,22 +131,6 @@ def _export(
             scores = _Scores(traced, None if rows else output)
             return torch.export.export(scores, batch, strict=False), count
     raise NoRuleError(f"torch.export could not capture the model: {summary(errors[-1])}")
-
-
-@contextmanager
-def exporting() -> Iterator[None]:
-    """Run in full precision, and hide the exporter's remarks, which users cannot act on."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            redirect_stderr(StringIO()),
-            full_precision(),
-        ):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def _operation(node: fx.Node) -> str:
