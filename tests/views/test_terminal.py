@@ -80,7 +80,9 @@ def test_a_bound_above_the_commonest_class_is_pointed_out():
 
 
 def test_a_verdict_above_the_least_bound_is_explained():
-    assert "costs confidence" in words(records.report(verdict=records.verdict("vc", 0.03)))
+    assert "to allow for picking the lowest" in words(
+        records.report(verdict=records.verdict("vc", 0.03))
+    )
 
 
 def test_a_deep_network_with_many_classes_fits_on_the_screen():

@@ -127,7 +127,7 @@ def holdout(  # type: ignore[misc]
     given = keywords(locals())
     with contextlib.suppress(TypeError, ValueError):  # holdout says what is wrong with other text.
         given["threshold"] = float(given["threshold"])
-    from genbound._holdout.page import missed
+    from genbound._holdout.result import missed
 
     result = genbound.holdout(**given)
     return Gated(result, missed(result))
