@@ -7,10 +7,9 @@ import scipy.sparse
 
 from genbound._base.errors import InputError
 from genbound._data.arrays import read_pair
-from genbound._data.examples import model_inputs
+from genbound._data.examples import Preprocessing, model_inputs
 from genbound._data.labels import shared_classes
 from genbound._data.sample import open_sample
-from genbound._data.shaping import Preprocessing
 from tests.data.helpers import assert_gives, codes, examples
 
 X = np.arange(8.0).reshape(4, 2)
@@ -194,7 +193,7 @@ def test_unlabelled_examples_are_shaped_alike():
     frame = pd.DataFrame(X, columns=["V", "u"])
     x = model_inputs(read_pair(frame, None, "x"), input_shape=(2,), model_columns=["u", "v"])
     np.testing.assert_array_equal(x, X[:, ::-1])
-    x = 2 * model_inputs(read_pair(NHWC, None, "x"), input_shape=(3, 5, 6), layout="nhwc")
+    x = 2 * model_inputs(open_sample((NHWC, Y), {"layout": "nhwc"}), input_shape=(3, 5, 6))
     np.testing.assert_array_equal(x, 2.0 * NCHW)
     with pytest.raises(InputError, match="Pass a batch"):
         model_inputs(read_pair(X[0], None, "x"), input_shape=(2,))

@@ -7,13 +7,14 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt
+from genbound._base.options import DataOptions
 from genbound._base.progress import track
 from genbound._base.text import fold, listing, quote, tidy
 from genbound._data.arrays import numbers
@@ -28,10 +29,56 @@ from genbound._data.rows import (
     shifted,
     take,
 )
-from genbound._data.sample import check_layout
-from genbound._data.shaping import Preprocessing as Preprocessing
 
 Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """(x·scale − mean)/std. `mean` and `std` hold one number, or one per channel or column."""
+
+    scale: float = 1.0
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    @classmethod
+    def parse(cls, scale: Any = None, mean: Any = None, std: Any = None) -> Self:
+        """Read each of the three from `None`, a number, a sequence or "a,b,c".
+
+        >>> Preprocessing.parse(0.5, "1, 2", 4)
+        Preprocessing(scale=0.5, mean=(1.0, 2.0), std=(4.0,))
+        """
+        scales, spread = _numbers("scale", scale, 1.0), _numbers("std", std, 1.0)
+        if len(scales) != 1 or scales[0] == 0:
+            raise InputError(f"{argument('scale')} must be one number other than 0, not {scale!r}.")
+        if min(spread) <= 0:
+            raise InputError(f"{argument('std')} must be above 0, not {min(spread)!r}.")
+        return cls(scales[0], _numbers("mean", mean, 0.0), spread)
+
+    @classmethod
+    def declared(cls, options: DataOptions) -> Self:
+        """The scale, mean and std among the options."""
+        return cls.parse(options.get("scale"), options.get("mean"), options.get("std"))
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether it leaves every value as it is."""
+        return self.scale == 1 and set(self.mean) == {0} and set(self.std) == {1}
+
+
+def _numbers(flag: str, given: Any, default: float) -> tuple[float, ...]:
+    if given is None:
+        return (default,)
+    try:
+        parts = given.strip("()[] ").split(",") if isinstance(given, str) else np.ravel(given)
+        numbers = tuple(map(float, parts))
+    except (TypeError, ValueError):
+        numbers = ()
+    if not numbers or not all(map(math.isfinite, numbers)):
+        raise InputError(
+            f"{argument(flag)} takes finite numbers, as in 0.5 or 0.4,0.5,0.6, not {given!r}."
+        )
+    return numbers
 
 
 _AS_STORED = Preprocessing()
@@ -170,13 +217,6 @@ class Examples:
         size = chunk_rows(self.input_shape)
         return track(self.batches(size), "Reading data", -(-self.n // size))
 
-    @property
-    def shaping(self) -> Any:  # TEMPORARY
-        from types import SimpleNamespace
-
-        shape, scale = self.input_shape, self.preprocessing.scale
-        return SimpleNamespace(scale=scale, std=self.std, input_shape=shape)
-
 
 def bind(
     sample: Sample,
@@ -210,20 +250,15 @@ def with_notes(message: str, sample: Sample) -> InputError:
 
 
 def model_inputs(
-    sample: Sample,
-    *,
-    input_shape: Sequence[int],
-    model_columns: Sequence[str] | None = None,
-    layout: str | None = None,
+    sample: Sample, *, input_shape: Shape, model_columns: Sequence[str] | None = None
 ) -> Array:
     """All of a sample's examples without their labels, shaped and checked as `bind` would."""
-    target = tuple(input_shape)
-    if (sample.n, *sample.shape) == target and sample.n > 1:
+    if (shape := (sample.n, *sample.shape)) == input_shape and sample.n > 1:
         raise InputError(
-            f"{sample.name} has shape {target}, that of one example. Pass a batch, as in x[None]."
+            f"{sample.name} has shape {shape}, that of one example. Pass a batch, as in x[None]."
         )
-    sample = replace(sample, layout=sample.layout or check_layout(layout), decoded=False)
-    return in_shape(sample.without_labels(), target, model_columns).arrays()[0]
+    sample = replace(sample.without_labels(), decoded=False)
+    return in_shape(sample, input_shape, model_columns).arrays()[0]
 
 
 def class_indices(sample: Sample, classes: Sequence[str]) -> NDArray[np.int64]:

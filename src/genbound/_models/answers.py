@@ -83,14 +83,6 @@ class Answers:
         assert self.truth is not None
         return np.bincount(self.truth[self.wrong], minlength=len(self.classes))
 
-    def __getattr__(self, name: str) -> Any:  # TEMPORARY
-        if name == "positive_scores":
-            return self.scores
-        if name == "strays":
-            found = self.unknown_answers
-            return None if found is None else found[self.guesses == UNKNOWN]
-        raise AttributeError(name)
-
 
 def near_chance(answers: Answers) -> tuple[Note, ...]:
     """Warn if the model errs nearly as often as guessing does, overall and class by class.

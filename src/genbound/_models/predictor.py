@@ -137,14 +137,6 @@ class Feed:
             )
         return replace(self, first=first, scored=model.answers_labels)
 
-    @property
-    def picked(self) -> Sample:  # TEMPORARY
-        return self.sample
-
-    @property
-    def shaping(self) -> Examples | None:  # TEMPORARY
-        return self.examples
-
 
 def two_or_more(rows: Rows) -> Rows:
     """The rows, or one row twice, since a model that calls `squeeze()` may fail on a single row."""

@@ -32,31 +32,14 @@ _PROBE_ROWS = 16
 _TOLERANCE = 5e-4
 
 
-class ReadModel(Feed):  # TEMPORARY
-    def __getattr__(self, name: str) -> Any:
-        if name in ("name", "classes", "columns"):
-            return getattr(self.model, name)
-        raise AttributeError(name)
-
-    @property
-    def example(self) -> Any:
-        class Both:
-            dtype = self.sample.first.dtype
-
-            def __call__(_) -> Any:
-                return Feed.example(self)
-
-        return Both()
-
-
-def read_model(model: Any, shapes: Sequence[Shape], options: Options) -> ReadModel:
+def read_model(model: Any, shapes: Sequence[Shape], options: Options) -> Feed:
     """Read a path, module, state dict or estimator where there is no data, on two made-up rows.
 
     `shapes` are those that one example might have, for a model that does not record its own.
     The rows hold whole numbers only if the model takes no others.
     """
     source = open_model(model, options, shapes)
-    found: list[tuple[ReadModel, Any]] = []
+    found: list[tuple[Feed, Any]] = []
 
     def attempt(shape: Shape) -> None:
         errors: list[Exception] = []
@@ -64,7 +47,7 @@ def read_model(model: Any, shapes: Sequence[Shape], options: Options) -> ReadMod
             examples = in_shape(read_pair(rows, None, "the example"), shape)
             for convert in source.conversions(rows):
                 with trying(errors):
-                    feed = ReadModel(source, examples.sample, examples, convert)
+                    feed = Feed(source, examples.sample, examples, convert)
                     return found.append((feed, source.call(feed.example())))
         raise errors[0]
 
