@@ -10,7 +10,7 @@ from ._base.version import __version__ as __version__
 from ._certify.certificate import Certificate as Certificate
 from ._certify.certify import certify as certify
 from ._certify.fit import Fit as Fit
-from ._certify.gaussian import Gaussian as Gaussian
+from ._certify.methods.own_posterior import Gaussian as Gaussian
 from ._holdout.holdout import holdout as holdout
 from ._holdout.metrics import Loss as Loss
 from ._holdout.plan import Plan as Plan
