@@ -173,11 +173,12 @@ def _missed(stored: Any, found: Verification, require: float) -> tuple[str, ...]
         why = "the data contradicts what the bound assumes"
         return (f"{argument('require', require)} was missed: {why}.",)
     bounds = [
-        one.value if one.metric != "accuracy" else math.nextafter(1 - one.value, 1)
-        for one in stored.guarantees
-        if (one.metric.partition("[")[0], one.side) in _LIMIT_THE_ERROR
+        (math.nextafter(1 - x.value, 1) if x.metric == "accuracy" else x.value, x.subset or "")
+        for x in stored.guarantees
+        if (x.metric.partition("[")[0], x.side) in _LIMIT_THE_ERROR
     ]
-    return tuple(missed_limit(max(bounds, default=None), require))
+    worst, subgroup = max(bounds, default=(None, ""))
+    return tuple(missed_limit(worst, require, subgroup))
 
 
 def _verify_record(stored: Holdout | Report, given: Mapping[str, Any]) -> Verification:

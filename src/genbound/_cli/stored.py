@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Unpack
 
-from typer import Argument
+from typer import Argument, Option
 
 import genbound
 from genbound._base.errors import InputError
@@ -44,7 +44,10 @@ def verify(
     surrogate: Annotated[Path | None, flag(_INPUTS, "The surrogate's file or folder.")] = None,
     fit: Annotated[str | None, flag(_INPUTS, "The training function, as file.py:name.")] = None,
     device: flags.Device = "cpu",
-    require: flags.Require = None,
+    require: Annotated[
+        float | None,
+        Option(help="Exit with status 1 if the bound on the error in any subgroup is above this."),
+    ] = None,
     **options: Unpack[Options],
 ) -> Gated:
     """Recompute a certificate or a record from its model and data, trusting no number in it."""

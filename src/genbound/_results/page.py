@@ -169,13 +169,14 @@ def promise(value: float, delta: float, *, vacuous: bool = False) -> str:
     return f"With {numbers.confidence(delta)} confidence the error is at most {error}."
 
 
-def missed_limit(value: float | None, require: float | None) -> list[str]:
+def missed_limit(value: float | None, require: float | None, subgroup: str = "") -> list[str]:
     """A line that says why the proved error `value`, if any, does not meet `require`."""
     if require is None or (value is not None and value <= require):
         return []
     why = "there is no bound on the error"
     if value is not None:
-        why = f"the bound is {numbers.upper(value, 6)}"
+        where = f" for {subgroup}" if subgroup else ""
+        why = f"the bound{where} is {numbers.upper(value, 6)}"
     return [f"{argument('require', require)} was missed: {why}."]
 
 
