@@ -55,7 +55,7 @@ def check_rows(
         _check_label_leak(own, inputs or own.features)
     if held_out and inputs and isinstance(rows, Sample):
         check_counters(rows, [x for x in rows.row_numbers if find_column(inputs, x) is not None])
-    if answers and not scan and not groups and not own.ids():
+    if answers and not scan and not groups and not own.ids:
         _check_appended(own)
     if held_out or answers or other:
         _check_split(own)
@@ -70,11 +70,6 @@ def check_rows(
     if other and like_train:
         _check_distributions(own, other)
     return notes
-
-
-def check_unlabelled(pool: Sample, train: Sample, **groups: Any) -> tuple[Note, ...]:
-    """As `check_rows`, for unlabelled rows. They must also be distributed as `train` is."""
-    return check_rows(pool, train=train, like_train=True, **groups)
 
 
 def _check_distributions(own: Columns, train: Columns) -> None:
@@ -97,7 +92,7 @@ def _check_ids(own: Columns) -> None:
     """Refuse an id that several rows share, unless the groups already tie those rows together."""
     import pandas as pd
 
-    for name, certainty in own.ids().items():
+    for name, certainty in own.ids.items():
         cells: Any = pd.Series(own.cells(name))
         if cells.dtype == object:
             cells = cells.where(cells.notna() & (cells != "")).astype("string")
@@ -167,12 +162,12 @@ def check_counters(sample: Sample, names: Sequence[str] | None = None) -> None:
     names = sample.columns if names is None else names
     if not names or not (own := Columns(sample)).names:
         return
-    frame, ids = join([x for x, _ in own.chunks(names)]), own.ids()
+    frame = join([x for x, _ in own.chunks(names)])
     for name, (_, cells) in zip(names, frame.items(), strict=True):
         if cells.dtype.kind not in "iuf" or cells.hasnans:
             continue
         numbers = cells.to_numpy()
-        is_id = name in ids and cells.is_unique and not (numbers % 1).any()
+        is_id = name in own.ids and cells.is_unique and not (numbers % 1).any()
         counts = is_id or name in sample.row_numbers or (np.diff(numbers) == 1).all()
         if counts and any(evidence.in_runs(y[numbers.argsort()]) for y in own.outcomes()):
             doubt(
@@ -372,7 +367,7 @@ def _compare_rows(scan: Scan, train: Scan) -> tuple[Note, ...]:
 
 def _compare_ids(own: Columns, train: Columns, train_groups: Membership | None) -> bool:
     """Refuse ids and groups that the training data has too. Returns whether any was compared."""
-    ids = {name: own.cells(name) for name, x in own.ids().items() if x == "sure"}
+    ids = {name: own.cells(name) for name, x in own.ids.items() if x == "sure"}
     if groups := own.groups:
         ids[groups.name] = np.array(groups.values, object)
     compared = False

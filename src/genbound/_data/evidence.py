@@ -97,10 +97,6 @@ class Columns:
         self.features = without_ids if without_ids or answers else features
         self._scans: dict[Names, Scan] = {}
 
-    @classmethod
-    def of(cls, data: Data, label: str | None, answers: Sequence[str]) -> "Columns":
-        return cls(data, label, answers)
-
     def scan(self, names: Names) -> "Scan | None":
         """The scan of these columns, if there are any. Data without columns is scanned whole."""
         if names not in self._scans and (names or not is_table(self.first)):
@@ -177,6 +173,7 @@ class Columns:
         kind = str(self.first.dtypes.iloc[self.names.index(name)].kind)
         return "f" if kind in "biuf" else kind
 
+    @cached_property
     def ids(self) -> dict[str, str]:
         """The columns named like ids. The name makes that "sure", "likely" or "possible"."""
         found = {}

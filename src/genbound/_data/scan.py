@@ -1,5 +1,0 @@
-"""The old home of `Columns`."""
-
-from genbound._data.evidence import Columns
-
-__all__ = ["Columns"]
