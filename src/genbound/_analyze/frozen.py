@@ -354,7 +354,8 @@ class _Trace(TorchFunctionMode):
             return func(*args, **kwargs)
         inputs, here = _tensors((args, kwargs)), self.running[-1]
         marks = [self._mark(tensor) for tensor in inputs]
-        mark = _combined(func.__name__, marks)
+        name = getattr(func, "__name__", "")
+        mark = _combined(name, marks)
         if any(_is_array(x) and id(x) not in self.arrays for x in tree_leaves((args, kwargs))):
             self.foreign = True
             if not mark.trained:
@@ -367,7 +368,7 @@ class _Trace(TorchFunctionMode):
         taken = tree_map_only(Tensor, self._slot, (args, kwargs)) if mark.trained else None
         result = func(*args, **kwargs)
         outputs = _outputs(func, args, result)
-        if not outputs and func.__name__ not in _DESCRIBING:
+        if not outputs and name not in _DESCRIBING:
             if mark.varies:
                 self.reading.add(here)
             if mark.trained:
@@ -415,7 +416,7 @@ def _combined(function: str, marks: list[_Mark]) -> _Mark:
 
 
 def _outputs(function: Callable[..., Any], args: Any, result: Any) -> list[Tensor]:
-    return _tensors(args[0] if function.__name__ == "__setitem__" else result)
+    return _tensors(args[0] if getattr(function, "__name__", "") == "__setitem__" else result)
 
 
 def _tensors(value: Any) -> list[Tensor]:
