@@ -115,7 +115,3 @@ def _without_graph(
             if layers:
                 return Norms.of(model.name, layers, Lipschitz(), notes, input_shape=shape, **own)
     raise refusal
-
-
-def gives_scores(predictor: Predictor) -> bool:
-    return predictor.gives_scores
