@@ -195,7 +195,7 @@ def report_on(evaluated: EvaluatedModel, request: Request) -> Report:
         train=trained and trained.counts,
         holdout=held and held.counts,
         per_class=_per_class(held, request.kept_delta()) if held and not data.group else (),
-        other_parameters=evaluated.other_parameters,
+        other_parameters=evaluated.layers_and_others[1],
         margins=evaluated.rows and _margins(evaluated.profile),
         bounds=bounds.found,
         not_applicable={name: printable(reason) for name, reason in bounds.reasons.items()},

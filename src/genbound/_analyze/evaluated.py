@@ -180,7 +180,7 @@ class EvaluatedModel:
         trained_on, held: The model's own answers, from which every count of errors comes.
         network: In float64 on the CPU. It decides as the model does, and is only the trained tail
             if there is a `cut`. `obstacle` says why there is none.
-        rows: The network's margins on the training data.
+        examples, rows: The training data as the network takes it, and its margins on them.
         uncut: Why the model's trained part could not be set apart from its frozen part.
         withdrawn: Whether there was a network until it was compared with the model on every row.
     """
@@ -216,7 +216,6 @@ class EvaluatedModel:
         self.trained_on = self._answers[data.train] if data.train else None
         self.held = self._answers[data.holdout] if data.holdout else None
         settle()
-        self._examples: dict[Sample, Examples] = {}
         try:
             self.rows, self.withdrawn = self._margins(), False
         except NoRuleError as error:
@@ -284,15 +283,16 @@ class EvaluatedModel:
             raise NoRuleError("the model's answers depend on chance or on the rest of the batch")
         if self.network is None or self.data.train is None:
             return None
-        found = []
+        found, self._examples = [], []
         for sample, said in self._answers.items():
             features = self.cut and self.cut.examples(self.predictor, sample, said)
             epsilon = self.model.epsilon(sample.first)
             try:
-                examples = self._examples[sample] = features or self.predictor.examples(sample)
+                self._examples.append(examples := features or self.predictor.examples(sample))
                 found.append(graph_margins(self.network, examples, said, epsilon, self.device))
             except InputError as error:
                 raise NoRuleError(read.NEEDS_NUMBERS) from error
+        self.examples: Examples = self._examples[0]
         return found[0]
 
     def _notes(self) -> tuple[tuple[Note, ...], tuple[Note, ...]]:
@@ -312,13 +312,9 @@ class EvaluatedModel:
         warnings += self.data.warnings
         return tuple(dict.fromkeys(assumptions + stages)), tuple(dict.fromkeys(warnings))
 
-    @property
-    def examples(self) -> Examples:
-        """The training data as the network takes it."""
-        return self._examples[self.samples[0]]
-
     @cached_property
-    def _layers(self) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
+    def layers_and_others(self) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
+        """The `layers` and, for a module without a graph, the parameters that are in none."""
         model, device, tight = self.model, self.device, self.tight
         if self.network is not None:
             return layer_records(self.network.to(device), tight=tight, spectra=True), ()
@@ -330,12 +326,7 @@ class EvaluatedModel:
     @property
     def layers(self) -> tuple[Layer, ...]:
         """The layers with their operator norms: the network's, or else a module's own."""
-        return self._layers[0]
-
-    @property
-    def other_parameters(self) -> tuple[str, ...]:
-        """For a module without a graph, the parameters that are in none of its layers."""
-        return self._layers[1]
+        return self.layers_and_others[0]
 
     @cached_property
     def profile(self) -> Profile:
@@ -372,7 +363,7 @@ class EvaluatedModel:
             sign = f"is within {NEAR * 100:.0f} % of the trained weights"
         elif self._initial and self.rows and any(self.reference):
             # Rows in groups are not independent, so they give no test of significance.
-            tested = [self.examples] if self.data.group else self._examples.values()
+            tested = [self.examples] if self.data.group else self._examples
             sign = _sign_in_answers(self._initial.to(None, torch.float32), *tested)
         if sign:
             evidence = f"{argument('init')} {sign}, so it seems to have seen the training data."

@@ -175,8 +175,9 @@ def _shown_by_a_state_dict(init: nn.Module) -> set[str]:
     for name, x in init.named_buffers():
         # A buffer of the user's own could as well be the columns that a search picked.
         known = _library_of(init, name) in ("genbound", "timm", "torchvision", "transformers")
-        counts = torch.equal(x.flatten().cpu().long(), torch.arange(x.numel()))
-        if not x.is_floating_point() and (known or counts):
+        if name in shown or x.is_floating_point():
+            continue
+        if known or torch.equal(x.flatten().cpu().long(), torch.arange(x.numel())):
             shown.add(name)
     return shown
 

@@ -143,7 +143,7 @@ def analysis_page(record: "Report") -> Page:
             Section(title="Each bound's source", table=_sources(record), shown="appendix"),
             Section(title="Every layer", table=_layer_table(record.layers), shown="appendix"),
         ],
-        assumptions=_assumptions(record),
+        assumptions=list(_assumptions(record)),
     )
 
 
@@ -289,15 +289,13 @@ def _sources(record: "Report") -> Table:
     return Table(("Bound", "Source", "Numbers"), "lll", rows)
 
 
-def _assumptions(record: "Report") -> list[Note]:
+def _assumptions(record: "Report") -> Iterator[Note]:
     """Those that all bounds share, then the others, each once, with the bounds that make it."""
-    users: dict[Note, list[str]] = {}
-    for name, bound in record.bounds.items():
-        for note in bound.assumptions:
-            if note not in record.assumptions:
-                users.setdefault(note, []).append(name)
-    own = (Note(x.code, f"{x.message} ({', '.join(names)})") for x, names in users.items())
-    return [*record.assumptions, *own]
+    yield from record.assumptions
+    for note in dict.fromkeys(x for bound in record.bounds.values() for x in bound.assumptions):
+        if note not in record.assumptions:
+            names = (name for name, bound in record.bounds.items() if note in bound.assumptions)
+            yield Note(note.code, f"{note.message} ({', '.join(names)})")
 
 
 _REMEDIES = {
