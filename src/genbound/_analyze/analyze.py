@@ -19,7 +19,7 @@ from genbound._base.files import PathLike
 from genbound._base.notes import Note, assumed, doubt, settle
 from genbound._base.options import Options, entry_point
 from genbound._base.text import printable
-from genbound._certify import names
+from genbound._certify.recipe import File
 from genbound._data.examples import Preprocessing
 from genbound._holdout.record import recorded
 from genbound._models.answers import Answers, doubt_if_swapped, near_chance
@@ -298,7 +298,7 @@ def _remedies(evaluated: EvaluatedModel, bounds: Bounds, baseline: float) -> tup
     weights = source.parameters() if isinstance(source, torch.nn.Module) else ()
     may_be_frozen = evaluated.network is None or any(not x.requires_grad for x in weights)
     small = bool(hidden) and all(layer.outputs <= _ADVISED_WIDTH for layer in hidden)
-    certified = isinstance(source, Path) and source.with_name(names.CERTIFICATE).exists()
+    certified = isinstance(source, Path) and source.with_name(File.CERTIFICATE).exists()
     helpful = {
         "unlabelled": counted is None and certifiable,
         "holdout": True,

@@ -25,10 +25,12 @@ from genbound._analyze.result import SurrogateRecord
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt, settle, vouched
 from genbound._base.text import listing, printable
-from genbound._certify import names
 from genbound._certify.certificate import Certificate, load_certificate
+from genbound._certify.certify import Surrogate, learn_surrogate
 from genbound._certify.fit import Fit
-from genbound._certify.surrogates import Surrogate, learn_surrogate, open_surrogate
+from genbound._certify.opening import Request
+from genbound._certify.recipe import Arch, File
+from genbound._certify.recompute import open_surrogate
 from genbound._data.labels import Array, positions
 from genbound._models.answers import UNKNOWN, Answers, sign_of_having_seen
 from genbound._models.evaluation import evaluate
@@ -57,7 +59,7 @@ _UNLIKELY = 1e-6
 _FOR_THE_COPY, _FOR_ITS_STAND_IN = Fraction(89, 100), Fraction(1, 10)
 _COPY, _WITH_DEFAULTS = "an unfitted copy of ", " with default settings"
 _UNTUNED = "untuned-settings"
-_KINDS = {names.TREES: "boosted trees", names.ESTIMATOR: "an estimator", names.KERNEL: "a kernel"}
+_KINDS = {Arch.TREES: "boosted trees", Arch.ESTIMATOR: "an estimator", Arch.KERNEL: "a kernel"}
 # A user often gives these for no reason of accuracy. The copy goes back to their defaults.
 _RESET = {"random_state", "max_iter"}
 # These say how to compute or what to feed to which step, and are copied.
@@ -86,7 +88,7 @@ class Disagreement:
         if given is None:
             self._use_default(stored)
         elif isinstance(given, Fit):
-            self._use(self._learn(given), "your training function", _APART)
+            self._use(self._learn({}, fit=given), "your training function", _APART)
         elif isinstance(given, Certificate):
             self._use(self._verified(given), _architecture(given), _APART)
         else:
@@ -134,8 +136,7 @@ class Disagreement:
         made = surrogate.certificate
         self.record = SurrogateRecord(printable(name), made.method, made.n, made.empirical_error)
         self.certified = surrogate.bound
-        labels, codes = np.unique(surrogate.predict(self.rows, self.seed), return_inverse=True)
-        self.guesses = self._positions(labels.tolist(), codes)
+        self.guesses = self._positions(made.recipe.classes, surrogate.guesses(self.rows, self.seed))
         self.assumptions += [*surrogate.assumptions, *assumptions]
         said = {note.code for note in self.evaluated.warnings} | {"predictor-not-stored"}
         unsaid = (note for note in made.warnings if note.code not in said)
@@ -147,17 +148,18 @@ class Disagreement:
         places = np.array([index.get(label, UNKNOWN) for label in labels])
         return np.where(codes < 0, UNKNOWN, places[codes])
 
-    def _learn(self, learner: Any, **recipe: Any) -> Surrogate:
-        return learn_surrogate(
-            self.data.samples["train"],
-            learner,
-            classes=self.classes,
-            groups=self.data.groups.get("train"),
-            given=self.data.given["train"],
+    def _learn(self, recipe: Any, **learner: Any) -> Surrogate:
+        train, groups = self.data.samples["train"], self.data.groups.get("train")
+        request = Request(
+            train=self.data.given["train"],
+            group=groups,
+            keep_rows=True,  # Nothing is written, so rare values need not be left out.
             seed=self.seed,
             device=str(self.evaluated.device),
-            **recipe,
+            options=recipe | {"classes": self.classes, "label": train.label},
+            **learner,
         )
+        return learn_surrogate(request, train, groups)
 
     def _use_default(self, stored: str) -> None:
         """A copy of an estimator that was not tuned by hand, or else genbound's own model."""
@@ -172,7 +174,7 @@ class Disagreement:
                 self.warnings.append(Note("other-surrogate", message))
         recipe = _recipe_in(stored) | ({"features": features} if features else {})
         try:
-            learned = self._learn(None, **recipe)
+            learned = self._learn(recipe)
         except InputError as error:
             raise InputError(
                 f"No surrogate could be trained. {error} With {argument('surrogate')} you can give "
@@ -195,7 +197,7 @@ class Disagreement:
         try:
             copy = model.source if as_it_is else clone(model.source).set_params(**changed)
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                learned = self._learn(copy)
+                learned = self._learn({"arch": Arch.ESTIMATOR}, model=copy)
         except ValueError:  # Its message may quote a cell, and a report is made to be sent.
             return "it has a fitted part, or a copy fails on some of the training rows"
         self.share = _FOR_THE_COPY
@@ -252,13 +254,13 @@ class Disagreement:
 
 
 def _certificate_or_path(path: Path) -> Certificate | Path:
-    if path.name in names.ARTEFACTS and (path.parent / names.CERTIFICATE).is_file():
+    if path.name in File.ARTEFACTS and (path.parent / File.CERTIFICATE).is_file():
         raise InputError(
             f"{path} belongs to a certificate, and so has learned from its training data. Give the "
             f"folder: {argument('surrogate', str(path.parent))}."
         )
-    of_transformers = (path / "config.json").is_file() and not (path / names.CERTIFICATE).exists()
-    if path.name == names.CERTIFICATE or (path.is_dir() and not of_transformers):
+    of_transformers = (path / "config.json").is_file() and not (path / File.CERTIFICATE).exists()
+    if path.name == File.CERTIFICATE or (path.is_dir() and not of_transformers):
         return load_certificate(path)
     return path
 
@@ -290,7 +292,7 @@ def _architecture(certificate: Certificate) -> str:
 
 def _recipe_in(name: str) -> dict[str, str | None]:
     """What `_architecture` named. A stored name must never lead to a file, so few are read."""
-    if name == _KINDS[names.TREES]:
-        return {"arch": names.TREES}
+    if name == _KINDS[Arch.TREES]:
+        return {"arch": Arch.TREES}
     found = re.match(r"the network ([a-z]+(?::[\d,]+)?)(?: on (gabor|scattering) features)?$", name)
     return {"arch": found[1], "features": found[2]} if found else {}

@@ -16,7 +16,7 @@ from genbound._analyze.frozen import MOST_VALUES, Cut, find_cut, no_cut, shared_
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt, settle
 from genbound._base.options import Options
-from genbound._certify.split import stream
+from genbound._certify.recipe import stream
 from genbound._data.checks import check_rows, unscaled_bytes
 from genbound._data.examples import Examples, Preprocessing
 from genbound._data.groups import Membership, check_order, open_groups

@@ -26,9 +26,8 @@ from genbound._analyze.head_search import (
     sorted_leads,
 )
 from genbound._base.errors import argument
-from genbound._certify.fitted import fitted_part
-from genbound._certify.proving import RANDOM_SPLIT
-from genbound._certify.split import RULES, shuffle
+from genbound._certify.fit import fitted_part
+from genbound._certify.recipe import RANDOM_SPLIT, RULES, shuffle
 from genbound._data.rows import is_sparse
 from genbound._models.answers import TIE
 from genbound._models.evaluation import arguments
