@@ -371,14 +371,15 @@ def assumptions(gate: Gate, design: Design) -> Iterator[Note]:
         yield Note("class-shares", f"{message}, and the classes' true shares are {shares}.")
     else:
         yield IID
-    if gate.tries == 1:
-        yield UNSEEN
-    else:
-        yield Note(
-            UNSEEN.code,
+    message = UNSEEN.message
+    if gate.tries > 1:
+        message = (
             f"At most {gate.tries:,} models were tried on the held-out examples, and none was made "
-            "after seeing how another did on them.",
+            "after seeing how another did on them."
         )
+    if gate.call.data is not None and gate.call.source != "model":
+        message += " The given answers or values are really the model's, and none was edited."
+    yield Note(UNSEEN.code, message)
     if design.sequential:
         yield Note(
             "same-stream",

@@ -341,8 +341,8 @@ def _warnings(rows: Outcomes, gate: Gate, found: Sequence[Guarantee]) -> Iterato
     """Information on what had too few rows, and on ties."""
     if small := [one for one in found if too_small(one)]:
         names = ", ".join(dict.fromkeys(one.metric for one in small))
-        places = listing(dict.fromkeys(one.subset or "all rows" for one in small))
-        yield Note("small-subgroup", f"Too few rows to say anything of {names}: {places}.")
+        places = listing(dict.fromkeys(one.subset or "the whole data" for one in small))
+        yield Note("small-subgroup", f"In {places}, there are too few rows to bound {names}.")
     balanced = any(metric.kind == "balanced-error" for metric in gate.metrics)
     if balanced and (absent := len(rows.classes) - len(np.unique(rows.truth))):
         yield Note(
