@@ -37,8 +37,7 @@ def main() -> None:
     request = Request(method="pac-bayes", options={"arch": arch, "std": 1}, device=str(device))
     job = open_job(request, open_sample((x, y)))
     space = job.space
-    zeros = torch.zeros_like(space.centre)
-    posterior = Posterior(space, zeros, zeros, zeros[: len(space.sizes)])
+    posterior = Posterior(space).requires_grad_(False)
     x, y = job.inputs, job.y
     mean, std = posterior.moments()
     network = space.network(mean)

@@ -8,6 +8,7 @@ import torch
 import genbound
 from genbound._models.torch.features import build_features
 from genbound._network.onnx_writer import to_onnx
+from tests.certify.test_own_models import job_for, prove
 
 
 @pytest.mark.parametrize("name", ["gabor", "scattering"])
@@ -58,6 +59,8 @@ def test_a_thousand_digits_are_certified(shared):
     from genbound._data.sample import open_sample
 
     sample = open_sample(shared / "data/mnist/t10k-images-idx3-ubyte.gz")
-    batch = next(bind(sample, input_shape=(28, 28), outputs=None).batches(1000))
-    found = genbound.certify(train=(batch.x, batch.y), method="pick-to-learn")
-    assert found.value < 0.16 and np.mean(found.predict(batch.x) != batch.y) < found.value
+    batch = next(bind(sample, input_shape=(28, 28), outputs=None).batches(1300))
+    job = job_for((batch.x[:1000], batch.y[:1000]), method="pick-to-learn")
+    found = prove(job)
+    guesses = found.network(job.prepared(batch.x[1000:, None])).argmax(1).numpy()
+    assert np.mean(guesses != batch.y[1000:]) < found.value < 0.16

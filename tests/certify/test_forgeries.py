@@ -100,7 +100,7 @@ def test_the_same_operations_and_weights_are_the_same_predictor_however_they_are
             onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(weight), weight.name)
         )
 
-    assert (compared(respell), compared(respell, nudge)) == ("same", "respelt")
+    assert (compared(respell), compared(respell, nudge)) == ("same", "other")
     with pytest.raises(genbound.InputError, match="its weight"):
         compared(negate, respell)
 

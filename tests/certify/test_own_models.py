@@ -102,7 +102,7 @@ def test_a_prior_that_has_memorised_the_rows_is_refused_and_an_accurate_one_is_n
 def test_an_init_that_is_equal_or_close_to_the_trained_weights_is_refused():
     data, untrained = blobs(200), build("mlp:8", (4,), 2)
     model = trained(untrained, *data, 10)
-    with pytest.raises(genbound.InputError, match="very weights"):
+    with pytest.raises(genbound.InputError, match="same weights"):
         job_for(data, near=model, init=model)
     close = copy.deepcopy(model)
     close.fc1.weight.data += 1e-3

@@ -1,8 +1,6 @@
 """The user's own training function, and their own posterior."""
 
 import copy
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -168,13 +166,14 @@ def test_pick_to_learn_refuses_a_function_that_remembers_later_picks():
         )
 
 
-def test_the_command_names_the_function_by_its_file(csv, tmp_path):
+def test_the_command_names_the_function_by_its_file(csv, tmp_path, cli, monkeypatch):
     (tmp_path / "mine.py").write_text(
         "from sklearn.tree import DecisionTreeClassifier\n"
         "def fit(x, y):\n    return DecisionTreeClassifier().fit(x, y)\n"
     )
     words = ["certify", "--train", csv, "--fit", "mine.py:fit", "--out", "c", "--require", "0.2"]
-    subprocess.run([sys.executable, "-m", "genbound", *words], cwd=tmp_path, check=True)
+    monkeypatch.chdir(tmp_path)
+    assert cli(*words).status == 0
     assert genbound.verify(tmp_path / "c", csv, trust=True)
 
 
@@ -203,7 +202,7 @@ def test_the_divergence_is_that_of_genbounds_own_posterior():
     train, options = tensors(), {"arch": "linear", "scale": 1.0}
     job = open_job(Request(method="pac-bayes", options=options, epochs=20), open_sample(train))
     job.learn()
-    own, space = job.posterior, job.space
+    own, space = job.posteriors[0], job.space
     prior = Gaussian(*map(space.named, (space.centre, space.step(own.scales))))
     posterior = Gaussian(*map(space.named, own.moments()))
     found = genbound.certify(space.body, train, prior=prior, posterior=posterior, passes=1)

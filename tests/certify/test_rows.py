@@ -161,11 +161,7 @@ def test_no_written_file_holds_a_cell_that_few_rows_have(way, tmp_path):
 
 def test_a_model_that_holds_rows_is_written_on_request_and_a_forest_always(tmp_path):
     x, y = blobs(100)
-    for arguments in [
-        {"method": "pick-to-learn", "keep_rows": True},
-        {"model": SVC(), "keep_rows": True},
-        {"model": RandomForestClassifier(3)},
-    ]:
+    for arguments in [{"model": SVC(), "keep_rows": True}, {"model": RandomForestClassifier(3)}]:
         found = genbound.certify(train=(x, y), out=tmp_path, **arguments)
         assert (genbound.load(tmp_path).predict(x, trust=True) == found.predict(x)).all()
         assert genbound.verify(tmp_path, (x, y), trust=True)

@@ -100,8 +100,11 @@ def test_the_kernel_starts_from_no_more_rows_than_it_can_hold(monkeypatch):
 
 def random_posterior(model, shape):
     space = job_for(blobs(40, shape), model=model, method="pac-bayes").space
-    size, scales = len(space.centre), torch.full((len(space.sizes),), 3.0)
-    return Posterior(space, torch.randn(size), torch.randn(size) / 4, scales)
+    posterior = Posterior(space).requires_grad_(False)
+    posterior.mean.normal_()
+    posterior.log_std.normal_(0, 0.25)
+    posterior.scales.fill_(3)
+    return posterior
 
 
 def test_the_kl_is_that_of_the_weights():

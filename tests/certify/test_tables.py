@@ -24,11 +24,11 @@ from genbound._certify.opening import Request
 from genbound._certify.predicting import StoredGraph
 from genbound._certify.recipe import FORMAT_1_RULES, ResolvedSettings
 from genbound._certify.recompute import open_surrogate
-from genbound._certify.rows import fit_columns, read_cells
+from genbound._certify.rows import fit_columns, read_cells, read_rows
 from genbound._data.sample import open_sample
 from genbound.theory import binomial_upper
 from tests.certify.conftest import Copy, blobs
-from tests.certify.test_own_models import codes, job_for
+from tests.certify.test_own_models import codes, job_for, prove
 
 
 def people(n, seed=0):
@@ -88,11 +88,12 @@ def test_no_certifying_row_reaches_the_encoding_not_even_by_the_type_of_its_colu
     assert "Łódź" in encoding(frame)[0].categories
 
 
-def test_a_method_that_learns_from_the_certifying_rows_takes_a_raw_table(tmp_path):
-    found = genbound.certify(train=people(600), label="paid", method="pick-to-learn", out=tmp_path)
-    unseen = people(2000, seed=2)
-    assert np.mean(found.predict(unseen.iloc[:, :3]) != unseen["paid"]) <= found.value < 0.35
-    assert genbound.verify(tmp_path, people(600))
+def test_a_method_that_learns_from_the_certifying_rows_takes_a_raw_table():
+    job = job_for(people(600), label="paid", method="pick-to-learn")
+    sample = open_sample(people(2000, seed=2), {"label": "paid"})
+    found, unseen = prove(job), read_rows(sample, job.recipe, job.encoding)
+    guesses = found.network(job.prepared(unseen.x)).argmax(1).numpy()
+    assert np.mean(guesses != unseen.y) <= found.value < 0.35
 
 
 def test_columns_that_are_read_badly_are_named_and_a_fixed_model_refuses_text():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
 
 from genbound._base.errors import InputError, reraise
-from genbound._base.files import OutputFolder, PathLike, file_sha256, output_folder, settle
+from genbound._base.files import OutputFolder, PathLike, file_sha256, output_folder
 from genbound._base.notes import Note, asking
 from genbound._certify.page import certificate_page
 from genbound._certify.recipe import CertificateRecipe, File, ForgedError, Part, Rules, Setting
@@ -21,6 +21,7 @@ from genbound._results.result import (
     json_text,
     own_files,
     read_document,
+    result_file,
 )
 from genbound.theory._guarantee import Guarantee, Spent
 
@@ -205,9 +206,7 @@ class Certificate(Result):
 
 def load_certificate(path: PathLike) -> Certificate:
     """The certificate in a folder or a JSON file. Its other files are read when first needed."""
-    given = Path(path).expanduser()
-    file = given / File.CERTIFICATE if given.is_dir() else given
-    settle(file.parent)
+    file = result_file(path)
     return Certificate._from_dict(read_document(file), file)
 
 

@@ -258,7 +258,7 @@ def check_supplied(job: Job, test: LabelledRows | None) -> None:
 
 
 def _check_refuted(job: Job, bound: float, test: Counts) -> None:
-    """Refuse a bound that rests on the user's word, where the test data shows it to be false."""
+    """Refuse a bound that rests on the user's assumptions, if the test data contradicts it."""
     on_trust = job.recipe.supplied or job.recipe.arch in (Arch.FIT, Arch.GAUSSIAN)
     independent = job.groups is None
     if on_trust and independent and stats.binom.sf(test.errors - 1, test.n, bound) < _CHANCE:
@@ -382,7 +382,7 @@ def _assumptions(job: Job) -> tuple[Note, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Surrogate:
-    """A predictor for `analyze` to lean on, whose certificate was made or verified in this run."""
+    """A surrogate for `analyze`, whose certificate was made or verified in this run."""
 
     certificate: Certificate
     assumptions: tuple[Note, ...]

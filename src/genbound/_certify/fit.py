@@ -257,9 +257,8 @@ def takes_raw_tables(estimator: Any) -> bool:
     settings = estimator.get_params(deep=True)
     steps = [type(x).__name__ for x in settings.values() if hasattr(x, "fit_transform")]
     named = [x for key, x in settings.items() if key.endswith("categorical_features")]
-    return any(not step.endswith("Scaler") for step in steps) or any(
-        x is not None and not isinstance(x, str) for x in named
-    )
+    reads_categories = any(x is not None and not isinstance(x, str) for x in named)
+    return reads_categories or any(not step.endswith("Scaler") for step in steps)
 
 
 def fitted(estimator: Any, x: Rows, labels: Any, seed: int) -> Any:
@@ -286,7 +285,7 @@ def fitted_part(value: Any, name: str) -> str | None:
 def _fitted_parts(
     value: Any, path: str, seen: set[int], depth: int = 0, read: bool = False
 ) -> Iterator[tuple[str, Any]]:
-    """`read` says that a function reads the value. There, a table of numbers is no setting."""
+    """`read` says that a function reads the value, so that a table of numbers counts as data."""
     if id(value) in seen or depth > _DEEPEST or inspect.isclass(value) or inspect.ismodule(value):
         return
     seen.add(id(value))
@@ -352,7 +351,9 @@ def model_files(job: Job, learned: Indices) -> dict[str, bytes]:
         return {} if tables and not keep_rows else {File.WEIGHTS: packed(state)}
     if not is_estimator(model):
         return {}
-    if keep_rows or not (_has_rare_text(job, learned) or _may_hold_rows(model)):
+    # A pickle can give rows away, as an SVC's support vectors do, so only known parts pass.
+    parts = None if keep_rows or _has_rare_text(job, learned) else _estimators_in(model)
+    if keep_rows or (parts is not None and all(map(_is_row_free, parts))):
         return {File.PICKLE: _pickled(model)}
     return {} if job.untrained is None else {File.UNFITTED: _pickled(job.untrained)}
 
@@ -389,15 +390,6 @@ _ROW_FREE = (
     *("sklearn.preprocessing._data.StandardScaler", "sklearn.svm._classes.LinearSVC"),
     *("sklearn.preprocessing._function_transformer.", "sklearn.preprocessing._polynomial.Poly"),
 )
-
-
-def _may_hold_rows(estimator: Any) -> bool:
-    """Whether its pickle could give rows away, as the support vectors of an SVC do.
-
-    Only parts that are known to keep none pass. Texts in a table are for the caller to check.
-    """
-    found = _estimators_in(estimator)
-    return found is None or not all(map(_is_row_free, found))
 
 
 def _estimators_in(model: Any) -> list[Any] | None:

@@ -87,15 +87,14 @@ class Assessment:
     empirical_error: float
     terms: dict[str, float]
     network: nn.Module | None = None
-    """What is certified, behind the job's front. `None` if it is among the files already."""
+    """The certified network, without the job's `front`. `None` if the files hold the predictor."""
 
 
 @dataclass(eq=False, kw_only=True)
 class Job:
     """The rows, the recipe and the files. Each method is a subclass that adds `learn` and `assess`.
 
-    A method's certificate holds if its `assess` and `replay` are right, and what `replay` takes on
-    trust is true.
+    A certificate holds if its method's `assess` and `replay` are right, and its assumptions true.
     """
 
     method: ClassVar[str]
@@ -110,7 +109,7 @@ class Job:
 
     recipe: CertificateRecipe
     delta: float
-    """For all tries together."""
+    """The chance of failure of all tries together."""
     rows: LabelledRows
     groups: Indices | None
     label: str | None
@@ -144,7 +143,7 @@ class Job:
         raise NotImplementedError
 
     def replay(self) -> tuple[Note, ...]:
-        """For `verify`: repeat `learn` where the bound needs that, and list what it trusted."""
+        """For `verify`: repeat `learn` where the bound needs that, and list what it assumes."""
         return (LEARNED_APART,) if self.recipe.prior_fraction else ()
 
     def parts(self) -> tuple[Part, ...]:
@@ -194,7 +193,7 @@ class Job:
 
     @cached_property
     def split(self) -> tuple[Part, ...]:
-        """The roles of the shuffled rows. Their sizes, in rows or groups, owe nothing to values."""
+        """The roles of the shuffled rows. No row's values bear on the sizes of the parts."""
         uses = self.recipe.prior_fraction, self.standardises, self.encoding is not None
         return roles(self.order, self.groups, *uses, self.settings)
 
@@ -291,7 +290,7 @@ class Job:
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        """Of one example as the network takes it."""
+        """The shape of one example as the network takes it."""
         return tuple(self.front(torch.zeros(2, *self.recipe.input_shape)).shape[1:])
 
     def prepared(self, x: NDArray[np.float32]) -> Tensor:

@@ -234,10 +234,10 @@ class MovableLayer:
     """A layer that each example passes exactly once."""
 
     names: tuple[str, ...]
-    """Of its weight and, if it has one, its bias."""
+    """The names of its weight and, if it has one, its bias."""
     outputs: int
     positions: int
-    """The places at which one example meets it."""
+    """How often it is applied within one example, such as once for each pixel."""
     dense: bool
 
 

@@ -82,8 +82,8 @@ _PHOTONET_ROWS = 2000
 class Request:
     """The arguments of `certify`. Making one checks that they go together.
 
-    The default method is `holdout`, which gave the least bound at each size measured, unless a
-    prior is asked for.
+    Unless a prior is asked for, the default method is `holdout`, which gave the lowest bound at
+    every sample size that was measured.
     """
 
     model: Any = None
@@ -165,7 +165,7 @@ class Request:
             Arch.TREES: (argument("arch", Arch.TREES), ["prior", "radius"]),
         }.get(arch or "", (argument("arch", arch), []))
         if arch in Arch.NO_NETWORKS:
-            self._check_method_takes(arch, f"{what} is a learner")
+            self._check_method_takes(arch, f"{what} is a kind of model")
         if unused and (given := self.given(*unused) + self.network_options):
             raise InputError(f"{what} has no use for {argument(given[0])}. Leave it out.")
         if arch not in (None, Arch.FIT, Arch.GAUSSIAN) and (given := self.given(*ANSWER_OPTIONS)):
@@ -219,7 +219,7 @@ class Request:
         if self.arch == Arch.KERNEL and has_prior:
             raise InputError(f"{argument('arch', Arch.KERNEL)} is no network, and takes no prior.")
         if self.given("weights") and not self.given("fit", "model", "prior", "near"):
-            raise InputError(f"{argument('weights')} chooses in a checkpoint, and none is given.")
+            raise InputError(f"{argument('weights')} is for a checkpoint, and none is given.")
 
 
 @dataclass(frozen=True)
@@ -379,7 +379,7 @@ def _default_model(request: Request, sample: Sample, n: int, pretrained: bool) -
 
 
 def _suited_to_photographs(job: Job) -> Job:
-    """The job with a model for photographs in place of the default, if its learning rows are such.
+    """The job with another default model if its learning rows are photographs.
 
     The split does not depend on the model, so the rows that are read here never certify.
     """
@@ -502,7 +502,7 @@ def _source(request: Request, shapes: list[Shape]) -> _Source:
         raise InputError(f"{both} must have the same architecture, layer for layer.")
     if all(near[name].equal(init[name]) for name in init):
         raise InputError(
-            f"{argument('init')} has the very weights of {argument('near')}. It must be the "
+            f"{argument('init')} has the same weights as {argument('near')}. It must be the "
             "initialisation from before training: a prior that has seen the data proves nothing."
         )
     return replace(source, near=near)

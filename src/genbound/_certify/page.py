@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PlottedBound:
-    """A bound, with the errors to hold it against."""
+    """A bound, with the errors to compare it to."""
 
     name: str
     value: float
@@ -85,15 +85,14 @@ def parts_plot(record: "Certificate") -> list[Plot]:
         drawing.name_rows(axes, list(parts))
 
     caption = (
-        "A better predictor lowers the first part. More examples, or a predictor that takes less "
-        "from them, lower the second."
+        "A better predictor lowers the error on the sample. More examples, or a simpler "
+        "predictor, lower the price of the proof."
     )
     return [Plot("parts", "What the certificate is made of", caption, draw, 1.61)]
 
 
 ASSUMES = "It assumes the following."
 """In a certificate's statement, what stands between the claim and the assumptions."""
-_STOCHASTIC = "The predictor is stochastic: it draws new weights for each answer."
 _MODELS = {
     Arch.TREES: "A blend of boosted trees and a linear rule",
     Arch.ESTIMATOR: "A copy of your estimator",
@@ -123,7 +122,7 @@ def headline(record: "Certificate") -> str:
 def certificate_page(record: "Certificate") -> Page:
     """The guarantee, what it is of, and how to check it."""
     caption = (
-        "Against the error of always guessing the commonest class, and the error measured on "
+        "The bound, the error of always guessing the commonest class, and the error measured on "
         + ("test data." if record.test else "the sample.")
     )
     spent = [(item.purpose, numbers.nearest(item.delta)) for item in record.deltas]
@@ -192,31 +191,25 @@ def guarantee(record: "Certificate") -> PlottedBound:
 
 
 def _summary_lines(record: "Certificate") -> list[str]:
-    lines = [_beside_verdict(record), *_neighbour(record)]
+    recipe, lines = record.recipe, []
+    if record.predictor == "stochastic":
+        lines.append("The predictor is stochastic: it draws new weights for each answer.")
+    if record.label is not None:
+        lines.append(f"The model predicts the column {record.label!r}.")
     if record.method == "holdout" and len(record.split) == 2:
         learning, tested = (part.stop - part.start for part in record.split)
-        model = _MODELS.get(record.recipe.arch, f"The network {record.recipe.arch}")
-        failed = "was wrong" if record.recipe.radius is None else "could not be proved safe"
-        lines.insert(
-            0,
-            f"{model} learned from {learning:,} rows, and {failed} on "
-            f"{record.terms.get('errors', 0):,.0f} of the other {tested:,}.",
-        )
+        model = _MODELS.get(recipe.arch, f"The network {recipe.arch}")
+        failed = "was wrong" if recipe.radius is None else "could not be proved robust"
+        errors = f"{record.terms.get('errors', 0):,.0f} of the other {tested:,}"
+        lines.append(f"{model} learned from {learning:,} rows, and {failed} on {errors}.")
     if record.method == "pick-to-learn":
         lines.append("The sample error counts every picked row as an error.")
-    if record.label is not None:
-        lines.insert(0, f"The model predicts the column {record.label!r}.")
-    if record.predictor == "stochastic":
-        lines.insert(0, _STOCHASTIC)
-    skipped = any(note.code == IGNORED_ARGUMENTS for note in record.assumed)
-    return [*lines, _TRIAL] if record.recipe.arch == Arch.FIT and not skipped else lines
-
-
-def _beside_verdict(record: "Certificate") -> str:
+    lines.append(against_baseline(record.baseline_error, None if record.vacuous else record.value))
     if record.vacuous:
-        remedy = "Try more examples, a smaller architecture or another method."
-        return f"{against_baseline(record.baseline_error)} {remedy}"
-    return against_baseline(record.baseline_error, record.value)
+        lines[-1] += " Try more examples, a smaller architecture or another method."
+    if recipe.arch == Arch.FIT and IGNORED_ARGUMENTS not in (note.code for note in record.assumed):
+        lines.append(_TRIAL)
+    return [*lines, *_neighbour(record)]
 
 
 def _neighbour(record: "Certificate") -> list[str]:
@@ -225,11 +218,11 @@ def _neighbour(record: "Certificate") -> list[str]:
     weights = "mean weights" if record.predictor == "stochastic" else "weights"
     trained, init, apart = (numbers.nearest(distance, 3) for distance in astuple(found))
     said = (
-        f"Its {weights} are {trained} from the trained network's and {init} from the "
-        f"initialisation's; those two are {apart} apart."
+        f"The certified {weights} are at a distance of {trained} from the trained network's, and "
+        f"{init} from the initialisation's. Training had moved the weights by {apart}."
     )
     if found.from_init < found.from_trained:
-        said += " So it says little about the trained network."
+        said += " So the certificate says little about the trained network."
     return [said]
 
 
@@ -274,9 +267,8 @@ def _recipe(record: "Certificate") -> Table:
         return ", ".join(map(str, value[:20])) + more
 
     document = record.to_dict()
-    recipe = (
-        document["recipe"] | {"label": record.label or record.recipe.label} | document["settings"]
-    )
+    label = record.label or record.recipe.label
+    recipe = document["recipe"] | {"label": label} | document["settings"]
     rows = [(name, text(value)) for name, value in recipe.items() if value not in (None, [], {})]
     return Table(("Setting", "Value"), "ll", rows)
 

@@ -68,7 +68,8 @@ _UNSORTED = Note(
     "split them by their places.",
 )
 _HONEST_CODE = Note(
-    "trusted-pickle", "The code in the certificate's pickle is honest. verify had to run it."
+    "trusted-pickle",
+    "The certificate's pickle, which verify ran, holds no harmful code.",
 )
 _UNHASHED = Note(
     "unhashed",
@@ -407,7 +408,7 @@ def _compare_files(
                     "alone. The two give the same answers on random training rows."
                 )
                 unchecked.append(Note("rounded-weights", message))
-            case "respelt":
+            case "other":
                 raise IncompleteError(
                     f"The bound was recomputed, but {name} does not have the operations that this "
                     "installation writes for the certified predictor. The two agree on random "
@@ -418,12 +419,12 @@ def _compare_files(
 
 def compare_graphs(
     name: str, stored: bytes, rebuilt: bytes, x: Array
-) -> Literal["same", "rounded", "respelt"]:
+) -> Literal["same", "rounded", "other"]:
     """How a stored file stands to the one rebuilt here. `ForgedError` if it is another predictor.
 
     Names, the order of nodes and attributes left at their defaults make no difference. Another
     processor may have rounded the weights otherwise. If the operations differ, the file is
-    `respelt` at best: all that is known is that it answers alike on some of the rows `x`.
+    `other`: all that is known is that it answers alike on some of the rows `x`.
     """
     if stored == rebuilt:
         return "same"
@@ -444,7 +445,7 @@ def compare_graphs(
         if a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=2e-3 * np.abs(b).max()):
             raise ForgedError(f"{name} is not the certified predictor: it answers differently.")
     if not alike:
-        return "respelt"
+        return "other"
     return "same" if all(np.array_equal(*pair) for pair in pairs) else "rounded"
 
 

@@ -13,7 +13,7 @@ from itertools import islice
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from genbound._base.errors import reraise
 from genbound._certify.job import Assessment, count
@@ -59,7 +59,7 @@ class Compression(OffsetsJob):
         for length_weight in [1.0] if space.summary.multiplications * n > _QUICK else [1.0, 2.0]:
             offsets = _Rounded(space, length_weight)
             descend(self, offsets, self.inputs, self.y, n, f"code {len(files)}")
-            files.append(self._file(offsets.mean.detach().round(), offsets.whole_scales()))
+            files.append(self._file(offsets.mean.round(), offsets.scales))
         delta = self.ledger()[0].delta
         self.files[File.CODE] = min(files, key=lambda file: self._assess_file(file, delta).value)
 
@@ -93,7 +93,7 @@ class _Rounded(Offsets):
     least_steps = 900
 
     def __init__(self, space: Space, length_weight: float) -> None:
-        super().__init__(space)
+        super().__init__(space, 0.06)
         self.length_weight = length_weight
 
     def variance(self, done: float) -> Tensor:
@@ -106,9 +106,6 @@ class _Rounded(Offsets):
         place = torch.log(len(sizes) / ((sizes > 0.5).sum() + 1 + len(sizes) / 1000)).clamp_min(0)
         weights = (place + 2) * sizes.clamp(max=1) + 2 * sizes.clamp_min(1).log()
         return self.length_weight * weights.sum() + scale_price(scales)
-
-    def rates(self) -> list[tuple[nn.Parameter, float]]:
-        return [(self.mean, 0.06 * min(1.0, (1e4 / len(self.mean)) ** 0.3))]
 
 
 def encode(seed: int, scales: Sequence[int], layers: Sequence[Indices]) -> bytes:

@@ -28,7 +28,6 @@ _BATCH = 500
 _MOST_STEPS = 2400
 _WORK = 15 * 10**11
 _SCALES_SETTLE = 0.6
-_SCALE_RATE = 0.03
 _TRAINED_BLUR = 0.3
 _MANY_CLASSES = 64
 _ENOUGH_OF_A_CLASS = 25
@@ -163,9 +162,12 @@ class Offsets(nn.Module):
     steps_done: Tensor
     error: Tensor
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, rate: float) -> None:
         super().__init__()
         self.space = space
+        # Adam's jitter adds to the price of every weight, so many weights need a smaller step.
+        self.rates = {"mean": rate * min(1.0, (1e4 / len(space.centre)) ** 0.3), "scales": 0.03}
+        """Adam's step for each parameter."""
         self.mean = nn.Parameter(torch.zeros_like(space.centre))
         self.scales = nn.Parameter(space.centre.new_zeros(len(space.sizes)))
         self.register_buffer("steps_done", torch.zeros((), dtype=torch.int64))
@@ -183,10 +185,6 @@ class Offsets(nn.Module):
         """What the bound charges for the distribution."""
         raise NotImplementedError
 
-    def rates(self) -> list[tuple[nn.Parameter, float]]:
-        """The parameters other than the scales, each with Adam's step."""
-        raise NotImplementedError
-
 
 def scale_price(scales: Tensor) -> Tensor:
     """`integer_price`, with a gradient."""
@@ -202,7 +200,7 @@ def effort(job: Job, rows: int) -> float:
 
 
 def descend(job: Job, offsets: Offsets, x: Tensor, y: Tensor, n: int, name: str) -> None:
-    """Minimise kl⁻¹(error, nats/n) over `offsets`, with the error measured on `x` and `y`."""
+    """Train `offsets` to minimise kl⁻¹(error, nats/n), with the error measured on `x` and `y`."""
     space, batches = offsets.space, math.ceil(len(y) / _BATCH)
     affordable = max(offsets.least_steps, _WORK // (_BATCH * space.summary.multiplications))
     steps = min(_MOST_STEPS, affordable, offsets.least_steps + len(y) // 12)
@@ -227,11 +225,14 @@ def descend(job: Job, offsets: Offsets, x: Tensor, y: Tensor, n: int, name: str)
         cost = nats.item() + confidence + (1 - power) * 0.02 * n
         return error + _exchange_rate(offsets.error.item(), cost / n) * nats / n
 
-    rates = [*offsets.rates(), (offsets.scales, _SCALE_RATE)]
-    groups = [{"params": [parameter], "lr": lr, "betas": (0.9, 0.99)} for parameter, lr in rates]
+    groups = [
+        {"params": [parameter], "lr": offsets.rates[key], "betas": (0.9, 0.99)}
+        for key, parameter in offsets.named_parameters()
+    ]
     run = Settings(epochs=epochs, batch_size=_BATCH, seed=job.recipe.seed, device=str(job.device))
     file, doing = job.checkpoint(name), f"Training the {name}"
     fit(offsets, x, y, run, loss=loss, groups=groups, checkpoint=file, description=doing)
+    offsets.requires_grad_(False).scales.copy_(offsets.whole_scales())
 
 
 def _exchange_rate(error: float, cost: float) -> float:

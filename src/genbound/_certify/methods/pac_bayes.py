@@ -8,7 +8,7 @@ so r passes over n rows count as r·n draws (Biggs 2022).
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import pairwise
@@ -25,7 +25,6 @@ from genbound._base.progress import track
 from genbound._certify.certificate import Neighbour
 from genbound._certify.job import Assessment, Job, count, shortfall
 from genbound._certify.methods.offsets import (
-    WIDEST_SCALE,
     Offsets,
     OffsetsJob,
     Space,
@@ -59,7 +58,6 @@ _STAGES_APART = Note(
 OUTWARD = 1 + 1e-12
 MOST_DRAWS = 10**9
 _LEAD = 1.0
-_FIELDS = ("mean", "log_std", "scales")
 _WORK, _SINGLE_DRAW_WORK = 4.5e11, 1e11
 _MULTIPLICATIONS_PER_DRAW = 250
 _BATCH_ROWS = 512
@@ -77,14 +75,13 @@ def _kl(mean: Tensor, log_std: Tensor) -> Tensor:
     return (mean.square() + torch.expm1(2 * log_std) - 2 * log_std).sum() / 2
 
 
-@dataclass(frozen=True, eq=False)
-class Posterior:
+class Posterior(Offsets):
     """Independent offsets z ~ N(mean, exp(log_std)²), against the prior N(0, 1)."""
 
-    space: Space
-    mean: Tensor
-    log_std: Tensor
-    scales: Tensor
+    def __init__(self, space: Space) -> None:
+        super().__init__(space, 0.12)
+        self.log_std = nn.Parameter(torch.zeros_like(space.centre))
+        self.rates["log_std"] = self.rates["mean"] / 4
 
     @property
     def kl(self) -> float:
@@ -106,22 +103,11 @@ class Posterior:
         mean, std = self.moments()
         return replace(self.space, centre=mean, unit=std)
 
-
-class _Gaussian(Offsets):
-    def __init__(self, space: Space) -> None:
-        super().__init__(space)
-        self.log_std = nn.Parameter(torch.zeros_like(space.centre))
-
     def variance(self, done: float) -> Tensor:
         return torch.exp(2 * self.log_std)
 
     def nats(self, scales: Tensor) -> Tensor:
         return _kl(self.mean, self.log_std) + scale_price(scales)
-
-    def rates(self) -> list[tuple[nn.Parameter, float]]:
-        # Adam's jitter adds to the KL of every weight, so many weights need a smaller step.
-        rate = 0.12 * min(1.0, (1e4 / len(self.mean)) ** 0.3)
-        return [(self.mean, rate), (self.log_std, rate / 4)]
 
     def begin_at(self, weights: Tensor) -> None:
         """Centre on trained weights, under a prior as wide as their distance from the start."""
@@ -145,46 +131,46 @@ class PosteriorJob(OffsetsJob):
 
     unchecked: ClassVar[tuple[Note, ...]] = (ONE_POSTERIOR,)
 
-    def train(self, space: Space, rows: slice, n: int, name: str) -> Posterior:
-        """The posterior that makes the bound for `n` rows small, judging by these `rows`."""
-        gaussian, x, y = _Gaussian(space), self.inputs[rows], self.y[rows]
-        if self.near is not None:
-            prefix = "" if bare(space.body) is space.body else "model."
-            trained = [self.near[key.removeprefix(prefix)].flatten() for key in space.shapes]
-            gaussian.begin_at(torch.cat(trained).to(space.centre))
-        elif effort(self, len(y)) < 1 and space.is_blank_linear_rule(x):
-            gaussian.begin_at_class_means(x.flatten(1), y)
-        descend(self, gaussian, x, y, n, name)
-        mean, log_std = gaussian.mean.detach(), gaussian.log_std.detach()
-        return Posterior(space, mean, log_std, gaussian.whole_scales())
-
-    def train_stages(self) -> list[Posterior]:
-        """The posteriors to store. Each is the prior of the next."""
-        return [self.train(self.space, slice(None), len(self.y), "posterior")]
+    @cached_property
+    def stages(self) -> list[slice]:
+        """The certifying rows that each posterior learns from. Each is the prior of the next."""
+        return [slice(0, len(self.y))]
 
     def learn(self) -> None:
         super().learn()
-        stages = enumerate(self.train_stages())
-        tensors = {f"{i}.{key}": getattr(one, key) for i, one in stages for key in _FIELDS}
+        space, tensors = self.space, {}
+        for i, rows in enumerate(self.stages):
+            posterior, x, y = Posterior(space), self.inputs[rows], self.y[rows]
+            if self.near is not None:
+                prefix = "" if bare(space.body) is space.body else "model."
+                trained = [self.near[key.removeprefix(prefix)].flatten() for key in space.shapes]
+                posterior.begin_at(torch.cat(trained).to(space.centre))
+            elif effort(self, len(y)) < 1 and space.is_blank_linear_rule(x):
+                posterior.begin_at_class_means(x.flatten(1), y)
+            name = "posterior" if len(self.stages) == 1 else f"posterior {i + 1}"
+            descend(self, posterior, x, y, len(self.y) - rows.start, name)
+            for key, values in posterior.named_parameters():
+                tensors[f"{i}.{key}"] = values
+            space = posterior.as_prior()
         self.files[File.POSTERIOR] = packed(tensors)
 
-    def read(self, space: Space, stage: int) -> Posterior:
-        """One of the stored posteriors."""
+    @cached_property
+    def posteriors(self) -> list[Posterior]:
+        """Each stage's, as it is stored. The last one is certified."""
         with reraise(f"{File.POSTERIOR} is damaged"):
             stored = safetensors.torch.load(self.files[File.POSTERIOR])
-            mean, log_std, scales = (stored[f"{stage}.{key}"].to(space.centre) for key in _FIELDS)
-        shapes = (space.centre.shape, space.centre.shape, (len(space.sizes),))
-        if (mean.shape, log_std.shape, scales.shape) != shapes:
-            raise ForgedError(f"{File.POSTERIOR} does not fit the architecture.")
-        whole = scales.equal(scales.round().clamp(-WIDEST_SCALE, WIDEST_SCALE))
-        if not whole or not _kl(mean, log_std).isfinite():
-            raise ForgedError(f"{File.POSTERIOR} holds a value that is out of range.")
-        return Posterior(space, mean, log_std, scales)
-
-    @cached_property
-    def posterior(self) -> Posterior:
-        """The stored posterior that is certified."""
-        return self.read(self.space, 0)
+        found: list[Posterior] = []
+        for i in range(len(self.stages)):
+            posterior = Posterior(found[-1].as_prior() if found else self.space)
+            for key, values in posterior.requires_grad_(False).named_parameters():
+                if f"{i}.{key}" not in stored or stored[f"{i}.{key}"].shape != values.shape:
+                    raise ForgedError(f"{File.POSTERIOR} does not fit the architecture.")
+                values.copy_(stored[f"{i}.{key}"])
+            whole = posterior.scales.equal(posterior.whole_scales())
+            if not whole or not _kl(posterior.mean, posterior.log_std).isfinite():
+                raise ForgedError(f"{File.POSTERIOR} holds a value that is out of range.")
+            found.append(posterior)
+        return found
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A stream that could not be known while the posterior was trained."""
@@ -192,7 +178,7 @@ class PosteriorJob(OffsetsJob):
 
     def weights(self) -> Tensor:
         """The certified weights, or their means if they are drawn anew for each answer."""
-        return self.posterior.moments()[0]
+        return self.posteriors[-1].moments()[0]
 
     def neighbour(self) -> Neighbour | None:
         """Over all parameters, the ones that the method could not move included."""
@@ -244,7 +230,7 @@ class SingleDraw(PosteriorJob):
 
     def _draw(self, index: int) -> tuple[Tensor, float]:
         """Its weights, and the log of the ratio of their posterior and prior densities."""
-        posterior, space = self.posterior, self.space
+        posterior, space = self.posteriors[-1], self.space
         noise = normal(self.rng(f"draw {index}"), posterior.mean.shape, self.device).double()
         log_std = posterior.log_std.double()
         z = posterior.mean + log_std.exp() * noise
@@ -253,7 +239,7 @@ class SingleDraw(PosteriorJob):
 
     def _assess_draw(self, index: int, delta: float) -> Assessment:
         weights, log_ratio = self._draw(index)
-        network, n, price = self.space.network(weights), len(self.y), self.posterior.price
+        network, n, price = self.space.network(weights), len(self.y), self.posteriors[-1].price
         errors = count(self.shortfalls(network[1], self.inputs, self.y), "errors", self.stated)
         value = maurer_bound(errors / n, log_ratio + price, n, delta)
         terms = {"errors": errors, "log_ratio": log_ratio, "price": price, "draws": self.candidates}
@@ -371,25 +357,25 @@ class PacBayes(PosteriorJob):
     @cached_property
     def _counted(self) -> tuple[int, int]:
         """The errors, and the draws that they are among."""
-        draws = Draws(self.posterior, self.rng("monte carlo"))
+        draws = Draws(self.posteriors[-1], self.rng("monte carlo"))
         passes = resolve_passes(self, "passes", draws.default_passes(len(self.y)))
         shortfalls = self.monte_carlo(draws, 0, passes)
         return count(shortfalls, "errors", self.stated), len(shortfalls)
 
     def assess(self, ledger: Ledger) -> Assessment:
         delta, sampling = split_delta(self, ledger)
-        kl, price, n = self.posterior.kl, self.posterior.price, len(self.y)
-        errors, draws = self._counted
+        (posterior,), (errors, draws) = self.posteriors, self._counted
+        kl, price, n = posterior.kl, posterior.price, len(self.y)
         upper = monte_carlo_upper(errors, draws, sampling)
         terms = {"errors": errors, "draws": draws, "error_upper": upper, "kl": kl, "price": price}
         return Assessment(maurer_bound(upper, kl + price, n, delta), n, errors / draws, terms)
 
     def predictor_file(self, found: Assessment) -> dict[str, bytes]:
         size = math.prod(self.recipe.input_shape) + len(self.space.centre)
-        return {File.SAMPLER: to_onnx(Sampler(self, self.posterior), (size,))}
+        return {File.SAMPLER: to_onnx(Sampler(self, self.posteriors[-1]), (size,))}
 
     def test_shortfalls(self, found: Assessment, rows: LabelledRows) -> Tensor:
-        network = nn.Sequential(self.space.trunk, Draws(self.posterior, self.rng("test")))
+        network = nn.Sequential(self.space.trunk, Draws(self.posteriors[-1], self.rng("test")))
         return self.shortfalls(network, self.prepared(rows.x), torch.from_numpy(rows.y))
 
 
@@ -431,13 +417,6 @@ class Recursive(PacBayes):
         ]
         return (*self.split[:-1], *stages)
 
-    def train_stages(self) -> list[Posterior]:
-        space, trained = self.space, []
-        for number, rows in enumerate(self.stages, 1):
-            trained.append(self.train(space, rows, len(self.y) - rows.start, f"posterior {number}"))
-            space = trained[-1].as_prior()
-        return trained
-
     def assess(self, ledger: Ledger) -> Assessment:
         # The last stage's direct bound is nearly always the least, so it takes most of each δ.
         stages, earlier = len(self.stages), Fraction(self.rules.earlier_stages_share)
@@ -453,10 +432,9 @@ class Recursive(PacBayes):
             share = monte_carlo_upper(events, len(shortfalls), deltas[1])
             return maurer_bound(share, posterior.kl + posterior.price, n, deltas[0])
 
-        space, value, previous = self.space, 1.0, None
-        for number, rows in enumerate(self.stages, 1):
-            last, n, key = number == stages, len(self.y) - rows.start, f"stage_{number}"
-            posterior = self.read(space, number - 1)
+        value = 1.0
+        for i, (rows, posterior) in enumerate(zip(self.stages, self.posteriors, strict=True)):
+            last, n, key = i == stages - 1, len(self.y) - rows.start, f"stage_{i + 1}"
             draws = Draws(posterior, self.rng(key))
             default = max(1, draws.default_passes(n) // (1 if last else 8))
             passes = resolve_passes(self, f"{key}_passes", default)
@@ -464,14 +442,12 @@ class Recursive(PacBayes):
             terms |= {f"{key}_kl": posterior.kl, f"{key}_price": posterior.price}
             terms[f"{key}_draws"] = len(own)
             direct = upper(f"{key}_errors", own, most if last else each)
-            if previous is not None:
-                before = Draws(previous, self.rng(f"{key} before"))
+            if i > 0:
+                before = Draws(self.posteriors[i - 1], self.rng(f"{key} before"))
                 # Here a doubtful margin must count as right, since that is what raises the bound.
                 was_right = 2 - self.monte_carlo(before, rows.start, passes)
                 worse = upper(f"{key}_worse", torch.minimum(own, was_right), each)
                 not_better = upper(f"{key}_not_better", torch.maximum(own, was_right), each)
                 direct = min(direct, next_stage_bound(value, worse, not_better))
             terms[f"{key}_bound"] = value = direct
-            space, previous = posterior.as_prior(), posterior
-        self.posterior = posterior  # The last stage's is the one that predicts.
         return Assessment(value, n, terms[f"{key}_errors"] / len(own), terms)
