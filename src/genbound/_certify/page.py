@@ -84,10 +84,8 @@ def parts_plot(record: "Certificate") -> list[Plot]:
         axes.set(xlabel="error, %", xlim=(0, 105 * record.value or 1))
         drawing.name_rows(axes, list(parts))
 
-    caption = (
-        "A better predictor lowers the error on the sample. More examples, or a simpler "
-        "predictor, lower the price of the proof."
-    )
+    more = "held-out rows" if record.method == "holdout" else "rows, or a simpler predictor,"
+    caption = f"A better predictor lowers the error on the sample. More {more} lower the price."
     return [Plot("parts", "What the certificate is made of", caption, draw, 1.61)]
 
 
@@ -239,17 +237,13 @@ def _tiles(record: "Certificate") -> list[Tile]:
 
 
 def _summary(record: "Certificate") -> Table:
-    row = (
-        record.method,
-        record.predictor,
-        f"{record.n:,}",
-        numbers.percent(record.empirical_error),
-        numbers.rate(record.test.errors, record.test.n) if record.test else numbers.MISSING,
-        numbers.upper_percent(record.value),
-    )
-    unit = record.recipe.unit.title()
-    header = ("Method", "Predictor", unit, "Sample error", "Test error", "At most")
-    return Table(header, "llrrrr", [row])
+    cells = {"Method": record.method, "Predictor": record.predictor}
+    cells[record.recipe.unit.title()] = f"{record.n:,}"
+    cells["Measured"] = numbers.percent(record.empirical_error)
+    if record.test:
+        cells["Test error"] = numbers.rate(record.test.errors, record.test.n)
+    cells["At most"] = numbers.upper_percent(record.value)
+    return Table(list(cells), "ll".ljust(len(cells), "r"), [list(cells.values())])
 
 
 def _split(record: "Certificate") -> Table:
