@@ -40,6 +40,7 @@ from genbound._network.ops import NoRuleError
 MOST_VALUES = 2**29
 """Features are held in memory."""
 
+_NOTHING_TRAINED = "the initialisation holds the trained model's own tensors"
 _SEVERAL_ARRAYS = "the trained part takes more than one array of features"
 
 
@@ -96,10 +97,6 @@ def no_cut(changed: Sequence[str], detail: str = "") -> NoRuleError:
     return NoRuleError("; ".join(filter(None, (moved, detail))) or "no part is")
 
 
-def _nothing_trained() -> NoRuleError:
-    return NoRuleError(f"{argument('init')} holds the trained model's own tensors")
-
-
 def _cut_module(
     model: TorchModule, first: Arguments, output: Path, init: nn.Module | None, from_state: bool
 ) -> Cut:
@@ -124,7 +121,7 @@ def _cut_module(
     stored = list(trace.stored.values())
     changed = [name for name in stored if name not in same and init is not None]
     if not trace.functions and ours:
-        raise _nothing_trained()
+        raise NoRuleError(_NOTHING_TRAINED)
     if not trace.entering.worked and len(trace.features) < 2:
         raise no_cut(changed)
 
@@ -470,7 +467,7 @@ def _cut_onnx(model: OnnxModel, first: Feeds, init: OnnxModel) -> Cut:
     graph, ours = model.proto.graph, _fingerprints(model)
     twins = {mark: name for name, mark in _fingerprints(init).items()}
     if ours[model.score_name] in twins:
-        raise _nothing_trained()
+        raise NoRuleError(_NOTHING_TRAINED)
     varying = {given.name for given in model.inputs}
     for node in graph.node:
         if varying.intersection(reads(node)) and node.op_type not in ("Shape", "Size"):

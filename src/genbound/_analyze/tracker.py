@@ -7,7 +7,6 @@ from typing import Any, Unpack
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
 from genbound._analyze.analyze import report_on
@@ -103,10 +102,11 @@ class Tracker:
             values = {"train_error": now.trained_on.wrong.mean()}
             values |= {f"norm/{layer.name}": layer.norm_upper for layer in now.layers}
             if now.network:
-                values |= _percentiles(now.profile.margins) | self._bounds(now, bool(evidence))
-            elif now.predictor.gives_scores:
-                margins = own_margins(now.predictor, now.samples[0], now.trained_on.truth)
-                values |= _percentiles(margins)
+                values |= self._bounds(now, bool(evidence))
+            if now.network or now.predictor.gives_scores:
+                train = now.predictor, now.samples[0], now.trained_on.truth
+                margins = now.profile.margins if now.network else own_margins(*train)
+                values |= {f"margin/p{q}": np.percentile(margins, q) for q in (10, 50, 90)}
         finite = {key: float(x) for key, x in values.items() if x is not None and math.isfinite(x)}
         self.history.append(finite)
         return dict(finite)
@@ -142,10 +142,6 @@ class Tracker:
                 values[f"bound/{name}"] = bound.value if holds else 1
                 values[f"log10_uncapped/{name}"] = bound.log10_uncapped
         return values
-
-
-def _percentiles(margins: NDArray[np.float64]) -> dict[str, float]:
-    return {f"margin/p{level}": float(np.percentile(margins, level)) for level in (10, 50, 90)}
 
 
 def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
