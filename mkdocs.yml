@@ -4,6 +4,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections]
+extra_css: [manual.css]
 validation:
   omitted_files: warn
   anchors: warn
@@ -21,6 +22,9 @@ plugins:
             heading_level: 3
             show_root_heading: true
             show_source: false
+            show_labels: false
+            show_if_no_docstring: true
+            docstring_section_style: list
             show_bases: false
             inherited_members: false
             filters: ["!^_", "^__call__$"]
