@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ _SIGNED = Note(
 _FEWEST_PROBED, _MOST_PROBED, _SHARE, _CALLS = 64, 512, 32, 8
 _BATCH_VALUES, _FEWEST_ROWS, _MOST_ROWS, _TOKEN_ROWS = 2**19, 8, 4096, 64
 _BATCH_PIXELS = 2**15
+_LEAST_TOLERANCE = 2.0**-9
 
 
 def evaluate(
@@ -95,6 +96,8 @@ def _pass(
     sample, classes = feed.sample, predictor.classes
     probe = Probe(partial(_ask, feed), sample.n, feed.model.epsilon(sample.first))
     said, truth, measured, hashes = [], [], [], np.empty(sample.n, np.uint64)
+    written: Any = sample.written
+    spelt_none = cache(lambda title: written(title).isin(["None"]).to_numpy())
     size, unsteady = 1 if why else _batch_rows(feed), None
     for start, rows, y in track(_batches(feed, size), "Evaluating", -(-sample.n // size)):
         answers = _ask(feed, rows, start)
@@ -110,8 +113,8 @@ def _pass(
             measured.append(measure(answers))
         if y is not None:
             truth.append(chunk_indices(sample, classes, y, start) if classes else y)
-            if why is not RANDOM:
-                _check_none_cells(feed, rows, answers)
+            if written and is_table(rows) and why is not RANDOM:
+                _check_none_cells(feed, rows, answers, spelt_none)
     if unsteady:
         if unsteady is BATCHED or _normalises_batches(feed):
             remedy = "A bound would only hold if, in use, you call it on one row at a time."
@@ -198,20 +201,19 @@ def _failing_row(feed: Feed, rows: Rows, start: int) -> str:
     return f", in the batch from {feed.sample.place(start)}"
 
 
-def _check_none_cells(feed: Feed, rows: Rows, answers: Array) -> None:
+def _check_none_cells(
+    feed: Feed, rows: Rows, answers: Array, spelt_none: Callable[[Any], Array]
+) -> None:
     """Refuse a text file's word None where the answers depend on whether it is a missing value.
 
     pandas reads it as missing, but programs seldom write a missing value so, and a model that
-    records no categories may know it as one.
+    records no categories may know it as one. `spelt_none` marks the word in a whole column.
     """
-    if feed.sample.written is None or not is_table(rows):
-        return
-    for title in rows.columns[rows.isna().any()]:
-        cells, gaps = feed.sample.written(title).loc[rows.index], rows[title].isna()
-        if not (words := (gaps & cells.eq("None")).to_numpy(bool, na_value=False)).any():
+    for title in rows.columns[rows.isna().to_numpy().any(axis=0)]:
+        if not (words := spelt_none(title)[rows.index]).any():
             continue
         as_text, other = rows[words].copy(), answers[words]
-        as_text[title] = cells[words]
+        as_text[title] = "None"
         with trying([]):  # A model that fails on the word cannot know it as a category.
             other = feed.ask(as_text)
         if _differ(other, answers[words], answers, _LEAST_TOLERANCE):
@@ -222,9 +224,6 @@ def _check_none_cells(feed: Feed, rows: Rows, answers: Array) -> None:
                 "If it is a category, pass the frame that pandas.read_csv(file, "
                 "keep_default_na=False, na_values=['']) gives.",
             )
-
-
-_LEAST_TOLERANCE = 2.0**-9
 
 
 class Probe:
