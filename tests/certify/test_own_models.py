@@ -13,10 +13,10 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 import genbound
-from genbound._certify.certify import check_supplied
 from genbound._certify.modules import GraphModule, Rescale
 from genbound._certify.opening import Request, open_job
 from genbound._certify.predicting import StoredGraph
+from genbound._certify.proving import check_supplied
 from genbound._data.sample import open_sample
 from genbound._models.torch.zoo import build
 from genbound._network.onnx_writer import to_onnx

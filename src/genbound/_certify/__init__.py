@@ -7,7 +7,7 @@ alone. `certify` does both steps and `verify` repeats the second, so the two can
 - opening.py: from the user's arguments to a job, or to a refusal.
 - recipe.py, rows.py: what is fixed in advance, the split, and how the rows become numbers.
 - job.py, methods/: the starting network, the counting of errors, and each way to a bound.
-- modules.py, fit.py: the user's own module, and the user's own training function or estimator.
-- certify.py, recompute.py: the claims of a certificate, and their comparison with stored ones.
+- modules.py, fit.py, gaussian.py: the user's own module, training function and posterior.
+- proving.py: the claims that follow from a job. certify.py issues them; recompute.py checks them.
 - certificate.py, page.py, predicting.py: what is stored and shown, and its answers on new rows.
 """

@@ -12,7 +12,15 @@ from genbound._base.errors import InputError, reraise
 from genbound._base.files import OutputFolder, PathLike, file_sha256, output_folder
 from genbound._base.notes import Note, asking
 from genbound._certify.page import certificate_page
-from genbound._certify.recipe import CertificateRecipe, File, ForgedError, Part, Rules, Setting
+from genbound._certify.recipe import (
+    CertificateRecipe,
+    File,
+    ForgedError,
+    Neighbour,
+    Part,
+    Rules,
+    Setting,
+)
 from genbound._results.page import Page
 from genbound._results.result import (
     Counts,
@@ -29,19 +37,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from genbound._certify.predicting import StoredPredictor
-
-RESUME = ".resume"
-"""The folder, inside a certificate's, where a long run keeps its progress."""
-
-
-@dataclass(frozen=True)
-class Neighbour:
-    """Euclidean distances between weights, under `near`. They play no part in the certificate."""
-
-    from_trained: float
-    """Of the certified weights, or of their mean if they are drawn anew for each answer."""
-    from_init: float
-    trained_from_init: float
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -153,7 +148,7 @@ class Certificate(Result):
         """Take the place of the folder's earlier certificate, and drop the run's progress."""
         files = {**self._files, File.CERTIFICATE: json_text(self.to_dict()).encode()}
         folder.replace(files, _earlier_files(folder.path))
-        resume = folder.path / RESUME
+        resume = folder.path / File.RESUME
         with suppress(OSError):  # The certificate is safe, and the user may keep files there.
             for file in (*resume.glob("*.checkpoint"), *resume.glob(".*.partial")):
                 file.unlink()

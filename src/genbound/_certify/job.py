@@ -29,7 +29,6 @@ from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, vouched
 from genbound._base.options import Options
 from genbound._certify import modules
-from genbound._certify.certificate import RESUME, Neighbour
 from genbound._certify.modules import Rescale, bare, in_batches
 from genbound._certify.predicting import StoredGraph, users_predictor
 from genbound._certify.recipe import (
@@ -40,6 +39,7 @@ from genbound._certify.recipe import (
     ForgedError,
     IncompleteError,
     Indices,
+    Neighbour,
     Part,
     ResolvedSettings,
     Rules,
@@ -234,7 +234,7 @@ class Job:
         """Where a long run keeps the progress of one of its steps."""
         if self.folder is None or len(self.rows.y) < _CHECKPOINT_ROWS:
             return None
-        return self.folder / RESUME / f"{name}.checkpoint"
+        return self.folder / File.RESUME / f"{name}.checkpoint"
 
     # The network, and what is fixed in front of it.
 

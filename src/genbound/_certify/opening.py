@@ -27,9 +27,9 @@ from genbound._base.notes import Note, settle
 from genbound._base.options import Options, listed
 from genbound._certify import modules, rows
 from genbound._certify.fit import is_estimator, open_fit, takes_raw_tables, unfitted
+from genbound._certify.gaussian import Gaussian, check_fixed_state, pack
 from genbound._certify.job import Job
 from genbound._certify.methods import METHODS, job_class
-from genbound._certify.methods.own_posterior import Gaussian, check_fixed_state, pack
 from genbound._certify.recipe import (
     ANSWER_OPTIONS,
     DATA_OPTIONS,

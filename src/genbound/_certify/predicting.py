@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from genbound._base.errors import InputError, argument, check_count, reraise
 from genbound._base.options import Options
 from genbound._base.progress import track
-from genbound._certify.certificate import Certificate
 from genbound._certify.recipe import (
     ANSWER_OPTIONS,
     Arch,
@@ -40,6 +39,7 @@ from genbound._models.opening import open_model
 from genbound._models.predictor import Predictor, open_predictor
 
 if TYPE_CHECKING:
+    from genbound._certify.certificate import Certificate
     from genbound._models.torch.backbones import Backbone
 
 _BATCH_VALUES = 2**17
@@ -138,7 +138,7 @@ def not_stored(recipe: CertificateRecipe) -> str:
 class StoredPredictor:
     """What `Certificate.predict` runs."""
 
-    certificate: Certificate
+    certificate: "Certificate"
     files: Mapping[str, bytes]
     """These may include a rebuilt predictor, which the certificate's folder lacks."""
     model: Any = None
@@ -190,7 +190,7 @@ class StoredPredictor:
         predictor = users_predictor(self.model, sample, recipe, {"trust": trust})
         if recipe.arch != Arch.GAUSSIAN:
             return class_places(evaluate(predictor, sample).guesses, predictor.classes, recipe)
-        from genbound._certify.methods.own_posterior import draw_scores, unpack  # Imports torch.
+        from genbound._certify.gaussian import draw_scores, unpack  # Imports torch.
 
         posterior, rng = unpack(self._file(File.POSTERIOR)), np.random.default_rng(seed)
         scores = draw_scores(predictor, sample, posterior, np.arange(sample.n)[:, None], rng)

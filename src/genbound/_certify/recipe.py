@@ -54,6 +54,7 @@ class File:
     PICKLE = "model.pkl"
     UNFITTED = "estimator.pkl"
     WEIGHTS = "weights.safetensors"
+    RESUME = ".resume"  # A folder, where a long run keeps its progress.
     PREDICTORS = (MODEL, SAMPLER, PICKLE)
     LEARNED = (POSTERIOR, DRAW, CODE, PICKS, WEIGHTS)
     ARTEFACTS = (*PREDICTORS, *LEARNED, GRAPH, START, ENCODING, UNFITTED)
@@ -206,6 +207,16 @@ class Part:
     role: str
     start: int
     stop: int
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """Euclidean distances between weights, under `near`. They play no part in the certificate."""
+
+    from_trained: float
+    """Of the certified weights, or of their mean if they are drawn anew for each answer."""
+    from_init: float
+    trained_from_init: float
 
 
 SCALE, LEARN, CERTIFY = "standardise", "learn", "certify"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 import onnx
@@ -15,8 +15,14 @@ from genbound._base.notes import Note, asking, assumed, doubt, recomputing, vouc
 from genbound._base.options import Options
 from genbound._base.version import __version__
 from genbound._certify import rows
-from genbound._certify.certificate import Certificate
-from genbound._certify.certify import (
+from genbound._certify.fit import open_fit, unfitted
+from genbound._certify.gaussian import drawn_parameters
+from genbound._certify.job import Assessment, Job, is_code
+from genbound._certify.methods import METHODS, job_class
+from genbound._certify.opening import Request, own_module
+from genbound._certify.page import headline
+from genbound._certify.predicting import StoredGraph, StoredPredictor, not_stored, unpickled
+from genbound._certify.proving import (
     SUSPICIOUS_PRIOR,
     Surrogate,
     check_supplied,
@@ -24,13 +30,6 @@ from genbound._certify.certify import (
     note_skipped_trial,
     predictor_name,
 )
-from genbound._certify.fit import open_fit, unfitted
-from genbound._certify.job import Assessment, Job, is_code
-from genbound._certify.methods import METHODS, job_class
-from genbound._certify.methods.own_posterior import drawn_parameters
-from genbound._certify.opening import Request, own_module
-from genbound._certify.page import headline
-from genbound._certify.predicting import StoredGraph, StoredPredictor, not_stored, unpickled
 from genbound._certify.recipe import (
     CERTIFY,
     DATA_OPTIONS,
@@ -55,6 +54,9 @@ from genbound._models.torch.devices import open_device
 from genbound._network.ops import NoRuleError
 from genbound._results.result import differences
 from genbound._results.verification import Verification
+
+if TYPE_CHECKING:
+    from genbound._certify.certificate import Certificate
 
 _SHARE = re.compile(r"(\S+?)\s*%")
 _FOR_THE_DATA = (*DATA_OPTIONS, "label", "layout", "encoding")
@@ -83,12 +85,12 @@ _NEIGHBOUR = Note("neighbour", "The distances to the trained model were not reco
 _TEST = Note("test-error", "The test error is no part of the certificate, and was not recomputed.")
 
 
-def verify_certificate(record: Certificate, train: Any, **inputs: Any) -> Verification:
+def verify_certificate(record: "Certificate", train: Any, **inputs: Any) -> Verification:
     """Recompute a certificate from its folder and the training data, trusting no number in it."""
     return _verify_data(record, train, **inputs)[0]
 
 
-def rebuilt_predictor(record: Certificate, train: Any = None, **inputs: Any) -> StoredPredictor:
+def rebuilt_predictor(record: "Certificate", train: Any = None, **inputs: Any) -> StoredPredictor:
     """The predictor of a certificate that verifies, even if no file holds it."""
     found, job = _verify_data(record, train, **inputs)
     if job is None:
@@ -97,7 +99,7 @@ def rebuilt_predictor(record: Certificate, train: Any = None, **inputs: Any) -> 
 
 
 def open_surrogate(
-    record: Certificate,
+    record: "Certificate",
     sample: Sample,
     *,
     groups: Membership | None = None,
@@ -117,7 +119,7 @@ def open_surrogate(
 
 
 def _verify_data(
-    record: Certificate,
+    record: "Certificate",
     train: Any,
     *,
     model: Any = None,
@@ -151,7 +153,7 @@ def _verify_data(
 
 
 def _verify_sample(
-    record: Certificate,
+    record: "Certificate",
     sample: Sample,
     groups: Membership | None,
     device: str,
@@ -176,7 +178,7 @@ def _verify_sample(
         return Verification(status="failed", reason=str(error)), None
 
 
-def _find_model(record: Certificate, job: Job) -> list[Note]:
+def _find_model(record: "Certificate", job: Job) -> list[Note]:
     """Give the job the user's own model, or the means to train it again."""
     recipe, trust = job.recipe, bool(job.options.get("trust"))
     if recipe.arch not in Arch.USERS_MODELS or job.fit is not None:
@@ -206,7 +208,7 @@ class _Files(dict[str, bytes]):
 
 
 def _stored_job(
-    record: Certificate,
+    record: "Certificate",
     sample: Sample,
     groups: Membership | None,
     device: torch.device,
@@ -270,7 +272,7 @@ def _stored_job(
     return job
 
 
-def _format_1_settings(certificate: Certificate) -> dict[str, Setting]:
+def _format_1_settings(certificate: "Certificate") -> dict[str, Setting]:
     """The settings of a format that did not store them. These constants must never change."""
     recipe, terms, split = certificate.recipe, certificate.terms, certificate.split
     counted = [part for part in split if part.role.startswith(CERTIFY)]
@@ -310,7 +312,7 @@ def _format_1_settings(certificate: Certificate) -> dict[str, Setting]:
 
 
 def _recompute(
-    record: Certificate, job: Job, sample: Sample, groups: Membership | None
+    record: "Certificate", job: Job, sample: Sample, groups: Membership | None
 ) -> Verification:
     notes = _find_model(record, job)
     warnings = check_rows(sample, groups=groups)
@@ -351,7 +353,7 @@ def _recompute(
     )
 
 
-def _compare_claims(record: Certificate, own: dict[str, Any]) -> list[Note]:
+def _compare_claims(record: "Certificate", own: dict[str, Any]) -> list[Note]:
     """Another release may have other words and assumptions, but no other number."""
     numbers = {name: value for name, value in own.items() if name not in _WORDED}
     stated = {name: getattr(record, name) for name in numbers}
@@ -373,7 +375,7 @@ def _compare_claims(record: Certificate, own: dict[str, Any]) -> list[Note]:
     return []
 
 
-def _on_trust(record: Certificate, job: Job, sample: Sample) -> Iterator[Note]:
+def _on_trust(record: "Certificate", job: Job, sample: Sample) -> Iterator[Note]:
     if job.rules.order == "stored" and len(record.split) > 1:
         yield _UNSORTED
     if unusual := ", ".join(f"{name} = {x}" for name, x in job.settings.unusual.items()):

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from genbound._base.errors import InputError, reraise
 from genbound._base.notes import Note
 from genbound._base.progress import track
-from genbound._certify.certificate import Neighbour
+from genbound._certify.gaussian import OUTWARD
 from genbound._certify.job import Assessment, Job, count, shortfall
 from genbound._certify.methods.offsets import (
     Offsets,
@@ -33,7 +33,16 @@ from genbound._certify.methods.offsets import (
     scale_price,
 )
 from genbound._certify.modules import LayerUse, bare, distance, packed
-from genbound._certify.recipe import CERTIFY, FEWEST_ROWS, Arch, File, ForgedError, Part, stream
+from genbound._certify.recipe import (
+    CERTIFY,
+    FEWEST_ROWS,
+    Arch,
+    File,
+    ForgedError,
+    Neighbour,
+    Part,
+    stream,
+)
 from genbound._certify.rows import LabelledRows
 from genbound._models.torch.devices import evaluating
 from genbound._network.onnx_writer import to_onnx
@@ -55,7 +64,6 @@ _STAGES_APART = Note(
     "No stage's posterior learned from a later stage's rows. verify does not repeat that training.",
 )
 
-OUTWARD = 1 + 1e-12
 MOST_DRAWS = 10**9
 _LEAD = 1.0
 _WORK, _SINGLE_DRAW_WORK = 4.5e11, 1e11
