@@ -165,7 +165,7 @@ class Request:
             Arch.TREES: (argument("arch", Arch.TREES), ["prior", "radius"]),
         }.get(arch or "", (argument("arch", arch), []))
         if arch in Arch.NO_NETWORKS:
-            self._check_method_takes(arch, f"{what} is a kind of model")
+            self._check_method_takes(arch, f"{what} is")
         if unused and (given := self.given(*unused) + self.network_options):
             raise InputError(f"{what} has no use for {argument(given[0])}. Leave it out.")
         if arch not in (None, Arch.FIT, Arch.GAUSSIAN) and (given := self.given(*ANSWER_OPTIONS)):
