@@ -28,7 +28,7 @@ from genbound._holdout.record import (
     readable_twice,
 )
 from genbound._holdout.result import Holdout
-from genbound._models.feature_store import without_store
+from genbound._models.model import without_store
 from genbound._results import numbers
 from genbound._results.page import missed_limit
 from genbound._results.result import (

@@ -8,7 +8,7 @@ import pytest
 
 from genbound._data.checks import unscaled_bytes
 from genbound._data.digests import row_hashes
-from genbound._data.shaping import Preprocessing
+from genbound._data.examples import Preprocessing
 from tests.data.helpers import examples
 
 X = np.random.default_rng(0).integers(0, 256, (20, 8, 8), dtype=np.uint8)

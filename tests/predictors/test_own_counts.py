@@ -23,8 +23,8 @@ from genbound import InputError
 from genbound._base.notes import asking
 from genbound._data.sample import open_sample
 from genbound._models.evaluation import evaluate
-from genbound._models.kinds.module import full_precision
 from genbound._models.predictor import open_predictor
+from genbound._models.torch.module import full_precision
 from tests.models.examples import Net
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from genbound import InputError
-from genbound._models.torch.devices import seeded
+from genbound._models.model import seeded
 from genbound._train.loop import DivergedError, Settings, fit
 from tests.training.tasks import blobs, error
 

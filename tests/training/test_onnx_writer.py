@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from genbound._data.shaping import Preprocessing
+from genbound._data.examples import Preprocessing
 from genbound._network.onnx_writer import PREPROCESSED, to_onnx
 from tests.training.tasks import conv_bn
 

@@ -33,8 +33,8 @@ from genbound._certify.recipe import Arch, File
 from genbound._certify.recompute import open_surrogate
 from genbound._data.labels import Array, positions
 from genbound._models.answers import UNKNOWN, Answers, sign_of_having_seen
+from genbound._models.estimator import Estimator
 from genbound._models.evaluation import evaluate
-from genbound._models.kinds.estimator import Estimator
 from genbound._models.model import possible_shapes
 from genbound._models.opening import open_model
 from genbound._models.predictor import open_predictor

@@ -25,11 +25,10 @@ from genbound._data.rows import count, join, take
 from genbound._data.sample import Sample, open_sample, table_of
 from genbound._models.answers import fits_all, sign_of_having_seen
 from genbound._models.evaluation import evaluate
-from genbound._models.kinds.module import TorchModule
 from genbound._models.model import UserModel
 from genbound._models.opening import open_model
 from genbound._models.predictor import open_predictor, sample_for
-from genbound._models.torch.devices import open_device
+from genbound._models.torch.module import TorchModule, open_device
 from genbound._network.layers import (
     Reference,
     found_records,

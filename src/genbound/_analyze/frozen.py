@@ -30,10 +30,10 @@ from genbound._data.labels import Array
 from genbound._data.sample import Sample
 from genbound._models.answers import Answers
 from genbound._models.evaluation import arguments
-from genbound._models.kinds.module import Arguments, TorchModule
-from genbound._models.kinds.onnx_model import Feeds, OnnxModel, reads
 from genbound._models.model import Path, UserModel, in_pieces_of, select
+from genbound._models.onnx_model import Feeds, OnnxModel, reads
 from genbound._models.predictor import Predictor
+from genbound._models.torch.module import Arguments, TorchModule
 from genbound._network.onnx_writer import PREPROCESSED
 from genbound._network.ops import NoRuleError
 

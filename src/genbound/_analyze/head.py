@@ -30,8 +30,8 @@ from genbound._certify.fit import fitted_part
 from genbound._certify.recipe import RANDOM_SPLIT, RULES, shuffle
 from genbound._data.rows import is_sparse
 from genbound._models.answers import TIE
+from genbound._models.estimator import Estimator
 from genbound._models.evaluation import arguments
-from genbound._models.kinds.estimator import Estimator
 from genbound._network.affine import Affine
 from genbound._network.margins import batch_rows
 from genbound._network.network import Network, ancestry, evaluate

@@ -16,11 +16,10 @@ from genbound._base.options import ModelOptions, Options, entry_point
 from genbound._data.examples import Preprocessing
 from genbound._data.rows import Sample
 from genbound._models.evaluation import arguments
-from genbound._models.kinds.module import Arguments, TorchModule
 from genbound._models.model import UserModel, check_shape, parse_shape, select
 from genbound._models.opening import open_model
 from genbound._models.predictor import Predictor
-from genbound._models.torch.devices import open_device
+from genbound._models.torch.module import Arguments, TorchModule, open_device
 from genbound._network.found_layers import ExampleError
 from genbound._network.layers import found_records, layer_records
 from genbound._network.lipschitz import Lipschitz, lipschitz_bounds

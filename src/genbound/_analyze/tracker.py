@@ -16,8 +16,8 @@ from genbound._analyze.theorems import HEAD, Request, Theorems
 from genbound._base.errors import InputError
 from genbound._base.notes import asking, doubt, recomputing
 from genbound._base.options import Options, entry_point
-from genbound._models.kinds.module import unwrap
 from genbound._models.model import seeded
+from genbound._models.torch.module import unwrap
 from genbound.theory._summary import REFERENCE
 
 # The one output of a network that has hardly been trained often looks misread. That must not stop

@@ -32,9 +32,8 @@ from genbound._data.digests import of_model
 from genbound._data.labels import Array
 from genbound._data.rows import Rows, each, is_numeric, is_sparse, is_table, take
 from genbound._models.evaluation import evaluate
-from genbound._models.kinds.module import unwrap
-from genbound._models.model import is_text, sentences
-from genbound._models.torch.devices import seeded
+from genbound._models.model import is_text, seeded, sentences
+from genbound._models.torch.module import unwrap
 from genbound._results.result import Fingerprint
 
 _TRIAL_ROWS, _TRIAL_ONE_IN, _COMPARED_ROWS = 128, 64, 256

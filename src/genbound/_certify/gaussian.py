@@ -20,9 +20,9 @@ from genbound._base.text import listing
 from genbound._certify.modules import packed
 from genbound._certify.recipe import File, Indices
 from genbound._data.rows import Sample, take
-from genbound._models.kinds.module import inference, unwrap
 from genbound._models.opening import load_model
 from genbound._models.predictor import Predictor
+from genbound._models.torch.module import inference, unwrap
 
 OUTWARD = 1 + 1e-12
 

@@ -49,10 +49,10 @@ from genbound._certify.recipe import (
 from genbound._certify.rows import LabelledRows, TableEncoding
 from genbound._data.arrays import read_pair
 from genbound._data.digests import of_model
+from genbound._data.examples import Preprocessing
 from genbound._data.rows import Sample
-from genbound._data.shaping import Preprocessing
 from genbound._models.evaluation import BATCHED, RANDOM, evaluate
-from genbound._models.kinds.onnx_model import OnnxModel
+from genbound._models.onnx_model import OnnxModel
 from genbound._models.predictor import Predictor, open_predictor
 from genbound._models.torch import zoo
 from genbound._models.torch.features import WAVELETS, build_features

@@ -19,11 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from genbound._base.errors import InputError, reraise
 from genbound._base.progress import track
-from genbound._data.shaping import Preprocessing
+from genbound._data.examples import Preprocessing
 from genbound._models.evaluation import Probe
-from genbound._models.model import SINGLE_EPSILON
+from genbound._models.model import SINGLE_EPSILON, seeded
 from genbound._models.torch import zoo
-from genbound._models.torch.devices import evaluating, seeded
+from genbound._models.torch.module import evaluating
 from genbound._network.affine import Diagonal
 from genbound._network.network import Network, Node, rewrite
 from genbound._network.ops import Mapped, Shape

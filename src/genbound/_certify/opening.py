@@ -40,19 +40,17 @@ from genbound._certify.recipe import (
     ResolvedSettings,
 )
 from genbound._data.checks import check_counters
-from genbound._data.examples import bind, class_indices
+from genbound._data.examples import Preprocessing, bind, class_indices
 from genbound._data.groups import Membership
 from genbound._data.labels import choose_classes
 from genbound._data.rows import Sample
-from genbound._data.shaping import Preprocessing
-from genbound._models.kinds.module import unwrap
-from genbound._models.kinds.onnx_model import OnnxModel
-from genbound._models.model import as_answers, fitting_shape, possible_shapes
+from genbound._models.model import as_answers, fitting_shape, possible_shapes, seeded
+from genbound._models.onnx_model import OnnxModel
 from genbound._models.predictor import Feed
 from genbound._models.torch import zoo
 from genbound._models.torch.backbones import check_own_preprocessing, is_backbone, open_backbone
-from genbound._models.torch.devices import open_device, seeded
 from genbound._models.torch.features import FEATURES, WAVELETS, build_features, is_image
+from genbound._models.torch.module import open_device, unwrap
 from genbound._network.network import Network
 from genbound._network.onnx_writer import to_onnx
 from genbound._network.ops import NoRuleError, Shape

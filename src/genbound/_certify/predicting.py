@@ -32,9 +32,8 @@ from genbound._data.labels import Array, label_text, positions
 from genbound._data.rows import Rows, Sample, is_sparse
 from genbound._data.sample import open_sample
 from genbound._models.evaluation import evaluate
-from genbound._models.feature_store import without_store
-from genbound._models.kinds.onnx_model import OnnxModel
-from genbound._models.model import Convert, UserModel, possible_shapes
+from genbound._models.model import Convert, UserModel, possible_shapes, without_store
+from genbound._models.onnx_model import OnnxModel
 from genbound._models.opening import open_model
 from genbound._models.predictor import Predictor, open_predictor
 

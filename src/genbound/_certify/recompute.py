@@ -48,9 +48,8 @@ from genbound._data.checks import check_counters, check_rows
 from genbound._data.groups import Membership
 from genbound._data.labels import Array
 from genbound._data.rows import Sample
-from genbound._models.kinds.module import unwrap
 from genbound._models.torch.backbones import Backbone
-from genbound._models.torch.devices import open_device
+from genbound._models.torch.module import open_device, unwrap
 from genbound._network.ops import NoRuleError
 from genbound._results.result import differences
 from genbound._results.verification import Verification

@@ -17,11 +17,7 @@ from genbound._data.digests import row_hashes
 from genbound._data.examples import chunk_indices
 from genbound._data.labels import Array, distinct, label_text, positions
 from genbound._data.rows import Rows, Sample, count, is_numeric, is_table, take
-from genbound._models.answers import TIE as TIE
-from genbound._models.answers import UNKNOWN as UNKNOWN
-from genbound._models.answers import Answers as Answers
-from genbound._models.answers import check_logits, check_score
-from genbound._models.answers import near_chance as near_chance
+from genbound._models.answers import TIE, UNKNOWN, Answers, check_logits, check_score
 from genbound._models.predictor import BINARY, Feed, Predictor, two_or_more
 
 Measure = Callable[[Array], Array]

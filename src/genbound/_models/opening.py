@@ -24,7 +24,7 @@ from genbound._base.text import listing
 from genbound._data.examples import Shape
 from genbound._data.labels import Array
 from genbound._data.rows import Rows, channels_last, is_numeric, is_table, parts
-from genbound._models.kinds.estimator import BOOSTERS, Booster, Estimator
+from genbound._models.estimator import BOOSTERS, Booster, Estimator
 from genbound._models.model import UserModel, copied, library, select
 
 _WEIGHTS = (".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin", ".npz")
@@ -69,7 +69,7 @@ def open_model(
     if {"keras", "tf_keras"} & libraries and hasattr(source, "predict_on_batch"):
         return KerasModel(source, name)
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
-        from genbound._models.kinds.module import TorchModule
+        from genbound._models.torch.module import TorchModule
 
         return TorchModule(source, name)
     if "transformers" in libraries and hasattr(source, "postprocess"):
@@ -97,7 +97,7 @@ def load_model(file: PathLike, trust: bool, output: str | int | None = None) -> 
     if not path.is_file():
         raise InputError(f"{path} is not a file. Name the model's file.")
     if path.suffix.lower() == ".onnx":
-        from genbound._models.kinds.onnx_model import OnnxModel
+        from genbound._models.onnx_model import OnnxModel
 
         return OnnxModel(path, output), path.name
     with reraise(f"Cannot read {path}, which may be cut short"):
@@ -250,7 +250,7 @@ class Function(UserModel):
     def proven_threshold(self, argument: Any, output: tuple[Any, ...]) -> float | None:
         if "torch" not in sys.modules:
             return None
-        from genbound._models.kinds.module import threshold_of
+        from genbound._models.torch.module import threshold_of
 
         return threshold_of(lambda: select(self.call(argument), output))
 
@@ -296,7 +296,7 @@ class Pipeline(UserModel):
     numbers_its_classes = True
 
     def __init__(self, pipeline: Any, name: str) -> None:
-        from genbound._models.kinds.module import TorchModule
+        from genbound._models.torch.module import TorchModule
 
         super().__init__(pipeline, getattr(pipeline.model, "name_or_path", "") or name)
         self._module = TorchModule(pipeline.model, name)

@@ -27,8 +27,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from genbound._base.errors import InputError, summary, trying
-from genbound._models.kinds.module import Arguments, first_tensor
-from genbound._models.torch.devices import full_precision, seeded
+from genbound._models.model import seeded
+from genbound._models.torch.module import Arguments, first_tensor, full_precision
 from genbound._network.affine import Affine, Dense, Embedding, convolution
 from genbound._network.ops import NoRuleError, Shape
 

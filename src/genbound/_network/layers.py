@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from genbound._base.errors import InputError, argument
 from genbound._base.progress import track
-from genbound._models.kinds.module import TorchModule
+from genbound._models.torch.module import TorchModule
 from genbound._network.affine import Affine, Dense, Diagonal
 from genbound._network.found_layers import find_layers
 from genbound._network.network import Network, evaluate

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._data.shaping import Preprocessing
+from genbound._data.examples import Preprocessing
 from genbound._network.affine import Affine, Dense, Diagonal
 from genbound._network.network import Network, Node, ancestry, evaluate
 from genbound._network.norms.dense import ChainEnd, chain_end, chain_flops, log_chain_bound

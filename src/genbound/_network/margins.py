@@ -14,8 +14,8 @@ from torch.nn import functional
 from genbound._base.progress import track
 from genbound._data.examples import Examples
 from genbound._data.labels import Array
-from genbound._models.evaluation import TIE, Answers
-from genbound._models.torch.devices import evaluating
+from genbound._models.answers import TIE, Answers
+from genbound._models.torch.module import evaluating
 from genbound._network.affine import Affine, Conv
 from genbound._network.network import Network
 from genbound._network.ops import SLACK, NoRuleError

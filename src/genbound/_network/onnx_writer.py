@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from genbound._base.errors import reraise
 from genbound._base.version import __version__
-from genbound._data.shaping import Preprocessing
+from genbound._data.examples import Preprocessing
 from genbound._models.model import MARK, BackboneRecord
 from genbound._network.found_layers import exporting
 

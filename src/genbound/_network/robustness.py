@@ -12,9 +12,9 @@ from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._data.examples import Examples
 from genbound._data.rows import Sample
-from genbound._models.evaluation import Answers
+from genbound._models.answers import Answers
 from genbound._models.predictor import Predictor
-from genbound._models.torch.devices import evaluating, open_device
+from genbound._models.torch.module import evaluating, open_device
 from genbound._network.affine import Diagonal
 from genbound._network.lipschitz import pair_constants
 from genbound._network.margins import GraphPass, class_logits

@@ -19,8 +19,8 @@ from genbound._base.options import Options, entry_point, listed, load_function
 from genbound._base.progress import track
 from genbound._base.text import printable
 from genbound._base.version import __version__
-from genbound._models.evaluation import near_chance
-from genbound._models.torch.devices import seeded
+from genbound._models.answers import near_chance
+from genbound._models.model import seeded
 from genbound._network.affine import Conv
 from genbound._study.quantities import (
     FLOOR,

@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from genbound._analyze.evaluated import EvaluatedModel, some_rows
 from genbound._analyze.operator_norms import own_margins, score_margins
 from genbound._base.errors import InputError, argument, check_count, check_positive, summary
-from genbound._models.kinds.module import Arguments, TorchModule
 from genbound._models.model import UserModel, select
+from genbound._models.torch.module import Arguments, TorchModule
 from genbound._network.affine import Affine, Conv, Diagonal
 from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers
 from genbound._network.margins import batch_rows, margins

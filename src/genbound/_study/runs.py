@@ -39,10 +39,10 @@ from genbound._data.examples import Examples
 from genbound._data.labels import shared_classes
 from genbound._data.rows import Sample, numbered_row
 from genbound._data.sample import open_sample
+from genbound._models.model import seeded
 from genbound._models.opening import SUFFIXES
 from genbound._models.torch import zoo
 from genbound._models.torch.backbones import Backbone
-from genbound._models.torch.devices import seeded
 from genbound._study.measures import choose, measure
 from genbound._study.quantities import FlatnessSettings, is_measurable
 from genbound._study.result import Run, Setting

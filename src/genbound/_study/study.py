@@ -30,7 +30,7 @@ from genbound._base.options import entry_point
 from genbound._base.progress import track
 from genbound._base.text import printable
 from genbound._base.version import __version__
-from genbound._models.torch.devices import open_device
+from genbound._models.torch.module import open_device
 from genbound._results.result import Result, json_text, read_document
 from genbound._study.figures import UNCAPPED
 from genbound._study.measures import PUBLISHED, RESHAPED

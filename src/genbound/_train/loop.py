@@ -24,7 +24,8 @@ from genbound._base.errors import (
 )
 from genbound._base.files import write_file
 from genbound._base.progress import track
-from genbound._models.torch.devices import open_device, seeded
+from genbound._models.model import seeded
+from genbound._models.torch.module import open_device
 from genbound._models.torch.zoo import LOGIT_SCALE, LONGEST_SIDE
 from genbound._network.margins import class_logits
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from genbound._base.errors import InputError, argument, check_choice, check_count, check_positive
-from genbound._models.kinds.module import unwrap
+from genbound._models.torch.module import unwrap
 from genbound._network.affine import Affine, Dense, Diagonal, Embedding
 from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers, not_training
 from genbound._network.layers import reference_layers

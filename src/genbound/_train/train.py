@@ -15,11 +15,11 @@ from genbound._base.options import Options, entry_point
 from genbound._base.text import printable
 from genbound._base.version import __version__
 from genbound._data.checks import check_rows, unscaled_bytes
-from genbound._data.examples import Examples, bind
+from genbound._data.examples import Examples, Preprocessing, bind
 from genbound._data.rows import Sample
 from genbound._data.sample import open_sample
-from genbound._data.shaping import Preprocessing
-from genbound._models.evaluation import Answers, evaluate
+from genbound._models.answers import Answers
+from genbound._models.evaluation import evaluate
 from genbound._models.predictor import open_predictor
 from genbound._models.torch import zoo
 from genbound._models.torch.backbones import (

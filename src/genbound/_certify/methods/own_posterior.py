@@ -23,7 +23,7 @@ from genbound._certify.recipe import File, Indices, stream
 from genbound._certify.rows import LabelledRows
 from genbound._data.digests import of_model
 from genbound._data.labels import positions
-from genbound._models.kinds.module import inference
+from genbound._models.torch.module import inference
 from genbound._results.result import Fingerprint
 from genbound.theory._certificates import maurer_bound
 from genbound.theory._guarantee import Ledger

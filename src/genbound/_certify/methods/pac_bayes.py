@@ -44,7 +44,7 @@ from genbound._certify.recipe import (
     stream,
 )
 from genbound._certify.rows import LabelledRows
-from genbound._models.torch.devices import evaluating
+from genbound._models.torch.module import evaluating
 from genbound._network.onnx_writer import to_onnx
 from genbound.theory._certificates import (
     integer_price,

@@ -21,7 +21,7 @@ from genbound._certify.fit import model_files, train, train_after_trial
 from genbound._certify.job import LEARNED_APART, Assessment, Job, count, learning_rate, shortfall
 from genbound._certify.modules import in_batches
 from genbound._certify.recipe import Arch, File, ForgedError
-from genbound._models.torch.devices import evaluating
+from genbound._models.torch.module import evaluating
 from genbound._network.margins import class_logits, margins
 from genbound._train.loop import Settings, cross_entropy, fit
 from genbound.theory import pick_to_learn_bound

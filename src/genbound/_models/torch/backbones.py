@@ -34,9 +34,9 @@ from genbound._base.text import listing, quote, tidy
 from genbound._data.arrays import to_array
 from genbound._data.examples import Preprocessing, features_of
 from genbound._data.rows import Chunk, Sample, channels_last, is_sparse, is_table
-from genbound._models.kinds.module import evaluating, open_device
 from genbound._models.model import STORE_IN_USE, BackboneRecord, Reads, seeded
 from genbound._models.torch.features import FEATURES
+from genbound._models.torch.module import evaluating, open_device
 
 HUB = "hf:"
 _HERE = Path()

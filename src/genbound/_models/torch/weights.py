@@ -18,9 +18,9 @@ from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.options import Options
 from genbound._data.examples import Shape
-from genbound._models.kinds.module import TorchModule, unwrap
 from genbound._models.model import fitting_shape
 from genbound._models.torch import zoo
+from genbound._models.torch.module import TorchModule, unwrap
 
 State = dict[str, Tensor]
 

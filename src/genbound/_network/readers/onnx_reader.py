@@ -19,7 +19,7 @@ from torch.nn import functional
 from genbound._base.errors import summary
 from genbound._base.notes import Note
 from genbound._data.rows import take
-from genbound._models.kinds.onnx_model import Feeds, OnnxModel, attributes, reads, session
+from genbound._models.onnx_model import Feeds, OnnxModel, attributes, reads, session
 from genbound._network import ops
 from genbound._network.builder import Builder, beside, rules_by_name
 from genbound._network.network import Network, Node, Stage, ancestry, assemble, no_rule

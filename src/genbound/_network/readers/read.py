@@ -14,11 +14,11 @@ from genbound._base.options import Options
 from genbound._data.arrays import read_pair
 from genbound._data.examples import in_shape
 from genbound._data.rows import Sample
-from genbound._models.kinds.estimator import Estimator
-from genbound._models.kinds.module import TorchModule
+from genbound._models.estimator import Estimator
 from genbound._models.model import find_output, fitting_shape
 from genbound._models.opening import open_model
 from genbound._models.predictor import Feed, Predictor
+from genbound._models.torch.module import TorchModule
 from genbound._models.torch.weights import DenseChain
 from genbound._network.affine import Affine
 from genbound._network.builder import Builder

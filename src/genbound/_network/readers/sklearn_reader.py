@@ -6,7 +6,7 @@ from typing import Any
 from sklearn import decomposition, neural_network, preprocessing
 from sklearn.linear_model._base import LinearClassifierMixin
 
-from genbound._models.kinds.estimator import Estimator
+from genbound._models.estimator import Estimator
 from genbound._network import ops
 from genbound._network.builder import Builder
 from genbound._network.network import Network, Node, assemble, no_rule

@@ -13,9 +13,8 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
 from genbound._base.errors import summary, trying
-from genbound._models.kinds.module import Arguments, first_tensor, unwrap
-from genbound._models.model import Path, select
-from genbound._models.torch.devices import seeded
+from genbound._models.model import Path, seeded, select
+from genbound._models.torch.module import Arguments, first_tensor, unwrap
 from genbound._network import ops
 from genbound._network.affine import each_axis
 from genbound._network.builder import Builder, rules_by_name
