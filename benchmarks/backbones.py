@@ -18,7 +18,7 @@ import torch
 from PIL import Image
 
 import genbound
-from genbound._data.arrays import read_pair
+from genbound._data.rows import read_pair
 from genbound._data.sample import open_sample
 from genbound._models.torch import backbones as pretrained
 from genbound._models.torch.backbones import open_backbone

@@ -13,7 +13,7 @@ import warnings
 from pathlib import Path
 
 import genbound
-from genbound._analyze.comparison import comparison_page
+from genbound._analyze.result import comparison_page
 from genbound._cli.ending import finish
 from genbound._cli.stored import report
 from genbound._results.figures import as_svg

@@ -17,7 +17,7 @@ import torch
 from genbound._certify.methods.pac_bayes import Draws, Posterior
 from genbound._certify.opening import Request, open_job
 from genbound._data.sample import open_sample
-from genbound.theory._certificates import monte_carlo_upper
+from genbound.theory._pac_bayes import monte_carlo_upper
 
 TERMS, TIMED, DELTA = 150_000, 3, 0.01
 

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 import genbound
 from benchmarks import baselines, resnet
-from genbound._network.norms.convolution import ConvGeometry, conv_norm
-from genbound._network.norms.dense import Interval, dense_norm
+from genbound._network.conv_norm import ConvGeometry, conv_norm
+from genbound._network.dense_norm import Interval, dense_norm
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from scipy import stats
 import genbound
 from benchmarks.idx import images
 from genbound._base.files import write_file
-from genbound._train.recipe import TrainingRecipe, build, train_model
+from genbound._train.train import TrainingRecipe, build, train_model
 
 # Each change from the plain recipe, with its strengths. For `orthogonal` that is the radius.
 CHANGES = {

@@ -17,7 +17,7 @@ from torch.nn.utils import parametrizations
 import genbound
 from benchmarks.idx import images
 from genbound._models.torch import zoo
-from genbound._train.robust import orthogonalize
+from genbound._train.losses import orthogonalize
 
 
 def seconds(work):

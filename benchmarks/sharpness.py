@@ -16,7 +16,7 @@ from benchmarks.idx import images
 from genbound._analyze.evaluated import Data, EvaluatedModel
 from genbound._analyze.sharpness import Sharpness
 from genbound.theory import NotApplicable
-from genbound.theory._registry import BOUNDS
+from genbound.theory._norm_bounds import BOUNDS
 
 
 def measure(model, data):

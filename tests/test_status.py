@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import genbound
-from genbound._analyze import vc as from_counts
+from genbound._analyze import result as from_counts
 from tests.data.helpers import write_idx
 
 COUNTS = ("holdout", "--errors", "5", "--samples", "100")

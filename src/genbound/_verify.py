@@ -9,8 +9,7 @@ from typing import Any, Literal, Unpack
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from genbound._analyze.result import Norms, Report
-from genbound._analyze.vc import Capacity
+from genbound._analyze.result import Capacity, Norms, Report
 from genbound._base.errors import InputError, argument, check_share
 from genbound._base.files import PathLike
 from genbound._base.notes import Note, recomputing
@@ -31,13 +30,7 @@ from genbound._holdout.result import Holdout
 from genbound._models.model import without_store
 from genbound._results import numbers
 from genbound._results.page import missed_limit
-from genbound._results.result import (
-    Record,
-    Result,
-    differences,
-    read_document,
-    result_file,
-)
+from genbound._results.result import Record, Result, differences, read_document, result_file
 from genbound._results.verification import Verification
 from genbound._study.result import Measures, Study
 from genbound._train.result import Training

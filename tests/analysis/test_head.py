@@ -22,7 +22,8 @@ from genbound._analyze import head_search as search
 from genbound._analyze.head import read_pipeline
 from genbound._analyze.head_search import Head
 from genbound._models.estimator import Estimator
-from genbound.theory import NotApplicable, _head
+from genbound.theory import NotApplicable
+from genbound.theory import _holdout as _head
 from tests.analysis import known_error
 from tests.analysis.known_error import (
     evaluate,

@@ -13,7 +13,7 @@ import torch
 
 from genbound import InputError
 from genbound._base.files import file_sha256
-from genbound._data.arrays import read_pair
+from genbound._data.rows import read_pair
 from genbound._data.sample import open_sample
 from genbound._models.model import without_store
 from genbound._models.torch.backbones import open_backbone, reopen_backbone

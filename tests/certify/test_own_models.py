@@ -20,7 +20,7 @@ from genbound._certify.proving import check_supplied
 from genbound._data.sample import open_sample
 from genbound._models.torch.zoo import build
 from genbound._network.onnx_writer import to_onnx
-from genbound._network.readers.torch_reader import trace
+from genbound._network.torch_reader import trace
 from genbound._train.loop import Settings, fit
 from tests.certify.conftest import blobs
 

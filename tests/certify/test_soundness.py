@@ -22,7 +22,7 @@ from genbound._certify.methods.pick_to_learn import KernelLearner
 from genbound._certify.modules import find_layers
 from genbound._certify.recipe import RULES, File, shuffle
 from genbound._train import loop
-from genbound.theory._certificates import integer_price
+from genbound.theory._pac_bayes import integer_price
 from tests.certify.conftest import blobs
 from tests.certify.test_own_models import job_for, prove
 

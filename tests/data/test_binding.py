@@ -6,9 +6,9 @@ import pytest
 import scipy.sparse
 
 from genbound._base.errors import InputError
-from genbound._data.arrays import read_pair
 from genbound._data.examples import Preprocessing, model_inputs
 from genbound._data.labels import shared_classes
+from genbound._data.rows import read_pair
 from genbound._data.sample import open_sample
 from tests.data.helpers import assert_gives, codes, examples
 

@@ -13,9 +13,8 @@ import genbound
 from benchmarks.evidence import HONEST, in_some_order, labelled, refusals
 from genbound._base.notes import ask, asking, assumed, doubt, recomputing
 from genbound._data.checks import check_counters, check_rows
-from genbound._data.groups import open_groups
 from genbound._data.labels import check_spellings
-from genbound._data.sample import open_sample
+from genbound._data.sample import open_groups, open_sample
 from genbound._data.tables import FrameTable
 
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 from genbound._data.sample import open_sample
 from genbound._models.evaluation import evaluate
 from genbound._models.predictor import open_predictor
-from genbound._network.robustness import certified_radii
+from genbound._network.lipschitz import certified_radii
 
 
 def radii_of(model, data, **options):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from genbound._network.ops import NoRuleError
-from genbound._network.readers.torch_reader import trace
+from genbound._network.torch_reader import trace
 from tests.models.examples import Net
 
 

@@ -12,10 +12,10 @@ from torch import nn
 
 import genbound
 from genbound._network import ops
-from genbound._network.affine import Affine, Conv
 from genbound._network.builder import Builder
-from genbound._network.readers.read import checked_network, read_model
-from genbound._network.readers.torch_reader import trace
+from genbound._network.ops import Affine, Conv
+from genbound._network.read import checked_network, read_model
+from genbound._network.torch_reader import trace
 from tests.models.examples import (
     EXAMPLES,
     ONE_LIPSCHITZ,

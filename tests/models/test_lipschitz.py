@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import genbound
-from genbound._network.norms.dense import log_chain_bound
+from genbound._network.dense_norm import log_chain_bound
 from tests.models.examples import ONE_LIPSCHITZ, Net
 
 

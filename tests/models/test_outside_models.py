@@ -13,7 +13,7 @@ from genbound._analyze import sharpness
 from genbound._data.sample import open_sample
 from genbound._models.evaluation import evaluate
 from genbound._models.predictor import open_predictor
-from genbound._network.readers.read import read_network
+from genbound._network.read import read_network
 from tests.models.attack import attack, radii_of
 
 DENSE = [

@@ -10,7 +10,7 @@ from torch import nn
 
 import genbound
 from genbound._data.examples import Preprocessing
-from genbound._network import robustness
+from genbound._network import lipschitz as robustness
 from genbound._network.onnx_writer import to_onnx
 from tests.models.attack import attack, radii_of
 

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 
 from genbound import InputError
-from genbound._network.norms.convolution import ConvGeometry, conv_norm
-from genbound._network.norms.dense import dense_norm
+from genbound._network.conv_norm import ConvGeometry, conv_norm
+from genbound._network.dense_norm import dense_norm
 from tests.norms.truth import MODES, convolutions, exact_norm, gap, same
 
 

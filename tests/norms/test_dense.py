@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from genbound import InputError
-from genbound._network.norms import dense as gram
-from genbound._network.norms.dense import Ritz, dense_norm
+from genbound._network import dense_norm as gram
+from genbound._network.dense_norm import Ritz, dense_norm
 from tests.norms.truth import gap
 
 

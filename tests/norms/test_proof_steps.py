@@ -9,7 +9,7 @@ import torch
 from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 
-from genbound._network.norms.convolution import (
+from genbound._network.conv_norm import (
     BandedPlan,
     ConvGeometry,
     Kernel,
@@ -18,8 +18,8 @@ from genbound._network.norms.convolution import (
     kernel_of,
     shortened,
 )
-from genbound._network.norms.dense import factor_below
-from genbound._network.norms.torus import (
+from genbound._network.dense_norm import factor_below
+from genbound._network.torus import (
     Frequencies,
     Symbol,
     half_grid,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from genbound._network.norms.convolution import singular_values
+from genbound._network.conv_norm import singular_values
 from tests.norms.truth import same, unrolled
 
 

@@ -3,7 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
-from genbound._network.norms.convolution import ConvGeometry
+from genbound._network.conv_norm import ConvGeometry
 
 MODES = ("zeros", "circular", "reflect", "replicate")
 

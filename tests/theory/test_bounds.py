@@ -11,7 +11,7 @@ import pytest
 from genbound import InputError, theory
 from genbound.theory import NotApplicable, Step
 from genbound.theory._complexity import frobenius_constant
-from genbound.theory._registry import BOUNDS
+from genbound.theory._norm_bounds import BOUNDS
 from tests.theory.graphs import RESIDUAL, dense, graph, relu, sigmoid
 from tests.theory.profiles import dense_profile, plain_profile
 

@@ -9,8 +9,7 @@ from scipy import integrate, optimize, special, stats
 
 from genbound import InputError
 from genbound.theory import _holdout, binomial_upper
-from genbound.theory._head import HeadTerms, head_bound, noisy_margin_losses
-from genbound.theory._holdout import disagreement_bound
+from genbound.theory._holdout import HeadTerms, disagreement_bound, head_bound, noisy_margin_losses
 
 
 @pytest.mark.parametrize("classes", [2, 3, 10, 200])

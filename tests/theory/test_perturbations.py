@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from genbound import theory
 from genbound.theory import LayerShape, Step, _complexity
-from genbound.theory._registry import log_margin_shift
+from genbound.theory._norm_bounds import log_margin_shift
 from tests.theory.graphs import dense, graph, relu
 from tests.theory.profiles import forward
 

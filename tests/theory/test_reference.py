@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from genbound import theory
-from genbound.theory._registry import BOUNDS
+from genbound.theory._norm_bounds import BOUNDS
 from tests.theory.profiles import dense_profile
 
 

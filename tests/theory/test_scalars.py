@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from genbound import InputError, theory
 from genbound.theory._binomial import kl_inverse_estimate
-from genbound.theory._margins import log_price, log_round_down, log_round_up
+from genbound.theory._profile import log_price, log_round_down, log_round_up
 
 mp = mpmath.mp.clone()
 mp.dps = 60

@@ -7,8 +7,8 @@ import pytest
 from scipy.special import bdtrc, ndtr
 
 from genbound import theory
-from genbound.theory import LayerNorms, Profile, _complexity, _holdout, _registry, _vc
-from genbound.theory._registry import BOUNDS
+from genbound.theory import LayerNorms, Profile, _complexity, _holdout, _norm_bounds, _vc
+from genbound.theory._norm_bounds import BOUNDS
 from tests.theory.profiles import dense_profile
 
 DELTA = 0.1
@@ -73,10 +73,10 @@ def _a_tenth_of_the_noise(patch):
 
 BREAKS = {
     "vc": lambda patch: patch.setattr(_vc, "log_patterns", lambda found, m: m / 10),
-    "pac-bayes-spectral": lambda patch: patch.setattr(_registry, "_NOISE_DIVISOR", 1e-5),
+    "pac-bayes-spectral": lambda patch: patch.setattr(_norm_bounds, "_NOISE_DIVISOR", 1e-5),
     "pac-bayes-margin": _a_tenth_of_the_noise,
-    "covering": lambda patch: patch.setattr(_registry, "_LOG_LINK", math.log(0.02)),
-    "frobenius": lambda patch: patch.setattr(_registry, "frobenius_constant", lambda graph: 0.9),
+    "covering": lambda patch: patch.setattr(_norm_bounds, "_LOG_LINK", math.log(0.02)),
+    "frobenius": lambda patch: patch.setattr(_norm_bounds, "frobenius_constant", lambda graph: 0.9),
 }
 
 

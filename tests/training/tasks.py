@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from genbound._train.recipe import build, train_model
+from genbound._train.train import build, train_model
 
 
 def trained(x, y, classes, recipe, radius=None):

@@ -9,7 +9,7 @@ from torch import nn
 from genbound import BoundLoss, InputError, Tracker, analyze
 from genbound._models.torch.zoo import build
 from genbound._train.loop import Settings, fit
-from genbound._train.recipe import TrainingRecipe
+from genbound._train.train import TrainingRecipe
 from tests.training.tasks import blobs, conv_bn, error, trained
 
 

@@ -7,8 +7,8 @@ from torch import nn
 import genbound
 from genbound._models.torch import zoo
 from genbound._train.loop import Settings, fit
-from genbound._train.recipe import TrainingRecipe, usual_settings
-from genbound._train.robust import RobustLoss, _Reparametrized, orthogonalize
+from genbound._train.losses import RobustLoss, _Reparametrized, orthogonalize
+from genbound._train.train import TrainingRecipe, usual_settings
 from tests.models.attack import radii_of
 from tests.training.tasks import trained
 

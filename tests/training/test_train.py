@@ -11,7 +11,7 @@ import torch
 import genbound
 from genbound._base.files import write_pair
 from genbound._train.loop import usual_decay
-from genbound._train.recipe import TrainingRecipe
+from genbound._train.train import TrainingRecipe
 from tests.training.tasks import blobs, error, trained
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from genbound._analyze.comparison import comparison_page
+from genbound._analyze.result import comparison_page
 from genbound._results.writers import as_html
 from tests.views import records
 

@@ -8,8 +8,7 @@ import matplotlib
 import pytest
 
 from genbound import InputError
-from genbound._analyze.comparison import comparison_page
-from genbound._analyze.result import Margins
+from genbound._analyze.result import Margins, comparison_page
 from genbound._results.figures import as_figure
 from tests.views import records
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from genbound._analyze.comparison import comparison_page
+from genbound._analyze.result import comparison_page
 from genbound._results.writers import as_latex
 from tests.views import records
 

@@ -26,9 +26,10 @@ from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt, settle, vouched
 from genbound._base.text import listing, printable
 from genbound._certify.certificate import Certificate, load_certificate
-from genbound._certify.certify import Surrogate, learn_surrogate
+from genbound._certify.certify import learn_surrogate
 from genbound._certify.fit import Fit
 from genbound._certify.opening import Request
+from genbound._certify.proving import Surrogate
 from genbound._certify.recipe import Arch, File
 from genbound._certify.recompute import open_surrogate
 from genbound._data.labels import Array, positions

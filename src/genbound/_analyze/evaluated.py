@@ -19,16 +19,23 @@ from genbound._base.options import Options
 from genbound._certify.recipe import stream
 from genbound._data.checks import check_rows, unscaled_bytes
 from genbound._data.examples import Examples, Preprocessing
-from genbound._data.groups import Membership, check_order, open_groups
 from genbound._data.labels import Array
 from genbound._data.rows import count, join, take
-from genbound._data.sample import Sample, open_sample, table_of
+from genbound._data.sample import (
+    Membership,
+    Sample,
+    check_order,
+    open_groups,
+    open_sample,
+    table_of,
+)
 from genbound._models.answers import fits_all, sign_of_having_seen
 from genbound._models.evaluation import evaluate
 from genbound._models.model import UserModel
 from genbound._models.opening import open_model
 from genbound._models.predictor import open_predictor, sample_for
 from genbound._models.torch.module import TorchModule, open_device
+from genbound._network import read
 from genbound._network.layers import (
     Reference,
     found_records,
@@ -40,7 +47,6 @@ from genbound._network.layers import (
 from genbound._network.margins import RowMargins, batch_rows, graph_margins, margins
 from genbound._network.network import Network
 from genbound._network.ops import SLACK, NoRuleError
-from genbound._network.readers import read
 from genbound._results.result import Counts, Layer
 from genbound.theory._profile import NotApplicable, Profile
 

@@ -24,9 +24,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from genbound._base.errors import argument
 from genbound._base.text import listing
-from genbound._data.arrays import read_pair
 from genbound._data.examples import Examples, bind
 from genbound._data.labels import Array
+from genbound._data.rows import read_pair
 from genbound._data.sample import Sample
 from genbound._models.answers import Answers
 from genbound._models.evaluation import arguments

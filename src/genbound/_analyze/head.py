@@ -32,10 +32,10 @@ from genbound._data.rows import is_sparse
 from genbound._models.answers import TIE
 from genbound._models.estimator import Estimator
 from genbound._models.evaluation import arguments
-from genbound._network.affine import Affine
 from genbound._network.margins import batch_rows
 from genbound._network.network import Network, ancestry, evaluate
-from genbound.theory._head import head_bound
+from genbound._network.ops import Affine
+from genbound.theory._holdout import head_bound
 from genbound.theory._profile import Bound, NotApplicable
 
 _MOST_ROUNDING = 2.0**-9

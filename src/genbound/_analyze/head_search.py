@@ -23,8 +23,8 @@ from scipy.special import ndtr, softmax
 
 from genbound._base.errors import InputError
 from genbound._data.rows import is_sparse, join
-from genbound.theory._head import HeadTerms, head_risk, noisy_margin_losses
-from genbound.theory._margins import Floats
+from genbound.theory._holdout import HeadTerms, head_risk, noisy_margin_losses
+from genbound.theory._profile import Floats
 
 Matrix = Any
 """A row for each example: an array of floats, or a `csr_array`."""

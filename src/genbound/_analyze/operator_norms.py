@@ -25,7 +25,7 @@ from genbound._network.layers import found_records, layer_records
 from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
 from genbound._network.margins import margins
 from genbound._network.ops import NoRuleError, Shape
-from genbound._network.readers.read import checked_network, read_model
+from genbound._network.read import checked_network, read_model
 
 
 def score_margins(

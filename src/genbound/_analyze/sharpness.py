@@ -21,16 +21,19 @@ from genbound._network.network import Network
 from genbound._network.ops import SLACK
 from genbound.theory import _sharpness as theorem
 from genbound.theory._binomial import kl_inverse, kl_inverse_estimate
-from genbound.theory._margins import Floats, log_of, log_round_up
-from genbound.theory._profile import Bound, Profile
-from genbound.theory._summary import (
+from genbound.theory._profile import (
     FIXED_STEPS,
     LN10,
     LOG_TINY,
     REFERENCE,
+    Bound,
+    Floats,
+    Profile,
     check_finite,
     check_profile,
     guessing,
+    log_of,
+    log_round_up,
     make_bound,
 )
 

@@ -31,10 +31,16 @@ from genbound._results.result import faults
 from genbound.theory._guarantee import UNSEEN, Guarantee, Ledger, Spent
 from genbound.theory._holdout import holdout_bound
 from genbound.theory._means import mean_bound
-from genbound.theory._profile import Bound, LayerWeights, NotApplicable, Profile
-from genbound.theory._registry import BOUNDS
+from genbound.theory._norm_bounds import BOUNDS
+from genbound.theory._profile import (
+    Bound,
+    LayerWeights,
+    NotApplicable,
+    Profile,
+    guessing,
+    make_bound,
+)
 from genbound.theory._sharpness import SHARPNESS
-from genbound.theory._summary import guessing, make_bound
 
 Theorems = Mapping[str, Callable[[Profile, float], Bound]]
 AtDelta = Callable[[float], Bound]

@@ -22,13 +22,12 @@ from genbound._certify.methods.pac_bayes import MOST_DRAWS
 from genbound._certify.modules import check_steady, in_batches
 from genbound._certify.opening import Request, open_job
 from genbound._certify.predicting import StoredGraph, StoredPredictor, not_stored
-from genbound._certify.proving import Surrogate as Surrogate
+from genbound._certify.proving import Surrogate
 from genbound._certify.recipe import Arch, File
 from genbound._certify.rows import LabelledRows, open_training_data, read_rows, stored_stage
 from genbound._data.checks import check_rows
-from genbound._data.groups import Membership
 from genbound._data.rows import Sample
-from genbound._data.sample import open_sample
+from genbound._data.sample import Membership, open_sample
 from genbound._network.margins import class_logits
 from genbound._results.result import Counts
 

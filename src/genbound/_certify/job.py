@@ -47,23 +47,22 @@ from genbound._certify.recipe import (
     shuffle,
 )
 from genbound._certify.rows import LabelledRows, TableEncoding
-from genbound._data.arrays import read_pair
 from genbound._data.digests import of_model
 from genbound._data.examples import Preprocessing
-from genbound._data.rows import Sample
+from genbound._data.rows import Sample, read_pair
 from genbound._models.evaluation import BATCHED, RANDOM, evaluate
 from genbound._models.onnx_model import OnnxModel
 from genbound._models.predictor import Predictor, open_predictor
 from genbound._models.torch import zoo
 from genbound._models.torch.features import WAVELETS, build_features
+from genbound._network.lipschitz import certified_radii
 from genbound._network.margins import class_logits, margins
 from genbound._network.onnx_writer import to_onnx
-from genbound._network.readers.read import captured, read_model
-from genbound._network.robustness import certified_radii
+from genbound._network.read import captured, read_model
 from genbound._results.result import Fingerprint
 from genbound._train.loop import Settings, fit, fit_photonet, photonet_epochs
-from genbound._train.recipe import usual_settings
-from genbound._train.robust import RobustLoss, fit_orthogonal
+from genbound._train.losses import RobustLoss, fit_orthogonal
+from genbound._train.train import usual_settings
 from genbound.theory._guarantee import Ledger, Spent
 
 LEARNED_APART = Note(

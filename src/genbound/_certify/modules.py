@@ -24,9 +24,8 @@ from genbound._models.evaluation import Probe
 from genbound._models.model import SINGLE_EPSILON, seeded
 from genbound._models.torch import zoo
 from genbound._models.torch.module import evaluating
-from genbound._network.affine import Diagonal
 from genbound._network.network import Network, Node, rewrite
-from genbound._network.ops import Mapped, Shape
+from genbound._network.ops import Diagonal, Mapped, Shape
 
 UNSTEADY = (
     "The model's answer for a row is not finite, is random, or depends on the other rows of the "

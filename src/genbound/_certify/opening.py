@@ -41,9 +41,9 @@ from genbound._certify.recipe import (
 )
 from genbound._data.checks import check_counters
 from genbound._data.examples import Preprocessing, bind, class_indices
-from genbound._data.groups import Membership
 from genbound._data.labels import choose_classes
 from genbound._data.rows import Sample
+from genbound._data.sample import Membership
 from genbound._models.model import as_answers, fitting_shape, possible_shapes, seeded
 from genbound._models.onnx_model import OnnxModel
 from genbound._models.predictor import Feed
@@ -54,7 +54,7 @@ from genbound._models.torch.module import open_device, unwrap
 from genbound._network.network import Network
 from genbound._network.onnx_writer import to_onnx
 from genbound._network.ops import NoRuleError, Shape
-from genbound._network.readers.read import checked_network, read_model
+from genbound._network.read import checked_network, read_model
 from genbound._train.loop import are_photographs
 
 _LIMITS = {

@@ -26,10 +26,9 @@ from genbound._certify.recipe import (
     stream,
 )
 from genbound._certify.rows import TableEncoding, in_column_order, stored_stage
-from genbound._data.arrays import is_frame, read_pair
 from genbound._data.examples import model_inputs
 from genbound._data.labels import Array, label_text, positions
-from genbound._data.rows import Rows, Sample, is_sparse
+from genbound._data.rows import Rows, Sample, is_frame, is_sparse, read_pair
 from genbound._data.sample import open_sample
 from genbound._models.evaluation import evaluate
 from genbound._models.model import Convert, UserModel, possible_shapes, without_store

@@ -18,7 +18,7 @@ from genbound._certify.recipe import IGNORED_ARGUMENTS, RANDOM_SPLIT, Arch, File
 from genbound._certify.rows import LabelledRows
 from genbound._data.rows import Sample
 from genbound._models.answers import sign_of_having_seen
-from genbound._network.robustness import Radii
+from genbound._network.lipschitz import Radii
 from genbound._results import numbers
 from genbound._results.result import Counts
 from genbound.theory._guarantee import Guarantee, Spent

@@ -17,7 +17,7 @@ from pydantic import JsonValue
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._base.options import Options
-from genbound._data.groups import split
+from genbound._data.sample import split
 from genbound._models.model import BackboneRecord
 
 Indices = NDArray[np.int64]

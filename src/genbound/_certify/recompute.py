@@ -45,9 +45,9 @@ from genbound._certify.recipe import (
     stream,
 )
 from genbound._data.checks import check_counters, check_rows
-from genbound._data.groups import Membership
 from genbound._data.labels import Array
 from genbound._data.rows import Sample
+from genbound._data.sample import Membership
 from genbound._models.torch.backbones import Backbone
 from genbound._models.torch.module import open_device, unwrap
 from genbound._network.ops import NoRuleError

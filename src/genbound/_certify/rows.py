@@ -31,7 +31,6 @@ from genbound._certify.recipe import (
     roles,
     shuffle,
 )
-from genbound._data.arrays import is_frame
 from genbound._data.digests import of_rows, row_hashes
 from genbound._data.examples import (
     as_numbers,
@@ -41,10 +40,9 @@ from genbound._data.examples import (
     find_columns,
     value_order,
 )
-from genbound._data.groups import Membership, check_order, open_groups
 from genbound._data.labels import Place, cell_number, label_text, number_values
-from genbound._data.rows import Rows, Sample, is_sparse, is_table, join, take
-from genbound._data.sample import open_sample, table_of
+from genbound._data.rows import Rows, Sample, is_frame, is_sparse, is_table, join, take
+from genbound._data.sample import Membership, check_order, open_groups, open_sample, table_of
 
 if TYPE_CHECKING:
     from genbound._certify.certificate import Certificate

@@ -88,6 +88,6 @@ def vc(
     delta: flags.Delta = 0.05,
 ) -> object:
     """Bound the VC dimension of a dense ReLU network from its widths."""
-    from genbound._analyze.vc import vc_record
+    from genbound._analyze.result import vc_record
 
     return vc_record(widths, samples, delta, bias=not no_bias)

@@ -66,7 +66,7 @@ def report(
     ],
 ) -> object:
     """Show saved results again, or several side by side. It needs no model and no data."""
-    from genbound._analyze.comparison import comparison_page
+    from genbound._analyze.result import comparison_page
     from genbound._results.result import result_file
     from genbound._verify import read_result
 

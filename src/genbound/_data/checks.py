@@ -14,9 +14,9 @@ from genbound._data import evidence
 from genbound._data.digests import row_hashes
 from genbound._data.evidence import SPLIT, Columns, Data, Scan, title_words
 from genbound._data.examples import Preprocessing, as_numbers
-from genbound._data.groups import Membership
 from genbound._data.labels import Array, label_text
 from genbound._data.rows import Sample, join, take
+from genbound._data.sample import Membership
 from genbound._data.tables import find_column
 
 _SMALLEST_IMAGE = 64

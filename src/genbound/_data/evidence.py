@@ -19,7 +19,6 @@ import numpy as np
 from genbound._base.errors import InputError
 from genbound._base.text import tidy
 from genbound._data.digests import row_hashes
-from genbound._data.groups import Membership
 from genbound._data.labels import Array
 from genbound._data.rows import (
     Rows,
@@ -32,6 +31,7 @@ from genbound._data.rows import (
     parts,
     take,
 )
+from genbound._data.sample import Membership
 from genbound._data.tables import Table, find_column, is_nested
 from genbound.theory._binomial import binomial_upper
 

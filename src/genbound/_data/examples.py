@@ -17,7 +17,6 @@ from genbound._base.notes import Note, doubt
 from genbound._base.options import DataOptions
 from genbound._base.progress import track
 from genbound._base.text import fold, listing, quote, tidy
-from genbound._data.arrays import numbers
 from genbound._data.labels import Array, ClassList, choose_classes, encode, output_indices
 from genbound._data.rows import (
     Rows,
@@ -26,6 +25,7 @@ from genbound._data.rows import (
     chunk_rows,
     is_table,
     join,
+    numbers,
     shifted,
     take,
 )

@@ -27,7 +27,6 @@ from genbound._base.notes import Note, doubt
 from genbound._base.options import DataOptions
 from genbound._base.progress import track
 from genbound._base.text import listing, quote, tidy
-from genbound._data.arrays import choose_arrays
 from genbound._data.labels import Array, flat_labels
 from genbound._data.rows import (
     GIB,
@@ -37,6 +36,7 @@ from genbound._data.rows import (
     check_counts,
     check_expansion,
     check_size,
+    choose_arrays,
     chunk_rows,
     numbered_row,
     with_labels,

@@ -24,7 +24,6 @@ from torch.utils import data as td
 from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.progress import track
-from genbound._data.arrays import as_rows, off_device, read_pair, split_dictionary, to_array
 from genbound._data.files import upright
 from genbound._data.labels import Array, flat_labels
 from genbound._data.rows import (
@@ -33,6 +32,7 @@ from genbound._data.rows import (
     Chunk,
     Sample,
     are_arrays,
+    as_rows,
     check_counts,
     check_size,
     chunk_rows,
@@ -40,8 +40,12 @@ from genbound._data.rows import (
     each,
     example_shape,
     numbered_row,
+    off_device,
     parts,
+    read_pair,
     shifted,
+    split_dictionary,
+    to_array,
 )
 
 _BATCH, _LARGEST_BATCH = 64, 512

@@ -14,9 +14,7 @@ from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, ask, doubt, recomputing, settle
 from genbound._base.options import Options
 from genbound._base.text import fold, listing, quote
-from genbound._data.arrays import to_array
 from genbound._data.checks import check_rows
-from genbound._data.groups import Membership, distinct, split
 from genbound._data.labels import (
     MAX_CLASSES,
     Array,
@@ -25,7 +23,8 @@ from genbound._data.labels import (
     label_text,
     parse_classes,
 )
-from genbound._data.sample import table_of
+from genbound._data.rows import to_array
+from genbound._data.sample import Membership, distinct, split, table_of
 from genbound._holdout.gate import CHOOSE, Gate
 from genbound._holdout.metrics import KINDS, Outcomes
 from genbound._holdout.sources import Column, HeldOut, Texts

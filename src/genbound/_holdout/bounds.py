@@ -12,8 +12,8 @@ from typing import Literal
 
 import numpy as np
 
-from genbound._data.groups import Membership, split
 from genbound._data.labels import Array
+from genbound._data.sample import Membership, split
 from genbound._holdout.metrics import Metric, Outcomes
 from genbound.theory import _metrics as theorems
 from genbound.theory._guarantee import Guarantee, Side, outward

@@ -14,9 +14,9 @@ from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, ask, doubt, vouched
 from genbound._base.options import listed
 from genbound._base.text import fold, listing, quote
-from genbound._data.groups import Membership, open_groups, open_subgroups
 from genbound._data.labels import Array, check_spellings, label_text
 from genbound._data.rows import numbered_row
+from genbound._data.sample import Membership, open_groups, open_subgroups
 from genbound._data.tables import Table, find_column
 from genbound._holdout.bounds import Design
 from genbound._holdout.gate import CHOOSE, Gate

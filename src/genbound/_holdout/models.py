@@ -104,7 +104,7 @@ class Run:
             self._check_not_swapped(rows)
         if not needs("radii"):
             return rows
-        from genbound._network.robustness import certified_radii  # Imports torch.
+        from genbound._network.lipschitz import certified_radii  # Imports torch.
 
         radii = certified_radii(predictor, self.sample, answers)
         return replace(

@@ -11,9 +11,8 @@ import numpy as np
 
 from genbound._base.files import output_folder
 from genbound._base.options import DataOptions
-from genbound._data.arrays import to_array
 from genbound._data.digests import NOTHING, as_float32, of_file, of_model, of_rows
-from genbound._data.rows import Sample, is_table, join
+from genbound._data.rows import Sample, is_table, join, to_array
 from genbound._data.sample import open_sample, table_of
 from genbound._data.tables import Table
 from genbound._results.result import RECORD_FILE, Fingerprint, Record, Result, json_text, own_files

@@ -16,9 +16,7 @@ import numpy as np
 from genbound._base.errors import InputError, argument
 from genbound._base.options import Options, listed
 from genbound._base.text import listing, quote
-from genbound._data.arrays import is_frame, to_array
 from genbound._data.digests import of_rows
-from genbound._data.groups import check_order, distinct
 from genbound._data.labels import (
     MAX_CLASSES,
     Array,
@@ -27,8 +25,8 @@ from genbound._data.labels import (
     label_text,
     positions,
 )
-from genbound._data.rows import take
-from genbound._data.sample import Sample, open_sample, table_of
+from genbound._data.rows import is_frame, take, to_array
+from genbound._data.sample import Sample, check_order, distinct, open_sample, table_of
 from genbound._data.tables import FrameTable, Table
 from genbound._holdout.gate import Call
 from genbound._results.result import Fingerprint

@@ -23,14 +23,7 @@ from genbound._base.text import listing
 from genbound._data.examples import Shape, find_columns
 from genbound._data.labels import Array
 from genbound._data.rows import Rows, count, is_table
-from genbound._models.model import (
-    MARK,
-    BackboneRecord,
-    Known,
-    UserModel,
-    as_answers,
-    in_pieces_of,
-)
+from genbound._models.model import MARK, BackboneRecord, Known, UserModel, as_answers, in_pieces_of
 
 MAX_BYTES = 2**31 - 1
 MAX_NODES = 100_000

@@ -12,9 +12,20 @@ from torch.nn import functional
 
 from genbound._base.errors import summary
 from genbound._network import ops
-from genbound._network.affine import Dense, Diagonal, convolution
 from genbound._network.network import Node, ancestry, evaluate
-from genbound._network.ops import NEGATE, RELU, NoRuleError, Op, Opaque, Reshape, Selection, Shape
+from genbound._network.ops import (
+    NEGATE,
+    RELU,
+    Dense,
+    Diagonal,
+    NoRuleError,
+    Op,
+    Opaque,
+    Reshape,
+    Selection,
+    Shape,
+    convolution,
+)
 
 Operand = Node | Tensor | float
 

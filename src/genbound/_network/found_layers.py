@@ -29,8 +29,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from genbound._base.errors import InputError, summary, trying
 from genbound._models.model import seeded
 from genbound._models.torch.module import Arguments, first_tensor, full_precision
-from genbound._network.affine import Affine, Dense, Embedding, convolution
-from genbound._network.ops import NoRuleError, Shape
+from genbound._network.ops import Affine, Dense, Embedding, NoRuleError, Shape, convolution
 
 NO_LAYERS = (
     "No dense, convolutional or embedding layer was seen in the model. Those inside TorchScript "

@@ -12,10 +12,9 @@ from torch.nn import functional
 from genbound._base.errors import InputError, argument
 from genbound._base.progress import track
 from genbound._models.torch.module import TorchModule
-from genbound._network.affine import Affine, Dense, Diagonal
 from genbound._network.found_layers import find_layers
 from genbound._network.network import Network, evaluate
-from genbound._network.ops import SLACK, Activation, Op, Reshape
+from genbound._network.ops import SLACK, Activation, Affine, Dense, Diagonal, Op, Reshape
 from genbound._results.result import Layer
 from genbound.theory._profile import Graph, LayerNorms, Step
 

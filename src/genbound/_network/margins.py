@@ -16,9 +16,8 @@ from genbound._data.examples import Examples
 from genbound._data.labels import Array
 from genbound._models.answers import TIE, Answers
 from genbound._models.torch.module import evaluating
-from genbound._network.affine import Affine, Conv
 from genbound._network.network import Network
-from genbound._network.ops import SLACK, NoRuleError
+from genbound._network.ops import SLACK, Affine, Conv, NoRuleError
 
 _SAFETY = 64
 _MOST_ALLOWANCE = 2.0**-9

@@ -12,8 +12,20 @@ import torch
 from torch import Tensor
 
 from genbound._base.notes import Note
-from genbound._network.affine import Affine, Conv, Dense, Diagonal, TransposedConv
-from genbound._network.ops import SIGMOID, Concat, NoRuleError, Op, Opaque, Reshape, Shape
+from genbound._network.ops import (
+    SIGMOID,
+    Affine,
+    Concat,
+    Conv,
+    Dense,
+    Diagonal,
+    NoRuleError,
+    Op,
+    Opaque,
+    Reshape,
+    Shape,
+    TransposedConv,
+)
 from genbound.theory._profile import Graph, Step
 
 

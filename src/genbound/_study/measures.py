@@ -21,7 +21,7 @@ from genbound._base.text import printable
 from genbound._base.version import __version__
 from genbound._models.answers import near_chance
 from genbound._models.model import seeded
-from genbound._network.affine import Conv
+from genbound._network.ops import Conv
 from genbound._study.quantities import (
     FLOOR,
     FlatnessSettings,

@@ -23,12 +23,11 @@ from genbound._analyze.operator_norms import own_margins, score_margins
 from genbound._base.errors import InputError, argument, check_count, check_positive, summary
 from genbound._models.model import UserModel, select
 from genbound._models.torch.module import Arguments, TorchModule
-from genbound._network.affine import Affine, Conv, Diagonal
+from genbound._network.dense_norm import dense_norm
 from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers
 from genbound._network.margins import batch_rows, margins
 from genbound._network.network import Network, evaluate, rewrite
-from genbound._network.norms.dense import dense_norm
-from genbound._network.ops import Activation
+from genbound._network.ops import Activation, Affine, Conv, Diagonal
 from genbound.theory._profile import NotApplicable, Profile
 
 Floats = NDArray[np.float64]

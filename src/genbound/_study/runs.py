@@ -59,8 +59,7 @@ from genbound._study.settings import (
     locate_code,
 )
 from genbound._train.loop import DivergedError, usual_decay
-from genbound._train.recipe import TrainingRecipe, build, train_model
-from genbound._train.train import as_examples
+from genbound._train.train import TrainingRecipe, as_examples, build, train_model
 
 Pair = tuple[NDArray[np.float32], NDArray[np.int64]]
 

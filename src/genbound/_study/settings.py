@@ -24,7 +24,7 @@ from genbound._models.torch.backbones import HUB, is_backbone
 from genbound._models.torch.zoo import MOST_LAYERS, MOST_WIDTH
 from genbound._study.measures import MEASURES
 from genbound._study.quantities import MOST_DRAWS, MOST_EXAMPLES, FlatnessSettings
-from genbound._train.recipe import TrainingRecipe
+from genbound._train.train import TrainingRecipe
 
 MOST_BYTES, MOST_RUNS = 2**20, 100_000
 # The parser needs memory quadratic in the length of a dotted key.

@@ -17,13 +17,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from genbound._base.errors import InputError, argument, check_choice, check_count, check_positive
 from genbound._models.torch.module import unwrap
-from genbound._network.affine import Affine, Dense, Diagonal, Embedding
 from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers, not_training
 from genbound._network.layers import reference_layers
 from genbound._network.margins import class_logits
 from genbound._network.network import Network, no_rule
-from genbound._network.ops import NoRuleError
-from genbound._network.readers.torch_reader import trace
+from genbound._network.ops import Affine, Dense, Diagonal, Embedding, NoRuleError
+from genbound._network.torch_reader import trace
 from genbound.theory._complexity import log_lipschitz, log_spectral_complexity
 from genbound.theory._profile import Graph
 

@@ -11,7 +11,7 @@ proof is in docs/theory/. A theorem reads no file and runs no model, and it roun
 | `_pac_bayes` | PAC-Bayes and compression inequalities, among them those behind `certify` |
 | `_holdout`, `_sharpness` | Bounds whose terms `analyze` gets by running a model |
 | `_vc`, `_norm_bounds` | Bounds from a network's `Profile`, which are listed in `BOUNDS` |
-| `_profile`, `_complexity`, `_margins` | What those bounds share |
+| `_profile`, `_complexity` | What those bounds share |
 """
 
 import lazy_loader

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from genbound._base.errors import check_count, check_delta, check_nonnegative, check_share
-from genbound.theory._margins import Floats, log_of
+from genbound.theory._profile import Floats, log_of
 
 _MOST_EXAMPLES = 10**15  # Beyond it, a float no longer holds every count.
 _MOST_TERMS = 2**18

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from genbound._base.errors import InputError, check_count, check_delta
 from genbound.theory._binomial import binomial_upper, kl_inverse
 from genbound.theory._guarantee import Side, outward
-from genbound.theory._margins import Floats
+from genbound.theory._profile import Floats
 
 _STAKE_RATIO = 1.6
 _CELLS = 2**10

@@ -17,8 +17,8 @@ from numpy.typing import ArrayLike, NDArray
 from genbound._base.errors import InputError
 from genbound.theory._binomial import binary_kl
 from genbound.theory._guarantee import Ledger, Side, outward
-from genbound.theory._margins import Floats
 from genbound.theory._means import mean_bound, rate_bound
+from genbound.theory._profile import Floats
 
 Array = NDArray[Any]
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, ndtri
 
-from genbound.theory._certificates import maurer_bound, monte_carlo_upper
 from genbound.theory._complexity import (
     log_activations,
     log_noise_gain,
@@ -21,8 +20,8 @@ from genbound.theory._complexity import (
     walk,
 )
 from genbound.theory._guarantee import Ledger
-from genbound.theory._margins import Floats, log_price, log_round_up
-from genbound.theory._profile import Graph, Step
+from genbound.theory._pac_bayes import maurer_bound, monte_carlo_upper
+from genbound.theory._profile import Floats, Graph, Step, log_price, log_round_up
 
 SHARPNESS = "pac-bayes-sharpness"
 

@@ -11,16 +11,19 @@ from genbound._base.errors import (
     check_nonnegative,
     check_share,
 )
-from genbound.theory._margins import margin_loss
-from genbound.theory._profile import Bound, Graph, NotApplicable, Profile
-from genbound.theory._summary import (
+from genbound.theory._profile import (
     FIXED_STEPS,
+    Bound,
+    Graph,
+    NotApplicable,
+    Profile,
     check_profile,
     curve,
     guessing,
     least_log_n,
     log_sample_sizes,
     make_bound,
+    margin_loss,
 )
 
 _LN2 = math.log(2)

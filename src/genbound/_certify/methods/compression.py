@@ -26,8 +26,8 @@ from genbound._certify.methods.offsets import (
     scale_price,
 )
 from genbound._certify.recipe import File, ForgedError, Indices
-from genbound.theory._certificates import occam_bound
 from genbound.theory._guarantee import Ledger
+from genbound.theory._pac_bayes import occam_bound
 
 _LONGEST = 40
 _QUICK = 10**8

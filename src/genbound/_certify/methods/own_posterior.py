@@ -15,8 +15,7 @@ from torch import Tensor
 
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import recomputing
-from genbound._certify.gaussian import Gaussian as Gaussian
-from genbound._certify.gaussian import draw_scores, fixed_state, overwritable, unpack
+from genbound._certify.gaussian import Gaussian, draw_scores, fixed_state, overwritable, unpack
 from genbound._certify.job import Assessment, Job, mark_errors, shortfall
 from genbound._certify.methods.pac_bayes import ONE_POSTERIOR, resolve_passes, split_delta
 from genbound._certify.recipe import File, Indices, stream
@@ -25,9 +24,9 @@ from genbound._data.digests import of_model
 from genbound._data.labels import positions
 from genbound._models.torch.module import inference
 from genbound._results.result import Fingerprint
-from genbound.theory._certificates import maurer_bound
 from genbound.theory._guarantee import Ledger
 from genbound.theory._means import mean_bound
+from genbound.theory._pac_bayes import maurer_bound
 
 _WORK, _MOST_ROWS = 2e11, 500_000
 _FEWEST_DRAWS, _MOST_DRAWS = 1000, 10_000

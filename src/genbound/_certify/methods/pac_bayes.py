@@ -46,13 +46,13 @@ from genbound._certify.recipe import (
 from genbound._certify.rows import LabelledRows
 from genbound._models.torch.module import evaluating
 from genbound._network.onnx_writer import to_onnx
-from genbound.theory._certificates import (
+from genbound.theory._guarantee import Ledger
+from genbound.theory._pac_bayes import (
     integer_price,
     maurer_bound,
     monte_carlo_upper,
     next_stage_bound,
 )
-from genbound.theory._guarantee import Ledger
 
 ONE_POSTERIOR = Note(
     "one-posterior",

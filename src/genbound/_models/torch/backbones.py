@@ -31,9 +31,8 @@ from genbound._base.files import file_sha256
 from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._base.text import listing, quote, tidy
-from genbound._data.arrays import to_array
 from genbound._data.examples import Preprocessing, features_of
-from genbound._data.rows import Chunk, Sample, channels_last, is_sparse, is_table
+from genbound._data.rows import Chunk, Sample, channels_last, is_sparse, is_table, to_array
 from genbound._models.model import STORE_IN_USE, BackboneRecord, Reads, seeded
 from genbound._models.torch.features import FEATURES
 from genbound._models.torch.module import evaluating, open_device

@@ -32,27 +32,28 @@ from genbound.theory._complexity import (
     plus,
     walk,
 )
-from genbound.theory._margins import (
-    Floats,
-    Losses,
-    check_margins,
-    log_of,
-    log_price,
-    log_round_down,
-    log_round_up,
-)
-from genbound.theory._profile import Bound, Graph, NotApplicable, Profile
-from genbound.theory._summary import (
+from genbound.theory._profile import (
     CURVE_POINTS,
     FIXED_STEPS,
     LN10,
     LOG_TINY,
     REFERENCE,
+    Bound,
+    Floats,
+    Graph,
+    Losses,
+    NotApplicable,
+    Profile,
     check_finite,
+    check_margins,
     check_profile,
     curve,
     exp,
     guessing,
+    log_of,
+    log_price,
+    log_round_down,
+    log_round_up,
     log_sample_sizes,
     make_bound,
 )

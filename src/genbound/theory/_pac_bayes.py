@@ -22,8 +22,7 @@ from genbound._base.errors import (
     check_share,
 )
 from genbound.theory._binomial import kl_inverse
-from genbound.theory._profile import NotApplicable
-from genbound.theory._summary import exp
+from genbound.theory._profile import NotApplicable, exp
 
 _OUTWARD = 1 + 1e-13
 

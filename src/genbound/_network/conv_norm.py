@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from genbound._base.errors import InputError
-from genbound._network.norms.dense import (
+from genbound._network.dense_norm import (
     Interval,
     factor_below,
     gain,
@@ -35,7 +35,7 @@ from genbound._network.norms.dense import (
     slack,
     times_power_of_two,
 )
-from genbound._network.norms.torus import (
+from genbound._network.torus import (
     Axis,
     Frequencies,
     Indices,

@@ -11,20 +11,18 @@ from torch import Tensor, nn
 
 from genbound._base.errors import InputError, reraise, summary, trying
 from genbound._base.options import Options
-from genbound._data.arrays import read_pair
 from genbound._data.examples import in_shape
-from genbound._data.rows import Sample
+from genbound._data.rows import Sample, read_pair
 from genbound._models.estimator import Estimator
 from genbound._models.model import find_output, fitting_shape
 from genbound._models.opening import open_model
 from genbound._models.predictor import Feed, Predictor
 from genbound._models.torch.module import TorchModule
 from genbound._models.torch.weights import DenseChain
-from genbound._network.affine import Affine
 from genbound._network.builder import Builder
 from genbound._network.network import Network, assemble, no_rule
-from genbound._network.ops import RELU, NoRuleError, Reshape, Shape
-from genbound._network.readers.torch_reader import capture_module
+from genbound._network.ops import RELU, Affine, NoRuleError, Reshape, Shape
+from genbound._network.torch_reader import capture_module
 
 NEEDS_NUMBERS = "the data holds text or missing values, and a graph needs finite numbers"
 _NO_LAYERS = "only modules, ONNX files and scikit-learn's estimators have layers to read"
@@ -76,11 +74,11 @@ def _capture(feed: Feed) -> Network:
     if isinstance(model.source, DenseChain):
         return _dense_chain(model.source)
     if isinstance(model, Estimator):
-        from genbound._network.readers.sklearn_reader import capture
+        from genbound._network.sklearn_reader import capture
 
         return capture(model, feed.input_shape or feed.sample.natural_shape)
     if hasattr(model, "proto"):
-        from genbound._network.readers.onnx_reader import capture_onnx
+        from genbound._network.onnx_reader import capture_onnx
 
         return capture_onnx(model, feed.input_shape, feed.example())
     if not isinstance(model.source, nn.Module):  # A Keras model on torch is a module too.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._network.norms.dense import (
+from genbound._network.dense_norm import (
     Search,
     batch_entries,
     factor_below,

@@ -16,12 +16,11 @@ from genbound._base.errors import summary, trying
 from genbound._models.model import Path, seeded, select
 from genbound._models.torch.module import Arguments, first_tensor, unwrap
 from genbound._network import ops
-from genbound._network.affine import each_axis
 from genbound._network.builder import Builder, rules_by_name
 from genbound._network.found_layers import exporting, layer_name, not_training, stored_tensor
 from genbound._network.network import Network, Node, assemble, no_rule
-from genbound._network.norms.torus import most_copies
-from genbound._network.ops import NoRuleError, Op, Selection, Shape
+from genbound._network.ops import NoRuleError, Op, Selection, Shape, each_axis
+from genbound._network.torus import most_copies
 
 _PREFIX = "module."
 _FIRST_ONLY = {"type_as", "view_as", "reshape_as", "expand_as"}
