@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -45,14 +45,6 @@ def command_line() -> Iterator[None]:
 def on_command_line() -> bool:
     """Whether the user typed a command, and so should be shown commands and not Python."""
     return _ON_COMMAND_LINE.get()
-
-
-def check_delta(delta: float) -> float:
-    """Return δ as a float if it lies strictly between 0 and 1."""
-    delta = _scalar(delta)
-    if not _is(delta, numbers.Real) or not 0 < delta < 1:
-        raise InputError(f"delta must lie strictly between 0 and 1, not {delta!r}.")
-    return float(delta)
 
 
 def check_choice(what: str, value: str, choices: Collection[str]) -> str:
@@ -106,47 +98,38 @@ def reraise(context: str) -> Iterator[None]:
         raise InputError(f"{context}: {summary(error)}.") from error
 
 
-_LARGEST_COUNT = 10**30
-
-
-def check_count(what: str, value: int, least: int = 0, most: int = _LARGEST_COUNT) -> int:
+def check_count(what: str, value: int, least: int = 0, most: int = 10**30) -> int:
     """Return `value` as an int if it is a whole number from `least` to `most`."""
-    value = _scalar(value)
-    if not _is(value, numbers.Integral) or not least <= value <= most:
-        raise InputError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}.")
-    return int(value)
+    wanted = f"be a whole number from {least} to {most:,}"
+    return int(_checked(what, value, wanted, lambda x: least <= x <= most, numbers.Integral))
+
+
+def check_delta(delta: float) -> float:
+    """Return δ as a float if it lies strictly between 0 and 1."""
+    return float(_checked("delta", delta, "lie strictly between 0 and 1", lambda x: 0 < x < 1))
 
 
 def check_share(what: str, value: float) -> float:
     """Return `value` as a float if it lies in [0, 1]."""
-    value = _scalar(value)
-    if not _is(value, numbers.Real) or not 0 <= value <= 1:
-        raise InputError(f"{what} must lie between 0 and 1, not {value!r}.")
-    return float(value)
+    return float(_checked(what, value, "lie between 0 and 1", lambda x: 0 <= x <= 1))
 
 
 def check_nonnegative(what: str, value: float) -> float:
     """Return `value` as a float if it is at least 0. Infinity passes, NaN does not."""
-    value = _scalar(value)
-    if not _is(value, numbers.Real) or not value >= 0:
-        raise InputError(f"{what} must be at least 0, not {value!r}.")
-    return float(value)
+    return float(_checked(what, value, "be at least 0", lambda x: x >= 0))
 
 
 def check_positive(what: str, value: float, or_zero: bool = False) -> float:
     """Return `value` as a float if it is finite and above 0, or is 0 where that is allowed."""
-    value = _scalar(value)
-    if not _is(value, numbers.Real) or not (0 < value < math.inf or (or_zero and value == 0)):
-        wanted = "zero or a positive number" if or_zero else "a positive number"
-        raise InputError(f"{what} must be {wanted} (finite and above 0), not {value!r}.")
-    return float(value)
+    wanted = f"be {'zero or ' if or_zero else ''}a positive number (finite and above 0)"
+    return float(_checked(what, value, wanted, lambda x: 0 < x < math.inf or (or_zero and x == 0)))
 
 
-def _scalar(value: Any) -> Any:
-    """A tensor or array that has no axes counts as the number in it."""
-    return value.item() if getattr(value, "shape", None) == () else value
-
-
-def _is(value: object, kind: type) -> bool:
-    """As `isinstance`. Type checkers know no comparisons of the abstract numbers it narrows to."""
-    return isinstance(value, kind)
+def _checked(
+    what: str, value: Any, wanted: str, fits: Callable[[Any], bool], kind: type = numbers.Real
+) -> Any:
+    # A tensor or array that has no axes counts as the number in it.
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(number, kind) or not fits(number):
+        raise InputError(f"{what} must {wanted}, not {number!r}.")
+    return number

@@ -50,11 +50,13 @@ def analyze(
     strict: Annotated[
         bool, Option("--strict", help="Exit with status 1 on any warning, or if --assume is given.")
     ] = False,
-    tries: flags.Tries = 1,
+    tries: Annotated[int, Option(help="How many models you will compare on this data.")] = 1,
     tight: flags.Tight = False,
     seed: flags.Seed = 0,
     device: flags.Device = "cpu",
-    out: flags.RecordFolder = None,
+    out: Annotated[
+        Path | None, flags.flag("Output", "Store a record in this folder, for verify.")
+    ] = None,
     **options: Unpack[Options],
 ) -> Gated:
     """Bound a trained classifier's error, and show what makes each bound large."""

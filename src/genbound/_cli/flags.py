@@ -5,8 +5,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-_MODEL, _OUTPUT = "Model", "Output"
-
 Model = Annotated[
     Path,
     Argument(
@@ -14,17 +12,8 @@ Model = Annotated[
     ),
 ]
 Init = Annotated[
-    Path | None,
-    Option(help="The model's weights from before training.", rich_help_panel=_MODEL),
+    Path | None, Option(help="The model's weights from before training.", rich_help_panel="Model")
 ]
-Trust = Annotated[
-    bool,
-    Option(
-        "--trust", help="Load a file that can run code, as a pickle can.", rich_help_panel=_MODEL
-    ),
-]
-
-
 Delta = Annotated[
     float, Option(help="The chance that a bound is false. 0.05 means 95 % confidence.")
 ]
@@ -35,16 +24,8 @@ Require = Annotated[
     Option(help="Exit with status 1 unless the error is proved to be at most this, as in 0.05."),
 ]
 
-RecordFolder = Annotated[
-    Path | None,
-    Option(help="Store a record in this folder, for verify to recompute.", rich_help_panel=_OUTPUT),
-]
-
 Tight = Annotated[
     bool, Option("--tight", help="Spend longer, for tighter norms of convolutions on small images.")
-]
-Tries = Annotated[
-    int, Option(help="How many models were compared on this data before this one was kept.")
 ]
 
 

@@ -45,7 +45,7 @@ def study(
         str | None, Option(help="The address of a Dask scheduler to run on instead.")
     ] = None,
     delta: flags.Delta = 0.05,
-    trust: flags.Trust = False,
+    trust: Annotated[bool, Option("--trust", help="Load checkpoints that can run code.")] = False,
     assume: Annotated[
         list[str] | None,
         Option(help="Go on despite the refusal with this code. The result says that you did."),

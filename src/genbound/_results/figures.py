@@ -124,11 +124,6 @@ def legend(axes: "Axes", entries: Sequence[tuple[str, Style]]) -> None:
     )
 
 
-def legend_height(entries: int) -> float:
-    """The inches that a legend takes."""
-    return 0.2 * math.ceil(entries / 2)
-
-
 def levels(quantiles: Sequence[float]) -> list[float]:
     """The evenly spaced levels, from 0 to 1, at which quantiles were taken."""
     return [index / max(len(quantiles) - 1, 1) for index in range(len(quantiles))]
@@ -188,7 +183,7 @@ def as_figure(plot: Plot) -> "Figure":
     from matplotlib.figure import Figure
 
     with _style():
-        height = plot.height + legend_height(len(plot.legend))
+        height = plot.height + 0.2 * math.ceil(len(plot.legend) / 2)
         figure = Figure(figsize=(_WIDTH, height), layout="constrained")
         axes = figure.add_subplot()
         plot.draw(axes)

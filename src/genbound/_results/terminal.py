@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
+from genbound._base.errors import on_command_line
 from genbound._base.text import SPELL_OUT, one_line
 from genbound._results.page import Page, Section, Table
 
@@ -37,7 +38,8 @@ def brief(page: Page, every_assumption: bool) -> list[Section]:
     lines = page.assumption_lines(every=every_assumption)
     assumed = Section(title="This holds if", items=lines)
     if lines != page.assumption_lines(every=True):
-        assumed = replace(assumed, remarks=["--assumptions lists all conditions in full."])
+        where = "--assumptions" if on_command_line() else "The saved report"
+        assumed = replace(assumed, remarks=[f"{where} lists all conditions in full."])
     sections = [*page.part("everywhere", "terminal"), assumed]
     return [section for section in sections if replace(section, plots=())]
 

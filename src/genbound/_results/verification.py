@@ -48,41 +48,39 @@ class Verification(Result):
         return self.status == "verified" and not self.missed
 
     def _page(self) -> Page:
-        return verification_page(self)
-
-
-def verification_page(record: Verification) -> Page:
-    """The outcome, then what was recomputed and what was taken on trust."""
-    verified = record.status == "verified"
-    if verified and record.claim is not None:
-        headline = f"Verified: the {record.of} is accurate. {record.claim}"
-        if record.passed is False:
+        """The outcome, then what was recomputed and what was taken on trust."""
+        verified = self.status == "verified"
+        if verified and self.claim is not None:
+            headline = f"Verified: the {self.of} is accurate. {self.claim}"
+            if self.passed is False:
+                headline = (
+                    f"The record is accurate, and shows that the model did not pass. {self.claim}"
+                )
+        elif verified and self.value is not None and self.delta is not None:
             headline = (
-                f"The record is accurate, and shows that the model did not pass. {record.claim}"
+                f"Verified: with {numbers.confidence(self.delta)} confidence the error is at most "
+                f"{numbers.upper_percent(self.value)}."
             )
-    elif verified and record.value is not None and record.delta is not None:
-        headline = (
-            f"Verified: with {numbers.confidence(record.delta)} confidence the error is at most "
-            f"{numbers.upper_percent(record.value)}."
+        elif self.status == "incomplete":
+            headline = f"The {self.of} could not be recomputed."
+        else:
+            headline = "Verification failed."
+        if verified and self.evidence:
+            headline = (
+                f"The {self.of}'s numbers are accurate, but do not rely on them: the data "
+                "contradicts what they assume."
+            )
+        evidence = [f"{note.message} ({note.code})" for note in self.evidence]
+        parts = {"Evidence": evidence, "Claims checked": self.claims, "Recomputed": self.checked}
+        return Page(
+            title=f"Verification of a {self.of}",
+            headline=headline,
+            tone="proved" if self and not self.evidence and self.passed is not False else "weak",
+            summary=[self.reason] if self.reason else self.missed,
+            assumed=self.assumed,
+            warnings=[note.message for note in self.warnings],
+            sections=[
+                Section(title=x, items=items, shown="everywhere") for x, items in parts.items()
+            ],
+            assumptions=self.unchecked,
         )
-    elif record.status == "incomplete":
-        headline = f"The {record.of} could not be recomputed."
-    else:
-        headline = "Verification failed."
-    if verified and record.evidence:
-        headline = (
-            f"The {record.of}'s numbers are accurate, but do not rely on them: the data "
-            "contradicts what they assume."
-        )
-    evidence = [f"{note.message} ({note.code})" for note in record.evidence]
-    parts = {"Evidence": evidence, "Claims checked": record.claims, "Recomputed": record.checked}
-    return Page(
-        title=f"Verification of a {record.of}",
-        headline=headline,
-        tone="proved" if record and not record.evidence and record.passed is not False else "weak",
-        summary=[record.reason] if record.reason else record.missed,
-        assumed=record.assumed,
-        warnings=[note.message for note in record.warnings],
-        sections=[Section(title=x, items=items, shown="everywhere") for x, items in parts.items()],
-        assumptions=record.unchecked,
-    )
