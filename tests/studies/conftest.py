@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from genbound._study import study as driver
-from genbound._study.runs import make_plan
+from genbound._study.runs import StudyPlan
 from genbound._study.settings import read_study_file
 
 DATA = '[data]\ntrain = "train.npz"\ntest = "test.npz"\n'
@@ -19,8 +19,9 @@ def write_data(folder, seed=0):
 
 def plan(path, theorems=(), delta=0.05, seed=0):
     """What the runs of a study share, and its tasks by id."""
-    options = {"delta": delta, "trust": False, "seed": seed, "device": "cpu"}
-    return make_plan(read_study_file(path), path.parent, dict(theorems), **options)
+    file = read_study_file(path)
+    shared = StudyPlan(file, path.parent, dict(theorems), delta, "cpu")
+    return shared, shared.tasks(file, path.parent, seed, trust=False)
 
 
 def stored_runs(out):

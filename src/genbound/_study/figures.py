@@ -25,15 +25,15 @@ if TYPE_CHECKING:
 
 
 UNCAPPED = "log10_uncapped."
+_BLUE = drawing.colour(0)
 _MOST_VALUES = 8
 """A setting with more values than this gets no colour or tick for each."""
+_MOST_CURVES = 200
 _SPREAD = (
-    "Dots are means over the seeds and the other settings. Bars reach one standard deviation each "
-    "way, and the band runs from the least value to the greatest."
+    "Dots are means over the seeds and the other settings, and the band runs from the least value "
+    "to the greatest."
 )
 _ROW_HEIGHT = 0.8
-_ERRORS = drawing.series(("training error", "test error"))
-Draw = Callable[["_Setting", "Axes"], None]
 Legend = list[tuple[str, Style]]
 Quantity = Callable[["Run"], float | None]
 
@@ -58,14 +58,28 @@ def _runs_by(runs: Sequence[Run], axis: str) -> dict[Setting, list[Run]]:
     return {value: groups[value] for value in values}
 
 
-def ranking_plots(record: Study) -> list[Plot]:
+def ranking_plots(record: Study, done: Sequence[Run]) -> list[Plot]:
     """Each measure's τ, the gap against the best measure, and each run's normalised margins."""
-    entries, style_of = _colouring(record)
+    groups = _groups_to_colour(done, record.axes)
+    legend = drawing.series(groups)
+    styled = [(run, style) for name, style in legend for run in groups[name]]
+    shown = styled[:: math.ceil(len(styled) / _MOST_CURVES) or 1]
     thin: Style = {"linewidth": 1.0, "alpha": 0.7}
-    shown = record.runs[:: math.ceil(len(record.runs) / 200) or 1]
-    curves: list[Distribution] = [(r.normalized_margins, 0, style_of(r) | thin) for r in shown]
-    margins = distributions_plot(curves, entries, normalised=True)
-    return [*_taus_plot(record), *_best_plot(record, entries, style_of), *margins]
+    curves: list[Distribution] = [(run.normalized_margins, 0, style | thin) for run, style in shown]
+    best = _best_plot(record.scores[0].measure, styled, legend) if record.scores else []
+    return [*_taus_plot(record), *best, *distributions_plot(curves, legend, normalised=True)]
+
+
+def _groups_to_colour(runs: Sequence[Run], axes: Sequence[str]) -> dict[str, list[Run]]:
+    """The runs, split by the setting that moves the gap most."""
+
+    def effect(groups: dict[str, list[Run]]) -> float:
+        means = [statistics.fmean(run.gap or 0 for run in part) for part in groups.values()]
+        return max(means) - min(means)
+
+    splits = ({f"{axis} {v}": part for v, part in _runs_by(runs, axis).items()} for axis in axes)
+    few = [groups for groups in splits if 1 < len(groups) <= _MOST_VALUES]
+    return max(few, key=effect, default={"all runs": list(runs)})
 
 
 def _taus_plot(record: Study) -> list[Plot]:
@@ -74,10 +88,9 @@ def _taus_plot(record: Study) -> list[Plot]:
 
     def draw(axes: Axes) -> None:
         for row, (_, tau) in enumerate(taus):
-            shade = drawing.colour(0 if tau.value >= 0 else 1)
             if tau.low is not None and tau.high is not None:
-                axes.plot([tau.low, tau.high], [row, row], color=shade, alpha=0.45)
-            axes.plot(tau.value, row, "o", color=shade, markersize=4.5)
+                axes.plot([tau.low, tau.high], [row, row], color=_BLUE, alpha=0.45)
+            axes.plot(tau.value, row, "o", color=_BLUE, markersize=4.5)
         axes.axvline(0, color=GREY, linewidth=0.8)
         if baseline:
             axes.axvline(baseline.value, **drawing.GUESSING)
@@ -94,17 +107,10 @@ def _taus_plot(record: Study) -> list[Plot]:
     return [Plot("ranking", "The ranking", caption, draw, 0.8 + 0.17 * len(taus))] if taus else []
 
 
-def _best_plot(record: Study, entries: Legend, style_of: Callable[[Run], Style]) -> list[Plot]:
+def _best_plot(key: str, styled: list[tuple[Run, Style]], legend: Legend) -> list[Plot]:
     """The gap of each run against the measure that ranks first."""
-    if not record.scores:
-        return []
-    key = record.scores[0].measure
-    uncapped = key.startswith(UNCAPPED)
-    points = []
-    for run in record.runs:
-        value = _value_of(key, run)
-        if value is not None and run.gap is not None:
-            points.append((value, 100 * run.gap, style_of(run)["color"]))
+    points = [(_value_of(key, run), run.gap, style["color"]) for run, style in styled]
+    points, uncapped = [point for point in points if None not in point], key.startswith(UNCAPPED)
 
     def draw(axes: Axes) -> None:
         values, gaps, shades = zip(*points, strict=True)
@@ -114,144 +120,100 @@ def _best_plot(record: Study, entries: Legend, style_of: Callable[[Run], Style])
         axes.scatter(places, gaps, s=18, c=shades, alpha=0.75, linewidths=0)
         if uncapped or spread:
             drawing.logarithmic(axes.xaxis)
-        axes.set(xlabel=drawing.label(measure_name(key), 40), ylabel="test minus training error, %")
+        axes.set(xlabel=drawing.label(measure_name(key), 40), ylabel="test minus training error")
+        axes.yaxis.set_major_formatter("{x:.1%}")
 
     caption = "Each dot is one network. A measure that ranks well still promises nothing."
-    plot = Plot("best", "The first measure and the gap", caption, draw, 2.8, entries)
+    plot = Plot("best", "The first measure and the gap", caption, draw, 2.8, legend)
     return [plot] if points else []
 
 
-def _colouring(record: Study) -> tuple[Legend, Callable[[Run], Style]]:
-    """Colour the runs by the setting that moves the gap most."""
-    done = [run for run in record.runs if run.gap is not None]
-    groups = {axis: _runs_by(done, axis) for axis in record.axes}
+class SettingPlots:
+    """Figures of the finished runs against one setting, whose values stand at 0, 1, …"""
 
-    def effect(axis: str) -> float:
-        means = [statistics.fmean(run.gap or 0 for run in runs) for runs in groups[axis].values()]
-        return max(means) - min(means)
+    def __init__(self, runs: Sequence[Run], setting: str) -> None:
+        self.runs, self.setting, self.groups = runs, setting, _runs_by(runs, setting)
+        names = (name for run in runs for name, value in run.measures.items() if value is not None)
+        self.measures: dict[str, Quantity] = {"gap": attrgetter("gap")}
+        self.measures |= {name: partial(_value_of, name) for name in dict.fromkeys(names)}
 
-    fit = [axis for axis in groups if 1 < len(groups[axis]) <= _MOST_VALUES]
-    if not fit:
-        return [], lambda run: {"color": drawing.colour(0)}
-    axis = max(fit, key=effect)
-    entries = drawing.series(f"{axis} {value}" for value in groups[axis])
-    styles = {value: style for value, (_, style) in zip(groups[axis], entries, strict=True)}
-    return entries, lambda run: styles.get(run.settings.get(axis), {"color": GREY})
+    def errors(self) -> Plot:
+        legend = drawing.series(("training error", "test error"))
 
+        def draw(axes: Axes) -> None:
+            for key, (_, style) in zip(("train_error", "test_error"), legend, strict=True):
+                _draw_band(axes, *self._band(attrgetter(key)), **style)
+            axes.yaxis.set_major_formatter("{x:.1%}")
 
-class _Setting:
-    """One setting as a horizontal axis, with its values at 0, 1, …"""
+        return self._plot("errors", "Errors", draw, legend=legend)
 
-    def __init__(self, runs: Sequence[Run], name: str) -> None:
-        self.name, self.groups = name, _runs_by(runs, name)
+    def bounds(self) -> Plot:
+        """The uncapped bounds, with the test error to compare them with."""
+        names = (x for run in self.runs for x, v in run.log10_uncapped.items() if v is not None)
+        legend: Legend = [(x, {"color": drawing.bound_colour(x)}) for x in dict.fromkeys(names)]
+        dotted: Style = {"color": INK, "linestyle": ":"}
 
-    def curve(self, quantity: Quantity) -> NDArray[np.float64]:
-        """Rows of the places where a quantity has values, their least, mean, most and deviation."""
-        columns = []
+        def draw(axes: Axes) -> None:
+            for name, style in legend:
+                _draw_band(axes, *self._band(partial(_value_of, UNCAPPED + name)), **style)
+            _draw_band(axes, *self._band(lambda run: drawing.log10(run.test_error)), **dotted)
+            axes.axhline(0, color=GREY, linewidth=0.8)
+            axes.set_ylabel("uncapped bound, or error")
+            drawing.logarithmic(axes.yaxis)
+
+        return self._plot("bounds", "Bounds", draw, legend=[*legend, ("test error", dotted)])
+
+    def measure(self, name: str) -> Plot:
+        def draw(axes: Axes) -> None:
+            places, values = self._band(self.measures[name])
+            _draw_band(axes, places, values, _BLUE)
+            axes.set_ylabel(drawing.label(name, 40))
+            if 0 < 100 * float(values.min()) < values.max():
+                axes.set_yscale("log")
+
+        return self._plot(name, drawing.label(name, 40), draw)
+
+    def overview(self) -> Plot:
+        """A small curve of the gap, and one of each measure, each on a scale of its own."""
+
+        def draw(axes: Axes) -> None:
+            for row, quantity in enumerate(self.measures.values()):
+                places, values = self._band(quantity)
+                heights = (values - values.min()) / (np.ptp(values) or 1) - 0.5
+                # Rows count downwards.
+                _draw_band(axes, places, row - _ROW_HEIGHT * heights, _BLUE if row else INK)
+                first, last = (numbers.nearest(float(mean), 2) for mean in values[[0, -1], 1])
+                drawing.annotate(axes, f"{first} → {last}", row)
+            drawing.name_rows(axes, [drawing.label(name, 28) for name in self.measures])
+
+        return self._plot("measures", "Measures", draw, height=1.2 + 0.24 * len(self.measures))
+
+    def _band(self, quantity: Quantity) -> tuple[list[int], NDArray[np.float64]]:
+        """The places where a quantity has values, and for each their least, mean and greatest."""
+        rows = {}
         for place, runs in enumerate(self.groups.values()):
             if values := [value for value in map(quantity, runs) if value is not None]:
-                deviation = statistics.stdev(values) if len(values) > 1 else 0
-                columns.append(
-                    (place, min(values), statistics.mean(values), max(values), deviation)
-                )
-        return np.array(columns).reshape(-1, 5).T
+                rows[place] = min(values), statistics.mean(values), max(values)
+        return list(rows), np.array(list(rows.values())).reshape(-1, 3)
 
-    def label(self, axes: Axes, most: int = _MOST_VALUES, room: int = 36) -> None:
-        """Name the axis and at most `most` of its values, tilted past `room` letters."""
-        values = list(self.groups)
-        ticks = range(0, len(values), math.ceil(len(values) / most))
-        names = [drawing.label(str(values[tick]), 16) for tick in ticks]
-        crowded = len(names) * max(map(len, names)) > room
-        axes.set_xticks(ticks, names, rotation=35 * crowded, ha="right" if crowded else "center")
-        axes.set_xlabel(drawing.label(self.name, 40))
+    def _plot(self, name: str, title: str, draw: Callable[[Axes], None], **options: Any) -> Plot:
+        """A figure that `draw` fills, with the setting on its horizontal axis."""
+        setting, values = drawing.label(self.setting), list(self.groups)
 
+        def labelled(axes: Axes) -> None:
+            draw(axes)
+            ticks = range(0, len(values), math.ceil(len(values) / _MOST_VALUES))
+            names = [drawing.label(str(values[tick]), 16) for tick in ticks]
+            axes.set_xticks(ticks, names, rotation=35, ha="right")
+            axes.set_xlabel(setting)
 
-class SettingPlots:
-    """Figures of errors, bounds and measures, with one of each for each setting that varies."""
-
-    def __init__(self, record: Study) -> None:
-        done = [run for run in record.runs if run.status == "done"]
-        settings = (_Setting(done, axis) for axis in record.axes)
-        self._settings = [setting for setting in settings if len(setting.groups) > 1]
-        measured = (name for run in done for name, v in run.measures.items() if v is not None)
-        quantities: dict[str, Quantity] = {"gap": attrgetter("gap")}
-        quantities |= {name: partial(_value_of, name) for name in dict.fromkeys(measured)}
-        bounds = (name for run in done for name, v in run.log10_uncapped.items() if v is not None)
-        entries = [(name, {"color": drawing.bound_colour(name)}) for name in dict.fromkeys(bounds)]
-        if any(run.test_error for run in done):
-            entries.append(("test error", {"color": INK, "linestyle": ":"}))
-
-        self.errors = self._plots("errors", "Errors", _draw_errors, height=2.7, legend=_ERRORS)
-        draw = partial(_draw_bounds, entries)
-        self.bounds = self._plots("bounds", "Bounds", draw, height=2.8, legend=entries)
-        draw, height = partial(_draw_overview, quantities), 0.9 + 0.24 * len(quantities)
-        caption = "Those that predict the gap follow the first row."
-        self.overview = self._plots("measures", "Measures", draw, caption, height=height)
-        self.full_size: list[Plot] = []
-        for name, quantity in quantities.items():
-            title = drawing.label(name, 40)
-            self.full_size += self._plots(name, title, partial(_draw_measure, title, quantity))
-
-    def _plots(
-        self, name: str, title: str, draw: Draw, caption: str = _SPREAD, **options: Any
-    ) -> list[Plot]:
-        plots = []
-        for setting in self._settings:
-            key = f"{name}-by-{setting.name}"
-            heading = f"{title} against {drawing.label(setting.name)}"
-            plots.append(Plot(key, heading, caption, partial(draw, setting), **options))
-        return plots
+        key = f"{name}-by-{self.setting}"
+        return Plot(key, f"{title} against {setting}", _SPREAD, labelled, **options)
 
 
-def _draw_curve(
-    axes: Axes, curve: NDArray[np.float64], style: Style, gain: float = 1, shift: float = 0
+def _draw_band(
+    axes: Axes, places: list[int], values: NDArray[np.float64], color: str, linestyle: str = "-"
 ) -> None:
-    places, least, middle, most, deviations = curve
-    # A bar stays inside the band, since it could otherwise pass zero on a logarithmic axis.
-    low, high = np.maximum(middle - deviations, least), np.minimum(middle + deviations, most)
-    least, low, middle, high, most = gain * np.stack([least, low, middle, high, most]) + shift
-    axes.fill_between(places, least, most, color=style["color"], alpha=0.12, lw=0)
-    axes.vlines(places, low, high, color=style["color"], linewidth=1.2)
-    axes.plot(places, middle, **{"marker": "o", "markersize": 3.5, **style})
-
-
-def _draw_errors(setting: _Setting, axes: Axes) -> None:
-    for key, (_, style) in zip(("train_error", "test_error"), _ERRORS, strict=True):
-        _draw_curve(axes, setting.curve(attrgetter(key)), style, gain=100)
-    setting.label(axes)
-    axes.set_ylabel("error, %")
-
-
-def _draw_bounds(entries: Legend, setting: _Setting, axes: Axes) -> None:
-    for name, style in entries:
-        if name == "test error":
-            _draw_curve(axes, setting.curve(lambda run: drawing.log10(run.test_error)), style)
-        else:
-            _draw_curve(axes, setting.curve(partial(_value_of, UNCAPPED + name)), style)
-    axes.axhline(0, color=GREY, linewidth=0.8)
-    setting.label(axes)
-    axes.set_ylabel("uncapped bound, or error")
-    drawing.logarithmic(axes.yaxis)
-
-
-def _draw_measure(name: str, quantity: Quantity, setting: _Setting, axes: Axes) -> None:
-    curve = _, least, _, most, _ = setting.curve(quantity)
-    _draw_curve(axes, curve, {"color": drawing.colour(0)})
-    if 0 < 100 * float(least.min()) < most.max():
-        axes.set_yscale("log")
-    setting.label(axes)
-    axes.set_ylabel(name)
-
-
-def _draw_overview(quantities: dict[str, Quantity], setting: _Setting, axes: Axes) -> None:
-    for row, quantity in enumerate(quantities.values()):
-        curve = _, least, middle, most, _ = setting.curve(quantity)
-        low, high = float(least.min()), float(most.max())
-        gain = -_ROW_HEIGHT / ((high - low) or math.inf)  # Rows count downwards.
-        style = {"color": drawing.colour(0) if row else INK, "linewidth": 1.2, "markersize": 2}
-        _draw_curve(axes, curve, style, gain, row - gain * (low + high) / 2)
-        first, last = (numbers.nearest(float(middle[end]), 2) for end in (0, -1))
-        drawing.annotate(axes, f"{first} → {last}", row)
-    drawing.name_rows(axes, [drawing.label(name, 28) for name in quantities])
-    axes.tick_params(axis="y", labelsize=9)
-    setting.label(axes, most=4, room=14)
+    least, mean, greatest = values.T
+    axes.fill_between(places, least, greatest, color=color, alpha=0.15, lw=0)
+    axes.plot(places, mean, marker="o", markersize=3, color=color, linestyle=linestyle)

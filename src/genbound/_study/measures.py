@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, SupportsFloat, Unpack
@@ -22,18 +21,10 @@ from genbound._base.version import __version__
 from genbound._models.answers import near_chance
 from genbound._models.model import seeded
 from genbound._network.ops import Conv
-from genbound._study.quantities import (
-    FLOOR,
-    FlatnessSettings,
-    Floats,
-    MeasuredModel,
-    Weights,
-    is_measurable,
-    measuring,
-)
+from genbound._study.quantities import FLOOR, FlatnessSettings, MeasuredModel, Weights, measuring
 from genbound._study.result import Measures
-from genbound.theory import NotApplicable
 from genbound.theory._complexity import log_lipschitz, log_spectral_complexity
+from genbound.theory._profile import Floats, NotApplicable
 from genbound.theory._vc import effective_depth
 
 Norms = Callable[[Weights], Floats]
@@ -110,8 +101,9 @@ def _pac_bayes_magnitude(p: MeasuredModel, vector: Tensor) -> float:
 
 
 def _log_spectral_complexity(p: MeasuredModel) -> float:
-    rows = np.log([norms.row_distance for norms in p.graph.profile.norms])
-    return float(log_spectral_complexity(p.graph.profile.graph, np.log(p.trained.spectral), rows))
+    profile = p.graph.evaluated.profile
+    rows = np.log([norms.row_distance for norms in profile.norms])
+    return float(log_spectral_complexity(profile.graph, np.log(p.trained.spectral), rows))
 
 
 def _stable_rank(p: MeasuredModel) -> float:
@@ -154,13 +146,13 @@ MEASURES: dict[str, Measure] = {
     ),
     "log_lipschitz": Measure(
         "ln Σ over paths of Π‖W‖₂",
-        lambda p: log_lipschitz(p.graph.profile.graph, np.log(p.trained.spectral)),
+        lambda p: log_lipschitz(p.graph.evaluated.profile.graph, np.log(p.trained.spectral)),
     ),
     "log_spectral_complexity": Measure(
         "ln Π‖W‖₂(Σ(‖W−W⁰‖₂,₁/‖W‖₂)^⅔)^(3/2)", _log_spectral_complexity
     ),
     "effective_depth": Measure(
-        "Σ(share of w up to each stage)", lambda p: effective_depth(p.graph.profile.graph)
+        "Σ(share of w up to each stage)", lambda p: effective_depth(p.graph.evaluated.profile.graph)
     ),
     "stable_rank": Measure("mean of ‖W‖_F²/‖W‖₂², unrolled", _stable_rank),
     "alpha": Measure("mean tail exponent α of WᵀW", lambda p: p.tails[0].mean()),
@@ -171,18 +163,12 @@ MEASURES: dict[str, Measure] = {
 
 
 Own = Callable[..., SupportsFloat | None] | str
-
-
-def _initial_weights(p: MeasuredModel) -> list[Tensor]:
-    return [
-        layer.weight - move.weight for layer, move in zip(p.layers, p.moved.layers, strict=True)
-    ]
-
-
 _ARGUMENTS: dict[str, Callable[[MeasuredModel], Any]] = {
     "weights": lambda p: [layer.weight.detach().clone() for layer in p.layers],
     "biases": lambda p: [None if a.bias is None else a.bias.detach().clone() for a in p.layers],
-    "initial_weights": _initial_weights,
+    "initial_weights": lambda p: [
+        a.minus(b).weight for a, b in zip(p.layers, p.moved.layers, strict=True)
+    ],
     "spectral_norms": lambda p: torch.tensor(p.trained.spectral).to(p.w),
     "margins": lambda p: torch.tensor(p.margins).to(p.w),
     "parameters": lambda p: p.w.detach().clone().requires_grad_(),
@@ -266,13 +252,13 @@ def measures(
         data = Data(options, train, model=model, checked=False)
         evaluated = EvaluatedModel(model, data, options, init=init, device=device, whole=True)
         evaluated.check_init()
-        if not is_measurable(evaluated):
+        try:
+            return measure(evaluated, chosen, settings, always_reshaped=only is not None)
+        except NotApplicable as error:
             raise InputError(
-                f"Measures need the layers of {evaluated.predictor.name}: {evaluated.obstacle}. "
-                "Any torch module will do."
-            )
-        found = measure(evaluated, chosen, settings, always_reshaped=only is not None)
-    return replace(found, assumed=assumed())
+                f"Measures need the layers of {evaluated.predictor.name}: {error}. Any torch "
+                "module will do."
+            ) from None
 
 
 def choose(only: str | Sequence[str] | None, extra: Own | Sequence[Own]) -> dict[str, Measure]:
@@ -307,7 +293,10 @@ def measure(
             chosen = {name: measure for name, measure in chosen.items() if name not in RESHAPED}
         for name in track(chosen, "Measuring", len(chosen)):
             try:
-                values[name] = _value(chosen[name], model)
+                with np.errstate(all="ignore"):
+                    values[name] = value = float(chosen[name].compute(model))
+                if not math.isfinite(value):
+                    raise NotApplicable(f"it comes to {value}, as when a norm is zero or overflows")
             except NotApplicable as error:
                 values[name], reasons[name] = None, printable(str(error))
             except Exception as error:
@@ -327,12 +316,5 @@ def measure(
         formulas={name: printable(chosen[name].formula) for name in chosen},
         not_applicable=reasons,
         warnings=tuple(Note(note.code, printable(note.message)) for note in warnings),
+        assumed=assumed(),
     )
-
-
-def _value(measure: Measure, model: MeasuredModel) -> float:
-    with np.errstate(all="ignore"):
-        value = float(measure.compute(model))
-    if not math.isfinite(value):
-        raise NotApplicable(f"it comes to {value}, as when a norm is zero or overflows")
-    return value

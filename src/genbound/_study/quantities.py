@@ -5,8 +5,7 @@ value for a model raises `NotApplicable` with the reason.
 """
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -21,18 +20,15 @@ from torch import Tensor, nn
 from genbound._analyze.evaluated import EvaluatedModel, some_rows
 from genbound._analyze.operator_norms import own_margins, score_margins
 from genbound._base.errors import InputError, argument, check_count, check_positive, summary
-from genbound._models.model import UserModel, select
+from genbound._models.model import select
 from genbound._models.torch.module import Arguments, TorchModule
 from genbound._network.dense_norm import dense_norm
 from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers
 from genbound._network.margins import batch_rows, margins
 from genbound._network.network import Network, evaluate, rewrite
 from genbound._network.ops import Activation, Affine, Conv, Diagonal
-from genbound.theory._profile import NotApplicable, Profile
+from genbound.theory._profile import Floats, NotApplicable
 
-Floats = NDArray[np.float64]
-
-MOST_EXAMPLES, MOST_DRAWS = 10**9, 10_000
 FLOOR = 1e-3
 """ε: the noise that a weight of zero still gets, where noise follows magnitude."""
 _RISE = 0.1
@@ -55,8 +51,8 @@ class FlatnessSettings:
 
     def __post_init__(self) -> None:
         check_positive("radius", self.radius)
-        check_count("examples", self.examples, 1, MOST_EXAMPLES)
-        check_count("draws", self.draws, 1, MOST_DRAWS)
+        check_count("examples", self.examples, 1, 10**9)
+        check_count("draws", self.draws, 1, 10_000)
         check_count("seed", self.seed, 0, 2**64 - 1)
 
 
@@ -90,13 +86,20 @@ class Weights:
         return norms
 
 
-class MeasuredModel(ABC):
-    """A model's float64 layers, its n training rows and perhaps its initialisation."""
+class MeasuredModel:
+    """A model's float64 layers, its n training rows and perhaps its initialisation.
+
+    A subclass adds `w`, `offset`, `logits`, `data` and `landscape`.
+    """
 
     w: Tensor
     """All the parameters as one vector."""
     offset: Tensor
     """w − w⁰, where w⁰ is zero if there is no initialisation."""
+    logits: Callable[..., Tensor]
+    """The model as a differentiable function of a vector of parameters and a batch."""
+    data: Callable[..., tuple[Any, Tensor]]
+    """Returns all the training inputs as `logits` takes them, and their output indices."""
 
     def __init__(
         self,
@@ -117,22 +120,14 @@ class MeasuredModel(ABC):
         self.distinct = sorted(set(self.first_uses))
 
     @cached_property
-    @abstractmethod
     def margins(self) -> Floats:
         """The margin of each training row."""
+        return self.graph.evaluated.profile.margins
 
     @cached_property
-    @abstractmethod
     def landscape(self) -> "Landscape":
         """The error around the weights, on the `chosen` rows."""
-
-    @abstractmethod
-    def logits(self, w: Tensor, x: Any) -> Tensor:
-        """The model as a differentiable function of its parameters and a batch."""
-
-    @abstractmethod
-    def data(self) -> tuple[Any, Tensor]:
-        """All the training inputs as `logits` takes them, and their output indices."""
+        raise NotImplementedError
 
     @property
     def graph(self) -> "MeasuredGraph":
@@ -188,12 +183,17 @@ class MeasuredModel(ABC):
             raise NotApplicable(f"it needs the initialisation ({argument('init')})")
 
 
+def _tensors(layers: Iterable[Affine]) -> list[Tensor]:
+    return [x for layer in layers for x in (layer.weight, layer.bias) if x is not None]
+
+
+def _flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([x.detach().flatten() for x in tensors])
+
+
 def _shared(first: Affine, second: Affine) -> bool:
-    if not first.parameters or first.parameters != second.parameters:
-        return False
-    if first.bias is None or second.bias is None:
-        return first.bias is second.bias and torch.equal(first.weight, second.weight)
-    return torch.equal(first.bias, second.bias) and torch.equal(first.weight, second.weight)
+    named_alike = bool(first.parameters) and first.parameters == second.parameters
+    return named_alike and _flat(_tensors([first])).equal(_flat(_tensors([second])))
 
 
 class MeasuredGraph(MeasuredModel):
@@ -205,17 +205,9 @@ class MeasuredGraph(MeasuredModel):
         layers = self._network.layers
         reference = [start and start.to(evaluated.device, None) for start in evaluated.reference]
         super().__init__(evaluated, options, layers, reference)
-        self.w = self._vector(layers)
-        self.offset = self._vector([a.minus(b) for a, b in zip(layers, reference, strict=True)])
-
-    @property
-    def profile(self) -> Profile:
-        """The graph and its norms, as the theorems see them."""
-        return self.evaluated.profile
-
-    @cached_property
-    def margins(self) -> Floats:
-        return self.profile.margins
+        self._parts = _tensors(layers[i] for i in self.distinct)
+        self.w = _flat(self._parts)
+        self.offset = _flat(_tensors(layers[i].minus(reference[i]) for i in self.distinct))
 
     @cached_property
     def path_norm(self) -> float:
@@ -248,16 +240,9 @@ class MeasuredGraph(MeasuredModel):
         x, y = map(torch.from_numpy, examples.arrays())
         return x.to(self.w), y.to(self.w.device)
 
-    def _parts(self, layers: Sequence[Affine]) -> list[Tensor]:
-        pairs = ((layers[i].weight, layers[i].bias) for i in self.distinct)
-        return [part for pair in pairs for part in pair if part is not None]
-
-    def _vector(self, layers: Sequence[Affine]) -> Tensor:
-        return torch.cat([part.flatten() for part in self._parts(layers)])
-
     def _network_at(self, vector: Tensor) -> Network:
         """The network whose parameters are `vector`, differentiably and in its precision."""
-        pieces = _shaped_like(self._parts(self.layers), vector)
+        pieces = _shaped_like(self._parts, vector)
         new = {
             i: (next(pieces), None if self.layers[i].bias is None else next(pieces))
             for i in self.distinct
@@ -278,8 +263,10 @@ class MeasuredModule(MeasuredModel):
     def __init__(self, evaluated: EvaluatedModel, options: FlatnessSettings) -> None:
         assert evaluated.trained_on is not None and evaluated.trained_on.truth is not None
         self._predictor, self._truth = evaluated.predictor, evaluated.trained_on.truth
-        self._caller = _Caller(evaluated.model)
-        module, init = self._caller.module, evaluated.init
+        module, init = evaluated.model.source, evaluated.init
+        # `functional_call` runs a module's `forward`, and this one calls it as its predictor does.
+        self._caller = nn.ModuleList([module])
+        self._caller.forward = evaluated.model.call
         found = find_layers(module, evaluated.predictor.first_feed.example())
         if not found.sources:
             raise InputError(NO_LAYERS)
@@ -345,15 +332,6 @@ class MeasuredModule(MeasuredModel):
             torch.backends.cudnn.enabled = cudnn
 
 
-class _Caller(nn.Module):
-    """Calls a module as its predictor does."""
-
-    def __init__(self, model: UserModel) -> None:
-        super().__init__()
-        self.module: nn.Module = model.source
-        self.forward = model.call
-
-
 def _parameters(module: nn.Module) -> dict[str, Tensor]:
     return {name: x for name, x in module.named_parameters() if x.is_floating_point()}
 
@@ -367,23 +345,18 @@ def _weights(
 ) -> tuple[list[Affine], Tensor]:
     """A module's layers, and all its parameters as one vector."""
     layers = [layer.detached().to(device, None) for layer in found.layers(module, torch.float64)]
-    flat = [x.detach().flatten().to(device, torch.float64) for x in _parameters(module).values()]
-    return layers, torch.cat(flat)
-
-
-def is_measurable(evaluated: EvaluatedModel) -> bool:
-    """Whether the model's layers can be had, from a graph or from a module."""
-    model = evaluated.model
-    return evaluated.network is not None or (isinstance(model, TorchModule) and not model.batch)
+    return layers, _flat(x.to(device, torch.float64) for x in _parameters(module).values())
 
 
 @contextmanager
 def measuring(evaluated: EvaluatedModel, options: FlatnessSettings) -> Iterator[MeasuredModel]:
-    """The quantities of a model that `is_measurable`, for use inside the block."""
+    """The model's quantities, for use inside the block. `NotApplicable` if it shows no layers."""
     if evaluated.network is not None:
         yield MeasuredGraph(evaluated, options)
         return
     model = evaluated.model
+    if not isinstance(model, TorchModule) or model.batch:
+        raise NotApplicable(evaluated.obstacle)
     with model.running():
         try:
             yield MeasuredModule(evaluated, options)
@@ -399,7 +372,7 @@ class Landscape:
     ) -> None:
         """`margins` gives those of the rows at a vector of parameters, batch by batch."""
         self._w, self._margins, self._options = w.float(), margins, options
-        self._noisy_errors: dict[tuple[bool, float], float] = {}
+        self._rises: dict[tuple[bool, float], float] = {}
         self._error = _error(self._margins_at(self._w))
 
     def sigma(self, *, by_magnitude: bool = False) -> float:
@@ -408,18 +381,16 @@ class Landscape:
         The noise has deviation σ, or √(σ²wᵢ² + ε²). Every σ meets the same draws, which are made on
         the CPU so that they are the same on any device.
         """
-        w = self._w
+        w, draws = self._w, range(self._options.draws)
 
         def excess(log2_sigma: float) -> float:
-            if (key := (by_magnitude, log2_sigma)) not in self._noisy_errors:
+            if (key := (by_magnitude, log2_sigma)) not in self._rises:
                 sigma, generator = 2**log2_sigma, torch.Generator().manual_seed(self._options.seed)
                 spread = (sigma * w).square().add(FLOOR**2).sqrt() if by_magnitude else sigma
-                errors = []
-                for _ in range(self._options.draws):
-                    noise = torch.randn(len(w), generator=generator).to(w.device)
-                    errors.append(_error(self._margins_at(w + spread * noise)))
-                self._noisy_errors[key] = sum(errors) / len(errors)
-            return self._noisy_errors[key] - self._error - _RISE
+                noises = (torch.randn(len(w), generator=generator).to(w.device) for _ in draws)
+                errors = [_error(self._margins_at(w + spread * noise)) for noise in noises]
+                self._rises[key] = sum(errors) / len(errors) - self._error
+            return self._rises[key] - _RISE
 
         here = 0.0 if by_magnitude else math.log2(float(w.square().mean().sqrt()) or 1)
         too_large = excess(here) >= 0

@@ -1,22 +1,21 @@
 """What `study` and `measures` store, and their pages."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
 from genbound._base.notes import Note
 from genbound._base.text import sentence
 from genbound._results import numbers
-from genbound._results.page import Page, Section, Table, Tile, sources
+from genbound._results.page import Page, Section, Table, sources
 from genbound._results.result import Counts, Result
-from genbound._study.figures import UNCAPPED, SettingPlots, measure_name, ranking_plots
+from genbound._study.figures import SettingPlots, measure_name, ranking_plots
 
 Setting = bool | int | float | str | None
 
-_SCORES_ON_SCREEN, _SETTINGS_ON_SCREEN, _RUNS_ON_PAGE, _FAILURES = 10, 12, 200, 5
-_MEASURES_BESIDE_SETTINGS = 2
+_ROWS_ON_SCREEN, _ROWS_ON_PAGE, _FAILURES = 12, 200, 5
 _STATISTICS = (
     "A network's gap is its test error minus its training error. Kendall's tau is 1 if a measure "
     "puts every pair of networks in the same order as their gaps, and 0 if it does no better than "
@@ -25,9 +24,9 @@ _STATISTICS = (
     "error is the share of pairs in the wrong order, for the change of setting where that is worst."
 )
 _OVERVIEW = (
-    "Each row is one quantity on a scale of its own: the line is its mean over the other "
-    "settings, and the band runs from least to greatest. The numbers are the line's two ends. In "
-    'Python, figure("MEASURE-by-SETTING") draws any row at full size.'
+    "Each row is one quantity on a scale of its own, and the numbers are its line's two ends. A "
+    "measure that predicts the gap follows the first row. In Python, "
+    'figure("MEASURE-by-SETTING") draws any row at full size.'
 )
 
 
@@ -109,7 +108,59 @@ class Study(Result):
     """The refusals that the user overrode with `assume`."""
 
     def _page(self) -> Page:
-        return _study_page(self)
+        """Which measure ranks the generalization gaps best, then the evidence."""
+        done = [run for run in self.runs if run.status == "done"]
+        varied = f", varying {', '.join(self.axes)}" if self.axes else ""
+        scores = [score for score in self.scores if score.kendall_tau]
+        headline, *caveats = _verdict(scores, self.baseline, len(done))
+        figures = [x for axis in self.axes if len((x := SettingPlots(done, axis)).groups) > 1]
+        return Page(
+            title=f"Study {self.name}",
+            headline=headline,
+            tone="neutral" if done else "weak",
+            summary=[
+                f"In {self.name}, {numbers.counted(len(done), 'run')} finished and "
+                f"{len(self.runs) - len(done):,} failed{varied}.",
+                "These are measures, not bounds: they rank networks, and say nothing certain about "
+                "any one network.",
+                *caveats,
+            ],
+            warnings=[note.message for note in self.warnings],
+            assumed=self.assumed,
+            sections=[
+                Section(
+                    table=_scores(scores[:_ROWS_ON_SCREEN], self.baseline),
+                    remarks=numbers.left_out(len(scores) - _ROWS_ON_SCREEN, "measure"),
+                    shown="terminal",
+                ),
+                _means(done, self.axes, _ROWS_ON_SCREEN, shown="terminal"),
+                Section(
+                    title="Which measures predict the gap",
+                    plots=ranking_plots(self, done),
+                    table=_scores(self.scores, self.baseline),
+                    remarks=[_STATISTICS],
+                ),
+                _means(done, self.axes, _ROWS_ON_PAGE, in_latex=True),
+                Section(
+                    title="What each setting does to the errors and the bounds",
+                    plots=[*(x.errors() for x in figures), *(x.bounds() for x in figures)],
+                ),
+                Section(title="Failed runs", items=_failures(self.runs), shown="everywhere"),
+                Section(
+                    title="Every measure against every setting",
+                    intro=_OVERVIEW,
+                    plots=[x.overview() for x in figures],
+                    shown="appendix",
+                ),
+            ],
+            on_request=[x.measure(name) for x in figures for name in x.measures],
+            sources=[
+                "The granulated tau and the conditional mutual information: Jiang, Neyshabur, "
+                "Mobahi, Krishnan and Bengio (2020).",
+                "The robust sign error: Dziugaite et al. (2020).",
+                *sources(dict.fromkeys(name for run in done for name in run.bounds)),
+            ],
+        )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -136,72 +187,27 @@ class Measures(Result):
     """The refusals that the user overrode with `assume`."""
 
     def _page(self) -> Page:
-        return _measures_page(self)
-
-
-def _study_page(record: Study) -> Page:
-    """Which measure ranks the generalization gaps best, then the evidence."""
-    done = [run for run in record.runs if run.status == "done"]
-    failed = len(record.runs) - len(done)
-    varied = f", varying {', '.join(record.axes)}" if record.axes else ""
-    scores = [score for score in record.scores if score.kendall_tau]
-    unranked = [measure_name(score.measure) for score in record.scores if not score.kendall_tau]
-    measures = [score.measure for score in record.scores if not score.measure.startswith(UNCAPPED)]
-    headline, *caveats = _verdict(scores, record.baseline, len(done))
-    remark = f"Too few runs, or no variation, to rank: {', '.join(unranked)}."
-    remarks = [_STATISTICS, remark] if unranked else [_STATISTICS]
-    plots = SettingPlots(record)
-    return Page(
-        title=f"Study {record.name}",
-        headline=headline,
-        tone="neutral" if done else "weak",
-        summary=[
-            f"In {record.name}, {numbers.counted(len(done), 'run')} finished and {failed:,} "
-            f"failed{varied}.",
-            "These are measures, not bounds: they rank networks, and promise nothing of any one.",
-            *caveats,
-        ],
-        tiles=_tiles(done, failed, scores[0].kendall_tau if scores else None),
-        warnings=[note.message for note in record.warnings],
-        assumed=record.assumed,
-        sections=[
-            Section(
-                table=_scores(scores[:_SCORES_ON_SCREEN], record.baseline),
-                remarks=numbers.left_out(
-                    len(record.scores) - min(len(scores), _SCORES_ON_SCREEN), "measure"
-                ),
-                shown="terminal",
-            ),
-            replace(_means(record, done, _SETTINGS_ON_SCREEN, []), shown="terminal"),
-            Section(
-                title="Which measures predict the gap" if scores else "Margins",
-                plots=ranking_plots(record),
-                table=_scores(scores, record.baseline),
-                remarks=remarks if scores else [],
-            ),
-            replace(
-                _means(record, done, _RUNS_ON_PAGE, measures[:_MEASURES_BESIDE_SETTINGS]),
-                plots=plots.errors,
-                in_latex=True,
-            ),
-            Section(title="What each setting does to the bounds", plots=plots.bounds),
-            Section(title="Failed runs", items=_failures(record.runs), shown="everywhere"),
-            Section(
-                title="Every measure against every setting",
-                intro=_OVERVIEW,
-                plots=plots.overview,
-                shown="appendix",
-            ),
-            _runs(record, done),
-        ],
-        on_request=plots.full_size,
-        sources=[
-            "The granulated tau and the conditional mutual information: Jiang, Neyshabur, Mobahi, "
-            "Krishnan and Bengio (2020).",
-            "The robust sign error: Dziugaite et al. (2020).",
-            *sources(dict.fromkeys(name for run in done for name in run.bounds)),
-        ],
-    )
+        """Each measure with its formula. None is called a bound."""
+        rows, undefined = [], defaultdict(list)
+        for name, value in self.measures.items():
+            if value is None:
+                undefined[self.not_applicable.get(name, "it has no finite value")].append(name)
+            else:
+                rows.append((name, numbers.nearest(value), self.formulas.get(name, "")))
+        remarks = [f"No value for {', '.join(x)}: {sentence(why)}" for why, x in undefined.items()]
+        errors = numbers.counted(self.train.errors, "training error")
+        label = f" The label is the column {self.label}." if self.label else ""
+        table = Table(("Measure", "Value", "Formula"), "lrl", rows)
+        return Page(
+            title=f"Complexity measures of {self.model}",
+            headline=f"{numbers.counted(len(rows), 'complexity measure')}. They compare networks, "
+            "and none is a bound.",
+            tone="neutral",
+            summary=[f"For {self.model}: {errors} in {self.train.n:,}, seed {self.seed}.{label}"],
+            warnings=[note.message for note in self.warnings],
+            assumed=self.assumed,
+            sections=[Section(title="Measures", table=table, remarks=remarks, shown="everywhere")],
+        )
 
 
 def _verdict(scores: Sequence[Score], baseline: Score | None, done: int) -> list[str]:
@@ -217,7 +223,7 @@ def _verdict(scores: Sequence[Score], baseline: Score | None, done: int) -> list
             f"generalization gap best, with Kendall's tau {_value(taus[0])}."
         ]
         if taus[0].low is None or taus[0].low <= 0:
-            lines.append("These runs do not tell even the first measure from chance.")
+            lines.append("These runs cannot tell even the best measure from chance.")
     if baseline and (plain := baseline.kendall_tau) and plain.high is not None:
         ahead = sum(tau.value > plain.high for tau in taus)
         lines.append(
@@ -225,21 +231,6 @@ def _verdict(scores: Sequence[Score], baseline: Score | None, done: int) -> list
             f"{len(scores):,} ranked, {ahead:,} lie above its interval."
         )
     return lines
-
-
-def _tiles(done: Sequence[Run], failed: int, tau: Estimate | None) -> list[Tile]:
-    tiles = [Tile("Networks", f"{len(done):,}", f"and {failed:,} failed")]
-    if tau:
-        interval = tau.low is not None and tau.high is not None and tau.low < tau.high
-        detail = f"95 % interval {tau.low:.2f} to {tau.high:.2f}" if interval else ""
-        tiles.append(Tile("Best Kendall's τ", _value(tau), detail))
-    tests = [run.test_error for run in done if run.test_error is not None]
-    gaps = [run.gap for run in done if run.gap is not None]
-    for name, values in {"Least test error": tests, "Least gap": gaps}.items():
-        if values:
-            greatest = f"greatest {numbers.percent(max(values))}"
-            tiles.append(Tile(name, numbers.percent(min(values)), greatest))
-    return tiles
 
 
 def _value(estimate: Estimate | None) -> str:
@@ -272,69 +263,26 @@ def _failures(runs: Sequence[Run]) -> list[str]:
     return lines + numbers.left_out(len(reasons) - _FAILURES, "reason")
 
 
-def _means(record: Study, done: Sequence[Run], room: int, best: Sequence[str]) -> Section:
-    """For each combination of settings, the mean and the deviation over its runs."""
-    groups: dict[str, list[Run]] = {}
+def _means(done: Sequence[Run], axes: Sequence[str], room: int, **shown: Any) -> Section:
+    """For the first `room` combinations of settings, the mean and deviation over their runs."""
+    groups = defaultdict(list)
     for run in done:
-        name = ", ".join(f"{axis} {run.settings.get(axis)}" for axis in record.axes)
-        groups.setdefault(name or "all runs", []).append(run)
-    rows = []
-    for name, runs in list(groups.items())[:room]:
-        errors = zip(*((run.train_error, run.test_error, run.gap) for run in runs), strict=True)
-        measured = (_spread([run.measures.get(key) for run in runs]) for key in best)
-        rows.append((name, f"{len(runs):,}", *(_spread(x, 100) for x in errors), *measured))
-    header = ("Setting", "Runs", "Training error, %", "Test error, %", "Gap, %", *best)
+        name = ", ".join(f"{axis} {run.settings.get(axis)}" for axis in axes)
+        groups[name or "all runs"].append((run.train_error, run.test_error, run.gap))
+    rows = [
+        (name, f"{len(errors):,}", *map(_percentages, zip(*errors, strict=True)))
+        for name, errors in list(groups.items())[:room]
+    ]
+    header = ("Setting", "Runs", "Training error, %", "Test error, %", "Gap, %")
     return Section(
         title="Each setting: mean ± standard deviation over its runs",
-        table=Table(header, "l" + "r" * (len(header) - 1), rows),
+        table=Table(header, "lrrrr", rows),
         remarks=numbers.left_out(len(groups) - room, "setting"),
+        **shown,
     )
 
 
-def _spread(values: Sequence[float | None], gain: float = 1) -> str:
-    known = [gain * value for value in values if value is not None]
-    if not known:
-        return numbers.MISSING
-    mean = numbers.nearest(statistics.mean(known), 3)
+def _percentages(shares: Sequence[float | None]) -> str:
+    known = [100 * share for share in shares if share is not None]
+    mean = numbers.nearest(statistics.mean(known) if known else None, 3)
     return f"{mean} ± {numbers.nearest(statistics.stdev(known), 2)}" if known[1:] else mean
-
-
-def _runs(record: Study, done: Sequence[Run]) -> Section:
-    def name(run: Run) -> str:
-        shown = [key for key in dict.fromkeys((*record.axes, "seed")) if key in run.settings]
-        return ", ".join(f"{key} {run.settings[key]}" for key in shown) or run.id
-
-    rows = [
-        (name(run), *map(numbers.percent, (run.train_error, run.test_error, run.gap)))
-        for run in done[:_RUNS_ON_PAGE]
-    ]
-    return Section(
-        title="The networks",
-        table=Table(("Run", "Training", "Test", "Gap"), "lrrr", rows),
-        remarks=numbers.left_out(len(done) - _RUNS_ON_PAGE, "run"),
-        shown="appendix",
-    )
-
-
-def _measures_page(record: Measures) -> Page:
-    """Each measure with its formula. None is called a bound."""
-    defined = {name: value for name, value in record.measures.items() if value is not None}
-    rows = [(n, numbers.nearest(v), record.formulas.get(n, "")) for n, v in defined.items()]
-    reasons: dict[str, list[str]] = {}
-    for name in (name for name in record.measures if name not in defined):
-        reason = record.not_applicable.get(name, "it has no finite value")
-        reasons.setdefault(reason, []).append(name)
-    undefined = [f"No value for {', '.join(n)}: {sentence(why)}" for why, n in reasons.items()]
-    errors = numbers.counted(record.train.errors, "training error")
-    label = f" The label is the column {record.label}." if record.label else ""
-    table = Table(("Measure", "Value", "Formula"), "lrl", rows)
-    return Page(
-        title=f"Complexity measures of {record.model}",
-        headline=f"{numbers.counted(len(rows), 'complexity measure')}. They compare networks, and "
-        "none is a bound.",
-        tone="neutral",
-        summary=[f"For {record.model}: {errors} in {record.train.n:,}, seed {record.seed}.{label}"],
-        warnings=[note.message for note in record.warnings],
-        assumed=record.assumed,
-        sections=[Section(title="Measures", table=table, remarks=undefined, shown="everywhere")],
-    )

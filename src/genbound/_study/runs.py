@@ -10,7 +10,7 @@ import itertools
 import json
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -26,7 +26,6 @@ from threadpoolctl import threadpool_limits
 
 from genbound._analyze.analyze import report_on
 from genbound._analyze.evaluated import Data, EvaluatedModel
-from genbound._analyze.result import Margins
 from genbound._analyze.theorems import Request, Theorems, check_theorems
 from genbound._base.errors import InputError, reraise, summary
 from genbound._base.files import existing, file_sha256, in_use
@@ -44,7 +43,7 @@ from genbound._models.opening import SUFFIXES
 from genbound._models.torch import zoo
 from genbound._models.torch.backbones import Backbone
 from genbound._study.measures import choose, measure
-from genbound._study.quantities import FlatnessSettings, is_measurable
+from genbound._study.quantities import FlatnessSettings
 from genbound._study.result import Run, Setting
 from genbound._study.settings import (
     MOST_RUNS,
@@ -52,7 +51,6 @@ from genbound._study.settings import (
     Checkpoints,
     DataSection,
     FileSection,
-    MeasuresSection,
     StudyFile,
     code_digest,
     locate_backbone,
@@ -60,6 +58,7 @@ from genbound._study.settings import (
 )
 from genbound._train.loop import DivergedError, usual_decay
 from genbound._train.train import TrainingRecipe, as_examples, build, train_model
+from genbound.theory import NotApplicable
 
 Pair = tuple[NDArray[np.float32], NDArray[np.int64]]
 
@@ -102,8 +101,8 @@ class Dataset:
         """The number of classes, and both samples in full."""
         (train, test), _ = self.bind()
         (x, y), (test_x, test_y) = train.arrays(), test.arrays()
-        inputs, test_inputs = (part.astype(np.float32, copy=False) for part in (x, test_x))
-        return len(train.classes), (inputs, y), (test_inputs, test_y)
+        x, test_x = (part.astype(np.float32, copy=False) for part in (x, test_x))
+        return len(train.classes), (x, y), (test_x, test_y)
 
     def draw(self, samples: int, label_noise: float, seed: int) -> tuple[Pair, Pair]:
         """A run's training and test data, which depend on nothing but these three numbers.
@@ -123,12 +122,13 @@ class Dataset:
 
 
 def _open_dataset(
-    data: DataSection, backbone: str | None, device: str, *, as_features: bool
-) -> tuple[Dataset, str, tuple[Note, ...]]:
+    file: StudyFile, backbone: str | None, device: str
+) -> tuple[Dataset, str, list[Note]]:
     """Read and check every row. Returns the data, a digest of all that matters in it, and notes.
 
-    A `backbone` reads the rows here, once. With `as_features`, its features are the data.
+    A `backbone` reads the rows here, once. For a grid, its features are then the data.
     """
+    data = file.data
     options: Any = data.model_dump(include={"classes", "scale", "mean", "std"})
     reading: Any = data.model_dump(exclude={"train", "test"}, exclude_defaults=True)
     samples = [open_sample(Path(path), reading) for path in (data.train, data.test)]
@@ -142,13 +142,13 @@ def _open_dataset(
             for sample, examples in zip(samples, (train, test), strict=True)
         ]
         contents.append(opened.record.sha256)
-        samples = [train.sample, test.sample] if as_features else samples
+        samples = [train.sample, test.sample] if file.grid else samples
     if contents[0] == contents[1]:
         raise InputError("[data] train and test hold the same examples, so there is no gap.")
     steps = train.preprocessing
     layout = train.classes, train.columns, train.input_shape
     identity = digest(contents, *layout, steps.scale, steps.mean, steps.std)
-    notes = (*train.notes, *test.notes, *checked)
+    notes = [*train.notes, *test.notes, *checked]
     if data.scale is None:
         notes += unscaled_bytes(train.sample, steps)
     return Dataset(_in_memory(samples[0]), _in_memory(samples[1]), options), identity, notes
@@ -186,9 +186,7 @@ class GridPoint(Task):
         (x, y), test = data.draw(given["samples"], given["label_noise"], given["seed"])
         model = build(recipe, x.shape[1:], classes)
         init = deepcopy(model)
-        losses = train_model(
-            model, x, y, classes, recipe, stop_loss=given["stop_loss"], progress=False
-        )
+        losses = train_model(model, x, y, classes, recipe, stop_loss=given["stop_loss"])
         if _largest(model) > _MOST_GROWTH * max(1.0, _largest(init)):
             raise DivergedError(
                 "Training diverged: the weights grew a millionfold. Lower the learning rate."
@@ -233,7 +231,6 @@ def _recipe(settings: dict[str, Any], arch: str, folder: Path) -> TrainingRecipe
     """How to train one point. If it has only one of `width` and `depth`, it gets the other."""
     width, depth = settings["width"], settings["depth"]
     if width or depth:
-        zoo.parse(arch)
         if arch not in ("mlp", "cnn"):
             raise InputError(
                 f"width and depth go with arch 'mlp' or 'cnn', not {settings['arch']!r}. Give that "
@@ -263,45 +260,6 @@ class Checkpoint(Task):
         bounded = read()
         bounded.check_init()
         return bounded, bounded if bounded.cut is None else read(whole=True), None
-
-
-def _list_checkpoints(
-    section: Checkpoints, data: DataSection, backbone: str | None, seed: int, trust: bool
-) -> tuple[list[Checkpoint], tuple[Note, ...]]:
-    """The models in the folder and below it, by name, and a note of the files that are none."""
-    folder = existing(section.folder)
-    common = None if section.init is None else existing(section.init)
-    code = section.arch and code_digest(section.arch)
-    if section.arch is not None:
-        zoo.parse(section.arch)
-    answers = section.model_dump(include={"weights", "output", "threshold"}, exclude_none=True)
-    options: Any = {"arch": section.arch, "features": backbone or section.features, "trust": trust}
-    options |= {"no_bias": section.no_bias, **answers}
-    reading = code, section.features, section.no_bias, seed, *answers.items()
-
-    files = sorted(p for p in folder.rglob("*") if p.is_file() and not p.name.startswith("."))
-    inputs = {Path(name).resolve() for name in (data.train, data.test, section.init) if name}
-    others = [path.name for path in files if path.suffix.lower() not in SUFFIXES]
-    paths = [
-        path
-        for path in files
-        if path.suffix.lower() in SUFFIXES and not path.stem.endswith(".init")
-        if path.resolve() not in inputs
-    ]
-    if not 0 < len(paths) <= MOST_RUNS:
-        raise InputError(
-            f"{folder} must be a folder of 1 to {MOST_RUNS:,} models ({', '.join(SUFFIXES)}), but "
-            f"holds {len(paths):,}."
-        )
-    checkpoints = []
-    names = [path.relative_to(folder).as_posix() for path in paths]
-    for path, settings in zip(paths, _settings_in_names(names), strict=True):
-        own = path.with_name(f"{path.stem}.init{path.suffix}")
-        init = own if own.is_file() else common
-        content = digest(_file_digests(path), init and _file_digests(init), reading)
-        checkpoints.append(Checkpoint(settings, content, seed, path, init, options))
-    message = f"Files that are not models were passed over: {len(others):,}, such as "
-    return checkpoints, tuple(Note("other-files", f"{message}{name}.") for name in others[:1])
 
 
 def _file_digests(path: Path) -> list[str]:
@@ -358,19 +316,75 @@ def _fingerprint(value: Any, seen: set[FunctionType]) -> object:
         return joblib.hash(joblib.wrap_non_picklable_objects(value, keep_wrapper=False))
 
 
-@dataclass(frozen=True, kw_only=True)
 class StudyPlan:
     """All that the runs of a study share, with `identity` as its digest. A worker gets it once."""
 
-    data: Dataset
-    wanted: MeasuresSection
-    theorems: Theorems
-    delta: float
-    device: str
-    assume: tuple[str, ...]
-    identity: str
-    notes: tuple[Note, ...]
-    version: str = __version__
+    def __init__(
+        self, file: StudyFile, folder: Path, theorems: Theorems, delta: float, device: str
+    ) -> None:
+        """Read the data of a study whose file is in `folder`."""
+        self.delta, self.device, self.version = delta, device, __version__
+        self.assume = sorted({note.code for note in assumed()})
+        self.wanted = wanted = file.measures
+        searches = wanted.model_dump(include={"radius", "examples", "draws"})
+        self.flatness = FlatnessSettings(**searches)
+        names = sorted(choose(wanted.only, wanted.extra))
+        self.theorems = {key: joblib.wrap_non_picklable_objects(x) for key, x in theorems.items()}
+        unchecked = _load_theorems(theorems, wanted.theorems)
+        self.backbone = _backbone(file, folder)
+        self.data, content, self.notes = _open_dataset(file, self.backbone, device)
+        if unchecked:
+            message = f"Your own bounds, which genbound has not checked: {listing(unchecked)}."
+            self.notes.append(Note("unchecked-theorem", message))
+        extras, files = (sorted(map(code_digest, x)) for x in (wanted.extra, wanted.theorems))
+        own = [(name, _fingerprint(theorems[name], set())) for name in sorted(theorems)]
+        self.identity = digest(content, names, extras, searches, delta, *own, *files, *self.assume)
+
+    def tasks(self, file: StudyFile, folder: Path, seed: int, trust: bool) -> dict[str, Task]:
+        """The study's tasks, by the ids of their runs."""
+        if file.checkpoints is not None:
+            models = self._list_checkpoints(file.checkpoints, file.data, seed, trust)
+            return {self.id_of(task): task for task in models}
+        points = list_grid_points(file.grid, folder, self.data.train.n, seed)
+        # Each kind of model is built and run on two rows now, so that none fails hours later.
+        kinds = {(x.recipe.arch, x.recipe.features, x.recipe.no_bias): x.recipe for x in points}
+        (train, _), _ = self.data.bind()
+        for recipe in kinds.values():
+            build(recipe, train.input_shape, len(train.classes))
+        return {self.id_of(task): task for task in points}
+
+    def _list_checkpoints(
+        self, section: Checkpoints, data: DataSection, seed: int, trust: bool
+    ) -> Iterator[Checkpoint]:
+        """The models in the folder and below it, by name."""
+        folder = existing(section.folder)
+        common = None if section.init is None else existing(section.init)
+        code = section.arch and code_digest(section.arch)
+        if section.arch is not None:
+            zoo.parse(section.arch)
+        answers = section.model_dump(include={"weights", "output", "threshold"}, exclude_none=True)
+        options: Any = {"arch": section.arch, "features": self.backbone or section.features}
+        options |= {"no_bias": section.no_bias, "trust": trust, **answers}
+        reading = code, section.features, section.no_bias, seed, *answers.items()
+
+        files = sorted(p for p in folder.rglob("[!.]*") if p.is_file())
+        if others := [path.name for path in files if path.suffix.lower() not in SUFFIXES]:
+            message = f"Files that are not models were skipped: {len(others):,}, such as "
+            self.notes.append(Note("other-files", f"{message}{others[0]}."))
+        inputs = {Path(name).resolve() for name in (data.train, data.test, section.init) if name}
+        paths = [p for p in files if p.suffix.lower() in SUFFIXES and p.resolve() not in inputs]
+        names = [p.relative_to(folder).as_posix() for p in paths if not p.stem.endswith(".init")]
+        if not 0 < len(names) <= MOST_RUNS:
+            raise InputError(
+                f"{folder} must be a folder of 1 to {MOST_RUNS:,} models ({', '.join(SUFFIXES)}), "
+                f"but holds {len(names):,}."
+            )
+        for name, settings in zip(names, _settings_in_names(names), strict=True):
+            path = folder / name
+            own = path.with_stem(f"{path.stem}.init")
+            init = own if own.is_file() else common
+            content = digest(_file_digests(path), init and _file_digests(init), reading)
+            yield Checkpoint(settings, content, seed, path, init, options)
 
     def __call__(self, task: Task) -> tuple[Run, bool]:
         """The task's run, and whether doing it again would end the same way.
@@ -405,16 +419,19 @@ class StudyPlan:
         assert report.train is not None and report.holdout is not None
         train_error, test_error = (c.errors / c.n for c in (report.train, report.holdout))
         warnings = [note for note in report.warnings if note.code not in _IGNORED_WARNINGS]
-        values: dict[str, float | None] = {}
-        if not is_measurable(evaluated):
-            message = f"No measure applies: {one_line(evaluated.obstacle)}."
-            warnings.append(Note("no-layers", message))
-        else:
-            options = FlatnessSettings(**wanted.searches, seed=task.seed)
+        try:
+            options = replace(self.flatness, seed=task.seed)
             measured = measure(evaluated, choose(wanted.only, wanted.extra), options)
             values = measured.measures
             warnings += [note for note in measured.warnings if note.code in _WARNINGS_OF_MEASURES]
+        except NotApplicable as error:
+            values = {}
+            warnings.append(Note("no-layers", f"No measure applies: {one_line(str(error))}."))
         bounds = {name: bound for name, bound in report.bounds.items() if name != "holdout"}
+        margins: tuple[float, ...] = ()
+        log10 = report.margins.log10_normalizer if report.margins else None
+        if report.margins and log10 is not None and abs(log10) <= 200:
+            margins = tuple(q / 10**log10 for q in report.margins.quantiles[::_QUANTILE_STEP])
         return Run(
             id=self.id_of(task),
             settings=task.settings,
@@ -427,62 +444,9 @@ class StudyPlan:
             measures=values,
             bounds={name: bound.value for name, bound in bounds.items()},
             log10_uncapped={name: bound.log10_uncapped for name, bound in bounds.items()},
-            normalized_margins=_normalized(report.margins),
+            normalized_margins=margins,
             warnings=tuple(warnings),
         )
-
-
-def _normalized(margins: Margins | None) -> tuple[float, ...]:
-    if margins is None or margins.log10_normalizer is None or abs(margins.log10_normalizer) > 200:
-        return ()
-    return tuple(q / 10**margins.log10_normalizer for q in margins.quantiles[::_QUANTILE_STEP])
-
-
-def make_plan(
-    file: StudyFile,
-    folder: Path,
-    theorems: Theorems,
-    *,
-    delta: float,
-    trust: bool,
-    seed: int,
-    device: str,
-) -> tuple[StudyPlan, dict[str, Task]]:
-    """Read the data of a study whose file is in `folder`, and list its tasks by id."""
-    wanted, assume = file.measures, tuple(dict.fromkeys(note.code for note in assumed()))
-    names = sorted(choose(wanted.only, wanted.extra))
-    unchecked = list(_load_theorems(theorems, wanted.theorems))
-    backbone, trains = _backbone(file, folder), file.checkpoints is None
-    data, content, notes = _open_dataset(file.data, backbone, device, as_features=trains)
-    tasks: Sequence[Task]
-    if file.checkpoints is None:
-        tasks = points = list_grid_points(file.grid, folder, data.train.n, seed)
-        # Each kind of model is built and run on two rows now, so that none fails hours later.
-        kinds = {(x.recipe.arch, x.recipe.features, x.recipe.no_bias): x.recipe for x in points}
-        (train, _), _ = data.bind()
-        for recipe in kinds.values():
-            build(recipe, train.input_shape, len(train.classes))
-    else:
-        tasks, skipped = _list_checkpoints(file.checkpoints, file.data, backbone, seed, trust)
-        notes += skipped
-    if unchecked:
-        message = f"Your own bounds, which genbound has not checked: {listing(unchecked)}."
-        notes += (Note("unchecked-theorem", message),)
-
-    extras, files = (sorted(map(code_digest, code)) for code in (wanted.extra, wanted.theorems))
-    own = [(name, _fingerprint(theorems[name], set())) for name in sorted(theorems)]
-    identity = digest(content, names, extras, wanted.searches, delta, *own, *files, *sorted(assume))
-    plan = StudyPlan(
-        data=data,
-        wanted=wanted,
-        theorems={name: joblib.wrap_non_picklable_objects(x) for name, x in theorems.items()},
-        delta=delta,
-        device=device,
-        assume=assume,
-        identity=identity,
-        notes=notes,
-    )
-    return plan, {plan.id_of(task): task for task in tasks}
 
 
 def _backbone(file: StudyFile, folder: Path) -> str | None:

@@ -8,36 +8,20 @@ import typing
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    create_model,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model, model_validator
 
 from genbound._base.errors import InputError, check_choice, reraise
 from genbound._base.files import existing, file_sha256
 from genbound._models.torch.backbones import HUB, is_backbone
 from genbound._models.torch.zoo import MOST_LAYERS, MOST_WIDTH
 from genbound._study.measures import MEASURES
-from genbound._study.quantities import MOST_DRAWS, MOST_EXAMPLES, FlatnessSettings
+from genbound._study.quantities import FlatnessSettings
 from genbound._train.train import TrainingRecipe
 
 MOST_BYTES, MOST_RUNS = 2**20, 100_000
 # The parser needs memory quadratic in the length of a dotted key.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
-_USUAL_NAMES = {
-    "architecture": "arch",
-    "learning_rate": "lr",
-    "model": "arch",
-    "n": "samples",
-    "noise": "label_noise",
-    "sample_size": "samples",
-    "train_size": "samples",
-}
 
 
 class FileSection(BaseModel):
@@ -53,8 +37,6 @@ class FileSection(BaseModel):
         tidy: dict[str, Any] = {}
         for spelt, value in table.items():
             key = re.sub(r"[\s_-]+", "_", spelt.strip().casefold())
-            if key not in cls.model_fields and _USUAL_NAMES.get(key) in cls.model_fields:
-                raise InputError(f"Unknown key {spelt!r}. Did you mean {_USUAL_NAMES[key]!r}?")
             check_choice("key", key, cls.model_fields)
             if key in tidy:
                 raise InputError(f"{key!r} is given twice. Keep one.")
@@ -162,20 +144,13 @@ class MeasuresSection(FileSection):
     only: list[str] = list(MEASURES)
     extra: list[Code] = []
     theorems: list[Code] = []
-    radius: float = Field(default=FlatnessSettings.radius, gt=0)
-    examples: int = Field(default=FlatnessSettings.examples, ge=1, le=MOST_EXAMPLES)
-    draws: int = Field(default=FlatnessSettings.draws, ge=1, le=MOST_DRAWS)
+    radius: float = FlatnessSettings.radius
+    examples: int = FlatnessSettings.examples
+    draws: int = FlatnessSettings.draws
     over_n: bool = False
-
-    @property
-    def searches(self) -> dict[str, Any]:
-        """The settings of flatness and sharpness."""
-        return self.model_dump(include={"radius", "examples", "draws"})
 
 
 class StudyFile(FileSection):
-    """The whole file."""
-
     data: DataSection
     grid: list[Grid] = []  # type: ignore[valid-type]
     checkpoints: Checkpoints | None = None
@@ -207,7 +182,7 @@ def read_study_file(path: Path) -> StudyFile:
         raise InputError(
             f"{path} is nested too deeply. A study has at most a list under a key of a [section]."
         ) from None
-    except ValidationError as error:
+    except pydantic.ValidationError as error:
         faults = dict.fromkeys(_fault(fault) for fault in error.errors()[:10])
         raise InputError("\n".join(f"{path}: {fault}" for fault in faults)) from None
     except ValueError as error:
@@ -230,20 +205,6 @@ def _fault(error: Any) -> str:
         return f"{place} is an empty list. Give it a value, or leave it out."
     if error["type"] == "model_type":
         return f"{section} must be a section, headed [{section}]."
-    value = error["input"]
-    if isinstance(value, list | dict):
-        return f"{place} cannot hold a {'list' if isinstance(value, list) else 'table'} there."
-    wanted = error["msg"].removeprefix("Input should be ").replace("a valid integer", "whole")
-    wanted = wanted.replace("a valid boolean", "true or false").replace("valid ", "")
-    return f"{place} must be {wanted}, not {value!r:.80}.{_nearest(error)}"
-
-
-def _nearest(error: Any) -> str:
-    value, limits = error["input"], error.get("ctx", {})
-    if error["type"] in ("greater_than_equal", "less_than_equal"):
-        return f" The nearest valid value is {next(iter(limits.values())):.15g}."
-    if error["type"] == "int_type" and isinstance(value, float) and abs(value) < 1e15:
-        return f" Did you mean {round(value)}?"
-    if isinstance(value, str) and re.fullmatch(r"[\d.eE+-]+|true|false", value.lower()):
-        return f" Did you mean {value.lower()}, without quotes?"
-    return ""
+    wanted = error["msg"].removeprefix("Input should be ")
+    wanted = wanted.replace("a valid boolean", "true or false")
+    return f"{place} must be {wanted}, not {error['input']!r:.80}."

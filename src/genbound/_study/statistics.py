@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from scipy.special import entr
 
 from genbound._study.result import Estimate, Score, Setting
+from genbound.theory._profile import Floats
 
-Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
 MOST_PAIRS = 500_000

@@ -10,8 +10,8 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from operator import attrgetter
@@ -35,8 +35,8 @@ from genbound._results.result import Result, json_text, read_document
 from genbound._study.figures import UNCAPPED
 from genbound._study.measures import PUBLISHED, RESHAPED
 from genbound._study.result import Run, Study
-from genbound._study.runs import FIRST_COLUMNS, NUMBER_COLUMNS, StudyPlan, Task, digest, make_plan
-from genbound._study.settings import read_study_file
+from genbound._study.runs import FIRST_COLUMNS, NUMBER_COLUMNS, StudyPlan, Task, digest
+from genbound._study.settings import MeasuresSection, read_study_file
 from genbound._study.statistics import score
 from genbound._study.workers import run_locally, run_on_cluster
 
@@ -99,20 +99,17 @@ def study(
     inputs = path, content.data.train, content.data.test
     check_outputs(*(Path(out, name) for name in _RESULT_FILES), inputs=inputs)
     try:
-        plan, tasks = make_plan(
-            content, path.parent, theorems, delta=delta, trust=trust, seed=seed, device=str(device)
-        )
+        plan = StudyPlan(content, path.parent, theorems, delta, str(device))
+        tasks = plan.tasks(content, path.parent, seed, trust)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     overridden = assumed()
     with output_folder(out, inputs) as folder:
         folder.check_free(_RESULT_FILES, _earlier_result(folder.path))
-        runs, notes = _complete(plan, tasks, folder.path / "runs", workers, scheduler)
-        result = replace(_summarize(path.stem, plan, runs, notes), assumed=overridden)
-        contents = *_tables(result.runs), json_text(result.to_dict())
-        folder.replace(
-            dict(zip(_RESULT_FILES, contents, strict=True)), _earlier_result(folder.path)
-        )
+        runs = _complete(plan, tasks, folder.path / "runs", workers, scheduler)
+        result = replace(_summarize(path.stem, plan, runs), assumed=overridden)
+        files = _tables(result.runs) | {"study.json": json_text(result.to_dict())}
+        folder.replace(files, _earlier_result(folder.path))
     return result
 
 
@@ -136,7 +133,6 @@ def run_files(folder: Path) -> dict[str, Path]:
 
 
 def read_run(path: Path) -> Run:
-    """A stored run."""
     try:
         return _RunFile._from_dict(read_document(path), path).run
     except InputError as error:
@@ -149,7 +145,7 @@ def _complete(
     folder: Path,
     workers: int | None,
     scheduler: str | None,
-) -> tuple[list[Run], list[Note]]:
+) -> list[Run]:
     """The run of each task in order: read from the folder of runs, or done now and put there."""
     stored = run_files(folder)
     runs = {key: read_run(stored[key]) for key in tasks if key in stored}
@@ -167,37 +163,32 @@ def _complete(
                 _RunFile(genbound_version=__version__, run=runs[key]).save(folder / f"{key}.json")
             unsettled += not final
 
-    notes = []
     if unsettled:
         message = f"Failed runs that are tried again when the study is next started: {unsettled:,}."
-        notes.append(Note("to-retry", message))
+        plan.notes.append(Note("to-retry", message))
     if others := len(stored.keys() - tasks.keys()):
         message = f"Stored runs of other settings, data or code, left out here: {others:,}."
-        notes.append(Note("other-runs", message))
-    return [runs[key] for key in tasks], notes
+        plan.notes.append(Note("other-runs", message))
+    return [runs[key] for key in tasks]
 
 
 def _earlier_result(folder: Path) -> list[str]:
     """Those of the three result files that are there, and that a study wrote."""
-    files = (folder / name for name in _RESULT_FILES)
-    return [file.name for file in files if file.is_file() and _is_result(file)]
+    header = ",".join(f'"{name}"' for name in FIRST_COLUMNS)
+    checks: dict[str, Callable[[Path], bool]] = {
+        "results.parquet": lambda file: parquet.read_schema(file).names[:3] == FIRST_COLUMNS,
+        "results.csv": lambda file: file.read_bytes().startswith(header.encode()),
+        "study.json": lambda file: json.loads(file.read_bytes())["kind"] == Study.kind,
+    }
+    ours = []
+    for name, is_ours in checks.items():
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if (folder / name).is_file() and is_ours(folder / name):
+                ours.append(name)
+    return ours
 
 
-def _is_result(file: Path) -> bool:
-    try:
-        if file.suffix == ".parquet":
-            return bool(parquet.read_schema(file).names[: len(FIRST_COLUMNS)] == FIRST_COLUMNS)
-        if file.suffix == ".csv":
-            start = "".join(f'"{name}",' for name in FIRST_COLUMNS).encode()
-            with file.open("rb") as stream:
-                return stream.read(len(start)) == start
-        document = json.loads(file.read_bytes())
-        return isinstance(document, dict) and document.get("kind") == Study.kind
-    except (OSError, ValueError):
-        return False
-
-
-def _tables(runs: Sequence[Run]) -> tuple[bytes, str]:
+def _tables(runs: Sequence[Run]) -> dict[str, str | bytes]:
     """The table as Parquet and as CSV. A number that a run lacks is left empty."""
     parts = [
         pd.DataFrame([(run.id, run.status, run.failure) for run in runs], columns=FIRST_COLUMNS),
@@ -211,18 +202,15 @@ def _tables(runs: Sequence[Run]) -> tuple[bytes, str]:
     table = pd.concat(parts, axis=1).astype(types)
     # An apostrophe goes before text that a spreadsheet would run as a formula.
     text = table.replace(_FORMULA, "'", regex=True)
-    return (
-        table.to_parquet(index=False),
-        text.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"),
-    )
+    return {
+        "results.parquet": table.to_parquet(index=False),
+        "results.csv": text.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"),
+    }
 
 
-def _summarize(name: str, plan: StudyPlan, runs: Sequence[Run], notes: Sequence[Note]) -> Study:
+def _summarize(name: str, plan: StudyPlan, runs: Sequence[Run]) -> Study:
     """The result of a study whose `runs` have all ended, in the order of its tasks."""
-    if "only" not in plan.wanted.model_fields_set:
-        runs = _without_repeats(runs)
-    if plan.wanted.over_n:
-        runs = [_over_n(run) for run in runs]
+    runs = _as_ranked(runs, plan.wanted)
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     varying = [key for key in keys if len({run.settings.get(key) for run in runs}) > 1]
     axes = tuple(key for key in varying if key not in ("seed", "checkpoint"))
@@ -243,7 +231,7 @@ def _summarize(name: str, plan: StudyPlan, runs: Sequence[Run], notes: Sequence[
         {axis: [run.settings.get(axis) for run in done] for axis in axes},
         plan.data.test.n,
     )
-    warnings = dict.fromkeys([*plan.notes, *notes, *_warnings(done, axes, plan.wanted.over_n)])
+    warnings = dict.fromkeys([*plan.notes, *_warnings(done, axes, plan.wanted.over_n)])
     return Study(
         genbound_version=__version__,
         name=printable(name),
@@ -256,28 +244,27 @@ def _summarize(name: str, plan: StudyPlan, runs: Sequence[Run], notes: Sequence[
     )
 
 
-def _without_repeats(runs: Sequence[Run]) -> Sequence[Run]:
-    """Leave out the measures of reshaped kernels, if no run has a convolution to set them apart."""
-    same = {name: name.removesuffix("_reshaped") for name in RESHAPED}
-    if any(run.measures.get(a) != run.measures.get(b) for run in runs for a, b in same.items()):
-        return runs
-    return [
-        replace(run, measures={name: v for name, v in run.measures.items() if name not in same})
-        for run in runs
-    ]
+def _as_ranked(runs: Sequence[Run], wanted: MeasuresSection) -> list[Run]:
+    """The stored runs, with their measures as the table and the ranking have them."""
+    # Only a convolution sets the measures of reshaped kernels apart from their namesakes.
+    twins = [(name, name.removesuffix("_reshaped")) for name in RESHAPED]
+    differ = any(run.measures.get(a) != run.measures.get(b) for run in runs for a, b in twins)
+    hidden = () if differ or "only" in wanted.model_fields_set else RESHAPED
+    ranked = []
+    for run in runs:
+        values = {name: value for name, value in run.measures.items() if name not in hidden}
+        for name, value in values.items():
+            if wanted.over_n and name in PUBLISHED and value is not None and run.n:
+                values[name] = _over_n(name, value, run.n)
+        ranked.append(replace(run, measures=values))
+    return ranked
 
 
-def _over_n(run: Run) -> Run:
-    """Each published measure μ as √(μ/n), or as the logarithm of that."""
-    measures = dict(run.measures)
-    for name, value in run.measures.items():
-        if name not in PUBLISHED or value is None or run.n is None:
-            continue
-        if name.startswith("log_"):
-            measures[name] = (value - math.log(run.n)) / 2
-        else:
-            measures[name] = math.sqrt(value / run.n) if value >= 0 else None
-    return replace(run, measures=measures)
+def _over_n(name: str, value: float, n: int) -> float | None:
+    """A measure μ as √(μ/n), or as the logarithm of that."""
+    if name.startswith("log_"):
+        return (value - math.log(n)) / 2
+    return math.sqrt(value / n) if value >= 0 else None
 
 
 def _warnings(done: Sequence[Run], axes: Sequence[str], over_n: bool) -> Iterator[Note]:
