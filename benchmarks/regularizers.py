@@ -55,7 +55,7 @@ def one_run(folder, change, strength, seed):
     )
     model = build(recipe, tuple(x.shape[1:]), 10)
     init = copy.deepcopy(model)
-    train_model(model, x, y, 10, recipe, radius, progress=False)
+    train_model(model, x, y, 10, recipe, radius)
     profile = genbound.profile(model, (x, y), init=init)
     # Normalisation has no Lipschitz constant, so those runs have no radius in pixels.
     metrics = ["error", *(f"robust-error[{r:g}]" for r in RADII if change != "normalised")]

@@ -182,8 +182,7 @@ def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(method, tmp_path, monk
     passes = {"passes": 1} if method == "pac-bayes" else {}
     whole = replace(job(), folder=None)
     expected = prove(whole).value
-    home, writes = loop if method == "pac-bayes" else pick_to_learn, []
-    write = home.write_file
+    write, writes = loop.write_file, []
 
     def dying(path, content):
         write(path, content)
@@ -191,7 +190,7 @@ def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(method, tmp_path, monk
         if len(writes) == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(home, "write_file", dying)
+    monkeypatch.setattr(loop, "write_file", dying)
     with pytest.raises(KeyboardInterrupt):
         prove(job())
     again = job()

@@ -73,7 +73,7 @@ def test_the_loss_certifies_more_rows_than_cross_entropy():
     def uncertified(robust):
         model = zoo.build("mlp:8", (2,), 2)
         loss = RobustLoss(model, (2,), 0.8, warmup=100) if robust else None
-        fit(model, x, y, Settings(epochs=25, lr=0.1), loss=loss, progress=False)
+        fit(model, x, y, Settings(epochs=25, lr=0.1), loss=loss)
         return (radii_of(model, (x, y)) <= 0.8).mean()
 
     assert uncertified(True) < 0.15 < 0.3 < uncertified(False)

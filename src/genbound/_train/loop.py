@@ -1,6 +1,5 @@
 """The one training loop, which `train`, `certify` and studies all run, and its augmentation."""
 
-import hashlib
 import io
 import math
 from collections.abc import Callable, Iterable
@@ -9,10 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import joblib
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from genbound._base.errors import (
     InputError,
@@ -82,6 +83,27 @@ def usual_decay(optimizer: str) -> float:
     return 0.01 if optimizer == "adamw" else 0.0
 
 
+class SavedProgress:
+    """Keeps a run's progress in `file`, if there is one, for a later run on the same `inputs`."""
+
+    def __init__(self, file: Path | None, inputs: list[Any]) -> None:
+        self._file, as_array = file, partial(Tensor.numpy, force=True)
+        self._identity = file and joblib.hash(tree_map_only(Tensor, as_array, inputs))
+
+    def load(self) -> dict[str, Any]:
+        """What such a run saved last, or nothing."""
+        if self._file is None or not self._file.is_file():
+            return {}
+        with reraise(f"Cannot resume from {self._file}; remove it to start afresh"):
+            state = torch.load(self._file, map_location="cpu", weights_only=True)
+            return state if state["identity"] == self._identity else {}
+
+    def save(self, **state: Any) -> None:
+        if self._file is not None:
+            torch.save({"identity": self._identity, **state}, content := io.BytesIO())
+            write_file(self._file, content.getvalue())
+
+
 def fit(
     module: nn.Module,
     x: Tensor,
@@ -95,7 +117,6 @@ def fit(
     stop_loss: float | None = None,
     checkpoint: Path | None = None,
     description: str = "Training",
-    progress: bool = True,
 ) -> list[float]:
     """Train `module` in place, leave it in eval mode on the device, and return each epoch's loss.
 
@@ -110,20 +131,22 @@ def fit(
         checkpoint: Written after each epoch, and left for the caller to remove. It is resumed only
             by a call with the same starting weights, data, settings and `description`, so name
             there whatever else sets the loss.
-        progress: Whether to show a bar, labelled `description`.
     """
     device = torch.device(settings.device)
-    identity = "" if checkpoint is None else _identity(module, x, y, settings, description)
+    saved = SavedProgress(checkpoint, [f"{description} {settings}", x, y, module.state_dict()])
     module.to(device)
     x, y = x.to(device), y.to(device)
     optimizer = _optimizer(module, groups, settings)
     rates = [group["lr"] for group in optimizer.param_groups]
-    history = _resume(checkpoint, identity, module, optimizer)
+    history: list[float] = []
+    if state := saved.load():
+        module.load_state_dict(state["module"])
+        optimizer.load_state_dict(state["optimizer"])
+        history = state["history"]
     # Batches of near-equal size: a last batch of one row would break BatchNorm.
     batches = math.ceil(len(x) / settings.batch_size)
     steps = settings.steps(len(x))
-    left = range(len(history) * batches, steps)
-    counter = track(left, description) if progress else iter(left)
+    counter = track(range(len(history) * batches, steps), description)
 
     for epoch in range(len(history), settings.epochs):
         # A stream for each epoch makes a resumed run equal an unbroken one.
@@ -149,11 +172,7 @@ def fit(
                 "finite. Lower the learning rate, or scale the inputs to about 1 with "
                 f"{argument('scale')}."
             )
-        if checkpoint is not None:
-            state = {"module": module.state_dict(), "optimizer": optimizer.state_dict()}
-            saved = io.BytesIO()
-            torch.save({"identity": identity, "history": history, **state}, saved)
-            write_file(checkpoint, saved.getvalue())
+        saved.save(history=history, module=module.state_dict(), optimizer=optimizer.state_dict())
         if stop_loss is not None and history[-1] <= stop_loss:
             break
     optimizer.zero_grad()
@@ -169,11 +188,10 @@ def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
 def _optimizer(
     module: nn.Module, groups: Iterable[dict[str, Any]] | None, settings: Settings
 ) -> torch.optim.Optimizer:
-    if groups is None:
-        trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        if not trainable:
-            raise InputError("The model has no parameters to train.")
-        groups = [{"params": trainable}]
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if not trainable:
+        raise InputError("The model has no parameters to train.")
+    groups = groups or [{"params": trainable}]
     if settings.optimizer == "sgd":
         return torch.optim.SGD(
             groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay
@@ -216,29 +234,6 @@ def _newton_schulz(matrix: Tensor) -> Tensor:
         terms = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         matrix = torch.addmm(matrix, terms, matrix, beta=3.4445)
     return matrix
-
-
-def _identity(module: nn.Module, x: Tensor, y: Tensor, settings: Settings, name: str) -> str:
-    digest = hashlib.sha256(f"{name} {settings}".encode())
-    for tensor in (x, y, *module.state_dict().values()):
-        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().numpy().data)
-    return digest.hexdigest()
-
-
-def _resume(
-    checkpoint: Path | None, identity: str, module: nn.Module, optimizer: torch.optim.Optimizer
-) -> list[float]:
-    """Load this run's checkpoint if there is one. Returns the losses so far."""
-    if checkpoint is None or not checkpoint.is_file():
-        return []
-    with reraise(f"Cannot resume from {checkpoint}; remove it to start afresh"):
-        state = torch.load(checkpoint, map_location="cpu", weights_only=True)
-        if state["identity"] != identity:
-            return []
-        module.load_state_dict(state["module"])
-        optimizer.load_state_dict(state["optimizer"])
-        return list(state["history"])
 
 
 _LOOKED_AT = 8000

@@ -1,5 +1,6 @@
 """Losses for a user's own loop: a smoothed bound, and a loss for robustness."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -16,7 +17,7 @@ from genbound._network.layers import head_difference, last_rows, noisy_logits
 from genbound._network.margins import class_logits, margins
 from genbound._network.network import Network
 from genbound._train.loop import Settings, are_photographs, augment, fit, mirror_keeps_class
-from genbound._train.regularizers import LiveNetwork, check_logits, logs
+from genbound._train.regularizers import LiveNetwork, logs
 from genbound.theory import NotApplicable, _complexity
 from genbound.theory._binomial import kl_inverse
 from genbound.theory._complexity import has_bias, log_lipschitz
@@ -104,7 +105,38 @@ _STEEPNESS = 16.0
 _EPSILON = 0.05  # The chance of failure that `pac-bayes-margin` allows its noise.
 
 
-class BoundLoss:
+class _NormLoss:
+    """A loss that reads the model's present layers, and changes over the first `warmup` steps."""
+
+    def __init__(self, model: nn.Module, input_shape: Any, warmup: int, init: Any = None) -> None:
+        self._warmup = check_count("warmup", warmup, 0, 10**15)
+        self._model, self._live, self._steps = model, LiveNetwork(model, input_shape, init), 0
+        with self._live.up_to_date(), torch.no_grad():
+            self._check(self._live.network())
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        """The loss on a batch of inputs and their output indices."""
+        logits = class_logits(self._model(x).float())
+        self._steps += torch.is_grad_enabled()
+        warm = min(1.0, self._steps / self._warmup) if self._warmup else 1.0
+        with self._live.up_to_date():
+            return self._loss(self._live.network(), x.float(), logits, y.long(), warm)
+
+    def _loss(self, network: Network, x: Tensor, logits: Tensor, y: Tensor, warm: float) -> Tensor:
+        raise NotImplementedError
+
+    def _check(self, network: Network) -> None:
+        """Refuse a model whose outputs do not differ from one another as its logits do."""
+        logits = torch.linspace(1, 2, network.nodes[-1].size)[None]
+        outputs = network.ending.function(logits) if network.ending else logits
+        if not torch.allclose(class_logits(outputs).diff(), class_logits(logits).diff(), atol=1e-4):
+            raise InputError(
+                "The model ends in a softmax or sigmoid, which hides its margins. Return the "
+                "logits while training."
+            )
+
+
+class BoundLoss(_NormLoss):
     """A smooth stand-in for a norm bound, to minimise: `loss = criterion(x, y)`.
 
     It is the margin loss at γ = 1 plus the theorem's complexity term, from estimated norms and
@@ -139,12 +171,9 @@ class BoundLoss:
     ) -> None:
         self._bound = check_choice("bound", bound, BOUNDS)
         self._log_root_n = math.log(check_count("n", n, 1, 10**15)) / 2
-        self._warmup = check_count("warmup", warmup, 0, 10**15)
         self._strength = None if strength is None else check_positive("strength", strength, True)
-        self._model, self._live, self._steps = model, LiveNetwork(model, input_shape, init), 0
+        super().__init__(model, input_shape, warmup, init)
         self._sharpness = SharpnessLoss(self._live, n) if bound == SHARPNESS else None
-        with self._live.up_to_date(), torch.no_grad():
-            check_logits(self._live.network())
         if bound == "frobenius":
             try:
                 self._log_constant = math.log(_complexity.frobenius_constant(self._live.graph))
@@ -153,29 +182,23 @@ class BoundLoss:
                     f"frobenius does not apply: {error}. Choose {SHARPNESS} or covering."
                 ) from None
 
-    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
-        """The loss on a batch of inputs and their output indices."""
-        outputs = self._model(x)
-        self._steps += torch.is_grad_enabled()
-        warm = min(1.0, self._steps / self._warmup) if self._warmup else 1.0
-        with self._live.up_to_date():
-            logits, y, network = class_logits(outputs.float()), y.long(), self._live.network()
-            with torch.no_grad():
-                entered = network.enter(x.float())
-                sizes = torch.linalg.vector_norm(entered.flatten(1), dim=1)
-            if self._sharpness is None:
-                log_term = self._log_complexity(network, sizes) - self._log_root_n
-            elif self._strength is None:
-                return self._sharpness(network, entered, logits, y, warm)
-            else:
-                log_term = self._sharpness.log_complexity(network, entered) - self._log_root_n
-            if self._strength is not None:
-                return functional.cross_entropy(logits, y) + warm * self._strength * log_term
-            if self._bound == "frobenius":  # Its margins are over each example's own norm.
-                sizes = (sizes.square() + has_bias(self._live.graph)).sqrt()
-                logits = logits / sizes.clamp_min(1e-6)[:, None]
-            bound = self._margin_loss(margins(logits, y)) + self._excess(log_term)
-            return torch.lerp(functional.cross_entropy(4 * logits, y) / 4, bound, warm)
+    def _loss(self, network: Network, x: Tensor, logits: Tensor, y: Tensor, warm: float) -> Tensor:
+        with torch.no_grad():
+            entered = network.enter(x)
+            sizes = torch.linalg.vector_norm(entered.flatten(1), dim=1)
+        if self._sharpness is None:
+            log_term = self._log_complexity(network, sizes) - self._log_root_n
+        elif self._strength is None:
+            return self._sharpness(network, entered, logits, y, warm)
+        else:
+            log_term = self._sharpness.log_complexity(network, entered) - self._log_root_n
+        if self._strength is not None:
+            return functional.cross_entropy(logits, y) + warm * self._strength * log_term
+        if self._bound == "frobenius":  # Its margins are divided by each example's own norm.
+            sizes = (sizes.square() + has_bias(self._live.graph)).sqrt()
+            logits = logits / sizes.clamp_min(1e-6)[:, None]
+        bound = self._margin_loss(margins(logits, y)) + self._excess(log_term)
+        return torch.lerp(functional.cross_entropy(4 * logits, y) / 4, bound, warm)
 
     def _margin_loss(self, leads: Tensor) -> Tensor:
         if self._bound == "pac-bayes-margin":
@@ -248,7 +271,7 @@ def robust_cross_entropy(
     return (-torch.expm1(-power * losses) / power if power else losses).mean()
 
 
-class RobustLoss:
+class RobustLoss(_NormLoss):
     """A loss that trains for a small `robust-error[radius]`: `loss = criterion(x, y)`.
 
     It divides each row's margins by an estimate of their Lipschitz constants, and pushes the
@@ -273,11 +296,10 @@ class RobustLoss:
         self, model: nn.Module, input_shape: Sequence[int], radius: float, *, warmup: int = 500
     ) -> None:
         self._radius = check_positive("radius", radius)
-        self._warmup = check_count("warmup", warmup, 1, 10**15)
-        self._model, self._live, self._steps = model, LiveNetwork(model, input_shape), 0
-        with self._live.up_to_date(), torch.no_grad():
-            network = self._live.network()
-        check_logits(network)
+        super().__init__(model, input_shape, warmup)
+
+    def _check(self, network: Network) -> None:
+        super()._check(network)
         if network.stages:
             raise InputError(
                 "The model normalises each example first, and that step has no Lipschitz constant. "
@@ -286,20 +308,12 @@ class RobustLoss:
         if last_rows(network, self._live.graph) is None:
             raise InputError("Training for a radius needs a model that ends in a dense layer.")
 
-    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
-        """The loss on a batch of inputs and their output indices."""
-        logits, live = self._model(x), self._live
-        self._steps += torch.is_grad_enabled()
-        with live.up_to_date():
-            network = live.network()
-            head = last_rows(network, live.graph)
-            assert head is not None
-            log_norms = logs(live.norm_estimates(live.layers(network), passes=2))
-            before_head = log_lipschitz(live.graph, functional.pad(log_norms[:-1], (0, 1)), torch)
-            rows, progress = head[0] * before_head.exp(), min(1, self._steps / self._warmup)
-            return robust_cross_entropy(
-                logits.float(), x.float(), y.long(), rows, self._radius, progress
-            )
+    def _loss(self, network: Network, x: Tensor, logits: Tensor, y: Tensor, warm: float) -> Tensor:
+        live, head = self._live, last_rows(network, self._live.graph)
+        assert head is not None
+        log_norms = logs(live.norm_estimates(live.layers(network), passes=2))
+        before_head = log_lipschitz(live.graph, functional.pad(log_norms[:-1], (0, 1)), torch)
+        return robust_cross_entropy(logits, x, y, head[0] * before_head.exp(), self._radius, warm)
 
 
 def fit_orthogonal(
@@ -320,13 +334,11 @@ def fit_orthogonal(
     }
     model = nn.Sequential(*(twins.get(part, part) for part in parts))
     head = list(twins.values())[-1]
-    steps, done = settings.steps(len(x)), 0
+    steps, done = settings.steps(len(x)), itertools.count(1)
 
     def loss(x: Tensor, y: Tensor) -> Tensor:
-        nonlocal done
-        done += 1
         logits = model(x / unit) * unit
-        return robust_cross_entropy(logits, x, y, head.weight, radius, done / steps)
+        return robust_cross_entropy(logits, x, y, head.weight, radius, next(done) / steps)
 
     if isinstance(parts[0], nn.Conv2d) and are_photographs(x):
         options["augment"] = partial(augment, mirror=mirror_keeps_class(x.cpu(), y.cpu()))

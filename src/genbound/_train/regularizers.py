@@ -15,11 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from genbound._base.errors import InputError, argument, check_choice, check_count, check_positive
+from genbound._base.errors import (
+    InputError,
+    argument,
+    check_choice,
+    check_count,
+    check_positive,
+    reraise,
+)
 from genbound._models.torch.module import unwrap
 from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers, not_training
 from genbound._network.layers import reference_layers
-from genbound._network.margins import class_logits
 from genbound._network.network import Network, no_rule
 from genbound._network.ops import Affine, Dense, Diagonal, Embedding, NoRuleError
 from genbound._network.torch_reader import trace
@@ -283,7 +289,10 @@ class LiveNetwork:
         self._tensors: list[object] = []
         with self.up_to_date():
             if init is not None and not isinstance(self._source, FoundLayers):
-                self._references = _references(self.network(), init)
+                network, failure = self.network(), f"Cannot read the layers of {argument('init')}"
+                with reraise(failure), torch.no_grad(), not_training(init):
+                    start = trace(init, network.input_shape)(torch.float32)
+                self._references = [x and x.detached() for x in reference_layers(network, start)]
 
     def __getstate__(self) -> dict[str, Any]:
         # The graph is bound to this very model, so a copy has to read its own.
@@ -404,25 +413,3 @@ def logs(values: Tensor | Sequence[Tensor]) -> Tensor:
     """Logarithms of norms, finite with finite gradients even at zero."""
     stacked = values if isinstance(values, Tensor) else torch.stack(list(values))
     return stacked.clamp_min(_TINY).log()
-
-
-def check_logits(network: Network) -> None:
-    """Refuse a model whose outputs do not differ from one another as its logits do."""
-    if network.ending is None:
-        return
-    logits = torch.linspace(1, 2, network.nodes[-1].size)[None]
-    outputs = class_logits(network.ending.function(logits))
-    if not torch.allclose(outputs.diff(), class_logits(logits).diff(), atol=1e-4):
-        raise InputError(
-            "The model ends in a softmax or sigmoid, which hides its margins. Return the logits "
-            "while training."
-        )
-
-
-def _references(network: Network, init: nn.Module) -> Sequence[Affine | None]:
-    try:
-        with torch.no_grad(), not_training(init):
-            start = trace(init, network.input_shape)(torch.float32)
-    except NoRuleError as error:
-        raise InputError(f"Cannot read the layers of {argument('init')}: {error}.") from error
-    return [layer and layer.detached() for layer in reference_layers(network, start)]

@@ -1,7 +1,7 @@
 """`train`: from data to an ONNX model and its initialisation."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
@@ -166,7 +166,7 @@ def _objective(
     """The loss, unless it is plain cross-entropy, and the projection that follows each step."""
     shape, name, steps = tuple(x.shape[1:]), recipe.regularize, recipe.steps(len(x))
     if radius is not None:
-        return RobustLoss(model, shape, radius, warmup=steps or 1), None
+        return RobustLoss(model, shape, radius, warmup=steps), None
     if name == "none":
         return None, None
     if name == "bound":
@@ -181,14 +181,17 @@ def _objective(
     if name == "projection":
         held = SpectralProjection(model, shape, limit=recipe.limit or 1, logit_scale=1 / strength)
         return lambda x, y: cross_entropy(held.logit_scale * model(x), y), held
-    penalty: Callable[[], Tensor]
     if name == "spectral":
-        penalty = SpectralPenalty(
-            model, shape, penalty=recipe.penalty or "sum", init=deepcopy(model)
-        )
-    else:
-        penalty = _weight_penalty(model, torch.abs if name == "l1" else torch.square)
-    return lambda x, y: cross_entropy(model(x), y) + strength * penalty(), None
+        norms = SpectralPenalty(model, shape, penalty=recipe.penalty or "sum", init=deepcopy(model))
+        return lambda x, y: cross_entropy(model(x), y) + strength * norms(), None
+
+    def penalised(x: Tensor, y: Tensor) -> Tensor:
+        """The usual L1 or L2 penalty: on matrices and kernels, not on biases or BatchNorm."""
+        weights = (parameter for parameter in model.parameters() if parameter.ndim > 1)
+        sizes = map(torch.abs if name == "l1" else torch.square, weights)
+        return cross_entropy(model(x), y) + strength * sum(size.sum() for size in sizes)
+
+    return penalised, None
 
 
 def _usual_bound(recipe: TrainingRecipe, classes: int) -> str:
@@ -198,12 +201,6 @@ def _usual_bound(recipe: TrainingRecipe, classes: int) -> str:
     arch = zoo.parse(recipe.arch)
     shallow = arch.family == "linear" or (arch.family == "mlp" and len(arch.widths or ()) == 1)
     return SHARPNESS if shallow and recipe.strength is None else "covering"
-
-
-def _weight_penalty(model: nn.Module, size: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
-    """The usual L1 or L2 penalty: on matrices and kernels as stored, not on biases or BatchNorm."""
-    weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-    return lambda: sum((size(weight).sum() for weight in weights), torch.zeros(()))
 
 
 _REGULARIZER_OF = {"penalty": "spectral", "limit": "projection", "bound": "bound"}

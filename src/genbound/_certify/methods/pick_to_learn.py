@@ -4,7 +4,6 @@ Its learners are deterministic. Of the certifying rows, they read the picks alon
 """
 
 import copy
-import hashlib
 import json
 from collections.abc import Iterator
 
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from genbound._base.errors import InputError, argument, reraise
-from genbound._base.files import write_file
 from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._base.version import __version__
@@ -23,7 +21,7 @@ from genbound._certify.modules import in_batches
 from genbound._certify.recipe import Arch, File, ForgedError
 from genbound._models.torch.module import evaluating
 from genbound._network.margins import class_logits, margins
-from genbound._train.loop import Settings, cross_entropy, fit
+from genbound._train.loop import SavedProgress, Settings, cross_entropy, fit
 from genbound.theory import pick_to_learn_bound
 from genbound.theory._guarantee import Ledger
 
@@ -71,17 +69,16 @@ class PickToLearn(Job):
         super().learn()
         learner, own = self.learner(), self.recipe.arch == Arch.FIT
         # Nothing would show that the user's function is the same after a kill.
-        checkpoint = None if own else self.checkpoint("picks")
-        identity = "" if checkpoint is None else self._identity()
+        file = None if own else self.checkpoint("picking")
+        inputs = [f"{__version__} {self.recipe}", self.rows.hashes, self.rows.y, self.files]
+        if file and self.untrained is not None:  # The recipe only names the user's code.
+            inputs.append(self.export(self.start()))
+        saved = SavedProgress(file, inputs)
+        earlier = saved.load()
         # The least of picks plus errors left at a stop, that stop, and those errors.
-        best: tuple[int, int, list[int]] = (len(self.y) + 1, 0, [])
-        if checkpoint is not None and checkpoint.is_file():
-            with reraise(f"Cannot resume from {checkpoint}; remove it to start afresh"):
-                saved = json.loads(checkpoint.read_bytes())
-                if saved["identity"] == identity:
-                    best = tuple(saved["best"])
-                    for rows in saved["steps"]:
-                        learner.take(rows)
+        best: tuple[int, int, list[int]] = earlier.get("best", (len(self.y) + 1, 0, []))
+        for rows in earlier.get("steps", []):
+            learner.take(rows)
         wrong = learner.wrong(learner.scores())
         for size in track(learner.sizes[len(learner.steps) :], "Picking"):
             if len(learner.picks) >= best[0]:
@@ -91,9 +88,7 @@ class PickToLearn(Job):
                 wrong = learner.wrong(learner.scores())
             if len(learner.steps) in learner.stops:
                 best = min(best, (len(learner.picks) + len(wrong), len(learner.steps), wrong))
-                if checkpoint is not None:
-                    state = {"identity": identity, "best": best, "steps": learner.steps}
-                    write_file(checkpoint, json.dumps(state))
+                saved.save(best=best, steps=learner.steps)
         steps = [self.certifying[rows].tolist() for rows in learner.steps[: best[1]]]
         self.files[File.PICKS] = json.dumps(steps).encode()
         if own:
@@ -106,15 +101,6 @@ class PickToLearn(Job):
                     f"seed it, or use {argument('method', 'holdout')}."
                 )
             self.files |= model_files(self, self.order)  # Any row may be among the picks.
-
-    def _identity(self) -> str:
-        """What a checkpoint must have been made from."""
-        digest = hashlib.sha256(f"{__version__} {self.recipe}".encode())
-        if self.untrained is not None:  # The recipe only names the user's code, which may change.
-            digest.update(self.export(self.start()))
-        for part in (self.rows.hashes.tobytes(), self.rows.y.tobytes(), *self.files.values()):
-            digest.update(part)
-        return digest.hexdigest()
 
     def _stored_steps(self, learner: "Learner") -> Iterator[list[int]]:
         """The picks of each step, as indices among the certifying rows."""
@@ -345,7 +331,7 @@ class NetworkLearner(Learner):
         def loss(x: Tensor, y: Tensor) -> Tensor:
             return cross_entropy(self.module.eval()(x), y)
 
-        fit(self.module, x, y, settings, loss=loss, progress=False)
+        fit(self.module, x, y, settings, loss=loss)
 
     def scores(self) -> Tensor:
         return class_logits(in_batches(self.network(), self.job.x, self.job.device))
