@@ -32,9 +32,8 @@ from genbound._base.text import printable
 from genbound._base.version import __version__
 from genbound._models.torch.module import open_device
 from genbound._results.result import Result, json_text, read_document
-from genbound._study.figures import UNCAPPED
 from genbound._study.measures import PUBLISHED, RESHAPED
-from genbound._study.result import Run, Study
+from genbound._study.result import UNCAPPED, Run, Study
 from genbound._study.runs import FIRST_COLUMNS, NUMBER_COLUMNS, StudyPlan, Task, digest
 from genbound._study.settings import MeasuresSection, read_study_file
 from genbound._study.statistics import score

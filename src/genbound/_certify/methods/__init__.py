@@ -3,8 +3,7 @@
 from genbound._certify.job import Job
 from genbound._certify.methods.compression import Compression
 from genbound._certify.methods.holdout import HoldOut
-from genbound._certify.methods.own_posterior import OwnPosterior
-from genbound._certify.methods.pac_bayes import PacBayes, Recursive, SingleDraw
+from genbound._certify.methods.pac_bayes import OwnPosterior, PacBayes, Recursive, SingleDraw
 from genbound._certify.methods.pick_to_learn import PickToLearn
 from genbound._certify.recipe import Arch
 
