@@ -80,7 +80,7 @@ def _chance_of_failure(n, m, delta):
 
 
 def test_the_joint_bound_covers_every_pair_of_rates(monkeypatch):
-    monkeypatch.setattr(_holdout, "least_log_n", lambda *_: 0)
+    monkeypatch.setattr(_holdout, "sample_size_fields", lambda *_: {})
     monkeypatch.setattr(_holdout, "binomial_upper", cache(binomial_upper))
     monkeypatch.setattr(_holdout, "_joint_levels", cache(_holdout._joint_levels))
     assert 0.05 < _chance_of_failure(12, 16, 0.2) <= 0.2

@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from genbound import theory
 from genbound.theory import LayerShape, Step, _complexity
-from genbound.theory._norm_bounds import log_margin_shift
 from tests.theory.graphs import dense, graph, relu
 from tests.theory.profiles import forward
 
@@ -91,10 +90,8 @@ def escapes(network, described=None, size=1.0, sigma=0.05):
 
     draws = [[p + sigma * torch.randn(DRAWS, *p.shape) for p in pair] for pair in parameters]
     moved = torch.vmap(lambda each: run(network, each, x))(draws) - run(network, parameters, x)
-    logs = np.log(norms), np.log(biases), np.full(len(norms), math.log(sigma))
-    shift = log_margin_shift(
-        described or network, *logs, np.log(float(x.norm())), np.array(EPSILON)
-    )
+    noise = _complexity.even_noise(described or network, np.log(norms), np.log(biases), EPSILON, np)
+    shift = noise.log_shift(np.full(len(norms), math.log(sigma)), np.log(float(x.norm())))
     if network.steps[-1].layer and network.layers[-1].positions == 1:
         fall = moved[:, 1:].amax(1) - moved[:, 0] if network.outputs > 1 else moved[:, 0]
     else:

@@ -3,18 +3,16 @@
 import math
 import numbers
 import warnings
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 import torch
 from torch import nn
 
-from genbound._analyze.evaluated import NEAR, SAME, Data, EvaluatedModel, open_before_data
-from genbound._analyze.figures import examples_needed
+from genbound._analyze.evaluated import NEAR, SAME, Data, EvaluatedModel
 from genbound._analyze.operator_norms import own_margins
 from genbound._analyze.result import Margins, Report
 from genbound._analyze.theorems import DISAGREEMENT, HEAD, Bounds, Request, Theorems
@@ -23,7 +21,6 @@ from genbound._base.files import PathLike
 from genbound._base.notes import Note, asking, assumed, doubt, recomputing, settle
 from genbound._base.options import Options, entry_point
 from genbound._base.text import printable
-from genbound._certify.recipe import File
 from genbound._data.examples import Preprocessing
 from genbound._holdout.record import recorded
 from genbound._models.answers import Answers, doubt_if_swapped, near_chance
@@ -41,9 +38,6 @@ _MOST_TRIES = 10**9
 _FALSE_ALARM = 1e-5
 # A network that is trained on its own bound needs many rows of each class to beat guessing.
 _ROWS_A_CLASS_TO_TRAIN = 500
-_ADVISED_WIDTH = 20
-# Measuring from the initialisation saves about this many powers of ten in rows, at the most.
-_GAIN_FROM_INIT = 2
 
 _STORED: ContextVar[Report | None] = ContextVar("stored", default=None)
 
@@ -130,9 +124,8 @@ def analyze(
             f"{argument('unlabelled')}."
         )
     with seeded(seed):
-        model = open_before_data(model, options)
         data = Data(options, train, holdout, unlabelled, model=model, group=group, seed=seed)
-        evaluated = EvaluatedModel(model, data, options, init=init, device=device, tight=tight)
+        evaluated = EvaluatedModel(data.model, data, options, init=init, device=device, tight=tight)
         evaluated.check_init()
         report = replace(report_on(evaluated, request), assumed=assumed())
     if require is None and not strict:
@@ -144,11 +137,9 @@ def analyze(
 
 def recompute(stored: Report, **arguments: Any) -> Report:
     """For `verify`: the report again, by the theorems, searches and surrogate that it names."""
-    token = _STORED.set(stored)
-    try:
-        return analyze(**arguments)
-    finally:
-        _STORED.reset(token)
+    context = copy_context()
+    context.run(_STORED.set, stored)
+    return context.run(analyze, **arguments)
 
 
 def report_on(evaluated: EvaluatedModel, request: Request) -> Report:
@@ -298,24 +289,13 @@ def _remedies(evaluated: EvaluatedModel, bounds: Bounds, baseline: float) -> tup
     tested = max(1, trained.n // 4)
     hoped = binomial_upper(round(tested * float(trained.wrong.mean())), tested, delta / 2)
     certifiable = (counted.surrogate_bound(delta) if counted else hoped) < baseline
-    needed = min(map(examples_needed, bounds.found.values()), default=math.inf)
-    source, hidden = evaluated.model.source, evaluated.layers[:-1]
-    weights = source.parameters() if isinstance(source, torch.nn.Module) else ()
-    may_be_frozen = evaluated.network is None or any(not x.requires_grad for x in weights)
-    small = bool(hidden) and all(layer.outputs <= _ADVISED_WIDTH for layer in hidden)
-    certified = isinstance(source, Path) and source.with_name(File.CERTIFICATE).exists()
+    plentiful = trained.n >= _ROWS_A_CLASS_TO_TRAIN * len(trained.classes)
     helpful = {
         "unlabelled": counted is None and certifiable,
         "holdout": True,
-        "init": evaluated.takes_init
-        and evaluated.init is None
-        and HEAD not in bounds.found
-        and (may_be_frozen or needed < math.log10(trained.n) + _GAIN_FROM_INIT),
-        "train": evaluated.network is not None
-        and certifiable
-        and not small
-        and trained.n >= _ROWS_A_CLASS_TO_TRAIN * len(trained.classes),
-        "certify": certifiable and not certified,
+        "init": evaluated.takes_init and evaluated.init is None and HEAD not in bounds.found,
+        "train": certifiable and plentiful and evaluated.network is not None,
+        "certify": certifiable,
     }
     return tuple(name for name, helps in helpful.items() if helps)
 

@@ -78,7 +78,8 @@ class Data:
     The theorems need independent rows. One random row from each group is such a sample, and a
     model's error on it is the average over groups. So `independent` holds only those rows, and so
     does `train`. The held-out bound and the surrogate can use every row, which `samples` holds.
-    An opened `model` helps to read the samples: a column that it names is no label.
+    The `model` is opened first, since a column that it names is no label. Only bare weights wait,
+    since their layers depend on the data's shape.
     """
 
     def __init__(
@@ -102,18 +103,20 @@ class Data:
                 f"{argument('unlabelled')} needs the labelled training data as well, to certify a "
                 f"surrogate on: {argument('train')}."
             )
+        waits = model is None or options.get("arch")
+        self.model = model if waits else open_model(model, options, [])
         given = zip(_NAMES, (train, holdout, unlabelled), strict=True)
         self.given = {role: data for role, data in given if data is not None}
         self.samples: dict[str, Sample] = {}
         self.groups: dict[str, Membership] = {}
         for role, by in _grouping(group, list(self.given)).items():
-            self._open(role, options, model, by)
+            self._open(role, options, self.model, by)
         self.independent = self.samples | {x: self._one_of_each(x, seed) for x in self.groups}
         self.train, self.holdout = self.independent.get("train"), self.samples.get("holdout")
         self.group = next((found.name for found in self.groups.values()), None)
         self.warnings: list[Note] = []
         if checked:
-            self._check(model.columns if isinstance(model, UserModel) else None)
+            self._check(self.model.columns if isinstance(self.model, UserModel) else None)
 
     def _open(self, role: str, options: Options, model: Any, by: Any) -> None:
         # A `drop` or a `sheet` has to apply to the first sample only.

@@ -9,7 +9,7 @@ from genbound._results import numbers
 from genbound._results.figures import GREY, GUESSING, INK, Style
 from genbound._results.page import Plot, Section
 from genbound._results.result import Layer
-from genbound.theory._profile import Bound
+from genbound.theory._profile import Bound, guessing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,6 +21,8 @@ Networks = Mapping[str, Sequence[Layer]]
 Legend = list[tuple[str, Style]]
 
 _NORMS, _MARGIN = "product of layer norms", "1 / margin"
+COUNTED = ("holdout", "disagreement")
+"""These bounds count errors on new rows. The others use the training rows alone."""
 _NAMED = 8
 """A network with more layers than this has them numbered, not named."""
 
@@ -55,7 +57,7 @@ def measured_error(record: "Report") -> float | None:
 
 
 def _guessing(record: "Report") -> float:
-    return math.log10(1 - 1 / max(record.classes, 2))
+    return math.log10(guessing(max(record.classes, 2)))
 
 
 def _colour(analyses: Analyses, index: int, bound: str) -> str:
@@ -162,7 +164,7 @@ def curves_section(analyses: Analyses) -> Section:
     )
     samples = (
         "With the network and its margins held fixed. A network trained on more examples would "
-        "have other norms, so this is no forecast. Dots mark the present sample."
+        "have other norms, so this is no forecast."
     )
     plots = _curves_plot(analyses, "gamma", "Bound against γ", gamma, "γ over the median margin")
     plots += _curves_plot(analyses, "samples", "Bound against n", samples, "examples n")
@@ -170,34 +172,30 @@ def curves_section(analyses: Analyses) -> Section:
 
 
 def _curves_plot(analyses: Analyses, kind: str, title: str, caption: str, x: str) -> list[Plot]:
-    several, curves = len(analyses) > 1, []
     styles: dict[str, Style] = {}
+    lines: list[tuple[list[tuple[float, float]], Style, float]] = []
     for index, record in enumerate(analyses.values()):
         quantiles = record.margins.quantiles if record.margins else (0,)
         unit = drawing.log10(quantiles[len(quantiles) // 2]) if kind == "gamma" else 0
         for name, bound in record.bounds.items():
             curve = bound.by_gamma if kind == "gamma" else bound.by_samples
-            if curve and curve.log10_x and unit is not None and name != "holdout":
+            if curve and curve.log10_x and unit is not None and name not in COUNTED:
                 points = [(x - unit, y) for x, y in zip(curve.log10_x, curve.log10_y, strict=False)]
-                curves.append((record, name, points, _colour(analyses, index, name)))
                 dashed = {"color": INK, "linestyle": drawing.bound_dashes(name)}
-                styles[name] = dashed if several else {"color": drawing.bound_colour(name)}
+                colour = {"color": _colour(analyses, index, name)}
+                styles[name] = dashed if len(analyses) > 1 else colour
+                lines.append((points, styles[name] | colour, _guessing(record)))
 
     def draw(axes: "Axes") -> None:
-        for record, name, points, colour in curves:
-            axes.plot(
-                *zip(*points, strict=True), color=colour, ls=styles[name].get("linestyle", "-")
-            )
-            axes.axhline(_guessing(record), **GUESSING)
-            counts, now = record.train, record.bounds[name].log10_uncapped
-            if kind == "samples" and counts and counts.n > 0 and now is not None:
-                axes.plot(math.log10(counts.n), now, "o", color=colour, markersize=4.5)
+        for points, style, guess in lines:
+            axes.plot(*zip(*points, strict=True), **style)
+            axes.axhline(guess, **GUESSING)
         axes.set(xlabel=x, ylabel="uncapped bound")
         drawing.logarithmic(axes.xaxis)
         drawing.logarithmic(axes.yaxis)
 
     legend = [*styles.items(), ("guessing", GUESSING), *_if_several(analyses)]
-    return [Plot(kind, title, caption, draw, 2.7, legend)] if curves else []
+    return [Plot(kind, title, caption, draw, 2.7, legend)] if lines else []
 
 
 def layer_plots(networks: Networks) -> list[Plot]:
@@ -212,8 +210,8 @@ def layer_plots(networks: Networks) -> list[Plot]:
         "scaling a layer down shrinks no bound if the margins shrink with it."
     )
     layers = next(iter(networks.values())) if len(networks) == 1 else ()
-    drawn = _by_layer("operator norm", series, layers)
-    plot = Plot("norms", "Operator norms", caption, *drawn, _if_several(networks))
+    draw = _by_layer("operator norm", series, layers)
+    plot = Plot("norms", "Operator norms", caption, draw, legend=_if_several(networks))
     return [plot, *_spectrum_plot(networks)] if any(networks.values()) else []
 
 
@@ -223,62 +221,52 @@ def shares_plot(record: "Report") -> list[Plot]:
     series = [(drawing.bound_colour(name), [100 * x for x in shares[name]]) for name in shares]
     legend: Legend = [(name, {"color": drawing.bound_colour(name)}) for name in shares]
     caption = "Each layer's share of each bound's complexity term. A bound's shares sum to 100 %."
-    drawn = _by_layer("share, %", series, record.layers)
-    return [Plot("layers", "Layer by layer", caption, *drawn, legend)] if shares else []
+    draw = _by_layer("share, %", series, record.layers)
+    return [Plot("layers", "Layer by layer", caption, draw, legend=legend)] if shares else []
 
 
 def _by_layer(
     quantity: str, series: list[tuple[str, list[float]]], layers: Sequence[Layer]
-) -> tuple[Callable[["Axes"], None], float]:
-    """Bars by name for a shallow network, or else lines by depth, and the figure's height."""
+) -> Callable[["Axes"], None]:
+    """A line by depth for each colour and its values."""
 
-    def bars(axes: "Axes") -> None:
-        thickness = 0.7 / len(series)
-        for index, (colour, values) in enumerate(series):
-            rows = [row + thickness * (index + 0.5) - 0.35 for row in range(len(values))]
-            axes.barh(rows, values, thickness, color=colour)
-        axes.set_xlabel(quantity)
-        drawing.name_rows(axes, [drawing.label(layer.name, 20) for layer in layers])
-
-    def lines(axes: "Axes") -> None:
+    def draw(axes: "Axes") -> None:
         for colour, values in series:
-            marker = "o" if len(values) <= 60 else ""
-            axes.plot(range(1, len(values) + 1), values, color=colour, marker=marker, ms=3, lw=1.2)
+            size = min(5, 150 / (len(values) + 1))
+            axes.plot(range(1, len(values) + 1), values, "o-", color=colour, ms=size, lw=1.2)
+        axes.update_datalim([(1, 0)])
         axes.set(xlabel="layer, from input to output", ylabel=quantity, ylim=(0, None))
         axes.locator_params(axis="x", integer=True)
+        if 0 < len(layers) <= _NAMED:
+            names = [drawing.label(layer.name, 20) for layer in layers]
+            axes.set_xticks(range(1, len(layers) + 1), names, rotation=30, ha="right")
 
-    if 0 < len(layers) <= _NAMED:
-        return bars, 0.8 + len(layers) * (0.25 + 0.07 * len(series))
-    return lines, 2.7
+    return draw
 
 
 def _spectrum_plot(networks: Networks) -> list[Plot]:
-    depth, legend, curves = max(map(len, networks.values())), _if_several(networks), []
+    legend, lines = _if_several(networks), []
     for index, layers in enumerate(networks.values()):
         for place, layer in enumerate(layers):
-            style: Style = {"color": drawing.colour(index if len(networks) > 1 else place)}
-            if len(networks) == 1 and depth <= _NAMED:
-                legend.append((layer.name, style))
-            elif len(networks) == 1:  # A deep network goes from dark blue to orange.
-                share = place / depth
-                style["color"] = (0.95 * share, 0.2 + 0.4 * share, 0.6 * (1 - share))
-                if place in (0, depth // 2, depth - 1):
-                    legend.append((f"layer {place + 1}", style))
-            curves.append((layer.singular_values, style))
+            style: Style = {"color": drawing.colour(index), "linewidth": 1.2}
+            if len(networks) == 1:  # Its layers go from dark blue to orange.
+                depth = place / max(1, len(layers) - 1)
+                style["color"] = (0.95 * depth, 0.2 + 0.4 * depth, 0.6 * (1 - depth))
+                if place % math.ceil(len(layers) / _NAMED) == 0:
+                    legend.append((layer.name, style))
+            lines.append((layer.singular_values, style))
 
     def draw(axes: "Axes") -> None:
-        for values, style in curves:
+        for values, style in lines:
             ranks = [100 * level for level in drawing.levels(values)]
-            marker = "o" if len(values) == 1 else ""
-            axes.plot(ranks, values, marker=marker, lw=1.6 if depth <= _NAMED else 0.8, **style)
-        axes.axhline(1, color=GREY, linewidth=0.8)
+            axes.plot(ranks, values, marker="o" if len(values) == 1 else "", **style)
         axes.set(xlabel="rank, % of the layer's", ylabel="singular value", ylim=(0, None))
 
     caption = (
         "One line for each layer, estimated for drawing: no bound uses them. A line that falls "
         "steeply means that a few directions set the layer's norm."
     )
-    found = any(values for values, _ in curves)
+    found = any(values for values, _ in lines)
     return [Plot("singular-values", "Singular values", caption, draw, 2.6, legend)] if found else []
 
 

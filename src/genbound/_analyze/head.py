@@ -28,7 +28,7 @@ from genbound._analyze.head_search import (
 from genbound._base.errors import argument
 from genbound._certify.fit import fitted_part
 from genbound._certify.recipe import RANDOM_SPLIT, RULES, shuffle
-from genbound._data.rows import is_sparse
+from genbound._data.rows import is_sparse, join
 from genbound._models.answers import TIE
 from genbound._models.estimator import Estimator
 from genbound._models.evaluation import arguments
@@ -82,23 +82,21 @@ def head_theorem(
 
 def _joined(pieces: Iterable[Matrix], n: int) -> Matrix:
     """All rows in one matrix, which stays sparse only where it is wide."""
-    thin, features, start = [], None, 0
+    kept = []
     for piece in pieces:
-        rows, width = piece.shape
+        width = piece.shape[1]
         if not np.isfinite(piece.data if is_sparse(piece) else piece).all():
             raise Withdrawn("the features are not all finite")
         if is_sparse(piece) and (width > WIDEST_ROTATED or n * width > MOST_VALUES // 8):
-            thin.append(piece)
-            continue
-        if n * width > MOST_VALUES:
+            kept.append(piece)
+        elif n * width > MOST_VALUES:
             raise NotApplicable(
                 f"it holds the features in memory, and {n * width:,} numbers are past its limit "
                 f"of {MOST_VALUES:,}"
             )
-        features = np.empty((n, width), piece.dtype) if features is None else features
-        features[start : start + rows] = piece.toarray() if is_sparse(piece) else piece
-        start += rows
-    return sparse.vstack(thin, "csr") if thin else features
+        else:
+            kept.append(piece.toarray() if is_sparse(piece) else np.array(piece, order="C"))
+    return join(kept)
 
 
 def _lost_to_rounding(

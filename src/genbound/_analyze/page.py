@@ -2,12 +2,11 @@
 
 import math
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from genbound._analyze import figures
-from genbound._analyze.figures import examples_needed, factors, ranked
+from genbound._analyze.figures import COUNTED, examples_needed, factors, ranked
 from genbound._base.errors import argument, on_command_line
 from genbound._base.notes import Note
 from genbound._base.text import sentence, shorten
@@ -30,8 +29,7 @@ if TYPE_CHECKING:
     from genbound._analyze.result import NetworkResult, Norms, Report
 
 _CLASSES_ON_SCREEN, _CLASSES_ON_PAGE, _LAYERS_ON_SCREEN = 10, 30, 8
-_COUNTED = ("holdout", "disagreement")
-"""These bounds count errors on new rows. The others use the training rows alone."""
+_NEAR_GUESSING = 0.8
 _SEARCHED = {
     *("gamma", "input_radius", "empirical_loss", "price"),
     *("log10_kl", "epsilon", "norm_over_margin"),
@@ -132,7 +130,7 @@ def analysis_page(record: "Report") -> Page:
         warnings=[note.message for note in record.warnings if note.code != "above-baseline"],
         sections=[
             _next_steps(record),
-            *_each_bound(record),
+            _each_bound(record),
             _diagnosis(record),
             _disagreement_terms(record),
             *_each_class(record),
@@ -199,27 +197,27 @@ def shown_name(name: str, bound: Bound) -> str:
     return name if bound.checked else f"{name} (yours, unchecked)"
 
 
-def _each_bound(record: "Report") -> list[Section]:
+def _each_bound(record: "Report") -> Section:
     rows = []
     for name, bound in ranked(record).items():
         values = numbers.upper_percent(bound.value), numbers.upper_power(bound.log10_uncapped)
-        needed = numbers.count_power(None if name in _COUNTED else bound.log10_samples_needed)
+        needed = numbers.count_power(None if name in COUNTED else bound.log10_samples_needed)
         factor, size = _largest_factor(bound)
         rows.append((shown_name(name, bound), *values, needed, factor and f"{factor} ({size})"))
     header = "Bound", "Error at most", "Uncapped", "Examples needed", "Largest factor"
-    table, remarks = Table(header, "lrrrl", rows), _bound_remarks(record)
-    verdict, explained = record.verdict and record.verdict.bound, [_COLUMNS] if rows else []
-    brief = Section(title="Each bound", table=table, remarks=explained + remarks, shown="terminal")
-    # The last three columns say why a bound is large, which matters less beside these verdicts.
-    if verdict == "holdout":
-        brief = replace(brief, remarks=remarks)
-        explained.append("To size a held-out sample, use genbound plan.")
-    elif verdict in ("head", "disagreement"):
-        short = Table(header[:2], "lr", [row[:2] for row in rows])
-        brief = replace(brief, table=short, remarks=remarks)
-    intro, plots = confidence_explained(record.delta), figures.bounds_plot({"": record})
-    whole = replace(brief, intro=intro, plots=plots, table=table, shown="page")
-    return [brief, replace(whole, remarks=explained + remarks)]
+    intro, remarks = confidence_explained(record.delta), _bound_remarks(record)
+    if "holdout" in record.bounds:  # The terminal is then full, and it leaves out the introduction.
+        intro += f" {_COLUMNS} To size a held-out sample, use genbound plan."
+    elif rows:
+        remarks.insert(0, _COLUMNS)
+    return Section(
+        title="Each bound",
+        intro=intro,
+        plots=figures.bounds_plot({"": record}),
+        table=Table(header, "lrrrl", rows),
+        remarks=remarks,
+        shown="everywhere",
+    )
 
 
 def _largest_factor(bound: Bound) -> tuple[str, str]:
@@ -233,11 +231,10 @@ def _bound_remarks(record: "Report") -> list[str]:
     least = min((x.value for x in record.bounds.values() if x.checked), default=1.0)
     shown = numbers.upper_percent
     if verdict and verdict.value > least and shown(verdict.value) != shown(least):
-        above = "The bound in the first line is above the lowest one in the table"
+        why = "to allow for picking the lowest"
         if verdict.bound == "holdout":
-            remarks.append(f"{above}, since it is always the holdout bound if there is one.")
-        else:
-            remarks.append(f"{above}, to allow for picking the lowest.")
+            why = "since it is always the holdout bound if there is one"
+        remarks.append(f"The bound in the first line is above the lowest one in the table, {why}.")
     remarks += [
         f"{name} was skipped, as it would not beat guessing. Its examples needed are a best case."
         for name, bound in record.bounds.items()
@@ -343,82 +340,48 @@ def _next_steps(record: "Report") -> Section:
     )
 
 
-_NEAR_GUESSING = 0.8
-_WITHIN_REACH = 0.5
-"""Regularising can shrink a complexity term by about this many powers of ten."""
-
-
 def _diagnosis(record: "Report") -> Section:
     """Why no bound from the training rows beats guessing, if none does."""
-    bounds = {name: x for name, x in record.bounds.items() if x.checked and name not in _COUNTED}
-    if not (record.train and bounds) or any(
-        x.value < record.baseline_error for x in bounds.values()
-    ):
+    bounds = {name: x for name, x in record.bounds.items() if x.checked and name not in COUNTED}
+    least = min((bound.value for bound in bounds.values()), default=-1)
+    if not record.train or least < record.baseline_error:
         return Section()
     n, errors = record.train.n, record.train.errors
-    # The rows that a skipped count would need are a best case, so the other bounds go first.
-    name = min(
-        bounds, key=lambda x: (bounds[x].terms.get("passes") == 0, examples_needed(bounds[x]))
-    )
-    needed = examples_needed(bounds[name])
-    cause: Iterable[str] = _cause(record, n, name, bounds)
+    # The rows that a skipped count would need are only a best case, so that bound is left out.
+    names = [name for name, bound in bounds.items() if bound.terms.get("passes") != 0] or [*bounds]
+    names.sort(key=lambda name: examples_needed(bounds[name]))
+    needed = examples_needed(bounds[names[0]])
+    causes = [cause for name in names[:2] for cause in _causes(name, bounds[name], record.layers)]
     if errors >= _NEAR_GUESSING * record.baseline_error * n:
-        cause = ["Check the preprocessing, or train the model further."]
+        causes = ["Check the preprocessing, or train the model further."]
         first = (
             f"The model errs on {numbers.rate(errors, n)} of its own training rows, and no bound "
             "can be lower than that."
         )
     elif needed == math.inf:
         first = "At these margins, no number of training rows would be enough."
-    elif not bounds[name].vacuous:
-        first = f"The best bound, {name}, beats a random guess but not the commonest class."
+    elif not bounds[names[0]].vacuous:
+        first = f"The best bound, {names[0]}, beats a random guess but not the commonest class."
     else:
         rows = f"{numbers.count_power(max(needed, math.log10(n)))} training rows"
-        first = f"The nearest bound, {name}, would need about {rows}, and there are {n:,}."
+        first = f"The nearest bound, {names[0]}, would need about {rows}, and there are {n:,}."
     title = "Why the training data alone proves nothing here"
-    return Section(title=title, remarks=[" ".join([first, *cause])], shown="everywhere")
+    return Section(title=title, remarks=[" ".join([first, *causes])], shown="everywhere")
 
 
-def _cause(record: "Report", n: int, name: str, bounds: dict[str, Bound]) -> Iterator[str]:
-    """The quantity and the layer that weigh most, and whether shrinking them is within reach."""
+def _causes(name: str, bound: Bound, layers: Sequence[Layer]) -> Iterator[str]:
+    """The quantity and the layer that add most to a bound."""
+    factor, size = _largest_factor(bound)
     if name == "head":
-        kl, rows = (bounds[name].terms.get(term) or 0.0 for term in ("kl", "n"))
         yield (
-            f"The last layer's distance from its prior (a KL divergence of {kl:,.0f}) is large for "
-            f"the {rows:,.0f} rows that test it. A stronger L2 penalty, or fewer features or "
-            "classes, would lower it."
+            "In head, the last layer is far from its prior for so few rows. A stronger L2 penalty, "
+            "or fewer features or classes, would bring it closer."
         )
-    if name == "head" or not (layers := record.layers):
-        return
-    if name == "vc":
-        layer = max(layers, key=lambda layer: layer.parameters)
-        yield (
-            f"It counts the {sum(x.parameters for x in layers):,} parameters, of which layer "
-            f"{layer.name} has {layer.parameters:,}, so only a smaller network would lower it."
-        )
-        if not (others := [x for x in bounds if x != "vc" and bounds[x].log10_factors]):
-            return
-        name = min(others, key=lambda other: examples_needed(bounds[other]))
-    # The count of noisy errors has no factors, but it prices the same noise as this bound does.
-    explained = bounds[name]
-    explained = explained if explained.log10_factors else bounds.get("pac-bayes-margin", explained)
-    factor, size = _largest_factor(explained)
-    if factor:
-        layer = max(layers, key=lambda layer: layer.norm_upper)
+    elif factor:
         yield f"In {name}, the largest factor is “{factor}” ({size})."
-        yield f"Layer {layer.name} has the largest norm ({numbers.upper(layer.norm_upper, 3)})."
-    if len(explained.layer_shares) == len(layers) > 1:
-        share, heaviest = max(zip(explained.layer_shares, (x.name for x in layers), strict=True))
-        yield f"Layer {heaviest} accounts for {numbers.percent(share)} of the complexity."
-    # A complexity term falls as 1/√n, so it is too large by the root of the shortfall in rows.
-    excess = (examples_needed(bounds[name]) - math.log10(n)) / 2
-    if 0 < excess <= _WITHIN_REACH:
-        yield (
-            f"The complexity would have to shrink {numbers.nearest_power(excess, 2)}-fold, which "
-            "fewer units or a stronger penalty on the weights may achieve."
-        )
-    elif excess > _WITHIN_REACH:
-        yield "With this many rows, regularising this network is unlikely to close the gap."
+    if len(bound.layer_shares) == len(layers) > 1:
+        share, heaviest = max(zip(bound.layer_shares, (x.name for x in layers), strict=True))
+        yield f"Layer {heaviest} accounts for {numbers.percent(share)} of that bound's complexity."
 
 
 def _disagreement_terms(record: "Report") -> Section:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from genbound._analyze import figures
 from genbound._analyze.page import analysis_page, norms_page, shown_name
-from genbound._base.errors import check_count, check_delta
+from genbound._base.errors import check_count
 from genbound._base.files import PathLike
 from genbound._base.notes import Note
 from genbound._base.text import printable
@@ -206,7 +206,8 @@ class Capacity(Result):
         ]
         summary = [
             f"That is for a dense ReLU network of widths {widths}, "
-            f"{'with' if self.bias else 'without'} biases."
+            f"{'with' if self.bias else 'without'} biases. The examples needed are for such a "
+            f"network with no training error, at {numbers.confidence(self.delta)} confidence."
         ]
         if self.n is not None and self.bound:
             rows += [
@@ -216,21 +217,13 @@ class Capacity(Result):
             verdict = promise(self.bound.value, self.delta, vacuous=self.bound.vacuous)
             examples = numbers.counted(self.n, "training example")
             summary.append(f"Suppose that it makes no error on {examples}. {verdict}")
-        capacity = Section(
-            title="Capacity",
-            table=Table(("Quantity", "Value"), "lr", rows),
-            remarks=[
-                "The examples needed are for a network with no training error, at "
-                f"{numbers.confidence(self.delta)} confidence."
-            ],
-            shown="everywhere",
-        )
+        table = Table(("Quantity", "Value"), "lr", rows)
         return Page(
             title=f"VC dimension of {widths}",
             headline=f"The VC dimension is at most {self.vc_dimension_upper:,}.",
             tone="neutral",
             summary=summary,
-            sections=[capacity],
+            sections=[Section(title="Capacity", table=table, shown="everywhere")],
             assumptions=self.bound.assumptions if self.bound else (),
             sources=sources(["vc"]),
         )
@@ -240,7 +233,7 @@ def vc_record(widths: Sequence[int], samples: int | None, delta: float, *, bias:
     """The capacity of a dense ReLU network, and its bound if it fits `samples` examples."""
     graph = dense_graph(widths, bias=bias)
     n = 1 if samples is None else check_count("The number of examples", samples, 1)
-    bound = vc_bound_at(graph, 0.0, n, check_delta(delta))
+    bound = vc_bound_at(graph, 0.0, n, delta)
     return Capacity(
         genbound_version=__version__,
         widths=tuple(widths),
@@ -307,18 +300,15 @@ def comparison_page(records: Mapping[str, Result]) -> Page:
 
 def _side_by_side(records: Mapping[str, Result], pages: Mapping[str, Page]) -> Table:
     """Every bound of every result, with like beside like."""
-    rows: list[tuple[str, ...]] = []
-
-    def add(bound: str, name: str, found: Bound | Certificate, uncapped: float | None) -> None:
-        proved = numbers.confidence(found.delta), numbers.upper_percent(found.value)
-        rows.append((bound, name, *proved, numbers.upper_power(uncapped)))
-
+    rows = []
     for name, record in records.items():
-        if isinstance(record, Certificate):
-            add(record.method, name, record, None)
-        elif isinstance(record, Report):
-            for theorem, bound in figures.ranked(record).items():
-                add(shown_name(theorem, bound), name, bound, bound.log10_uncapped)
+        bounds: dict[str, Any] = {record.method: record} if isinstance(record, Certificate) else {}
+        if isinstance(record, Report):
+            bounds = {shown_name(key, x): x for key, x in figures.ranked(record).items()}
+        for theorem, bound in bounds.items():
+            proved = numbers.confidence(bound.delta), numbers.upper_percent(bound.value)
+            uncapped = numbers.upper_power(getattr(bound, "log10_uncapped", None))
+            rows.append((theorem, name, *proved, uncapped))
     if not rows:
         return Table(("Result", "Finding"), "ll", [(n, p.headline) for n, p in pages.items()])
     order = [row[0] for row in rows]

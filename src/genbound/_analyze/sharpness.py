@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,9 @@ from genbound.theory._profile import (
     Bound,
     Floats,
     Profile,
-    check_finite,
     check_profile,
     guessing,
+    log10_up,
     log_of,
     log_round_up,
     make_bound,
@@ -68,8 +69,7 @@ class Sharpness:
         parts: int = 1,
     ) -> None:
         self.profile = profile = evaluated.profile
-        check_profile(profile, delta, None)
-        check_finite(profile)
+        check_profile(profile)
         assert evaluated.network is not None
         self.n, self.guessing = len(profile.margins), guessing(profile.graph.classes)
         self.delta, self.parts, self.log_needed = delta, parts, math.inf
@@ -104,15 +104,10 @@ class Sharpness:
             }
         # The examples needed are an estimate, which must not contradict the value.
         agree = max if value >= self.guessing else min
-        return make_bound(
-            value,
-            delta,
-            self.profile.graph.classes,
-            log_uncapped=None,
-            log_needed=agree(self.log_needed, math.log(self.n)),
-            terms=terms,
-            assumptions=(FIXED_STEPS, REFERENCE, *([_ONE_DRAW] if passes else [])),
-        )
+        needed = log10_up(agree(self.log_needed, math.log(self.n)))
+        assumptions = FIXED_STEPS, REFERENCE, *([_ONE_DRAW] if passes else [])
+        bound = make_bound(value, delta, self.profile.graph.classes, terms, *assumptions)
+        return replace(bound, log10_uncapped=None, log10_samples_needed=needed)
 
     def _is_valid(self, choice: Sequence[float]) -> bool:
         """Whether the theorem covers a stored choice. Every choice that it covers is paid for."""

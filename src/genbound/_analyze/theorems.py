@@ -16,7 +16,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from genbound._analyze.disagreement import Disagreement
-from genbound._analyze.evaluated import Data, EvaluatedModel, open_before_data
+from genbound._analyze.evaluated import Data, EvaluatedModel
 from genbound._analyze.figures import examples_needed
 from genbound._analyze.head import Withdrawn, head_theorem
 from genbound._analyze.result import Report
@@ -62,14 +62,11 @@ def check_theorems(theorems: Theorems | None) -> Theorems:
             f"not a {type(theorems).__name__}."
         )
     for name, theorem in (theorems or {}).items():
-        if not isinstance(name, str) or not name.strip() or not name.isprintable():
-            raise InputError(f"A theorem's name must be a line of text, not {name!r}.")
-        if name.strip().casefold() in _built_in():
-            raise InputError(f"{name!r} is a bound of genbound's. Give your theorem another name.")
-        if not callable(theorem):
+        named = isinstance(name, str) and name.strip() and name.isprintable()
+        if not (named and callable(theorem)) or name.strip().casefold() in _built_in():
             raise InputError(
-                f"The theorem {name!r} must be a function of (profile, delta), not a "
-                f"{type(theorem).__name__}."
+                f"Cannot use the theorem {name!r}. It must be a function of (profile, delta), and "
+                "its name a line of text. If genbound has a bound of that name, pick another name."
             )
     return theorems or {}
 
@@ -263,16 +260,8 @@ def _holdout_bound(losses: Array, delta: float, classes: int) -> Bound:
     """From whether each row is wrong, or from each group's share of wrong rows."""
     if losses.dtype == bool:
         return holdout_bound(int(losses.sum()), len(losses), delta, classes=classes)
-    value = mean_bound(losses, delta, "upper")
-    return make_bound(
-        value,
-        delta,
-        classes,
-        log_uncapped=math.log(value),
-        log_needed=math.inf,
-        terms={"groups": len(losses), "empirical_loss": float(losses.mean())},
-        assumptions=(UNSEEN,),
-    )
+    terms = {"groups": len(losses), "empirical_loss": losses.mean()}
+    return make_bound(mean_bound(losses, delta, "upper"), delta, classes, terms, UNSEEN)
 
 
 @entry_point()
@@ -305,9 +294,8 @@ def profile(
     if train is None:
         raise InputError(f"A profile needs the training data: {argument('train')}.")
     with seeded(0):
-        model = open_before_data(model, options)
         data = Data(options, train, model=model, group=group)
-        evaluated = EvaluatedModel(model, data, options, init=init, device=device, tight=tight)
+        evaluated = EvaluatedModel(data.model, data, options, init=init, device=device, tight=tight)
     evaluated.check_init()
     if evaluated.rows is None:
         raise NotApplicable(f"{evaluated.model.name} has no profile: {evaluated.obstacle}.")

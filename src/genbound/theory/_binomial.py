@@ -57,18 +57,12 @@ def _log_tail(k: int, n: int, p: float) -> tuple[float, float]:
         return n * math.log1p(-p) * (1 - _ROUNDING), -n / (1 - p)
     top, bottom = p.as_integer_ratio()
     excess = (n * top - k * bottom) / bottom  # np − k, with one rounding.
-    hits = k * _log_ratio(n * p, k, excess)
-    misses = (n - k) * _log_ratio(n * (1 - p), n - k, -excess)
+    hits, misses = -_term(k, n * p, excess), -_term(n - k, n * (1 - p), -excess)
     stirling = _stirling_remainder(n) - _stirling_remainder(k) - _stirling_remainder(n - k)
     log_last = hits + misses + stirling - math.log(2 * math.pi * k * (n - k) / n) / 2
     multiple, terms = _tail_over_last_term(k, n, p, excess)
     allowance = _ROUNDING * (abs(hits) + abs(misses) + terms + 100)
     return log_last + math.log(multiple) + allowance, -(n - k) / ((1 - p) * multiple)
-
-
-def _log_ratio(a: float, b: float, gap: float) -> float:
-    """ln(a/b), given gap = a − b, which keeps its digits where the two are close."""
-    return math.log1p(gap / b) if abs(gap) < b / 2 else math.log(a / b)
 
 
 def _stirling_remainder(m: int) -> float:

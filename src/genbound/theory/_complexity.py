@@ -8,6 +8,7 @@ rounded or priced: the theorems do that.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from itertools import dropwhile, pairwise
 from typing import Any
@@ -184,44 +185,61 @@ def log_covering_complexity(
     return log_combined(terms, xp)
 
 
+@dataclass(frozen=True)
 class Noise:
-    """How far noise of σ = 1 in a layer moves its output, when all layers share a failure of ε."""
+    """How far Gaussian noise on the weights of a network's first layers can move a margin.
 
-    def __init__(self, graph: Graph, epsilon: Any) -> None:
-        self._layers = graph.layers
-        share = np.asarray(epsilon, dtype=np.float64) / len(self._layers)
-        self._log_t = np.log(-2 * np.log(share)) / 2
-        # Where a dense layer gives the logits, only k − 1 differences of them matter, on one side.
-        head = graph.steps[-1].layer
-        dense = head is not None and head.positions == head.groups == 1
-        self._head = len(self._layers) - 1 if dense else None
-        self._log_head_t = np.log(-ndtri(share / (graph.classes - 1)))
+    Each of those layers has an entry in `log_ts`: its output may move by the mean norm of the move
+    plus t of its deviations. With `dense_head`, the last layer may move by t deviations alone.
+    """
 
-    def log_gain(self, i: int, log_input: Any, xp: Any) -> Any:
-        """The move of layer i's output, given a bound on the norm of its input."""
-        layer = self._layers[i]
-        if i == self._head:
-            patches = 2 * log_input + math.log(max(1, layer.overlap))
-            return plus(patches, layer.has_bias, xp) / 2 + self._log_head_t
-        return log_noise_gain(layer, log_input, self._log_t, xp)
+    graph: Graph
+    log_norms: Any
+    log_biases: Any
+    log_ts: Sequence[Any]
+    xp: Any
+    dense_head: bool = False
+
+    def log_gain(self, i: int, log_input: Any) -> Any:
+        """The move of layer i's output under noise of σ = 1, given a bound on its input's norm."""
+        layers, xp = self.graph.layers, self.xp
+        layer, ones = layers[i], layers[i].positions * layers[i].has_bias
+        patches = 2 * log_input + math.log(max(1, layer.overlap))
+        deviations = plus(patches, ones, xp) / 2 + self.log_ts[i]
+        if self.dense_head and i == len(layers) - 1:
+            return deviations
+        mean = (plus(patches - math.log(layer.groups), ones, xp) + math.log(layer.channels)) / 2
+        return xp.logaddexp(mean, deviations)
+
+    def log_weights(self, log_radius: Any) -> list[Any]:
+        """The wᵢ for which small noise moves the margin of an input in the ball by Σ wᵢσᵢ."""
+        graph, xp = self.graph, self.xp
+        inputs = log_activations(graph, self.log_norms, self.log_biases, log_radius, xp)
+        reach = log_sensitivities(graph, self.log_norms, xp) + math.log(margin_lipschitz(graph))
+        return [self.log_gain(i, inputs[..., i]) + reach[i] for i in range(len(self.log_ts))]
+
+    def log_shift(self, log_sigmas: Any, log_radius: Any) -> Any:
+        """ln λΔ: that move for noise of any size. The layers lie along the last axis."""
+        clean = log_activations(self.graph, self.log_norms, self.log_biases, log_radius, np)
+
+        def affine(i: int, moved: Any) -> Any:
+            if i >= len(self.log_ts):
+                return moved + self.log_norms[i]
+            gain = self.log_gain(i, np.logaddexp(clean[..., i], moved))
+            return np.logaddexp(moved + self.log_norms[i], log_sigmas[..., i] + gain)
+
+        moved = walk(self.graph, np.full_like(log_radius, -np.inf), affine, np)[1]
+        return moved + math.log(margin_lipschitz(self.graph))
 
 
-def log_noise_gain(layer: LayerShape, log_input: Any, log_t: Any, xp: Any) -> Any:
-    """The mean norm by which unit noise moves a layer's output, plus t of its deviations."""
-    ones = layer.positions * layer.has_bias
-    patches = 2 * log_input + math.log(max(1, layer.overlap))
-    mean = (plus(patches - math.log(layer.groups), ones, xp) + math.log(layer.channels)) / 2
-    return xp.logaddexp(mean, plus(patches, ones, xp) / 2 + log_t)
-
-
-def log_noise_weights(
-    graph: Graph, log_norms: Any, log_biases: Any, log_input: Any, epsilon: Any, xp: Any
-) -> Any:
-    """The wᵢ with θ = Σ wᵢσᵢ for small noise. `log_input` is of B, and 0 < ε < ½."""
-    inputs = log_activations(graph, log_norms, log_biases, log_input, xp)
-    noise = Noise(graph, epsilon)
-    gains = xp.stack([noise.log_gain(i, inputs[..., i], xp) for i in range(len(log_norms))], -1)
-    return gains + log_sensitivities(graph, log_norms, xp) + math.log(margin_lipschitz(graph))
+def even_noise(graph: Graph, log_norms: Any, log_biases: Any, epsilon: Any, xp: Any) -> Noise:
+    """The noise of `pac-bayes-margin`, where all layers share a chance ε < ½ of failure equally."""
+    share, head = np.asarray(epsilon, dtype=np.float64) / len(log_norms), graph.steps[-1].layer
+    log_ts = [np.log(-2 * np.log(share)) / 2] * len(log_norms)
+    # Where a dense layer gives the logits, only k − 1 differences of them matter, on one side.
+    if dense := head is not None and head.positions == head.groups == 1:
+        log_ts[-1] = np.log(-ndtri(share / (graph.classes - 1)))
+    return Noise(graph, log_norms, log_biases, log_ts, xp, dense)
 
 
 def log_margin_complexity(
@@ -234,8 +252,8 @@ def log_margin_complexity(
     xp: Any,
 ) -> Any:
     """ln r, where the KL of `pac-bayes-margin` at γ = 2θ is (r/γ)², to first order in the noise."""
-    weights = log_noise_weights(graph, log_norms, log_biases, log_input, epsilon, xp)
-    return log_combined(weights + log_distances, xp) + math.log(2) / 2
+    weights = even_noise(graph, log_norms, log_biases, epsilon, xp).log_weights(log_input)
+    return log_combined(xp.stack(weights) + log_distances, xp) + math.log(2) / 2
 
 
 def log_augmented_frobenius(graph: Graph, log_frobenius: Any, log_biases: Any, xp: Any) -> Any:

@@ -23,23 +23,13 @@ from genbound._base.errors import (
 from genbound._base.notes import Note
 from genbound.theory._binomial import binomial_upper, kl_inverse
 from genbound.theory._guarantee import UNSEEN, Ledger
-from genbound.theory._profile import (
-    Bound,
-    Floats,
-    curve,
-    guessing,
-    least_log_n,
-    log_sample_sizes,
-    make_bound,
-)
+from genbound.theory._profile import Bound, Floats, make_bound, sample_size_fields
 
-_LOG_MOST = math.log(1e13)
 _UNSEEN_UNLABELLED = Note(
     "unseen-unlabelled",
     "The unlabelled rows are new draws like the training data, and played no part in making or "
     "choosing the model or the surrogate.",
 )
-_LOG_MOST_UNLABELLED = math.log(1e15)
 _STEPS, _HIGHEST, _LEAST_JOINT_DELTA = 8, 0.5, 1e-9
 
 
@@ -55,27 +45,15 @@ def holdout_bound(errors: int, n: int, delta: float, *, classes: int) -> Bound:
     """
     n, delta = check_count("The number of examples", n, 1), check_delta(delta)
     errors = check_count("The number of errors", errors, 0, n)
-    value = binomial_upper(errors, n, delta)
-    target, rate = guessing(check_count("The number of classes", classes, 2)), errors / n
+    value, rate = binomial_upper(errors, n, delta), errors / n
 
-    def estimate(log_n: float) -> float:
-        """The bound at another sample size and the same error rate."""
-        size = math.exp(log_n)
+    def at_size(size: float) -> float:
         p = float(betainccinv(rate * size + 1, (1 - rate) * size, delta))
         return p if 0 < p < 1 else 1.0
 
-    log_needed = least_log_n(lambda log_n: estimate(log_n) < target, _LOG_MOST)
-    sizes = log_sample_sizes(n, log_needed)
-    return make_bound(
-        value,
-        delta,
-        classes,
-        log_uncapped=math.log(value),
-        log_needed=log_needed,
-        terms={"errors": errors, "n": n, "empirical_loss": rate},
-        assumptions=(UNSEEN,),
-        by_samples=curve(sizes, [math.log(estimate(size)) for size in sizes]),
-    )
+    terms = {"errors": errors, "n": n, "empirical_loss": rate}
+    fields = sample_size_fields(at_size, n, classes, 1e13)
+    return make_bound(value, delta, classes, terms, UNSEEN, **fields)
 
 
 def disagreement_bound(
@@ -114,26 +92,18 @@ def disagreement_bound(
     others = [binomial_upper(differences, m, level) for level in reversed(levels)]
     worst = max(range(len(levels)), key=lambda step: limits[step] + others[step])
     certified, apart, share = limits[worst], others[worst], levels[-1 - worst]
-    target = guessing(check_count("The number of classes", classes, 2))
 
-    def suffices(log_m: float) -> bool:
-        rows = round(math.exp(log_m))
-        return certified + binomial_upper(differences * rows // m, rows, share) < target
+    def at_size(size: float) -> float:
+        return certified + binomial_upper(differences * round(size) // m, round(size), share)
 
-    return make_bound(
-        certified + apart,
-        delta,
-        classes,
-        log_uncapped=math.log(certified + apart),
-        log_needed=least_log_n(suffices, _LOG_MOST_UNLABELLED),
-        terms={
-            "surrogate_bound": certified,
-            "disagreement_bound": apart,
-            "disagreements": differences,
-            "unlabelled": m,
-        },
-        assumptions=(_UNSEEN_UNLABELLED,),
-    )
+    terms = {
+        "surrogate_bound": certified,
+        "disagreement_bound": apart,
+        "disagreements": differences,
+        "unlabelled": m,
+    }
+    fields = sample_size_fields(at_size, m, classes)
+    return make_bound(certified + apart, delta, classes, terms, _UNSEEN_UNLABELLED, **fields)
 
 
 def _joint_levels(delta: float) -> list[float]:
@@ -163,7 +133,6 @@ FIXED_FEATURES = Note(
     "steps may have been fitted, unless they are in a frozen part.",
 )
 _REACH = 6.0
-_LOG_MOST_ROWS = math.log(1e15)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,30 +205,10 @@ def head_bound(terms: HeadTerms, delta: float, *, classes: int) -> Bound:
         **{x: check_nonnegative(x, getattr(terms, x)) for x in ("loss", "theta", "kl", "price")},
     )
     value = head_risk(terms, delta := check_delta(delta))
-    target = guessing(check_count("The number of classes", classes, 2))
-
-    def estimate(log_n: float) -> float:
-        return head_risk(terms, delta, round(math.exp(log_n)))
-
-    log_needed = least_log_n(lambda log_n: estimate(log_n) < target, _LOG_MOST_ROWS)
-    sizes = np.minimum(log_sample_sizes(terms.n, log_needed), _LOG_MOST_ROWS)
-    return make_bound(
-        value,
-        delta,
-        classes,
-        log_uncapped=math.log(value),
-        log_needed=log_needed,
-        terms={
-            "n": terms.n,
-            "empirical_loss": terms.loss,
-            "theta": terms.theta,
-            "kl": terms.kl,
-            "price": terms.price,
-            "hard_rows": terms.hard or 0,
-        },
-        assumptions=(FIXED_FEATURES,),
-        by_samples=curve(sizes, [math.log(estimate(size)) for size in sizes]),
-    )
+    shown = {"n": terms.n, "empirical_loss": terms.loss, "theta": terms.theta, "kl": terms.kl}
+    shown |= {"price": terms.price, "hard_rows": terms.hard or 0}
+    fields = sample_size_fields(lambda n: head_risk(terms, delta, round(n)), terms.n, classes)
+    return make_bound(value, delta, classes, shown, FIXED_FEATURES, **fields)
 
 
 def head_risk(terms: HeadTerms, delta: float, n: int | None = None) -> float:

@@ -23,8 +23,10 @@ _OUTWARD = 1e-15
 
 # The stakes of a bound that holds at every sample size, and the wealth that starts on each. The
 # evenly spaced ones settle a clear case early, and the small ones keep the bound shrinking.
-_SEQUENTIAL_STAKES = np.append((np.arange(2, 32) + 0.5) / 32, 2 ** (-np.arange(8, 40) / 2))
-_SEQUENTIAL_WEIGHTS = np.append(np.full(30, 0.85 / 30), 0.675 / np.arange(4, 36) / np.arange(5, 37))
+_SEQUENTIAL_BETS = (
+    np.append((np.arange(2, 32) + 0.5) / 32, 2 ** (-np.arange(8, 40) / 2)),
+    np.append(np.full(30, 0.85 / 30), 0.675 / np.arange(4, 36) / np.arange(5, 37)),
+)
 _MOST_VALUES = 2**12  # With more distinct losses than this, they are rounded to a grid.
 _MOST_NODES = 2**11
 _ROUNDING_SHARE = 1e-3  # The share of δ that pays for taking the grid's bias out again.
@@ -49,7 +51,7 @@ def rate_bound(hits: int, n: int, delta: float, side: Side, *, sequential: bool 
     if not n or not delta:
         return 1.0
     if sequential:
-        return _sequential_upper(np.array([0.0, 1.0]), np.array([n - hits, hits], float), delta)
+        return _least_winning(np.array([0.0, 1.0]), np.array([n - hits, hits], float), delta)
     return binomial_upper(hits, n, delta)
 
 
@@ -80,7 +82,7 @@ def mean_bound(
     if not len(x) or not delta:
         return end
     if sequential:
-        upper = _sequential_upper(*_spread_to_grid(losses), delta)
+        upper = _least_winning(*_spread_to_grid(losses), delta)
     else:
         upper = gaffke_upper(losses, delta)
     share = Fraction(min(1.0, upper + _OUTWARD))  # The addition pays for rounding in the scaling.
@@ -143,21 +145,15 @@ def betting_upper(losses: ArrayLike, delta: float) -> float:
     if not len(x):
         return 1.0
     stakes = _stakes(len(x))
-    return _least_winning(*_spread_to_grid(x), stakes, np.full(len(stakes), 1 / len(stakes)), delta)
-
-
-def _sequential_upper(values: Floats, counts: Floats, delta: float) -> float:
-    return _least_winning(
-        values, counts, _SEQUENTIAL_STAKES, _SEQUENTIAL_WEIGHTS, check_delta(delta)
-    )
+    return _least_winning(*_spread_to_grid(x), delta, (stakes, np.ones_like(stakes) / len(stakes)))
 
 
 def _least_winning(
-    values: Floats, counts: Floats, stakes: Floats, weights: Floats, delta: float
+    values: Floats, counts: Floats, delta: float, bets: tuple[Floats, Floats] = _SEQUENTIAL_BETS
 ) -> float:
     """The least mean against which a unit of wealth, split among the stakes, grows to 1/δ."""
-    n, stakes, start = float(counts.sum()), stakes[:, None], np.log(weights)
-    goal = 1e-11 * n - math.log(delta)  # The first term pays for rounding.
+    n, stakes, start = float(counts.sum()), bets[0][:, None], np.log(bets[1])
+    goal = 1e-11 * n - math.log(check_delta(delta))  # The first term pays for rounding.
 
     def wins(mean: float) -> bool:
         with np.errstate(divide="ignore"):

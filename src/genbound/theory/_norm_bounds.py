@@ -5,33 +5,18 @@ proof is the page of the same name in docs/theory/.
 """
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import rel_entr
 
+from genbound._base.errors import check_delta, check_positive
 from genbound._base.notes import Note
+from genbound.theory import _complexity as complexity
 from genbound.theory._binomial import kl_inverse, kl_inverse_estimate
-from genbound.theory._complexity import (
-    Noise,
-    frobenius_constant,
-    has_bias,
-    log_activations,
-    log_augmented_frobenius,
-    log_chain_gain,
-    log_combined,
-    log_covering_terms,
-    log_frobenius_product,
-    log_lipschitz,
-    log_noise_weights,
-    log_spectral_complexity,
-    margin_lipschitz,
-    plus,
-    walk,
-)
+from genbound.theory._complexity import even_noise, frobenius_constant, log_combined
 from genbound.theory._profile import (
     CURVE_POINTS,
     FIXED_STEPS,
@@ -40,16 +25,17 @@ from genbound.theory._profile import (
     REFERENCE,
     Bound,
     Floats,
-    Graph,
     Losses,
     NotApplicable,
     Profile,
-    check_finite,
+    Terms,
     check_margins,
     check_profile,
     curve,
     exp,
+    factor_fields,
     guessing,
+    log10_up,
     log_of,
     log_price,
     log_round_down,
@@ -66,48 +52,37 @@ _TYPICAL_PRICE = 15.0  # Nats. It guides the search only.
 _LN2 = math.log(2)
 _LOG_LINK = math.log(2 * math.sqrt(2) * math.e)  # Twice one link of the chain, per unit of R/n.
 _LINKS = np.arange(1.0, 41.0)[:, None]
+_NORMS = "product of layer norms"
+
+Logs = Floats | float
+_Formula = tuple[Floats, Callable[[Logs], Floats], Terms]
 
 
-class Explanation(NamedTuple):
-    """The complexity term of the uncapped bound, in natural logarithms."""
+class MarginTheorem:
+    """One theorem, applied to one profile at one δ.
 
-    total: float
-    factors: dict[str, float]
-    """Those besides 1/γ, 1/√n and the constants."""
-    shares: Floats
-
-
-class MarginTheorem(ABC):
-    """One theorem, applied to one profile at one δ."""
+    A bound is a floor plus a complexity term, which `formula` gives. A theorem of another form
+    overrides `uncapped` and `search` instead.
+    """
 
     assumptions: ClassVar[tuple[Note, ...]] = (FIXED_STEPS,)
-    losses: Losses
+    log_factors: dict[str, float]
+    """Those of the complexity term, besides 1/γ, 1/√n and the constants."""
+    log_shares: Floats
+    """Each layer's share of that term, up to a common factor."""
 
     def __init__(self, profile: Profile, delta: float, gamma: float | None) -> None:
-        delta, gamma = check_profile(profile, delta, gamma)
-        check_finite(profile)
-        self.profile, self.graph, self.delta = profile, profile.graph, delta
+        self.profile, self.graph, self.delta = profile, profile.graph, check_delta(delta)
+        check_profile(profile)
         margins = check_margins(profile.margins)
         self.n, self.log_n = len(margins), math.log(len(margins))
-        self.target = guessing(self.graph.classes)
-        self.gamma = float(2 * np.median(margins / 2)) if gamma is None else gamma
+        self.gamma = 2 * np.median(margins / 2) if gamma is None else check_positive("gamma", gamma)
         self.log_margins, self.log_input_norms = log_of(margins), log_of(profile.input_norms)
 
-    @abstractmethod
-    def log_uncapped(self, log_gamma: Floats, log_n: Floats) -> Floats:
-        """The bound at each pair of γ and n, with B at the largest input norm."""
-
-    @abstractmethod
-    def optimise(self, log_gammas: Floats) -> tuple[float, dict[str, float | None]]:
-        """The least bound over these γ and the other free numbers, and its terms."""
-
-    @abstractmethod
-    def log_samples_needed(self, log_gammas: Floats) -> float:
-        """The least n at which the optimised bound beats guessing; ∞ if none does."""
-
-    @abstractmethod
-    def explain(self, log_gamma: float) -> Explanation:
-        """What the uncapped bound's complexity term is made of."""
+    @cached_property
+    def losses(self) -> Losses:
+        """They are made on first use, since a theorem may first rescale the margins or inputs."""
+        return Losses(self.log_margins, self.log_input_norms)
 
     def log_layer_norms(self, kind: str) -> Floats:
         """One field of the layers' norms, with 2⁻⁶⁴ for zero."""
@@ -124,42 +99,67 @@ class MarginTheorem(ABC):
             return LOG_TINY
         return top + math.log(np.exp(2 * (self.log_input_norms - top)).mean()) / 2
 
+    def explain(self, log_norms: Floats, log_input: float, rest: str, log_terms: Floats) -> None:
+        """Set the factors and shares of a term (Σ xᵢ^(2/3))^(3/2), from each layer's xᵢ."""
+        product = np.nan_to_num(complexity.log_lipschitz(self.graph, log_norms), neginf=LOG_TINY)
+        others = log_combined(log_terms, np) - product - log_input
+        self.log_factors = {_NORMS: product, "input norm": log_input, rest: others}
+        self.log_shares = log_terms / 1.5
+
+    def formula(self, log_gamma: Floats, log_radius: Floats) -> _Formula:
+        """The floor, ln of the complexity term as a function of ln n, and the terms to show.
+
+        γ runs along the last axis. Another free number, such as B, may run along the first.
+        """
+        raise NotImplementedError
+
+    def uncapped(self, log_gamma: Floats, log_n: Logs) -> tuple[Floats, Floats]:
+        """ln of the bound and of its complexity term, with B at the largest input norm."""
+        floor, log_term, terms = self.formula(log_gamma, np.array([[self.log_largest_input()]]))
+        parts = floor, floor - terms["empirical_loss"]
+        whole, term = (np.atleast_2d(np.logaddexp(log_of(x), log_term(log_n))) for x in parts)
+        return whole.min(0), term.min(0)
+
+    def search(self, log_gammas: Floats) -> tuple[float, Terms, float]:
+        """The least bound over the free numbers, its terms, and ln of the examples needed."""
+        floor, log_term, terms = self.formula(log_gammas, self.losses.log_radii()[:, None])
+        logs = np.logaddexp(log_of(floor), log_term(self.log_n))
+        at = logs.argmin()
+        best = {name: np.broadcast_to(x, logs.shape).flat[at] for name, x in terms.items()}
+        log_room = log_of(guessing(self.graph.classes) - floor)
+        needed = _log_needed(lambda log_n: 2 * log_term(log_n), 2 * log_room)
+        return exp(logs.min()), best, needed.min()
+
     def bound(self) -> Bound:
         """The result."""
         chosen = log_of([self.gamma] if self.gamma > 0 else [])
-        value, log_needed, by_gamma = 1.0, math.inf, None
-        terms: dict[str, float | None] = {}
+        value, log_needed = 1.0, math.inf
+        terms: Terms = {}
+        fields: Terms = {"log10_uncapped": None}
         if self.losses:
             log_gammas = self.losses.log_gammas()
-            top = log_gammas[-1]
-            span = np.linspace(top - 3 * LN10, top, CURVE_POINTS)
-            by_gamma = curve(span, self.log_uncapped(span, np.full_like(span, self.log_n)))
-            value, terms = self.optimise(np.append(log_gammas, chosen))
-            log_needed = self.log_samples_needed(log_gammas)
-
-        log_uncapped, by_samples, shares = None, None, np.empty(0)
-        factors: dict[str, float] = {}
+            value, terms, log_needed = self.search(np.append(log_gammas, chosen))
+            span = log_gammas[-1] + np.linspace(-3 * LN10, 0, CURVE_POINTS)
+            fields["by_gamma"] = curve(span, self.uncapped(span, self.log_n)[0])
+            fields["log10_samples_needed"] = log10_up(log_needed)
+        terms["uncapped_gamma"] = self.gamma if len(chosen) else None
         if len(chosen):
             sizes = np.append(log_sample_sizes(self.n, log_needed), self.log_n)
-            logs = self.log_uncapped(np.full_like(sizes, chosen[0]), sizes)
-            log_uncapped, by_samples = float(logs[-1]), curve(sizes[:-1], logs[:-1])
-            total, factors, shares = self.explain(chosen[0])
-            factors |= {"1 / margin": -chosen[0], "1 / √n": -self.log_n / 2}
-            factors["constants"] = total - sum(factors.values())
+            logs, log_terms = self.uncapped(chosen, sizes)
+            fields["log10_uncapped"] = log10_up(logs[-1])
+            fields["by_samples"] = curve(sizes[:-1], logs[:-1])
+            factors = self.log_factors | {"1 / margin": -chosen[0], "1 / √n": -self.log_n / 2}
+            factors["constants"] = log_terms[-1] - sum(factors.values())
+            fields |= factor_fields(factors, self.log_shares)
+        return make_bound(value, self.delta, self.graph.classes, terms, *self.assumptions, **fields)
 
-        return make_bound(
-            value,
-            self.delta,
-            self.graph.classes,
-            log_uncapped=log_uncapped,
-            log_needed=log_needed,
-            terms={**terms, "uncapped_gamma": self.gamma if len(chosen) else None},
-            assumptions=self.assumptions,
-            log_factors=factors,
-            log_shares=shares,
-            by_gamma=by_gamma,
-            by_samples=by_samples,
-        )
+
+def _log_needed(log_cost: Callable[[Logs], Floats], log_room: Floats, rounds: int = 5) -> Floats:
+    """ln of the n at which a cost, which is 1/n times a slowly growing factor, fits its room."""
+    log_n: Logs = _LN2
+    for _ in range(rounds):
+        log_n = np.clip(log_n + log_cost(log_n) - log_room, _LN2, 1e12)
+    return np.where(log_room == -np.inf, np.inf, log_n)
 
 
 def pac_bayes_spectral_bound(
@@ -189,75 +189,52 @@ class _Spectral(MarginTheorem):
     def __init__(self, profile: Profile, delta: float, gamma: float | None) -> None:
         super().__init__(profile, delta, gamma)
         log_norms = self.log_layer_norms("augmented")
-        self.log_product = float(log_norms.sum()) + log_chain_gain(self.graph)
+        self.log_product = float(log_norms.sum()) + complexity.log_chain_gain(self.graph)
         if self.n < 2:
             raise NotApplicable("it needs at least two examples")
-        layers, constant = self.graph.layers, has_bias(self.graph)
-        self.log_input_norms = plus(2 * self.log_input_norms, constant, np) / 2
-        self.losses = Losses(self.log_margins, self.log_input_norms)
+        layers, constant = self.graph.layers, complexity.has_bias(self.graph)
+        self.log_input_norms = complexity.plus(2 * self.log_input_norms, constant, np) / 2
 
         sides = [layer.inputs for layer in layers] + [layer.outputs for layer in layers[:-1]]
         depth, h = len(layers), max(max(sides) + constant, layers[-1].outputs)
         self.log_size = math.log(depth * math.sqrt(h * math.log(4 * depth * h)))
         frobenius, biases = self.log_layer_norms("frobenius"), self.log_layer_norms("bias")
-        log_frobenius = log_augmented_frobenius(self.graph, frobenius, biases, np)
-        self.log_ranks = 2 * (log_frobenius - log_norms)
-        self.log_rank = float(np.logaddexp.reduce(self.log_ranks))
-
-    def parts(self, log_gamma: Floats, log_radius: Floats) -> tuple[Floats, Floats, Floats]:
-        """The margin loss, ln KL and the price."""
-        log_scaled = log_round_down(log_gamma - self.log_product)
-        log_sigma = log_scaled - math.log(_NOISE_DIVISOR) - self.log_size - log_radius
-        log_kl = self.log_rank - math.log(2) - 2 * log_sigma
-        loss = self.losses.step(log_scaled + self.log_product, log_radius)
-        return loss, log_kl, log_price(log_scaled) + log_price(log_radius)
-
-    def log_excess(self, log_kl: Floats, price: Floats, log_n: Floats) -> Floats:
-        """ln of 4 √(KL + price + ln(6n/δ))."""
-        nats = price + math.log(6) + log_n - math.log(self.delta)
-        return math.log(4) + np.logaddexp(log_kl, np.log(nats)) / 2
-
-    def log_value(self, log_gamma: Floats, log_radius: Floats, log_n: Floats) -> Floats:
-        loss, log_kl, price = self.parts(log_gamma, log_radius)
-        log_root = (log_n + np.log(-np.expm1(-log_n))) / 2
-        return np.logaddexp(log_of(loss), self.log_excess(log_kl, price, log_n) - log_root)
-
-    def log_uncapped(self, log_gamma: Floats, log_n: Floats) -> Floats:
-        return self.log_value(log_gamma, np.array(self.log_largest_input()), log_n)
-
-    def optimise(self, log_gammas: Floats) -> tuple[float, dict[str, float | None]]:
-        radii = self.losses.log_radii()
-        logs = self.log_value(log_gammas, radii[:, None], np.array(self.log_n))
-        i, j = np.unravel_index(np.argmin(logs), logs.shape)
-        loss, log_kl, price = self.parts(log_gammas[j], radii[i])
-        log_gamma = float(log_round_down(log_gammas[j] - self.log_product)) + self.log_product
-        return exp(logs[i, j]), {
-            "gamma": exp(log_gamma),
-            "input_radius": exp(radii[i]),
-            "empirical_loss": float(loss),
-            "price": float(price),
-            "log10_kl": float(log_kl) / LN10,
-        }
-
-    def log_samples_needed(self, log_gammas: Floats) -> float:
-        loss, log_kl, price = self.parts(log_gammas, self.losses.log_radii()[:, None])
-        log_n = np.zeros_like(loss)
-        for _ in range(5):  # n stands on both sides, but on the right only in a logarithm.
-            log_root = self.log_excess(log_kl, price, log_n) - log_of(self.target - loss)
-            log_n = np.logaddexp(0, 2 * log_root)
-        return float(log_n.min())
-
-    def explain(self, log_gamma: float) -> Explanation:
-        log_radius = self.log_largest_input()
-        _, log_kl, price = self.parts(np.array(log_gamma), np.array(log_radius))
-        excess = float(self.log_excess(log_kl, price, np.array(self.log_n)))
-        factors = {
-            "product of layer norms": self.log_product,
-            "input norm": log_radius,
+        log_frobenius = complexity.log_augmented_frobenius(self.graph, frobenius, biases, np)
+        self.log_shares = 2 * (log_frobenius - log_norms)
+        self.log_rank = float(np.logaddexp.reduce(self.log_shares))
+        self.log_factors = {
+            _NORMS: self.log_product,
+            "input norm": self.log_largest_input(),
             "depth and width": self.log_size,
             "stable ranks": self.log_rank / 2,
         }
-        return Explanation(excess - math.log(self.n - 1) / 2, factors, self.log_ranks)
+
+    def formula(self, log_gamma: Floats, log_radius: Floats) -> _Formula:
+        log_scaled = log_round_down(log_gamma - self.log_product)
+        log_gamma = log_scaled + self.log_product
+        log_sigma = log_scaled - math.log(_NOISE_DIVISOR) - self.log_size - log_radius
+        log_kl = self.log_rank - _LN2 - 2 * log_sigma
+        price = log_price(log_scaled) + log_price(log_radius)
+
+        def log_term(log_n: Logs) -> Floats:
+            nats = price + math.log(6) + log_n - math.log(self.delta)
+            log_n_less_one = log_n + np.log(-np.expm1(-log_n))
+            return math.log(4) + (np.logaddexp(log_kl, np.log(nats)) - log_n_less_one) / 2
+
+        loss = self.losses.step(log_gamma, log_radius)
+        return loss, log_term, _pac_bayes_terms(log_gamma, log_radius, loss, log_kl, price)
+
+
+def _pac_bayes_terms(
+    log_gamma: Floats, log_radius: Floats, loss: Floats, log_kl: Floats, price: Floats
+) -> Terms:
+    return {
+        "gamma": exp(log_gamma),
+        "input_radius": exp(log_radius),
+        "empirical_loss": loss,
+        "price": price,
+        "log10_kl": log_kl / LN10,
+    }
 
 
 def pac_bayes_margin_bound(profile: Profile, delta: float, *, gamma: float | None = None) -> Bound:
@@ -281,38 +258,15 @@ def pac_bayes_margin_bound(profile: Profile, delta: float, *, gamma: float | Non
     return _Margin(profile, delta, gamma).bound()
 
 
-def log_margin_shift(
-    graph: Graph,
-    log_norms: Floats,
-    log_biases: Floats,
-    log_sigmas: Floats,
-    log_radius: Floats,
-    epsilon: Floats,
-) -> Floats:
-    """ln λΔ: how far the noise can move the margin of one input in the ball, either way.
-
-    Each way fails with chance at most ε. The layers lie along the last axis of `log_sigmas`.
-    """
-    clean = log_activations(graph, log_norms, log_biases, log_radius, np)
-    noise = Noise(graph, epsilon)
-
-    def affine(i: int, moved: Floats) -> Floats:
-        gain = noise.log_gain(i, np.logaddexp(clean[..., i], moved), np)
-        return np.asarray(np.logaddexp(moved + log_norms[i], log_sigmas[..., i] + gain))
-
-    moved = walk(graph, np.full_like(log_radius, -np.inf), affine, np)[1]
-    return np.asarray(moved + math.log(margin_lipschitz(graph)))
-
-
 class _Posteriors(NamedTuple):
     """Rounded and priced choices of σᵢ, θ and B, and what the theorem reads of each."""
 
     log_gamma: Floats
     log_radius: Floats
-    epsilon: Floats
     loss: Floats
     log_kl: Floats
     price: Floats
+    epsilon: Floats
 
     @property
     def noisy_loss(self) -> Floats:
@@ -324,114 +278,78 @@ class _Margin(MarginTheorem):
 
     def __init__(self, profile: Profile, delta: float, gamma: float | None) -> None:
         super().__init__(profile, delta, gamma)
-        self.losses = Losses(self.log_margins, self.log_input_norms)
-        self.log_norms, self.log_biases, self.log_distances = (
-            self.log_layer_norms(kind) for kind in ("spectral", "bias", "distance")
-        )
+        norms, biases = self.log_layer_norms("spectral"), self.log_layer_norms("bias")
+        self.noise = partial(even_noise, self.graph, norms, biases, xp=np)
+        self.log_distances, radius = self.log_layer_norms("distance"), self.log_largest_input()
+        # ε is picked before rounding, which would make it jump about as a layer is rescaled.
+        terms = self.log_weights(np.full_like(_EPSILONS, radius), _EPSILONS) + self.log_distances
+        terms = terms[np.argmin(log_combined(terms, np) - np.log1p(-_EPSILONS))]
+        self.explain(norms, radius, "distances and widths", terms)
 
     def log_weights(self, log_radius: Floats, epsilon: Floats) -> Floats:
-        logs = log_noise_weights(
-            self.graph, self.log_norms, self.log_biases, log_radius, epsilon, np
-        )
+        logs = np.stack(self.noise(epsilon).log_weights(log_radius), -1)
         return np.where(logs < -1e20, LOG_TINY, logs)  # For a layer that cannot move the logits.
 
-    def guesses(self, log_gamma: Floats, log_radius: Floats) -> _Posteriors:
+    def guesses(self, log_gamma: Floats) -> _Posteriors:
         """For the search: every choice of B, ε and γ, to first order in the noise and unrounded."""
-        radius, epsilon = log_radius[:, None, None], _EPSILONS[:, None]
+        radius, epsilon = self.losses.log_radii()[:, None, None], _EPSILONS[:, None]
         cost = log_combined(self.log_weights(radius, epsilon) + self.log_distances, np)
         loss, log_kl = self.losses.step(log_gamma, radius), _LN2 + 2 * (cost - log_gamma)
-        price = np.array(_TYPICAL_PRICE * (len(self.log_norms) + 2))
-        columns = np.broadcast_arrays(log_gamma, radius, epsilon, loss, log_kl, price)
+        price = np.array(_TYPICAL_PRICE * (len(self.log_distances) + 2))
+        columns = np.broadcast_arrays(log_gamma, radius, loss, log_kl, price, epsilon)
         return _Posteriors(*(column.ravel() for column in columns))
 
     def settle(self, log_gamma: Floats, log_radius: Floats, epsilon: Floats) -> _Posteriors:
         """Find noise that suits each γ, round it, and take the θ that the rounded noise needs."""
-
-        def shift(log_sigmas: Floats) -> Floats:
-            return log_margin_shift(
-                self.graph, self.log_norms, self.log_biases, log_sigmas, log_radius, epsilon
-            )
-
+        shift = partial(self.noise(epsilon).log_shift, log_radius=log_radius)
         # The least Σ dᵢ²/σᵢ² with Σ wᵢσᵢ = θ has wᵢσᵢ in proportion to (dᵢwᵢ)^(2/3).
         weights, log_theta = self.log_weights(log_radius, epsilon), log_gamma - _LN2
         terms = weights + self.log_distances
-        sigmas = (terms - log_combined(terms, np)[:, None]) / 1.5 - weights + log_theta[:, None]
+        sigmas = (terms - log_combined(terms, np)[..., None]) / 1.5 - weights + log_theta[..., None]
         # That ignores noise acting on noise. ln Δ is convex in the logarithm of a common scale,
         # with slope at least 1, so a step of the whole excess, then the chord, land below θ.
         over = np.maximum(shift(sigmas) - log_theta, 1e-12)
-        under = np.clip(log_theta - shift(sigmas - over[:, None]), 0, 1e6)
-        sigmas = log_round_down(sigmas - (over * over / (over + under))[:, None])
+        under = np.clip(log_theta - shift(sigmas - over[..., None]), 0, 1e6)
+        sigmas = log_round_down(sigmas - (over * over / (over + under))[..., None])
 
         log_theta = log_round_up(shift(sigmas))
         loss = self.losses.step(log_theta + _LN2, log_radius)
         log_kl = np.logaddexp.reduce(2 * (self.log_distances - sigmas), -1) - _LN2
         price = log_price(sigmas).sum(-1) + log_price(log_theta) + log_price(log_radius)
-        return _Posteriors(log_theta + _LN2, log_radius, epsilon, loss, log_kl, price)
+        return _Posteriors(log_theta + _LN2, log_radius, loss, log_kl, price, epsilon)
 
     def finalists(self, guesses: _Posteriors, scores: Floats) -> _Posteriors:
-        best: NDArray[np.intp] = np.argsort(scores)[:_FINALISTS]
+        best = np.argsort(scores)[:_FINALISTS]
         return self.settle(guesses.log_gamma[best], guesses.log_radius[best], guesses.epsilon[best])
 
-    def log_budget(self, choices: _Posteriors, log_n: Floats | float) -> Floats:
+    def log_budget(self, choices: _Posteriors, log_n: Logs) -> Floats:
         """ln of (KL + price + ln(2√n/δ)) / n."""
         nats = choices.price + _LN2 + log_n / 2 - math.log(self.delta)
         return np.asarray(np.logaddexp(choices.log_kl, np.log(nats)) - log_n)
 
-    def log_uncapped(self, log_gamma: Floats, log_n: Floats) -> Floats:
-        gammas, epsilons = (grid.ravel() for grid in np.meshgrid(log_gamma, _EPSILONS))
-        choices = self.settle(gammas, np.full_like(gammas, self.log_largest_input()), epsilons)
-        log_c = self.log_budget(choices, np.tile(log_n, len(_EPSILONS)))
-        exact = kl_inverse_estimate(choices.noisy_loss, log_c)
-        pinsker = np.logaddexp(np.log(choices.noisy_loss), (log_c - _LN2) / 2)
-        logs = np.where(exact < 1 - epsilons, np.log(exact), pinsker) - np.log1p(-epsilons)
-        return np.asarray(logs.reshape(len(_EPSILONS), -1).min(0))
+    def log_needed(self, choices: _Posteriors, rounds: int = 5) -> Floats:
+        q, p = choices.noisy_loss, guessing(self.graph.classes) * (1 - choices.epsilon)
+        room = np.where(q < p, rel_entr(q, p) + rel_entr(1 - q, 1 - p), 0)
+        return _log_needed(partial(self.log_budget, choices), log_of(room), rounds)
 
-    def optimise(self, log_gammas: Floats) -> tuple[float, dict[str, float | None]]:
-        guesses = self.guesses(log_gammas, self.losses.log_radii())
+    def uncapped(self, log_gamma: Floats, log_n: Logs) -> tuple[Floats, Floats]:
+        epsilon = _EPSILONS[:, None]
+        choices = self.settle(log_gamma, np.full_like(epsilon, self.log_largest_input()), epsilon)
+        q, log_c = np.broadcast_arrays(choices.noisy_loss, self.log_budget(choices, log_n))
+        # Where kl⁻¹ would pass 1, Pinsker's kl⁻¹(q, c) ≤ q + √(c/2) continues the bound.
+        exact, log_root = kl_inverse_estimate(q, log_c), (log_c - _LN2) / 2
+        logs = np.where(exact < 1 - epsilon, np.log(exact), np.logaddexp(np.log(q), log_root))
+        return (logs - np.log1p(-epsilon)).min(0), (log_root - np.log1p(-epsilon)).min(0)
+
+    def search(self, log_gammas: Floats) -> tuple[float, Terms, float]:
+        guesses = self.guesses(log_gammas)
         rough = kl_inverse_estimate(guesses.noisy_loss, self.log_budget(guesses, self.log_n))
         choices = self.finalists(guesses, rough / (1 - guesses.epsilon))
-        budgets = self.log_budget(choices, self.log_n)
-        values = [
-            kl_inverse(q, exp(log_c)) / (1 - epsilon)
-            for q, log_c, epsilon in zip(choices.noisy_loss, budgets, choices.epsilon, strict=True)
-        ]
-        best = int(np.argmin(values))
-        return values[best], {
-            "gamma": exp(choices.log_gamma[best]),
-            "input_radius": exp(choices.log_radius[best]),
-            "empirical_loss": choices.loss[best],
-            "price": choices.price[best],
-            "log10_kl": choices.log_kl[best] / LN10,
-            "epsilon": choices.epsilon[best],
-        }
-
-    def log_samples_needed(self, log_gammas: Floats) -> float:
-        def needed(choices: _Posteriors, rounds: int) -> Floats:
-            q, p = choices.noisy_loss, self.target * (1 - choices.epsilon)
-            log_room = log_of(np.where(q < p, rel_entr(q, p) + rel_entr(1 - q, 1 - p), 0))
-            log_n = np.zeros_like(q)
-            for _ in range(rounds):  # n stands on both sides, but on the right only in a logarithm.
-                log_n = np.clip(log_n + self.log_budget(choices, log_n) - log_room, 0, 1e12)
-            return np.where(log_room == -np.inf, np.inf, log_n)
-
-        guesses = self.guesses(log_gammas, self.losses.log_radii())
-        return float(needed(self.finalists(guesses, needed(guesses, 1)), 5).min())
-
-    def explain(self, log_gamma: float) -> Explanation:
-        radius = np.full_like(_EPSILONS, self.log_largest_input())
-        choices = self.settle(np.full_like(_EPSILONS, log_gamma), radius, _EPSILONS)
-        totals = (self.log_budget(choices, self.log_n) - _LN2) / 2 - np.log1p(-_EPSILONS)
-        # ε is picked before rounding, which would make it jump about as a layer is rescaled.
-        terms = self.log_weights(radius, _EPSILONS) + self.log_distances
-        best = np.argmin(log_combined(terms, np) - np.log1p(-_EPSILONS))
-        terms = terms[best]
-        product = float(np.nan_to_num(log_lipschitz(self.graph, self.log_norms), neginf=LOG_TINY))
-        factors = {
-            "product of layer norms": product,
-            "input norm": radius[0],
-            "distances and widths": log_combined(terms, np) - product - radius[0],
-        }
-        return Explanation(float(totals[best]), factors, terms / 1.5)
+        pairs = zip(choices.noisy_loss, exp(self.log_budget(choices, self.log_n)), strict=True)
+        values = np.array([kl_inverse(q, c) for q, c in pairs]) / (1 - choices.epsilon)
+        *best, epsilon = (column[values.argmin()] for column in choices)
+        needed = self.log_needed(self.finalists(guesses, self.log_needed(guesses, 1)))
+        return values.min(), _pac_bayes_terms(*best) | {"epsilon": epsilon}, needed.min()
 
 
 def covering_bound(profile: Profile, delta: float, *, gamma: float | None = None) -> Bound:
@@ -468,11 +386,10 @@ def log10_spectral_complexity(profile: Profile) -> float:
         >>> round(10 ** log10_spectral_complexity(profile))
         283
     """
-    check_profile(profile, 0.5, None)
-    check_finite(profile)
+    check_profile(profile)
     spectral = log_of([norms.spectral for norms in profile.norms])
     rows = log_of([norms.row_distance for norms in profile.norms])
-    return float(log_spectral_complexity(profile.graph, spectral, rows, np)) / LN10
+    return float(complexity.log_spectral_complexity(profile.graph, spectral, rows, np)) / LN10
 
 
 class _Covering(MarginTheorem):
@@ -480,54 +397,24 @@ class _Covering(MarginTheorem):
 
     def __init__(self, profile: Profile, delta: float, gamma: float | None) -> None:
         super().__init__(profile, delta, gamma)
-        self.losses = Losses(self.log_margins, self.log_input_norms)
-        self.log_norms, biases, rows = (
-            log_round_up(self.log_layer_norms(kind))
-            for kind in ("spectral", "bias", "row_distance")
-        )
+        kinds = "spectral", "bias", "row_distance"
+        norms, biases, rows = (log_round_up(self.log_layer_norms(kind)) for kind in kinds)
         biased = [layer.has_bias for layer in self.graph.layers]
-        self.price = float(log_price(np.concatenate([self.log_norms, rows, biases[biased]])).sum())
-        self.log_input = self.log_typical_input()
-        terms = log_covering_terms(self.graph, self.log_norms, biases, rows, self.log_input, np)
-        self.log_terms = np.where(terms == -np.inf, LOG_TINY, terms)
-        self.log_complexity = float(log_combined(self.log_terms, np))
+        self.price = float(log_price(np.concatenate([norms, rows, biases[biased]])).sum())
+        log_input = self.log_typical_input()
+        terms = complexity.log_covering_terms(self.graph, norms, biases, rows, log_input, np)
+        terms = np.where(terms == -np.inf, LOG_TINY, terms)
+        self.log_complexity = float(log_combined(terms, np))
+        self.explain(norms, log_input, "row norms and widths", terms)
+        self.shown = {"log10_spectral_complexity": log10_spectral_complexity(profile)}
 
-    def parts(self, log_gamma: Floats) -> tuple[Floats, Floats]:
-        """For each J and γ: what does not fall with n, and ln of what 1/√n multiplies."""
+    def formula(self, log_gamma: Floats, log_radius: Floats) -> _Formula:
         log_gamma = log_round_down(log_gamma)
-        nats = self.price + log_price(log_gamma) + math.log(2) - math.log(self.delta)
+        loss, price = self.losses.ramp(log_gamma), self.price + log_price(log_gamma)
         chain = _LOG_LINK + np.log(_LINKS) + self.log_complexity - log_gamma
-        excess = np.logaddexp(chain, np.log(3 * np.sqrt(nats / 2)))
-        return self.losses.ramp(log_gamma) + np.exp(-_LINKS), excess
-
-    def log_uncapped(self, log_gamma: Floats, log_n: Floats) -> Floats:
-        floor, excess = self.parts(log_gamma)
-        return np.asarray(np.logaddexp(np.log(floor), excess - log_n / 2).min(0))
-
-    def optimise(self, log_gammas: Floats) -> tuple[float, dict[str, float | None]]:
-        logs = self.log_uncapped(log_gammas, np.array(self.log_n))
-        log_gamma = log_round_down(log_gammas[np.argmin(logs)])
-        return exp(logs.min()), {
-            "gamma": exp(float(log_gamma)),
-            "empirical_loss": float(self.losses.ramp(log_gamma)),
-            "price": self.price + float(log_price(log_gamma)),
-            "log10_spectral_complexity": log10_spectral_complexity(self.profile),
-        }
-
-    def log_samples_needed(self, log_gammas: Floats) -> float:
-        floor, excess = self.parts(log_gammas)
-        return float(2 * np.min(excess - log_of(self.target - floor)))
-
-    def explain(self, log_gamma: float) -> Explanation:
-        _, excess = self.parts(np.array([log_gamma]))
-        total = np.logaddexp(-_LINKS, excess - self.log_n / 2).min()
-        product = float(np.nan_to_num(log_lipschitz(self.graph, self.log_norms), neginf=LOG_TINY))
-        factors = {
-            "product of layer norms": product,
-            "input norm": self.log_input,
-            "row norms and widths": self.log_complexity - product - self.log_input,
-        }
-        return Explanation(float(total), factors, self.log_terms / 1.5)
+        excess = np.logaddexp(chain, np.log(3 * np.sqrt((price + _LN2 - math.log(self.delta)) / 2)))
+        terms = {"gamma": exp(log_gamma), "empirical_loss": loss, "price": price, **self.shown}
+        return loss + np.exp(-_LINKS), lambda log_n: excess - log_n / 2, terms
 
 
 def frobenius_bound(profile: Profile, delta: float, *, gamma: float | None = None) -> Bound:
@@ -557,52 +444,28 @@ class _Frobenius(MarginTheorem):
         frobenius, biases = self.log_layer_norms("frobenius"), self.log_layer_norms("bias")
         head = profile.head_difference
         log_head = None if head is None else math.log(head) if head else LOG_TINY
-        self.log_product = float(log_frobenius_product(self.graph, frobenius, biases, log_head, np))
-        self.log_norms = log_augmented_frobenius(self.graph, frobenius, biases, np)
+        product = complexity.log_frobenius_product(self.graph, frobenius, biases, log_head, np)
 
         # The theorem reads m/‖x‖. Times a typical ‖x‖, which cancels, γ stays in units of margin.
-        self.log_input_norms = plus(2 * self.log_input_norms, has_bias(self.graph), np) / 2
-        self.log_input = self.log_typical_input()
-        divisor = np.where(self.log_input_norms == -np.inf, np.inf, self.log_input_norms)
-        self.losses = Losses(self.log_margins - divisor + self.log_input, self.log_input_norms)
-
-    def parts(self, log_gamma: Floats) -> tuple[Floats, Floats, Floats]:
-        """ln M, the ramp loss, and ln of what 1/√n multiplies."""
-        log_scale = self.log_product + self.log_input
-        log_m = log_round_up(log_scale - log_gamma)
-        confidence = np.log((log_price(log_m) - math.log(self.delta)) / 2) / 2
-        excess = np.logaddexp(math.log(self.constant) + log_m, confidence)
-        return log_m, self.losses.ramp(log_scale - log_m), excess
-
-    def log_uncapped(self, log_gamma: Floats, log_n: Floats) -> Floats:
-        _, loss, excess = self.parts(log_gamma)
-        return np.logaddexp(log_of(loss), excess - log_n / 2)
-
-    def optimise(self, log_gammas: Floats) -> tuple[float, dict[str, float | None]]:
-        logs = self.log_uncapped(log_gammas, np.array(self.log_n))
-        log_m, loss, _ = self.parts(log_gammas[np.argmin(logs)])
-        return exp(logs.min()), {
-            "gamma": exp(self.log_product + self.log_input - float(log_m)),
-            "empirical_loss": float(loss),
-            "price": float(log_price(log_m)),
-            "norm_over_margin": exp(float(log_m)),
-            "constant": self.constant,
-        }
-
-    def log_samples_needed(self, log_gammas: Floats) -> float:
-        _, loss, excess = self.parts(log_gammas)
-        return float(2 * np.min(excess - log_of(self.target - loss)))
-
-    def explain(self, log_gamma: float) -> Explanation:
-        factors = {
-            "product of layer norms": self.log_product,
-            "input norm": self.log_input,
-            "depth": math.log(self.constant),
-        }
-        total = float(self.parts(np.array(log_gamma))[2]) - self.log_n / 2
+        sizes = complexity.plus(2 * self.log_input_norms, complexity.has_bias(self.graph), np) / 2
+        self.log_input_norms, divisor = sizes, np.where(sizes == -np.inf, np.inf, sizes)
+        log_input = self.log_typical_input()
+        self.log_margins = self.log_margins - divisor + log_input
+        self.log_scale, log_depth = product + log_input, math.log(self.constant)
+        self.log_factors = {_NORMS: product, "input norm": log_input, "depth": log_depth}
         # A product has no natural shares: these are of the layers' stable ranks, which rescaling
         # a layer leaves alone.
-        return Explanation(total, factors, 2 * (self.log_norms - self.log_layer_norms("augmented")))
+        norms = complexity.log_augmented_frobenius(self.graph, frobenius, biases, np)
+        self.log_shares = 2 * (norms - self.log_layer_norms("augmented"))
+
+    def formula(self, log_gamma: Floats, log_radius: Floats) -> _Formula:
+        log_m = log_round_up(self.log_scale - log_gamma)
+        loss, price = self.losses.ramp(self.log_scale - log_m), log_price(log_m)
+        confidence = np.log((price - math.log(self.delta)) / 2) / 2
+        excess = np.logaddexp(math.log(self.constant) + log_m, confidence)
+        terms = {"gamma": exp(self.log_scale - log_m), "empirical_loss": loss, "price": price}
+        terms |= {"norm_over_margin": exp(log_m), "constant": self.constant}
+        return loss, lambda log_n: excess - log_n / 2, terms
 
 
 BOUNDS: dict[str, Callable[..., Bound]] = {

@@ -197,7 +197,7 @@ def perturbation_bound(norms: Sequence[float], noise: Sequence[float], radius: f
         )
     if (radius := check_nonnegative("The radius", radius)) == 0 or not any(ratios):
         return 0.0
-    return exp(1 + float(np.log([*norms, radius, sum(ratios)]).sum())) * (1 + 1e-10)
+    return float(exp(1 + np.log([*norms, radius, sum(ratios)]).sum())) * (1 + 1e-10)
 
 
 def gaussian_kl(distance: float, sigma: float) -> float:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, dataclass, field
-from typing import Literal
+from dataclasses import astuple, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from genbound._base.errors import InputError, check_delta, check_nonnegative, check_positive
+from genbound._base.errors import InputError, check_count, check_nonnegative, check_positive
 from genbound._base.notes import Note
 
 
@@ -62,7 +63,7 @@ class Graph:
 
     steps: tuple[Step, ...]
 
-    @property
+    @cached_property
     def layers(self) -> tuple[LayerShape, ...]:
         """The affine layers, in order."""
         return tuple(step.layer for step in self.steps if step.layer is not None)
@@ -174,7 +175,7 @@ class Bound:
     def of(cls, value: float, delta: float, profile: Profile, **terms: float) -> "Bound":
         """A bound from its formula's value, which may exceed 1, and any numbers to show with it."""
         value = check_nonnegative("A bound's value", value)
-        vacuous = value >= 1 - 1 / profile.graph.classes
+        vacuous = value >= guessing(profile.graph.classes)
         uncapped = math.log10(value) if 0 < value < math.inf else None
         shown: dict[str, float | None] = {name: float(term) for name, term in terms.items()}
         return cls(min(value, 1.0), float(delta), vacuous, uncapped, None, shown)
@@ -187,6 +188,7 @@ class Bound:
 
 
 Floats = NDArray[np.float64]
+Terms = dict[str, Any]
 
 _STEPS = 256
 _LOG_STEP = math.log(2) / _STEPS
@@ -357,76 +359,68 @@ REFERENCE = Note(
 )
 
 
-def check_profile(
-    profile: Profile, delta: float, gamma: float | None
-) -> tuple[float, float | None]:
-    """Refuse arguments that no theorem can take, and return δ and γ as floats."""
-    delta, gamma = check_delta(delta), None if gamma is None else check_positive("gamma", gamma)
+def check_profile(profile: Profile, *, finite: bool = True) -> None:
+    """Refuse a profile that no theorem can take. A bound that uses norms needs `finite` ones."""
     margins, input_norms = check_margins(profile.margins), np.asarray(profile.input_norms)
     if input_norms.shape != margins.shape or not (input_norms >= 0).all():
         raise InputError("A profile needs one input norm, at least 0, for each margin.")
-    layers = [step for step in profile.graph.steps if step.layer is not None]
-    if len(layers) != len(profile.norms):
-        raise InputError(
-            f"The graph has {len(layers)} layers, but {len(profile.norms)} have norms."
-        )
+    if (layers := len(profile.graph.layers)) != len(profile.norms):
+        raise InputError(f"The graph has {layers} layers, but {len(profile.norms)} have norms.")
     if not layers:
         raise NotApplicable("the network has no layer with weights")
-    for name, numbers in _constants(profile):
+    if not (profile.head_difference or 0) >= 0:
+        raise InputError("The difference of the last layer's rows has a negative or NaN norm.")
+    norms = iter(profile.norms)
+    for step in profile.graph.steps:
+        numbers = astuple(next(norms)) if step.layer else (step.lipschitz, step.offset)
         if not all(number >= 0 for number in numbers):
-            raise InputError(f"{name} has a norm or constant that is negative or NaN.")
-    return delta, gamma
-
-
-def check_finite(profile: Profile) -> None:
-    """A norm bound needs finite norms."""
-    for name, numbers in _constants(profile):
-        if math.inf in numbers:
-            raise NotApplicable(f"{name} has no finite Lipschitz constant or norm")
-    if np.isinf(profile.input_norms).any():
-        raise NotApplicable("an example's norm is too large for a float")
+            raise InputError(f"{step.name} has a norm or constant that is negative or NaN.")
+        if finite and math.inf in numbers:
+            raise NotApplicable(f"{step.name} has no finite Lipschitz constant or norm")
+    if finite and (np.isinf(input_norms).any() or profile.head_difference == math.inf):
+        raise NotApplicable("the norm of an example or of the last layer is too large for a float")
 
 
 def guessing(classes: int) -> float:
     """The error of guessing. A bound that is not below it is vacuous."""
-    return 1 - 1 / classes
+    return 1 - 1 / check_count("The number of classes", classes, 2)
 
 
 def make_bound(
-    value: float,
-    delta: float,
-    classes: int,
-    *,
-    log_uncapped: float | None,
-    log_needed: float,
-    terms: Mapping[str, float | None],
-    assumptions: tuple[Note, ...],
-    log_factors: Mapping[str, float] | None = None,
-    log_shares: ArrayLike = (),
-    by_gamma: Curve | None = None,
-    by_samples: Curve | None = None,
+    value: float, delta: float, classes: int, terms: Terms, *assumptions: Note, **fields: Any
 ) -> Bound:
-    """A `Bound` from natural logarithms, with the value rounded up and capped."""
-    value = float(value) * (1 + 1e-10) if value < 1 - 1e-9 else 1.0
-    shares = np.asarray(log_shares, dtype=np.float64)
-    return Bound(
-        value=value,
-        delta=float(delta),
-        vacuous=value >= guessing(classes),
-        log10_uncapped=None if log_uncapped is None else _finite(log_uncapped / LN10 + 1e-10),
-        log10_samples_needed=_finite(max(log_needed, 0.0) / LN10),
-        terms={name: _finite(term) for name, term in terms.items()},
-        assumptions=assumptions,
-        log10_factors={name: float(log / LN10) for name, log in (log_factors or {}).items()},
-        layer_shares=tuple(np.exp(shares - np.logaddexp.reduce(shares)).tolist()),
-        by_gamma=by_gamma,
-        by_samples=by_samples,
-    )
+    """A theorem's value, rounded up and capped. `fields` sets any other fields of the `Bound`."""
+    capped = float(value) * (1 + 1e-10) if value < 1 - 1e-9 else 1.0
+    uncapped, shown = log10_up(log_of(value)), {name: _finite(x) for name, x in terms.items()}
+    bound = Bound(capped, float(delta), capped >= guessing(classes), uncapped, None, shown)
+    return replace(bound, assumptions=assumptions, **fields)
 
 
-def curve(log_x: Floats, log_y: ArrayLike) -> Curve:
+def factor_fields(log_factors: Mapping[str, float], log_shares: ArrayLike) -> dict[str, Any]:
+    """The fields of a `Bound` that explain its complexity term, from natural logarithms."""
+    return {
+        "log10_factors": {name: float(log / LN10) for name, log in log_factors.items()},
+        "layer_shares": tuple(np.exp(log_shares - np.logaddexp.reduce(log_shares)).tolist()),
+    }
+
+
+def sample_size_fields(
+    risk: Callable[[float], float], n: int, classes: int, most: float = 1e15
+) -> dict[str, Any]:
+    """The fields of a `Bound` that follow from its `risk` at any sample size up to `most`."""
+    target, low, high = guessing(classes), 0.0, math.log(most)
+    log_needed = high if risk(most) < target else math.inf
+    while low + 1e-9 < log_needed < math.inf:
+        middle = (low + log_needed) / 2
+        low, log_needed = (low, middle) if risk(math.exp(middle)) < target else (middle, log_needed)
+    sizes = np.minimum(log_sample_sizes(n, log_needed), high)
+    by_samples = curve(sizes, log_of([risk(math.exp(size)) for size in sizes]))
+    return {"log10_samples_needed": log10_up(log_needed), "by_samples": by_samples}
+
+
+def curve(log_x: Floats, log_y: Floats) -> Curve:
     """A `Curve` from natural logarithms."""
-    return Curve(tuple((log_x / LN10).tolist()), tuple((np.asarray(log_y) / LN10).tolist()))
+    return Curve(tuple((log_x / LN10).tolist()), tuple((log_y / LN10).tolist()))
 
 
 def log_sample_sizes(n: int, log_needed: float) -> Floats:
@@ -435,29 +429,16 @@ def log_sample_sizes(n: int, log_needed: float) -> Floats:
     return np.linspace(math.log(max(2, n / 100)), last, CURVE_POINTS)
 
 
-def least_log_n(suffices: Callable[[float], bool], most: float) -> float:
-    """ln of the least n, up to e^most, that suffices; ∞ if none does."""
-    low, high = 0.0, most
-    if not suffices(high):
-        return math.inf
-    while high - low > 1e-9:
-        middle = (low + high) / 2
-        low, high = (low, middle) if suffices(middle) else (middle, high)
-    return high
+def log10_up(log_x: Any) -> float | None:
+    """A natural logarithm as one to base 10, rounded up. `None` if it is infinite."""
+    return _finite(log_x / LN10 + 1e-10)
 
 
-def exp(log_x: float) -> float:
+def exp(log_x: ArrayLike) -> Any:
     """e^x, and ∞ where a float cannot hold it."""
-    return math.exp(log_x) if log_x < 709 else math.inf
+    with np.errstate(over="ignore"):
+        return np.exp(log_x)
 
 
 def _finite(number: float | None) -> float | None:
     return float(number) if number is not None and math.isfinite(number) else None
-
-
-def _constants(profile: Profile) -> list[tuple[str, tuple[float, ...]]]:
-    norms = iter(profile.norms)
-    return [("The last layer", (profile.head_difference or 0.0,))] + [
-        (step.name, astuple(next(norms)) if step.layer else (step.lipschitz, step.offset))
-        for step in profile.graph.steps
-    ]

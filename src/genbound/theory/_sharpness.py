@@ -12,13 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, ndtri
 
-from genbound.theory._complexity import (
-    log_activations,
-    log_noise_gain,
-    log_sensitivities,
-    margin_lipschitz,
-    walk,
-)
+from genbound.theory._complexity import Noise, margin_lipschitz
 from genbound.theory._guarantee import Ledger
 from genbound.theory._pac_bayes import maurer_bound, monte_carlo_upper
 from genbound.theory._profile import Floats, Graph, Step, log_price, log_round_up
@@ -113,18 +107,10 @@ class NoiseCosts:
 
         `log_sizes` are typical norms of the inputs to the last layers.
         """
-        xp, costs = self.xp, []
-        if self.early:
-            inputs = log_activations(self.graph, self.log_norms, self.log_biases, log_radius, xp)
-            reach = log_sensitivities(self.graph, self._log_margin_norms(), xp)
-            reach = reach + math.log(margin_lipschitz(self.graph))
-            log_ts = np.log(deviations(epsilons))
-            for i, layer in enumerate(self.graph.layers[: self.early]):
-                gain = log_noise_gain(layer, inputs[..., i], log_ts[..., i][()], xp)
-                costs.append(gain + reach[i])
+        costs = self._early_noise(epsilons).log_weights(log_radius) if self.early else []
         rates = self._log_last_rates(epsilons)
         costs += [size + rate for size, rate in zip(log_sizes, rates, strict=True)]
-        return xp.stack(costs, -1)
+        return self.xp.stack(costs, -1)
 
     def rebalanced(self, shares: Floats, log_sigmas: Floats, log_distances: Floats) -> Floats:
         """A step towards the split of the threshold among layers that has the least KL.
@@ -157,7 +143,7 @@ class NoiseCosts:
         rates = self._log_last_rates(epsilons)
         thetas = [log_sigmas[..., self.early + i] + rate for i, rate in enumerate(rates)]
         if self.early:
-            thetas.insert(0, self._log_early_shift(log_sigmas, epsilons, log_radius))
+            thetas.insert(0, self._early_noise(epsilons).log_shift(log_sigmas, log_radius))
         log_thetas = log_round_up(np.stack(thetas, -1))
 
         # The prior's deviation τ is the root mean square of the posterior's draws about W⁰.
@@ -188,27 +174,14 @@ class NoiseCosts:
             rates.insert(0, xp.log(xp.amax(last.drifts + last.spreads * t, -1) + _TINY))
         return rates
 
-    def _log_margin_norms(self) -> Any:
-        """The layers' norms, but a dense last layer counts only by how far it moves a margin."""
-        if not self.last.layers:
-            return self.log_norms
-        final = self.xp.log(self.last.spreads.max() / margin_lipschitz(self.graph) + _TINY)
-        return self.xp.concatenate([self.log_norms[:-1], final[None]])
-
-    def _log_early_shift(self, log_sigmas: Floats, epsilons: Floats, log_radius: Floats) -> Floats:
-        """ln λΔ: how far the early layers' noise moves the margin of one input in the ball."""
-        clean = log_activations(self.graph, self.log_norms, self.log_biases, log_radius, np)
-        layers, norms = self.graph.layers, self._log_margin_norms()
-        log_ts = np.log(deviations(epsilons))
-
-        def affine(i: int, moved: Floats) -> Floats:
-            if i >= self.early:
-                return np.asarray(moved + norms[i])
-            gain = log_noise_gain(layers[i], np.logaddexp(clean[..., i], moved), log_ts[..., i], np)
-            return np.asarray(np.logaddexp(moved + norms[i], log_sigmas[..., i] + gain))
-
-        moved = walk(self.graph, np.full_like(log_radius, -np.inf), affine, np)[1]
-        return np.asarray(moved + math.log(margin_lipschitz(self.graph)))
+    def _early_noise(self, epsilons: Floats) -> Noise:
+        """In it, a dense last layer counts only by how far it moves a margin."""
+        norms, xp = self.log_norms, self.xp
+        if self.last.layers:
+            final = xp.log(self.last.spreads.max() / margin_lipschitz(self.graph) + _TINY)
+            norms = xp.concatenate([norms[:-1], final[None]])
+        log_ts = list(np.moveaxis(np.log(deviations(epsilons)), -1, 0))
+        return Noise(self.graph, norms, self.log_biases, log_ts[: self.early], xp)
 
 
 def nats(posterior: NoiseChoice, n: Floats | float, delta: float) -> Floats:

@@ -9,6 +9,7 @@ from genbound._base.errors import (
     check_count,
     check_delta,
     check_nonnegative,
+    check_positive,
     check_share,
 )
 from genbound.theory._profile import (
@@ -18,12 +19,10 @@ from genbound.theory._profile import (
     NotApplicable,
     Profile,
     check_profile,
-    curve,
-    guessing,
-    least_log_n,
-    log_sample_sizes,
+    factor_fields,
     make_bound,
     margin_loss,
+    sample_size_fields,
 )
 
 _LN2 = math.log(2)
@@ -207,7 +206,9 @@ def vc_bound(profile: Profile, delta: float, *, gamma: float | None = None) -> B
         >>> round(vc_bound(Profile(dense_graph([2, 3, 1]), norms, ones, ones), 0.05).value, 3)
         0.011
     """
-    delta, _ = check_profile(profile, delta, gamma)
+    check_profile(profile, finite=False)
+    if gamma is not None:
+        check_positive("gamma", gamma)
     return vc_bound_at(profile.graph, margin_loss(profile.margins), len(profile.margins), delta)
 
 
@@ -225,38 +226,28 @@ def vc_risk(error: float, dimension: int, n: int, delta: float) -> float:
 
 def vc_bound_at(graph: Graph, error: float, n: int, delta: float) -> Bound:
     """`vc_bound` from the architecture and the training error alone."""
-    found = stages(graph)
+    found, delta = stages(graph), check_delta(delta)
 
     def risk(size: float) -> float:
         return _risk(error, lambda m: log_patterns(found, m), size, delta)
 
-    value, parameters = risk(n), found[-1].parameters
-    log_needed = least_log_n(lambda log_n: risk(math.exp(log_n)) < guessing(graph.classes), 200)
-    sizes = log_sample_sizes(n, log_needed)
+    value, parameters, depth = risk(n), found[-1].parameters, effective_depth(graph)
     factors = {
         "√ parameters": math.log(parameters) / 2,
-        "√ effective depth": math.log(effective_depth(graph)) / 2,
+        "√ effective depth": math.log(depth) / 2,
         "1 / √n": -math.log(n) / 2,
     }
     factors["logarithms, constants"] = math.log(value - error) - sum(factors.values())
-    return make_bound(
-        value,
-        delta,
-        graph.classes,
-        log_uncapped=math.log(value),
-        log_needed=log_needed,
-        terms={
-            "empirical_loss": error,
-            "parameters": parameters,
-            "effective_depth": effective_depth(graph),
-            "vc_dimension": vc_dimension_upper(graph),
-            "log_growth": log_patterns(found, n),
-        },
-        assumptions=(FIXED_STEPS,),
-        log_factors=factors,
-        log_shares=_log_shares(graph),
-        by_samples=curve(sizes, [math.log(risk(math.exp(size))) for size in sizes]),
-    )
+    terms = {
+        "empirical_loss": error,
+        "parameters": parameters,
+        "effective_depth": depth,
+        "vc_dimension": vc_dimension_upper(graph),
+        "log_growth": log_patterns(found, n),
+    }
+    fields = factor_fields(factors, _log_shares(graph))
+    fields |= sample_size_fields(risk, n, graph.classes, math.exp(200))
+    return make_bound(value, delta, graph.classes, terms, FIXED_STEPS, **fields)
 
 
 def _risk(error: float, log_growth: Callable[[float], float], n: float, delta: float) -> float:
