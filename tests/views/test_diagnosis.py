@@ -26,6 +26,10 @@ def analysed(classes, log2_scale):
     return genbound.analyze(scaled, (x, y))
 
 
+def bound_rows(report):
+    return next(x for x in report._page().sections if x.title == "Each bound").table.rows
+
+
 def gamma_curves(report):
     lines = report.figure("gamma").axes[0].lines
     return [x for line in lines if len(line.get_xdata()) > 2 for x in line.get_xdata()]
@@ -42,10 +46,7 @@ def test_no_diagnosis_changes_when_the_last_layer_is_scaled(classes, log2_scale)
         assert diagnosis.factors(new) == pytest.approx(diagnosis.factors(old), abs=0.008)
         assert new.layer_shares == pytest.approx(old.layer_shares, abs=0.005)
     blamed = [
-        [
-            (row[0], row[-1].partition(" (")[0])
-            for row in report._page().part("terminal")[0].table.rows
-        ]
+        [(row[0], row[-1].partition(" (")[0]) for row in bound_rows(report)]
         for report in (before, after)
     ]
     assert blamed[0] == blamed[1] and "norms over margin" in diagnosis.factors(
@@ -73,5 +74,5 @@ def test_each_bound_has_its_source_and_only_terms_that_mean_something():
 
 
 def test_the_held_out_bound_names_no_examples_needed():
-    rows = records.report()._page().part("terminal")[0].table.rows
+    rows = bound_rows(records.report())
     assert (rows[0][0], rows[0][3]) == ("holdout", "-")
