@@ -100,6 +100,47 @@ class Options(DataOptions, ModelOptions, total=False):
     """How to read data, and how to open the model that it is for."""
 
 
+class TrainingOptions(Options, total=False):
+    """How `train` trains, beside how it reads data and builds the model."""
+
+    regularize: Annotated[
+        str | None, Flag("none (the default), l1, l2, spectral, projection or bound.")
+    ]
+    strength: Annotated[
+        float | None,
+        Flag("The penalty's weight. For projection, the logits are divided by it.", float),
+    ]
+    penalty: Annotated[str | None, Flag("For spectral: sum, log-lipschitz or log-complexity.")]
+    limit: Annotated[
+        float | None, Flag("For projection: the largest norm of a layer, by default 1.", float)
+    ]
+    bound: Annotated[
+        str | None,
+        Flag(
+            "For bound: pac-bayes-sharpness, frobenius, pac-bayes-margin or covering. By default, "
+            "frobenius for two classes. With more classes, pac-bayes-sharpness if there is at "
+            "most one hidden layer and no --strength, and otherwise covering."
+        ),
+    ]
+    normalize: Annotated[bool, Flag("Centre each example, and scale it to norm 1.", bool)]
+    epochs: Annotated[
+        int | None, Flag("Passes over the data: 10, or 20 for an orthogonal network.", int)
+    ]
+    batch_size: Annotated[
+        int | None, Flag("Examples in a step: 128, or up to 500 for an orthogonal network.", int)
+    ]
+    optimizer: Annotated[
+        str | None, Flag("adam (the default), adamw, sgd, or muon (for orthogonal networks).")
+    ]
+    lr: Annotated[
+        float | None,
+        Flag("The largest learning rate: 0.001, or 0.01 for an orthogonal network.", float),
+    ]
+    weight_decay: Annotated[
+        float | None, Flag("By default 0.01 for adamw, and otherwise 0.", float)
+    ]
+
+
 def listed(given: Any) -> list[Any]:
     """An argument that may be left out, be one item, or be a list of items."""
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

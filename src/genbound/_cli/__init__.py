@@ -17,11 +17,12 @@ from typer.core import TyperCommand
 
 from genbound._base.errors import InputError
 from genbound._base.files import existing
-from genbound._base.options import DataOptions, Flag
+from genbound._base.options import DataOptions, Flag, ModelOptions, TrainingOptions
 from genbound._base.version import __version__
 from genbound._cli import analyze, ending, holdout, stored, study, train
 
 _VIEWS = ("json", "html", "markdown", "latex", "pdf")
+_PANELS = (("Data", DataOptions), ("Model", ModelOptions), ("Training", TrainingOptions))
 _CODE = ("arch", "extra", "fit")
 
 app = typer.Typer(
@@ -72,7 +73,7 @@ def _flag(parameter: inspect.Parameter) -> inspect.Parameter:
     option = typer.Option(
         "--" + parameter.name.replace("_", "-"),
         help=flag.help,
-        rich_help_panel="Data" if parameter.name in DataOptions.__annotations__ else "Model",
+        rich_help_panel=next(x for x, kind in _PANELS if parameter.name in kind.__annotations__),
     )
     kind = bool if flag.type is bool else flag.type | None
     return parameter.replace(annotation=Annotated[kind, option])

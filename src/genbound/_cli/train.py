@@ -6,13 +6,13 @@ from typing import Annotated, Unpack
 from typer import Option
 
 import genbound
-from genbound._base.options import Options, entry_point
+from genbound._base.options import Options, TrainingOptions, entry_point
 from genbound._cli import flags
 from genbound._cli.ending import Gated
 from genbound._cli.flags import flag, keywords
 from genbound._results.page import missed_limit
 
-_METHOD, _LOSS, _OPTIMISER = "Method", "What to train for", "Optimiser"
+_METHOD = "Method"
 
 
 @entry_point()
@@ -98,55 +98,14 @@ def train(
     radius: Annotated[
         float | None,
         flag(
-            _LOSS, "Train to withstand changes of the stored input up to this Euclidean distance."
+            "Training",
+            "Train to withstand changes of the stored input up to this Euclidean distance.",
         ),
-    ] = None,
-    regularize: Annotated[
-        str, flag(_LOSS, "none, l1, l2, spectral, projection or bound.")
-    ] = "none",
-    strength: Annotated[
-        float | None,
-        flag(_LOSS, "The penalty's weight. For projection, the logits are divided by it."),
-    ] = None,
-    penalty: Annotated[
-        str | None, flag(_LOSS, "For spectral: sum, log-lipschitz or log-complexity.")
-    ] = None,
-    limit: Annotated[
-        float | None, flag(_LOSS, "For projection: the largest norm of a layer, by default 1.")
-    ] = None,
-    bound: Annotated[
-        str | None,
-        flag(
-            _LOSS,
-            "For bound: pac-bayes-sharpness, frobenius, pac-bayes-margin or covering. By default, "
-            "frobenius for two classes. With more classes, pac-bayes-sharpness if there is at "
-            "most one hidden layer and no --strength, and otherwise covering.",
-        ),
-    ] = None,
-    normalize: Annotated[
-        bool, Option("--normalize", help="Centre each example, and scale it to norm 1.")
-    ] = False,
-    epochs: Annotated[
-        int | None, flag(_OPTIMISER, "Passes over the data: 10, or 20 for an orthogonal network.")
-    ] = None,
-    batch_size: Annotated[
-        int | None,
-        flag(_OPTIMISER, "Examples in a step: 128, or up to 500 for an orthogonal network."),
-    ] = None,
-    optimizer: Annotated[
-        str | None,
-        flag(_OPTIMISER, "adam (the default), adamw, sgd, or muon (for orthogonal networks)."),
-    ] = None,
-    lr: Annotated[
-        float | None,
-        flag(_OPTIMISER, "The largest learning rate: 0.001, or 0.01 for an orthogonal network."),
-    ] = None,
-    weight_decay: Annotated[
-        float | None, flag(_OPTIMISER, "By default 0.01 for adamw, and otherwise 0.")
     ] = None,
     seed: flags.Seed = 0,
     device: flags.Device = "cpu",
-    **options: Unpack[Options],
+    **options: Unpack[TrainingOptions],
 ) -> object:
     """Train a classifier that has small bounds, or that is provably robust."""
+    options["regularize"] = options["regularize"] or "none"
     return genbound.train(**keywords(locals()))
