@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import genbound
+from genbound._base.errors import command_line
 from tests.views import records
 
 
@@ -34,7 +35,8 @@ def test_load_opens_a_study_folder(tmp_path):
 def test_results_from_counts_are_shown_and_opened(cli, tmp_path, command, first):
     run = cli(*command.split(), "--json", tmp_path / "a.json")
     assert run.out.startswith(first)
-    assert run.out == f"{genbound.load(tmp_path / 'a.json')}\n"
+    with command_line():
+        assert run.out == f"{genbound.load(tmp_path / 'a.json')}\n"
 
 
 def test_load_gives_a_certificate_its_predictor(tmp_path):

@@ -34,10 +34,13 @@ app = typer.Typer(
 
 class _Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
-        """Show no type beside a switch, which would suggest that it takes a value."""
+        """Show no type beside a switch, and the type of one value beside a repeatable flag."""
         flags: list[Any] = super().get_params(ctx)
-        for flag in (x for x in flags if getattr(x, "is_flag", False)):
-            flag.metavar = " "
+        for flag in flags:
+            if getattr(flag, "is_flag", False):
+                flag.metavar = " "
+            elif flag.multiple:
+                flag.metavar = "<str>"
         return flags
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
