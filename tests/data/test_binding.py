@@ -131,7 +131,7 @@ def test_grey_images_fit_any_unit_axes(shape, layout):
         (NHWC, {"input_shape": (3, 5, 6)}, "pass layout='nhwc'"),
         (NHWC, {}, "pass layout='nhwc'"),
         (NCHW, {"input_shape": (5, 6, 3)}, "pass layout='nchw'"),
-        (NCHW, {"input_shape": (5, 6, 3), "layout": "nhwc"}, "Is layout='nhwc'"),
+        (NCHW, {"input_shape": (5, 6, 3), "layout": "nhwc"}, "if first, pass layout='nchw'"),
         (NCHW[:, 0], {"input_shape": (1, 6, 5)}, r"\(5, 6\), but the model takes \(1, 6, 5\)"),
         (X, {"input_shape": (3,)}, r"\(2,\), but the model takes \(3,\)"),
         (X, {"layout": "hwc"}, "Did you mean 'nhwc'"),
@@ -201,6 +201,6 @@ def test_unlabelled_examples_are_shaped_alike():
 
 def test_labels_with_the_index_in_another_order_are_refused():
     x, y = pd.DataFrame(X), pd.Series([0, 0, 1, 1])[::-1]
-    with pytest.raises(InputError, match="same index in different orders"):
+    with pytest.raises(InputError, match="index in another order"):
         open_sample((x, y))
     assert_gives(examples((x, y.loc[x.index])), X, [0, 0, 1, 1])

@@ -229,6 +229,10 @@ def test_float32_saved_as_text_is_restored(write):
     assert of_rows([frame]) in [of_rows([x]) for x in as_float32(saved)]
 
 
+def test_a_column_of_missing_values_needs_no_decimal_mark(write):
+    assert table_of(write("a;b;label\n1;NA;0\n2;;1\n")).column("b").isna().all()
+
+
 def test_a_reading_that_may_surprise_is_told(write):
     sample = open_sample(write('a,b,label\n1,"1,200.5",0\n#DIV/0!,2,1\n3,4,1\n'))
     assert codes(sample) == ["numbers-as-text", "number-format"]

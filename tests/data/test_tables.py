@@ -109,7 +109,7 @@ REFUSED = {
     "UTF-16 without a mark": ("a,b\n1,2\n".encode("utf-16-le"), "not UTF-8"),
     "nothing": ("\n", "no examples"),
     "header only": (HEADER, "no examples"),
-    "one column": (CLEAN.replace(",", " "), "only one column"),
+    "one column": (CLEAN.replace(",", " "), "not by spaces"),
     "no label's name": ("a,kind\n1,u\n2,v\n", "label=. It could be 'a', 'kind'"),
     "two label names": ("a,class,y\n1,0,1\n2,1,0\n", "label=. It could be 'class', 'y'"),
     "coordinates": ("x,y,c\n5,6,0\n7,8,1\n", "It could be 'x', 'y', 'c'"),
@@ -171,7 +171,7 @@ def test_the_label_column_follows_the_rule(table, text, label, columns, notes):
 
 
 def test_an_unknown_label_column_is_named(table):
-    with pytest.raises(InputError, match=r"label='sort'.*'kind'"):
+    with pytest.raises(InputError, match=r"no column 'sort'.*'kind'"):
         table(CLEAN, label="sort")
 
 

@@ -91,7 +91,7 @@ def test_a_draw_where_two_models_differ_serves_only_those_two(rows, tmp_path):
     assert plan.differing == (rows.new != rows.old).sum() and (frame.new != frame.old)[:30].all()
     assert recognised(frame, paired=True).among_differing
     with pytest.raises(genbound.InputError, match="can only compare those two"):
-        recognised(frame)
+        genbound.holdout(frame, prediction="new")
     with pytest.raises(genbound.InputError, match="same two models"):
         recognised(frame.assign(old="b"), paired=True)
     with pytest.raises(genbound.InputError, match="removed or repeated"):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from genbound._base.errors import argument
 from genbound._base.notes import Note, doubt
@@ -89,8 +90,6 @@ def _check_distributions(own: Columns, train: Columns) -> None:
 
 def _check_ids(own: Columns) -> None:
     """Refuse an id that several rows share, unless the groups already tie those rows together."""
-    import pandas as pd
-
     for name, certainty in own.ids.items():
         cells: Any = pd.Series(own.cells(name))
         if cells.dtype == object:
@@ -374,8 +373,8 @@ def _compare_ids(own: Columns, train: Columns, train_groups: Membership | None) 
         grouping = groups is not None and name == groups.name
         if grouping and train_groups:
             theirs = np.array(train_groups.values, object)
-        elif (at := find_column(train.marks, name)) is not None:
-            theirs = train.cells(train.marks[at])
+        elif found := find_column(train.marks, name):
+            theirs = train.cells(found)
         else:
             if grouping:
                 doubt(
@@ -404,8 +403,6 @@ def _compare_ids(own: Columns, train: Columns, train_groups: Membership | None) 
 
 def _is_count(cells: Array) -> bool:
     """Whether a column only numbers its file's rows from the start, perhaps with a few gaps."""
-    import pandas as pd
-
     numbers = pd.to_numeric(pd.Series(cells), errors="coerce")
     rising = numbers.is_monotonic_increasing and numbers.is_unique
     return bool(rising and numbers.iloc[0] in (0, 1) and numbers.iloc[-1] <= 1.2 * len(cells))

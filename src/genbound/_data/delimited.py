@@ -27,7 +27,7 @@ from pandas.arrays import ArrowExtensionArray
 from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt
 from genbound._base.text import fold, listing, quote, tidy
-from genbound._data.labels import GROUP_MARKS, NUMBER_FORMS, Array, is_number
+from genbound._data.labels import GROUP_MARKS, NUMBER_FORMS, Array, check_zeros, is_number
 from genbound._data.rows import chunk_rows
 from genbound._data.tables import LABEL_NAMES, FrameTable, Table
 
@@ -66,61 +66,60 @@ class DelimitedTable(Table):
         names = outline.names()
         columns = outline.columns(len(names))
         named = [bool(self._header and title.strip()) for title in names]
-        self._kept = kept = [at for at, x in enumerate(columns) if named[at] or not _all_blank(x)]
+        kept = [at for at, x in enumerate(columns) if named[at] or not _all_blank(x)]
         titles = [names[at] if names[at].strip() else f"Unnamed: {at}" for at in kept]
         if titles and not names[kept[0]].strip() and "Unnamed: 0" not in titles:
             titles[0] = "Unnamed: 0"
-        self._titles = titles if self._header else list(map(int, titles))
-        self._nameless = {place for place, at in enumerate(kept) if not names[at].strip()}
-        self._cells = [columns[at] for at in kept]
-        self._readings: dict[int, Readings] = {}
-        super().__init__(name, len(columns[0]), self._titles, outline.notes)
-        self.check_rows(pd.DataFrame(dict(enumerate(map(ArrowExtensionArray, self._cells)))))
+        n = len(columns[0])
+        super().__init__(name, n, titles if self._header else list(map(int, titles)), outline.notes)
+        self._places = dict(zip(self.columns, kept, strict=True))
+        self._nameless = [x for x, at in self._places.items() if not names[at].strip()]
+        self._cells = {x: columns[at] for x, at in self._places.items()}
+        self._readings: dict[str, Readings] = {}
+        self.check_rows(pd.DataFrame({x: ArrowExtensionArray(y) for x, y in self._cells.items()}))
         self._check_units()
 
     def place(self, row: int) -> str:
         return f"line {next(islice(self._outline.body(), row, None))[0]}"
 
     def written(self, name: str) -> "pd.Series[Any]":
-        cells = self._cells[at := self.position(name)]
-        return _series(pc.if_else(pc.equal(cells, ""), None, cells)).rename(self._titles[at])
+        cells = self._cells[self.named(name)]
+        return _series(pc.if_else(pc.equal(cells, ""), None, cells))
 
-    def has_names(self, positions: Sequence[int]) -> bool:
-        return bool(self._header) and super().has_names(positions)
+    def row_numbers(self, label: str | None) -> list[str]:
+        def numbers_rows(name: str) -> bool:
+            leaves_two = name not in self.columns[-2:]
+            return name in self._nameless or (leaves_two and self._is_index(name, label))
 
-    def row_numbers(self, label: str | None) -> list[int]:
-        def numbers_rows(at: int) -> bool:
-            return at in self._nameless or (at < len(self.stored) - 2 and self._is_index(at, label))
+        return list(takewhile(numbers_rows, self.columns[:-1]))
 
-        return list(takewhile(numbers_rows, self.stored[:-1]))
-
-    def holds_lists(self, position: int) -> bool:
+    def holds_lists(self, name: str) -> bool:
         return False
 
-    def review(self, features: Sequence[int], label: int | None) -> tuple[Note, ...]:
-        if self._header and (nameless := self._nameless & {*features, label}):
+    def review(self, features: Sequence[str], label: str | None) -> tuple[Note, ...]:
+        if self._header and (nameless := [x for x in self._nameless if x in (*features, label)]):
             raise InputError(
-                f"{self.name}, line {self._header[0]}, column {self._kept[min(nameless)] + 1} has "
+                f"{self.name}, line {self._header[0]}, column {self._places[nameless[0]] + 1} has "
                 "no name in the header. Name the column or remove it."
             )
         if label is not None and not self._header:
             self._check_first_label(label)
         notes = []
-        first, title = self._column(features[0]).to_numpy(), self.columns[features[0]]
+        first = self._column(features[0]).to_numpy()
         counts = self.n >= 10 and first.dtype.kind in "iuf" and first[0] in (0, 1)
         if counts and (np.diff(first) == 1).all():
             message = (
-                f"The column {quote(title)} of {self.name} counts the rows, but is a feature. To "
-                f"leave it out, pass {argument('drop', title)}."
+                f"The column {quote(features[0])} of {self.name} counts the rows, but is a "
+                f"feature. To leave it out, pass {argument('drop', features[0])}."
             )
             notes.append(Note("row-numbers", message))
-        text = [at for at in features if not self._read(at)]
-        for at in text:
-            if not self._is_mostly_text(at) and (row := self._first_misfit(at, ".,")) >= 0:
-                message = f"{self._cell(row, at)} is not a number, so the whole column is text."
+        text = [name for name in features if not self._read(name)]
+        for name in text:
+            if not self._is_mostly_text(name) and (row := self._first_misfit(name, ".,")) >= 0:
+                message = f"{self._cell(row, name)} is not a number, so the whole column is text."
                 notes.append(Note("numbers-as-text", message))
         # A model that takes text may have learnt these cells as text, which they are to pandas.
-        if text and (styled := [self.columns[at] for at in features if self._is_styled(at)]):
+        if text and (styled := list(filter(self._is_styled, features))):
             message = (
                 f"In {self.name}, the columns {listing(styled)} were read as numbers, though they "
                 "have decimal commas or thousands separators."
@@ -128,67 +127,66 @@ class DelimitedTable(Table):
             notes.append(Note("number-format", message))
         return tuple(notes)
 
-    def _check_first_label(self, position: int) -> None:
+    def _cell(self, row: int, name: str) -> str:
+        return f"{self.name}, {self.place(row)}, column {quote(name)}"
+
+    def _check_first_label(self, name: str) -> None:
         """In a file that seems to have no header, refuse a first row that may be one after all."""
-        column = self._cells[position]
-        first, others = column[0].as_py(), column[1:].unique().to_pylist()
+        first, others = self._cells[name][0].as_py(), self._cells[name][1:].unique().to_pylist()
         if _is_text(first) and first not in others and self.n > 2 * len(others) + 3:
             raise InputError(
-                f"{self._cell(0, position)}: {quote(first)} could be a label that occurs once, or "
-                f"the column's name. If the line is a header, give that name as {argument('label')}"
-                "; if not, add a header."
+                f"{self._cell(0, name)}: {quote(first)} could be a label that occurs once, or the "
+                f"column's name. If the line is a header, give that name as {argument('label')}; "
+                "if not, add a header."
             )
 
     def _check_units(self) -> None:
         """Doubt a first row that has text above each column of numbers, as a row of units has."""
-        head = (cells[:_HEAD].to_pylist() for cells in self._cells)
+        head = (cells[:_HEAD].to_pylist() for cells in self._cells.values())
         above = [first for first, *rest in head if len(rest) > 9 and all(map(is_number, rest))]
         if len(above) > 1 and not any(map(is_number, above)) and any(map(_is_text, above)):
             evidence = f"{self.name}, {self.place(0)} has text above each column of numbers."
             doubt("summary-row", evidence, "If it is a second line of the header, remove it.")
 
-    def _is_mostly_text(self, position: int) -> bool:
-        first = self._cells[position][:_HEAD].to_pylist()
+    def _is_mostly_text(self, name: str) -> bool:
+        first = self._cells[name][:_HEAD].to_pylist()
         return sum(map(_is_text, first)) > sum(map(is_number, first))
 
-    def _codes(self, position: int) -> list[str]:
-        cells = self._cells[position]
-        if not pc.any(long := pc.greater(pc.binary_length(cells), 1)).as_py():
-            return []
-        padded = pc.and_(pc.starts_with(cells, "0"), long)
-        return cells.unique().to_pylist() if pc.any(padded).as_py() else []
-
-    def _floats(self, position: int) -> Array:
-        found = self._read(position)
+    def _floats(self, name: str) -> Array:
+        found = self._read(name)
         return next(iter(found.values())).to_numpy(float) if found else np.zeros(self.n)
 
-    def _labels(self, position: int) -> Array:
-        if (whole := _integers(self._cells[position])) is not None:
+    def _labels(self, name: str) -> Array:
+        if (whole := _integers(cells := self._cells[name])) is not None:
+            long = pc.greater(pc.binary_length(cells), 1)
+            if pc.any(long).as_py() and pc.any(pc.and_(long, pc.starts_with(cells, "0"))).as_py():
+                check_zeros(cells.unique().to_pylist(), f"the column {quote(name)} of {self.name}")
             return np.asarray(whole)
-        coded = self._cells[position].dictionary_encode()
+        coded = cells.dictionary_encode()
         texts = ["" if x in _SHEET_ERRORS else x for x in coded.chunks[-1].dictionary.to_pylist()]
         # A label such as 1,0 is a number only in a table that writes its other numbers so.
         if any("," in text and is_number(text) for text in texts):
-            others = [at for at in self.stored if at != position]
+            others = [x for x in self.columns if x != name]
             european = self._separator == ";" or any(map(self._is_styled, others))
-            if european and ["."] not in (list(self._read(at)) for at in others):
+            if european and ["."] not in (list(self._read(x)) for x in others):
                 texts = [text.replace(",", ".") if is_number(text) else text for text in texts]
         return np.array(texts, object).take(np.concatenate([x.indices for x in coded.chunks]))
 
-    def _column(self, position: int) -> "pd.Series[Any]":
+    def _column(self, name: str) -> "pd.Series[Any]":
         """A column as numbers, by the decimal mark that the table uses, or else as text."""
-        found, cells = self._read(position), self._cells[position]
+        found, cells = self._read(name), self._cells[name]
         european = self._separator == ";"
         if len(found) == 2 and not found["."].equals(found[","]):
             if len(self._marks) == 1:
                 return found[min(self._marks)]
             # Beside semicolons, 1.234 may well be a thousand and more.
-            if (european or not _are_floats(cells)) and position not in self._index:
+            in_doubt = found["."].count() and (european or not _are_floats(cells))
+            if in_doubt and name not in self._index:
                 point, comma = (column.to_numpy(float) for column in found.values())
                 row = int(((point != comma) & ~np.isnan(point)).argmax())
                 low, high = sorted((point[row], comma[row]), key=abs)
                 raise InputError(
-                    f"{self._cell(row, position)}: the number could be {low:g} or {high:.0f}, and "
+                    f"{self._cell(row, name)}: the number could be {low:g} or {high:.0f}, and "
                     "no other cell shows which mark is the decimal one. Save the table with commas "
                     "between cells, decimal points and no thousands separators."
                 )
@@ -196,39 +194,39 @@ class DelimitedTable(Table):
             return found["."]
         if found and (european or "." not in self._marks):
             return found[","]
-        mixed = not found and self._separator != "," and not self._is_mostly_text(position)
-        if mixed and position not in self._index and self._first_misfit(position, ".,") < 0:
-            row = max(self._first_misfit(position, mark) for mark in ".,")
+        mixed = not found and self._separator != "," and not self._is_mostly_text(name)
+        if mixed and name not in self._index and self._first_misfit(name, ".,") < 0:
+            row = max(self._first_misfit(name, mark) for mark in ".,")
             raise InputError(
-                f"{self._cell(row, position)}: {quote(cells[row].as_py())} has another decimal "
+                f"{self._cell(row, name)}: {quote(cells[row].as_py())} has another decimal "
                 "mark than the cells before it. Use only one."
             )
-        return _series(_with_gaps(cells)).rename(self._titles[position])
+        return _series(_with_gaps(cells)).rename(self._titles[name])
 
-    def _first_misfit(self, position: int, marks: str) -> int:
+    def _first_misfit(self, name: str, marks: str) -> int:
         """The first row that is neither missing nor a number by one of the marks, or −1."""
-        cells = _with_gaps(self._cells[position])
+        cells = _with_gaps(self._cells[name])
         return int(pc.index(pc.or_(_fits(cells, marks[0]), _fits(cells, marks[-1])), False).as_py())
 
-    def _is_styled(self, position: int) -> bool:
+    def _is_styled(self, name: str) -> bool:
         """Whether a column holds numbers with decimal commas or grouped thousands."""
-        numbers = any(column.dtype.kind in "iuf" for column in self._read(position).values())
-        return numbers and not _are_floats(self._cells[position])
+        numbers = any(column.dtype.kind in "iuf" for column in self._read(name).values())
+        return numbers and not _are_floats(self._cells[name])
 
-    def _read(self, position: int) -> Readings:
-        if position not in self._readings:
-            found, title = _readings(self._cells[position]), self._titles[position]
-            self._readings[position] = {mark: x.rename(title) for mark, x in found.items()}
-        return self._readings[position]
+    def _read(self, name: str) -> Readings:
+        if name not in self._readings:
+            found, title = _readings(self._cells[name]), self._titles[name]
+            self._readings[name] = {mark: x.rename(title) for mark, x in found.items()}
+        return self._readings[name]
 
     @cached_property
-    def _index(self) -> list[int]:
+    def _index(self) -> list[str]:
         return self.row_numbers(None)
 
     @cached_property
     def _marks(self) -> set[str]:
         """The decimal marks that some column of data cannot do without."""
-        found = (self._read(at) for at in self.stored if at not in self._index)
+        found = (self._read(x) for x in self.columns if x not in self._index)
         return {mark for marks in found if len(marks) == 1 for mark in marks}
 
 
@@ -241,27 +239,29 @@ class Workbook(DelimitedTable):
         super().__init__(name, text.getvalue().encode(), label, ",")
         body = rows[self._outline.start - 1 :]
         dates = {at for row in body for at, x in enumerate(row) if type(x) is datetime.datetime}
-        self._dates = [self._titles[place] for place, at in enumerate(self._kept) if at in dates]
+        self._dates = [self._titles[name] for name, at in self._places.items() if at in dates]
 
-    def model_frames(self, positions: Sequence[int]) -> Iterator[pd.DataFrame]:
+    def model_frames(self, names: Sequence[str]) -> Iterator[pd.DataFrame]:
         """As `pandas.read_excel` gives them: dates are dates, and errors are missing values.
 
         `frames` keeps both as text, since stored records hold a hash of that.
         """
-        frame = pd.concat(self._without_errors.frames(positions))
+        frame = pd.concat(self._without_errors.frames(names))
         for title in (title for title in self._dates if title in frame):
             dates = pd.to_datetime(frame[title], format="ISO8601", errors="coerce")
             if dates.count() == frame[title].count():
                 frame[title] = dates
         return FrameTable(frame, self.name).frames()
 
-    def review(self, features: Sequence[int], label: int | None) -> tuple[Note, ...]:
+    def review(self, features: Sequence[str], label: str | None) -> tuple[Note, ...]:
         return DelimitedTable.review(self._without_errors, features, label)
 
     @cached_property
     def _without_errors(self) -> "Workbook":
         clean, errors = copy.copy(self), pa.array(_SHEET_ERRORS)
-        clean._cells = [pc.if_else(pc.is_in(cells, errors), "", cells) for cells in self._cells]
+        clean._cells = {
+            name: pc.if_else(pc.is_in(x, errors), "", x) for name, x in self._cells.items()
+        }
         clean._readings = {}
         return clean
 

@@ -167,13 +167,11 @@ def _weights_beside(path: Path) -> list[Path]:
     """The files in which an ONNX model keeps its weights, if not in itself."""
     import onnx
 
-    try:
-        with reraise(f"Cannot read {path}"):
-            graph = onnx.load(existing(path), load_external_data=False).graph
-    except InputError:  # A damaged file has a hash too, and it differs.
-        return []
-    entries = (entry for tensor in graph.initializer for entry in tensor.external_data)
-    return sorted({path.parent / entry.value for entry in entries if entry.key == "location"})
+    with suppress(InputError), reraise(f"Cannot read {path}"):
+        graph = onnx.load(existing(path), load_external_data=False).graph
+        entries = (entry for tensor in graph.initializer for entry in tensor.external_data)
+        return sorted({path.parent / entry.value for entry in entries if entry.key == "location"})
+    return []  # A damaged file has a hash too, and it differs.
 
 
 def _columns(rows: Rows, name: str) -> Iterator[tuple[str, Rows]]:

@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from genbound._base.errors import InputError
 from genbound._base.text import tidy
@@ -84,10 +85,9 @@ class Columns:
         self.first = first = _uncoded(_first_rows(data) if isinstance(data, Table) else data.first)
         self.names = names = tuple(tidy(str(x)) for x in first.columns) if is_table(first) else ()
         if isinstance(data, Table):
-            found = [find_column(names, x) for x in (label or "label", *answers)]
-            label, *named = (None if at is None else names[at] for at in found)
-            answers = [name for name in named if name]
-            apart = {label, *answers, *(data.columns[at] for at in data.row_numbers(label))}
+            label = find_column(names, label or "label")
+            answers = [name for x in answers if (name := find_column(names, x))]
+            apart = {label, *answers, *data.row_numbers(label)}
             apart |= {name for at, name in enumerate(names) if is_nested(first.iloc[:, at])}
         else:
             label, apart = data.label, {*data.row_numbers, *data.aside}
@@ -106,8 +106,7 @@ class Columns:
     def chunks(self, names: Sequence[str]) -> Iterator[tuple[Rows, Array | None]]:
         """One pass over these columns, or over whole rows if no column is named."""
         if isinstance(self.data, Table):
-            frames = self.data.frames([self.data.columns.index(name) for name in names])
-            return ((_uncoded(frame), None) for frame in frames)
+            return ((_uncoded(frame), None) for frame in self.data.frames(names))
         positions = [self.names.index(name) for name in names]
         return (
             (_uncoded(x.iloc[:, positions] if names else x), y) for _, x, y in self.data.chunks()
@@ -135,7 +134,7 @@ class Columns:
             return table.labels(name)
         if name in self.names:
             return np.concatenate([x.iloc[:, 0].to_numpy() for x, _ in self.chunks([name])])
-        frames = table.frames([0]) if table else (x for x, _ in self.chunks(()))
+        frames = table.frames(table.columns[:1]) if table else (x for x, _ in self.chunks(()))
         return np.concatenate([x.index.get_level_values(name).to_numpy() for x in frames])
 
     def outcomes(self) -> list[Array]:
@@ -160,8 +159,7 @@ class Columns:
     def common(self, other: "Columns") -> tuple[Names, Names]:
         """The features that both have, as each of the two names them."""
         names = [name for name in self.features if not SPLIT.fullmatch(title_words(name))]
-        found = ((name, find_column(other.features, name)) for name in names)
-        shared = [(name, other.features[at]) for name, at in found if at is not None]
+        shared = [(one, two) for one in names if (two := find_column(other.features, one))]
         by_position = not (shared or self.answers) and len(self.features) == len(other.features)
         if by_position or not (self.names and other.names):
             return self.features, other.features
@@ -199,10 +197,10 @@ def _first_rows(table: Table) -> Any:
     with suppress(InputError):
         return next(table.frames()).iloc[:_HEAD]
     readable = []
-    for at in range(len(table.columns)):
+    for name in table.columns:
         with suppress(InputError):
-            next(table.frames([at]))
-            readable.append(at)
+            next(table.frames([name]))
+            readable.append(name)
     return next(table.frames(readable or None)).iloc[:_HEAD]
 
 
@@ -217,8 +215,6 @@ def _uncoded(rows: Rows) -> Rows:
 
 def _plain_text(rows: Rows) -> Rows:
     """The rows without the letter case and spacing of their text, which copies often lose."""
-    import pandas as pd
-
     if _is_text(rows):
         rows = pd.DataFrame({0: list(rows)})
     if not is_table(rows):
@@ -265,8 +261,6 @@ class Scan:
     """
 
     def __init__(self, columns: Columns, names: Names) -> None:
-        import pandas as pd
-
         data, groups = columns.data, columns.groups
         self.name, self.of_answers = data.name, bool(columns.answers)
         self.width = len(names) or sum(math.prod(example_shape(x)) for x in parts(columns.first))
@@ -319,8 +313,6 @@ class Scan:
 
 def _thinned(rows: Rows) -> Any:
     """Rows in any form as a frame of a few of their columns. Pictures of mixed sizes have none."""
-    import pandas as pd
-
     first = parts(rows)[0]
     if is_numeric(first):
         first = first.reshape(len(first), math.prod(first.shape[1:]))
@@ -334,8 +326,6 @@ def _thinned(rows: Rows) -> Any:
 
 def _classes(labels: list[Array]) -> Array | None:
     """A number for each row's class, unless there are no labels or they are measurements."""
-    import pandas as pd
-
     if not labels:
         return None
     cells = np.concatenate(labels)
@@ -350,6 +340,12 @@ def _once_in_each_group(hashes: Array, groups: Membership | None) -> Array:
     order = np.lexsort((hashes, groups.codes))
     hashes, codes = hashes[order], groups.codes[order]
     return np.asarray(hashes[np.append(True, (np.diff(hashes) != 0) | (np.diff(codes) != 0))])
+
+
+def _rarer_than(events: Array, chance: float) -> bool:
+    """Whether significantly fewer of these independent events happened than `chance` would give."""
+    n = len(events)
+    return bool(n and binomial_upper(int(events.sum()), n, _FALSE_ALARM) < chance)
 
 
 def common_multiplicity(hashes: Array) -> bool:
@@ -372,11 +368,8 @@ def too_mixed(train: Array, held_out: Array) -> bool:
     share = len(held_out) / len(both)
     chances = 1 - share**counts - (1 - share) ** counts
     telling = (counts > 1) & (chances < 0.95)
-    apart = int(np.count_nonzero(telling & ((held == 0) | (held == counts))))
-    values = int(np.count_nonzero(telling))
-    return bool(
-        values and binomial_upper(apart, values, _FALSE_ALARM) < 1 - chances[telling].mean()
-    )
+    apart = (held == 0) | (held == counts)
+    return bool(telling.any()) and _rarer_than(apart[telling], 1 - chances[telling].mean())
 
 
 def same_sequence(train: Array, held_out: Array) -> bool:
@@ -521,10 +514,7 @@ def nearly_copied(rows: Array, others: Array | None, class_sizes: Array) -> bool
     signs = [(rounded, 0.003)]
     if solid:
         signs += [(gaps.any(axis=1), 0.15), (_in_line(offsets[:, :12]), 0.01)]
-    return any(
-        binomial_upper(int((~seen).sum()), len(seen), _FALSE_ALARM) < 1 - honest
-        for seen, honest in signs
-    )
+    return any(_rarer_than(~seen, 1 - honest) for seen, honest in signs)
 
 
 def _in_line(offsets: Array) -> Array:
@@ -542,17 +532,14 @@ def clustered(codes: Array, outcomes: Array) -> bool:
     order = np.lexsort((np.random.default_rng(0).random(len(codes)), codes))  # They may be sorted.
     codes, outcomes = codes[order], outcomes[order]
     pairs = np.flatnonzero(codes[:-1:2] == codes[1::2]) * 2
-    shares = np.unique(outcomes, return_counts=True)[1] / len(outcomes)
-    differ = int(np.count_nonzero(outcomes[pairs] != outcomes[pairs + 1]))
-    by_chance = 1 - float(shares @ shares)
-    return bool(len(pairs) and binomial_upper(differ, len(pairs), _FALSE_ALARM) < 0.25 * by_chance)
+    shares = np.bincount(outcomes) / len(outcomes)
+    return _rarer_than(outcomes[pairs] != outcomes[pairs + 1], 0.25 * (1 - float(shares @ shares)))
 
 
 def in_runs(labels: Array) -> bool:
     """Whether successive labels are equal significantly more often than shuffled ones would be."""
     shares = np.bincount(labels) / len(labels)
-    changes, pairs = int(np.count_nonzero(np.diff(labels))), len(labels) - 1
-    return bool(pairs and binomial_upper(changes, pairs, _FALSE_ALARM) < 1 - shares @ shares)
+    return _rarer_than(np.diff(labels) != 0, 1 - float(shares @ shares))
 
 
 def overlapping_windows(values: Array) -> bool:

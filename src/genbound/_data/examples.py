@@ -116,7 +116,6 @@ class Examples:
 
     @property
     def n(self) -> int:
-        """The number of examples."""
         return self.sample.n
 
     def alike(self, other: Sample) -> "Examples":
@@ -191,11 +190,7 @@ class Examples:
         y, start = np.empty(self.n, np.int64), 0
         for batch in self._whole_pass():
             if not start:
-                try:
-                    x = np.empty((self.n, *self.input_shape), batch.x.dtype)
-                except MemoryError as error:
-                    message = f"{self.sample.name} does not fit in memory: {error}."
-                    raise InputError(message) from error
+                x = np.empty((self.n, *self.input_shape), batch.x.dtype)
             rows = slice(start, start + len(batch.y))
             x[rows], y[rows], start = batch.x, batch.y, rows.stop
         return x, y
@@ -269,8 +264,8 @@ def class_indices(sample: Sample, classes: Sequence[str]) -> NDArray[np.int64]:
 
 def chunk_indices(sample: Sample, classes: Sequence[str], y: Array, start: int) -> Array:
     """The positions in `classes` of the labels `y`, which begin at the sample's row `start`."""
-    names, codes = encode(y, sample.name, shifted(sample.place, start))
-    return np.array(output_indices(sample, classes, names), np.int64).take(codes)
+    found = encode(y, sample.name, shifted(sample.place, start))
+    return np.array(output_indices(sample, classes, found.values), np.int64).take(found.codes)
 
 
 def features_of(sample: Sample, rows: Rows) -> Rows:
@@ -286,12 +281,10 @@ def as_numbers(sample: Sample, rows: Rows, start: int) -> Array:
     if sample.uneven:
         raise InputError(sample.uneven)
     x = numbers(features_of(sample, rows), sample.name, shifted(sample.place, start))
-    if isinstance(rows, list) and x.shape[1:] != sample.shape:
-        raise InputError(f"The examples of {sample.name} differ in shape. All need one shape.")
     if x.shape[1:] != sample.shape:
         raise InputError(
-            f"{sample.name}, {sample.place(start)}: the example has shape {x.shape[1:]}, but "
-            f"the first has {sample.shape}. All examples need one shape."
+            f"{sample.name}, {sample.place(start)}: the example has shape {x.shape[1:]}, and other "
+            "examples do not. All need one shape."
         )
     return x
 
@@ -305,7 +298,7 @@ def in_shape(
     """Work out how the stored values become a model's input, or say why they do not."""
     named = tuple(map(str, model_columns or ()))
     stored = value_order(sample, input_shape, named).reshape(sample.shape)
-    moved, channels, notes = _move_channels(sample.name, stored, sample.layout, input_shape)
+    moved, channels, notes = _move_channels(sample, stored, input_shape)
     order = moved.reshape(-1)
     mean = _spread("mean", preprocessing.mean, moved.shape, channels)
     std = _spread("std", preprocessing.std, moved.shape, channels)
@@ -333,8 +326,7 @@ def value_order(sample: Sample, input_shape: Shape, model_columns: Sequence[str]
             raise other_columns(sample, lacking, extra)
         order = np.array(found)
     if len(order) != math.prod(input_shape):
-        hint = f" Its columns are {listing(columns)}." if columns else ""
-        raise _mismatch(sample.name, sample.shape, input_shape, hint)
+        raise _mismatch(sample, input_shape)
     return order
 
 
@@ -360,9 +352,10 @@ def find_columns(columns: Sequence[str], wanted: Sequence[str]) -> list[int | No
 
 
 def _move_channels(
-    name: str, example: Array, layout: str | None, target: Shape
+    sample: Sample, example: Array, target: Shape
 ) -> tuple[Array, int | None, tuple[Note, ...]]:
     """One example with its values in the model's order, its channel axis if known, and notes."""
+    layout = sample.layout
     flat = sum(length > 1 for length in target) <= 1 and example.shape != target
     if layout and len(target) == 3 and not flat and example.ndim < 3:
         # Flat rows or grey images: give them the model's three axes, in the stated layout.
@@ -378,22 +371,14 @@ def _move_channels(
             unsure = fits_last and layout == "nhwc" and not np.array_equal(first.flat, last.flat)
             message = (
                 f"The model's input shape {target} does not show where its channels are, so those "
-                f"of {name} were put first, as in PyTorch. Leave out "
+                f"of {sample.name} were put first, as in PyTorch. Leave out "
                 f"{argument('layout')} to keep them last."
             )
             return first, 0, (Note("channels-first", message),) if unsure else ()
         if fits_last:
             return last, 2, ()
-        raise _mismatch(
-            name, example.shape, target, f" Is {argument('layout', layout)} how it is stored?"
-        )
-    if not _regrouped(example.shape, target):
-        hint = ""
-        if example.ndim == 3 and _regrouped(example.transpose(2, 0, 1).shape, target):
-            hint = f" If the data has its channels last, pass {argument('layout', 'nhwc')}."
-        elif example.ndim == 3 and _regrouped(example.transpose(1, 2, 0).shape, target):
-            hint = f" If the data has its channels first, pass {argument('layout', 'nchw')}."
-        raise _mismatch(name, example.shape, target, hint)
+    if (layout and example.ndim == 3) or not _regrouped(example.shape, target):
+        raise _mismatch(sample, target)
     if example.ndim <= len(target):
         example = example.reshape(target)
     shape = example.shape
@@ -408,10 +393,14 @@ def _regrouped(one: Shape, other: Shape) -> bool:
     return max(a) == max(b) and (a <= b or b <= a)
 
 
-def _mismatch(name: str, stored: Shape, target: Shape, hint: str) -> InputError:
-    return InputError(
-        f"An example of {name} has shape {stored}, but the model takes {target}.{hint}"
-    )
+def _mismatch(sample: Sample, target: Shape) -> InputError:
+    message = f"An example of {sample.name} has shape {sample.shape}, but the model takes {target}."
+    if sample.columns:
+        message += f" Its columns are {listing(sample.columns)}."
+    elif len(sample.shape) == 3 and sorted(sample.shape) == sorted(target):
+        last, first = argument("layout", "nhwc"), argument("layout", "nchw")
+        message += f" If the data has its channels last, pass {last}, and if first, pass {first}."
+    return InputError(message)
 
 
 def _spread(flag: str, values: tuple[float, ...], shape: Shape, channels: int | None) -> Array:

@@ -217,10 +217,9 @@ def read_npz(path: Path, options: DataOptions, labelled: bool, main: bool) -> Sa
 def _npy(path: Path, key: str, member: zipfile.ZipInfo) -> _Stored:
     name = f"{key} in {path}"
 
-    @contextmanager
-    def opened() -> Iterator[Any]:
-        with zipfile.ZipFile(path) as archive, archive.open(member.filename) as stream:
-            yield stream
+    def opened() -> Any:
+        with zipfile.ZipFile(path) as archive:  # Its file stays open until the member is closed.
+            return archive.open(member.filename)
 
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise InputError(f"{name} is not compressed as numpy.savez_compressed would. Save it so.")
@@ -283,12 +282,9 @@ def _idx(path: Path) -> _Stored:
     return stored
 
 
-def _files(
-    folder: Path, parts: str = "", above: frozenset[Path] = frozenset(), depth: int = 0
-) -> Iterator[str]:
+def _files(folder: Path, parts: str = "") -> Iterator[str]:
     """The relative path of each file below `folder` that may hold data, in a fixed order."""
-    real = folder.resolve()
-    if real in above or depth > _MAX_DEPTH:
+    if parts.count("/") > _MAX_DEPTH:
         raise InputError(f"{folder} links back to itself, or lies over {_MAX_DEPTH} folders deep.")
     with reraise(f"Cannot read {folder}"), os.scandir(folder) as found:
         entries = sorted(found, key=lambda entry: (tidy(entry.name), entry.name))
@@ -296,7 +292,7 @@ def _files(
         if entry.name.startswith(".") or entry.name == "__MACOSX":
             continue
         if entry.is_dir():
-            yield from _files(Path(entry), f"{parts}{entry.name}/", above | {real}, depth + 1)
+            yield from _files(Path(entry), f"{parts}{entry.name}/")
         elif not _SIDE_FILE.fullmatch(entry.name):
             yield parts + entry.name
 
@@ -370,7 +366,7 @@ def read_images(folder: Path, rotate: str | None, labelled: bool) -> Sample:
     def decode(file: str) -> Array:
         with _opened(folder / file) as image:
             largest = _largest_value(image)
-            picture = _upright(image, rotate, str(folder / file))
+            picture = upright(image, rotate, str(folder / file))
             pixels = np.asarray(picture, np.float32) if mode == "F" else picture.convert(mode)
             pixels = np.asarray(pixels)
         if largest is not None:  # Pillow stretches a PGM or PPM file's values to 8 or 16 bits.
@@ -410,19 +406,17 @@ def upright(x: Any, rotate: str | None, name: str) -> Any:
     """
     if isinstance(x, list | tuple) and x and hasattr(x[0], "getexif"):
         return [upright(picture, rotate, name) for picture in x]
-    return _upright(x, rotate, name) if hasattr(x, "getexif") else x
-
-
-def _upright(picture: Any, rotate: str | None, name: str) -> Any:
+    if not hasattr(x, "getexif"):
+        return x
     from PIL import ImageOps
 
-    if _orientation(picture, rotate, name) != 1:
-        picture = ImageOps.exif_transpose(picture)
-    if picture.mode in ("P", "PA"):
-        return picture.convert("RGBA").convert("RGB")
-    if picture.mode in ("1", "CMYK", "YCbCr", "HSV", "LAB"):
-        return picture.convert("L" if picture.mode == "1" else "RGB")
-    return picture
+    if _orientation(x, rotate, name) != 1:
+        x = ImageOps.exif_transpose(x)
+    if x.mode in ("P", "PA"):
+        return x.convert("RGBA").convert("RGB")
+    if x.mode in ("1", "CMYK", "YCbCr", "HSV", "LAB"):
+        return x.convert("L" if x.mode == "1" else "RGB")
+    return x
 
 
 def _orientation(picture: Any, rotate: str | None, name: str) -> int:

@@ -5,9 +5,10 @@ The numbers that a single cell may stand for are here too, since they need no re
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 from unicodedata import normalize
 
 import numpy as np
@@ -89,23 +90,66 @@ def distinct(y: Array) -> tuple[Any, Array]:
     return list(seen), codes
 
 
-def encode(y: Array, name: str, place: Place) -> tuple[list[str], Array]:
-    """The labels that occur in `y`, and each row's position in that list."""
-    values, codes = distinct(y)
-    if len(values) > MAX_CLASSES:
+@dataclass(frozen=True, eq=False)
+class Membership:
+    """The different values of a column, as sorted text, and each row's place among them.
+
+    The value of a blank cell is the empty string.
+    """
+
+    name: str
+    values: tuple[str, ...]
+    codes: Array
+
+    @classmethod
+    def of(cls, name: str, cells: Array) -> Self:
+        """The values of these cells, each spelt as `label_text` spells it."""
+        import pandas as pd
+
+        unusual = cells.dtype.kind == "T" or not cells.dtype.isnative  # pandas cannot hash these.
+        codes, found = pd.factorize(cells.astype(object) if unusual else cells)
+        check_zeros(found, name)
+        texts = [label_text(value) for value in found] + [""] * bool((codes < 0).any())
+        places = {text: place for place, text in enumerate(in_order(texts))}
+        return cls(name, tuple(places), np.array([places[text] for text in texts])[codes])
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The values that are not blank."""
+        return tuple(filter(None, self.values))
+
+    @property
+    def filled(self) -> Array | None:
+        """The rows that are not blank, or `None` if that is all of them."""
+        return ~self.has("") if "" in self.values else None
+
+    def has(self, *wanted: str) -> Array:
+        """Whether each row has one of these values."""
+        return self.mapped({value: value in wanted for value in self.values})
+
+    def mapped(self, new: Mapping[str, Any], default: Any = None) -> Array:
+        """What `new` gives for each row's value."""
+        return np.array([new.get(value, default) for value in self.values]).take(self.codes)
+
+    def cells(self) -> Array:
+        """Each row's value."""
+        return np.array(self.values, object).take(self.codes)
+
+
+def encode(y: Array, name: str, place: Place) -> Membership:
+    """The labels of the data `name`. Every row needs one."""
+    found = Membership.of(f"the labels of {name}", y)
+    if len(found.values) > MAX_CLASSES:
         raise InputError(
-            f"{name} has {len(values):,} different labels; the limit is {MAX_CLASSES:,}. "
+            f"{name} has {len(found.values):,} different labels; the limit is {MAX_CLASSES:,}. "
             "genbound bounds classifiers: are these measurements or identifiers?"
         )
-    check_zeros(values, f"the labels of {name}")
-    texts = [label_text(value) for value in values]
-    if "" in texts:
-        missing = np.array([not text for text in texts])[codes]
+    if found.filled is not None:
         raise InputError(
-            f"{name}, {place(int(missing.argmax()))}: the label is missing or not finite. "
+            f"{name}, {place(int(found.filled.argmin()))}: the label is missing or not finite. "
             "Fill it in or remove the row."
         )
-    return texts, codes
+    return found
 
 
 def check_spellings(values: Iterable[str], what: str) -> None:
@@ -187,7 +231,7 @@ def cell_number(cell: Any) -> float | None:
         return None
 
 
-_SYNONYMS = {"False": "0", "True": "1", "0": "False", "1": "True"}
+SYNONYMS = {"False": "0", "True": "1", "0": "False", "1": "True"}
 
 
 def shared_classes(*samples: "Sample") -> tuple[str, ...]:
@@ -216,7 +260,7 @@ def positions(classes: Iterable[str]) -> dict[str, int]:
     """Each class's output. Where the classes are 0 and 1, False and True stand for them."""
     index = {label: position for position, label in enumerate(classes)}
     if set(index) in ({"0", "1"}, {"False", "True"}):
-        index |= {_SYNONYMS[label]: position for label, position in index.items()}
+        index |= {SYNONYMS[label]: position for label, position in index.items()}
     return index
 
 
@@ -228,18 +272,13 @@ def output_indices(sample: "Sample", classes: Sequence[str], labels: Iterable[st
     except KeyError:
         found = sample.labels()
     unknown = [label for label in found if label not in index]
-    if len(found) > len(classes):
-        remedy = f"The data has {len(found):,} labels for {len(classes):,} classes: are the model "
-        remedy += f"and the label column ({argument('label')}) the right ones?"
-    else:
-        example = ",".join(found)
-        usable = len(found) == len(classes) and len(example) < 200 and example.isprintable()
-        hint = f", as in {argument('classes', example)} if that is their order"
-        hint = hint if usable else f" with {argument('classes')}"
-        remedy = f"List the data's labels in the order of the model's outputs{hint}."
+    example = ",".join(found)
+    usable = len(found) == len(classes) and len(example) < 200 and example.isprintable()
     raise InputError(
-        f"{sample.name} has labels that are not among the model's classes: {listing(unknown)}. "
-        f"The classes are {listing(classes)}. {remedy}"
+        f"{sample.name} has labels that are not among the model's classes: {listing(unknown)}. The "
+        f"classes are {listing(classes)}, so there are {len(found):,} labels for {len(classes):,} "
+        f"classes. If the model and {argument('label')} are the right ones, list the labels in the "
+        f"order of the model's outputs, as in {argument('classes', example if usable else 'a,b')}."
     )
 
 
@@ -303,9 +342,8 @@ def _from_data(sample: "Sample") -> tuple[tuple[str, ...], tuple[Note, ...]]:
         )
     if sample.known is None or not sample.all_known:
         return labels, ()
-    texts, codes = encode(sample.known, sample.name, sample.place)
-    _, same = np.unique(texts, return_inverse=True)  # Two spellings may be one label.
-    if single := np.count_nonzero(np.bincount(same[codes]) == 1):
+    codes = encode(sample.known, sample.name, sample.place).codes
+    if single := np.count_nonzero(np.bincount(codes) == 1):
         message = f"{single:,} of the classes of {sample.name} have only one example."
         return labels, (Note("rare-labels", message),)
     return labels, ()

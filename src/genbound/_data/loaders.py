@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -183,30 +183,27 @@ def _indices(loader: Any, name: str) -> tuple[Sequence[int], tuple[Note, ...]]:
     batches = loader.batch_sampler
     custom = batches is not None and type(batches) is not td.BatchSampler
     sampler = loader.sampler if batches is None or custom else batches.sampler
-    unfair = InputError(
-        f"{name} draws rows by weight or with replacement, so they are not a sample of the data. "
-        "Pass its dataset, or a loader without that sampler."
-    )
-    if isinstance(sampler, td.WeightedRandomSampler) or getattr(sampler, "replacement", False):
-        raise unfair
+    weighted = isinstance(sampler, td.WeightedRandomSampler)
+    unfair = weighted or getattr(sampler, "replacement", False)
     with reraise(f"Cannot tell which rows {name} holds"), _private_randomness(_random_state()):
         total = len(loader.dataset)
         whole = type(sampler) in (td.SequentialSampler, td.RandomSampler) and len(sampler) == total
-        if whole and not custom:
+        if whole and not custom and not unfair:
             return range(total), ()
         if type(sampler) is td.SubsetRandomSampler:
             sampler = sampler.indices
-        drawn: dict[int, None] = {}
-        for group in batches if custom else sampler:
-            for index in np.ravel(group).tolist():
-                if index in drawn:
-                    raise unfair
-                drawn[index] = None
+        groups = islice(batches if custom else sampler, total + 1)  # A sampler may never end.
+        drawn = [index for group in groups for index in np.ravel(group).tolist()]
+    if unfair or len(set(drawn)) < len(drawn):
+        raise InputError(
+            f"{name} draws rows by weight or with replacement, so they are not a sample of the "
+            "data. Pass its dataset, or a loader without that sampler."
+        )
     message = (
         f"The sampler of {name} covers {len(drawn):,} of its dataset's {total:,} rows, and only "
         "those were used."
     )
-    return list(drawn), (Note("sampler-subset", message),) if len(drawn) < total else ()
+    return drawn, (Note("sampler-subset", message),) if len(drawn) < total else ()
 
 
 def _random_state() -> list[Any]:

@@ -29,6 +29,7 @@ from genbound._data.labels import (
     flat_labels,
     in_order,
     is_number,
+    label_text,
 )
 
 Rows = Any
@@ -42,6 +43,9 @@ MAX_STREAM_BYTES = 16 * GIB
 MAX_EXPANSION = 256
 CHUNK_VALUES = 2**20
 _FIRST_ROWS = 5
+_WORDS = {"": math.nan, "False": 0.0, "True": 1.0}
+# Inspect grades an answer as correct, partly correct, incorrect or not given.
+_GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 
 
 def parts(rows: Rows) -> list[Rows]:
@@ -59,7 +63,6 @@ def each(function: Callable[[Rows], Any], rows: Rows) -> Any:
 
 
 def count(rows: Rows) -> int:
-    """How many rows there are."""
     first = parts(rows)[0]
     return len(first) if isinstance(first, list) else int(first.shape[0])
 
@@ -142,7 +145,7 @@ def check_size(name: str, n: int, shape: Sequence[int]) -> None:
 
 def check_names(name: str, names: Sequence[str]) -> None:
     """Refuse a table in which two columns have one name."""
-    if repeated := [title for title, times in Counter(names).items() if title and times > 1]:
+    if repeated := [title for title, times in Counter(names).items() if times > 1]:
         raise InputError(f"{name} has several columns named {listing(repeated)}. Rename them.")
 
 
@@ -247,7 +250,7 @@ class Sample:
     def _distinct(self, chunks: Iterable[tuple[int, Rows, Any]]) -> tuple[str, ...]:
         found: dict[str, None] = {}
         for start, _, y in chunks:
-            found |= dict.fromkeys(encode(y, self.name, shifted(self.place, start))[0])
+            found |= dict.fromkeys(encode(y, self.name, shifted(self.place, start)).values)
         check_spellings(found, f"the labels of {self.name}")
         return in_order(found)
 
@@ -298,14 +301,7 @@ def read_pair(x: Any, y: Any, name: str, label: str | None = None) -> Sample:
     whole = as_rows(x, name, None if labels is None else len(labels))
     n, shape, columns = count(whole), example_shape(whole), None
     check_counts(name, n, n if labels is None else len(labels))
-    indexed = hasattr(x, "iloc") and hasattr(y, "iloc")
-    if indexed and not x.index.equals(y.index) and set(x.index) == set(y.index):
-        doubt(
-            "index-order",
-            f"The examples and the labels of {name} have the same index in different orders, and "
-            "are paired by position.",
-            "Pass y.loc[x.index] to pair them by index, or y.to_numpy() to pair them by position.",
-        )
+    check_index_order(f"The labels of {name}", y, x)
     if is_table(whole) and any(isinstance(title, str) for title in whole.columns):
         columns = tuple(tidy(str(title)) for title in whole.columns)
         check_names(name, columns)
@@ -318,6 +314,18 @@ def read_pair(x: Any, y: Any, name: str, label: str | None = None) -> Sample:
     if label is None and hasattr(y, "iloc") and y.ndim == 1 and y.name is not None:
         label = str(y.name)
     return Sample(name, n, shape, read, labels, columns, label=label)
+
+
+def check_index_order(what: str, column: Any, rows: Any) -> None:
+    """Doubt a pandas column that has the index of the rows, but in another order."""
+    indexed = hasattr(column, "iloc") and hasattr(rows, "iloc")
+    if indexed and not column.index.equals(rows.index) and set(column.index) == set(rows.index):
+        doubt(
+            "index-order",
+            f"{what} have the examples' index in another order, and are paired by position.",
+            "Pass column.loc[x.index] to pair them by index, or column.to_numpy() to pair them by "
+            "position.",
+        )
 
 
 def split_dictionary(
@@ -426,28 +434,31 @@ def as_frame(table: Any) -> Any:
     return table if hasattr(table, "iloc") else table.to_pandas()
 
 
-def _frame_values(frame: Any, name: str, place: Place) -> Array:
-    """A frame's numbers, with NaN where one is missing. Text that is no number is refused."""
-    dtypes = set(frame.dtypes)
-    if dtypes and all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
-        return np.asarray(frame.to_numpy(np.result_type(*dtypes)))
-    values = np.empty(frame.shape, np.float64)
-    for position, (title, column) in enumerate(frame.items()):
-        if column.dtype.kind in "biuf":
-            values[:, position] = column.to_numpy(values.dtype, na_value=np.nan)
-            continue
-        cells = column.astype(object).to_numpy(na_value=np.nan)
-        read = [cell_number(cell) for cell in cells]
-        if strays := [row for row, value in enumerate(read) if value is None]:
-            # One stray cell leaves numbers such as 1,5 as text, and they are not the cause.
-            row = min(strays, key=lambda row: is_number(str(cells[row])))
-            raise InputError(
-                f"{name}, {place(row)}, column {quote(str(title))}: {quote(str(cells[row]))} is "
-                "not a number. Write the column as numbers, or leave it out with "
-                f"{argument('drop', str(title))}."
-            )
-        values[:, position] = read
-    return values
+def column_numbers(column: Any, name: str, place: Place, *, words: bool = False) -> Array:
+    """A pandas column as floats, with NaN where a cell is missing. Other text is refused.
+
+    With `words`, blank text is missing too, and truth values and Inspect's grades are numbers.
+    """
+    if column.dtype.kind in "biuf":
+        return np.asarray(column.to_numpy(np.float64, na_value=np.nan))
+    title = f"column {quote(str(column.name))}"
+    drop = "" if words else f", or leave it out with {argument('drop', str(column.name))}"
+    with reraise(f"{name}, {title} holds lists or dictionaries. Write it as numbers{drop}"):
+        codes, cells = column.factorize()
+    known = {}
+    if words:
+        cells = [label_text(cell) for cell in cells]
+        # Without a C or an I, the letters P and N are more likely to mean positive and negative.
+        known = _WORDS | _GRADES if {"C", "I"} & set(cells) else _WORDS
+    values = [known[cell] if cell in known else cell_number(cell) for cell in cells]
+    if strays := [at for at, value in enumerate(values) if value is None]:
+        # One stray cell leaves numbers such as 1,5 as text, and they are not the cause.
+        stray = min(strays, key=lambda at: is_number(str(cells[at])))
+        raise InputError(
+            f"{name}, {place(int((codes == stray).argmax()))}, {title}: {quote(str(cells[stray]))} "
+            f"is not a number. Write the column as numbers{drop}."
+        )
+    return np.array([*values, math.nan], np.float64).take(np.asarray(codes))
 
 
 def to_array(data: Any, name: str) -> Array:
@@ -475,7 +486,10 @@ def to_array(data: Any, name: str) -> Array:
 def numbers(rows: Rows, name: str, place: Place = numbered_row) -> Array:
     """Rows as one array of real numbers, with NaN where one is missing."""
     if is_table(rows):
-        return _frame_values(rows, name, place)
+        dtypes = set(rows.dtypes)
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
+            return np.asarray(rows.to_numpy(np.result_type(bool, *dtypes)))
+        return np.column_stack([column_numbers(column, name, place) for _, column in rows.items()])
     if isinstance(rows, dict | tuple):
         raise InputError(f"{name} has {len(rows)} inputs, where one array of numbers is needed.")
     if isinstance(rows, list) and len(shapes := [*dict.fromkeys(map(np.shape, rows))]) > 1:
@@ -483,10 +497,8 @@ def numbers(rows: Rows, name: str, place: Place = numbered_row) -> Array:
             f"{name} has examples of shapes {shapes[0]} and {shapes[1]}. All need one shape."
         )
     x = to_array(rows, name)
-    if x.dtype.kind == "O":
-        with reraise(f"{name}: the examples must be numbers, all of one shape"):
-            return x.astype(np.float64)
-    if x.dtype.kind not in "biuf":
+    if x.dtype.kind not in "biufO":
         found = listing(map(str, x.flat[:3]))
         raise InputError(f"{name}: the examples must be real numbers, not {x.dtype} ({found}).")
-    return x
+    with reraise(f"{name}: the examples must be numbers, all of one shape"):
+        return x.astype(np.float64) if x.dtype == object else x

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +13,14 @@ from genbound._base.files import existing
 from genbound._base.notes import Note
 from genbound._base.options import DataOptions
 from genbound._base.text import fold, listing, quote
-from genbound._data.files import (
-    is_idx,
-    parquet_parts,
-    read_idx,
-    read_images,
-    read_npz,
-    read_sheet,
-    read_utf8,
-    upright,
-)
-from genbound._data.labels import Array, flat_labels, in_order, label_text
+from genbound._data import files
+from genbound._data.labels import Array, Membership, flat_labels
 from genbound._data.rows import (
     Chunk,
     Sample,
     are_arrays,
     as_frame,
+    check_index_order,
     choose_arrays,
     is_frame,
     numbered_row,
@@ -45,17 +37,12 @@ from genbound._data.tables import (
     check_no_sheet,
 )
 
-__all__ = ["Sample", "check_layout", "open_sample", "table_of"]
+__all__ = ["Membership", "Sample", "open_sample", "table_of"]
 
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".data")
 _JSON = (".json", ".jsonl", ".ndjson")
 _WORKBOOK = (".xlsx", ".xlsm")
-_CONVERT = {
-    ".eval": " Convert it with `inspect log convert FILE --to json --output-dir FOLDER`.",
-    ".xls": " Save it as .xlsx.",
-    ".ods": " Save it as .xlsx.",
-    ".npy": " Save it with numpy.savez(file, x=…, y=…).",
-}
+_FROM_EVAL = " Convert it with `inspect log convert FILE --to json --output-dir FOLDER`."
 
 
 def open_sample(
@@ -76,12 +63,12 @@ def open_sample(
     need only apply to the `main` labelled data.
     """
     options = options or {}
-    layout, main = check_layout(options.get("layout")), main and labelled
+    layout, main = _choice(options, "layout", ("nchw", "nhwc")), main and labelled
     drop = options.get("drop") or ()
     drop = [drop] if isinstance(drop, str) else list(drop)
 
     def among(table: Table) -> list[str]:
-        return [column for column in drop if main or table.find(column) is not None]
+        return [table.named(x) for x in drop if main or table.find(x) is not None]
 
     if isinstance(data, Sample):
         sample = data
@@ -90,8 +77,7 @@ def open_sample(
     else:
         if drop and isinstance(data, tuple | list) and len(data) == 2 and is_frame(data[0]):
             table = FrameTable(frame := as_frame(data[0]), name)
-            dropped = [frame.columns[table.position(column)] for column in among(table)]
-            data = (frame.drop(columns=dropped), data[1])
+            data = (frame.loc[:, ~np.isin(table.columns, among(table))], data[1])
         elif drop and main:
             raise InputError(f"{argument('drop')} names a column, but {name} is not a table.")
         sample = _read(data, options, name, labelled, main)
@@ -121,47 +107,47 @@ def table_of(
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"{path} is not an ordinary file. Data is read more than once: save it.")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if parts := parquet_parts(path):
+    if parts := files.parquet_parts(path):
         check_no_sheet(path, sheet, main)
         return ParquetTable(path, parts)
     if path.is_dir() or suffix == ".npz":
         return None
     if suffix in _JSON:
-        return JsonTable(str(path), read_utf8(path, encoding), suffix != ".json", sheet, main)
+        return JsonTable(str(path), files.read_utf8(path, encoding), suffix != ".json", sheet, main)
     if suffix in (*_DELIMITED, *_WORKBOOK):
         from genbound._data.delimited import DelimitedTable, Workbook  # Imports pandas.
 
         if suffix in _WORKBOOK:
-            return Workbook(str(path), read_sheet(path, sheet, main), label)
+            return Workbook(str(path), files.read_sheet(path, sheet, main), label)
         check_no_sheet(path, sheet, main)
-        return DelimitedTable(str(path), read_utf8(path, encoding), label)
-    if is_idx(path):
+        return DelimitedTable(str(path), files.read_utf8(path, encoding), label)
+    if files.is_idx(path):
         return None
     raise InputError(
-        f"{path} is not in a format that genbound reads.{_CONVERT.get(suffix, '')} It reads tables "
-        "in .csv, .tsv, .json, .jsonl, .xlsx and .parquet files, arrays in .npz and IDX files, and "
-        "folders of images."
+        f"{path} is not in a format that genbound reads.{_FROM_EVAL if suffix == '.eval' else ''} "
+        "It reads tables in .csv, .tsv, .json, .jsonl, .xlsx and .parquet files, arrays named x "
+        "and y in .npz files, IDX files, and folders of images."
     )
 
 
-def check_layout(layout: str | None) -> str | None:
-    """Return "nchw", "nhwc" or `None`."""
-    return None if layout is None else check_choice("layout", str(layout).lower(), ("nchw", "nhwc"))
+def _choice(options: Mapping[str, Any], name: str, choices: Sequence[str]) -> str | None:
+    given = options.get(name)
+    return None if given is None else check_choice(name, str(given).lower(), choices)
 
 
 def _read(data: Any, options: DataOptions, name: str, labelled: bool, main: bool) -> Sample:
     """Any data but a table."""
-    label, sheet, rotate = options.get("label"), options.get("sheet"), options.get("rotate")
-    if rotate is not None:
-        rotate = check_choice("rotate", str(rotate).lower(), ("exif", "none"))
+    label, rotate = options.get("label"), _choice(options, "rotate", ("exif", "none"))
     path = existing(data) if isinstance(data, str | os.PathLike) else None
     if path and path.suffix.lower() == ".npz":
-        return read_npz(path, options, labelled, main)
+        return files.read_npz(path, options, labelled, main)
     arrays = isinstance(data, Mapping) and "x" in data and "y" in data
     if not arrays:
-        check_no_sheet(path or name, sheet, main)
+        check_no_sheet(path or name, options.get("sheet"), main)
+    if path and path.is_dir():
+        return files.read_images(path, rotate, labelled)
     if path:
-        return read_images(path, rotate, labelled) if path.is_dir() else read_idx(path, labelled)
+        return files.read_idx(path, labelled)
     array = hasattr(data, "shape") and not hasattr(data, "column_names")  # Not a datasets.Dataset.
     stream = isinstance(data, Iterable) or hasattr(data, "__getitem__")
     listed_examples = isinstance(data, list) and not (data and _is_batch(data[0]))
@@ -186,7 +172,7 @@ def _read(data: Any, options: DataOptions, name: str, labelled: bool, main: bool
         from genbound._data.loaders import read_loader  # Imports torch.
 
         return read_loader(data, name, label, labelled, rotate)
-    return read_pair(upright(x, rotate, name), y, name, key)
+    return read_pair(files.upright(x, rotate, name), y, name, key)
 
 
 def _is_batch(item: object) -> bool:
@@ -208,32 +194,24 @@ def _table_sample(
     column that `label` or its own name shows to hold them is left out if it is not among `inputs`.
     """
     index = table.row_numbers(label)
-    if labelled and len(table.stored) - len(index) < 2:
-        raise InputError(
-            f"{table.name} has only one column of data: its columns are {listing(table.columns)}. "
-            "It needs labels and features. In a text file, separate them by commas or tabs."
-        )
     if labelled:
         label = table.label_column(label, [*aside, *drop], inputs)
-        unseen = {table.position(label)}
+        unseen = [label, *drop]
     else:
         names = LABEL_NAMES if label is None else [fold(str(label))]
         candidates = table.unused_columns([*aside, *drop], inputs)
-        label, unseen = None, {table.position(x) for x in candidates if fold(x) in names}
-    unseen |= set(map(table.position, drop))
-    kept = [at for at in table.stored if at not in unseen]
-    index = [at for at in index if at in kept]
-    apart = [at for at in dict.fromkeys(map(table.position, aside)) if at in kept]
-    data = [at for at in kept if at not in index]
-    features = [at for at in data if at not in apart] or data
-    titles = table.columns
-    if not features:
-        raise InputError(f"{table.name} holds no features: its columns are {listing(titles)}.")
-    notes = table.notes + table.review(features, None if label is None else table.position(label))
+        label, unseen = None, [*drop, *(x for x in candidates if fold(x) in names)]
+    kept = [x for x in table.columns if x not in unseen]
+    index = [x for x in index if x in kept]
+    apart = [x for x in dict.fromkeys(map(table.named, aside)) if x in kept]
+    data = [x for x in kept if x not in index]
+    if not (features := [x for x in data if x not in apart] or data):
+        raise InputError(f"{table.name} holds no features. {table.suggest_columns()}")
+    notes = table.notes + table.review(features, label)
     if index:
         message = (
-            f"The column {listing(titles[at] for at in index)} of {table.name} only numbers the "
-            "rows, so a model gets it only if it names it."
+            f"The column {listing(index)} of {table.name} only numbers the rows, so a model gets "
+            "it only if it names it."
         )
         notes += (Note("index-column", message),)
     y = None if label is None else flat_labels(table.labels(label), table.name, table.place)
@@ -250,12 +228,12 @@ def _table_sample(
         next(read())[0].shape[1:] if lists else (len(features),),
         read,
         y,
-        tuple(titles[at] for at in features) if table.has_names(features) and not lists else None,
+        tuple(features) if table.has_names(features) and not lists else None,
         notes=notes,
         place=table.place,
         label=label,
-        row_numbers=() if lists else tuple(titles[at] for at in index),
-        aside=tuple(titles[at] for at in apart if at not in features),
+        row_numbers=() if lists else tuple(index),
+        aside=tuple(x for x in apart if x not in features),
         table=table,
         written=table.written if table.typeless else None,
     )
@@ -280,73 +258,34 @@ def _stacked(frame: Any, name: str) -> Array:
     return values.reshape(shape)
 
 
-MOST_SUBGROUPS = 10_000
-
-
-@dataclass(frozen=True, eq=False)
-class Membership:
-    """The different values of a column, as text, and each row's place among them."""
-
-    name: str
-    values: tuple[str, ...]
-    codes: Array
-
-
-def open_subgroups(by: Any, table: Table | None, n: int) -> Membership:
-    """The subgroups that `by` names."""
-    name, cells = _given_cells("by", by, table, n)
-    if (found := distinct(cells, MOST_SUBGROUPS)) is None:
-        raise InputError(
-            f"{name} has over {MOST_SUBGROUPS:,} different values, too many for subgroups. Put "
-            f"them in bands or, if they identify people, use {argument('group')}."
-        )
-    return Membership(name, *found)
-
-
-def open_groups(group: Any, table: Table | None, n: int) -> Membership:
-    """The groups that `group` names. Every row needs one."""
-    name, cells = _given_cells("group", group, table, n)
-    found = distinct(cells, n)
-    assert found is not None
-    values, codes = found
-    if "" in values:
-        place = (table.place if table else numbered_row)(int((codes == values.index("")).argmax()))
-        raise InputError(f"{name} is missing in {place}, so that row's group is not known.")
-    return Membership(name, values, codes)
+def open_groups(given: Any, table: Table | None, n: int, keyword: str = "group") -> Membership:
+    """Each row's group, or with the keyword `by` its subgroup. Only a subgroup may be blank."""
+    if isinstance(given, str) and table is not None:
+        found = Membership.of(table.named(given), table.labels(given))
+    else:
+        cells = np.asarray(given, dtype=object if isinstance(given, list | tuple) else None)
+        kinds = set(map(type, cells.flat)) if cells.dtype == object else set()
+        if cells.shape != (n,) or not all(issubclass(kind, Hashable) for kind in kinds):
+            raise InputError(
+                f"{argument(keyword)} takes a column's name if the data is a table. In Python, it "
+                f"also takes an array with one value for each of the {n:,} rows."
+            )
+        name = getattr(given, "name", None)
+        found = Membership.of(name if isinstance(name, str) else keyword, cells)
+    if keyword == "group" and found.filled is not None:
+        place = (table.place if table else numbered_row)(int(found.filled.argmin()))
+        raise InputError(f"{found.name} is missing in {place}, so that row's group is not known.")
+    return found
 
 
 def check_order(keyword: str, given: Any, data: Any) -> None:
-    """Refuse a pandas column of the data's own rows in another order. Values go by position."""
+    """Refuse a value for each row, if those values may be in another order than the rows."""
     if hasattr(data, "sampler") and given is not None and not isinstance(given, str):
         from genbound._data.loaders import check_sampler_order  # Imports torch.
 
         check_sampler_order(keyword, data)
     rows = data[0] if isinstance(data, tuple | list) and data else data
-    if not (hasattr(given, "iloc") and hasattr(rows, "iloc")) or len(given) != len(rows):
-        return
-    if not given.index.equals(rows.index) and given.index.isin(rows.index).all():
-        raise InputError(
-            f"{argument(keyword)} has the data's index in another order. Put it in the data's "
-            "order with .loc or, if it matches row by row, pass its .to_numpy()."
-        )
-
-
-def _given_cells(keyword: str, given: Any, table: Table | None, n: int) -> tuple[str, Array]:
-    if isinstance(given, str):
-        if table is None:
-            raise InputError(
-                f"{argument(keyword, given)} names a column, and the data is not a table. In "
-                "Python, give an array with a value for each row instead."
-            )
-        return table.columns[table.position(given)], table.labels(given)
-    cells = np.asarray(given, dtype=object if isinstance(given, list | tuple) else None)
-    kinds = set(map(type, cells.flat)) if cells.dtype == object else set()
-    if cells.shape != (n,) or not all(issubclass(kind, Hashable) for kind in kinds):
-        raise InputError(
-            f"{argument(keyword)} takes one column's name, or one value for each of the {n:,} rows."
-        )
-    name = getattr(given, "name", None)
-    return name if isinstance(name, str) else keyword, cells
+    check_index_order(f"The values of {argument(keyword)}", given, rows)
 
 
 def split(codes: Array) -> list[Array]:
@@ -354,19 +293,3 @@ def split(codes: Array) -> list[Array]:
     counts = np.bincount(codes)
     order = np.argsort(codes.astype(np.min_scalar_type(len(counts))), kind="stable")
     return np.split(order, np.cumsum(counts[counts > 0])[:-1])
-
-
-def distinct(cells: Any, most: int) -> tuple[tuple[str, ...], Array] | None:
-    """The different values as sorted text, and each cell's place among them.
-
-    A missing cell is the empty string. `None` if there are more than `most`.
-    """
-    import pandas as pd
-
-    codes, values = pd.factorize(cells)
-    if len(values) > most:
-        return None
-    texts = [label_text(value) for value in values] + [""] * bool((codes < 0).any())
-    ordered = in_order(texts)
-    places = {text: place for place, text in enumerate(ordered)}
-    return ordered, np.array([places[text] for text in texts])[codes]

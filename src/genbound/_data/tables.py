@@ -5,7 +5,6 @@ because a bound from two counts needs neither.
 """
 
 import json
-import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -18,19 +17,13 @@ from pydantic_core import from_json
 from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.text import fold, listing, quote, tidy
-from genbound._data.labels import (
-    Array,
-    cell_number,
-    check_zeros,
-    is_number,
-    label_text,
-    number_values,
-)
+from genbound._data.labels import Array, is_number, label_text, number_values
 from genbound._data.rows import (
     check_expansion,
     check_names,
     check_size,
     chunk_rows,
+    column_numbers,
     join,
     numbered_row,
 )
@@ -49,9 +42,6 @@ _SUMMARY = re.compile(
 )
 _NESTED = (list, tuple, dict, np.ndarray)
 _NUMBERS = (int, float, np.number, np.bool_)
-_TRUTHS = {"False": 0.0, "True": 1.0}
-# Inspect grades an answer as correct, partly correct, incorrect or not given.
-_GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 # Where the logs of Inspect and promptfoo keep their records, each after a key that marks the log.
 _LOGS = {"eval": "samples", "evalId": "results.results", "config": "results.results"}
 
@@ -60,24 +50,25 @@ class Table:
     """Named columns of `n` cells. Every pass gives the same rows in the same order.
 
     `columns` are the names with their spaces and accents tidied. Frames keep the names as pandas
-    would read them, in the same order. A value inside cells that are dictionaries or lists is named
-    by its path, such as `scores.match.value` or `answers.0`. It joins the end of `columns` when it
-    is first asked for, because a log can have more paths than rows. `stored` are the positions of
-    the other columns.
+    would read them. A value inside cells that are dictionaries or lists is named by its path, such
+    as `scores.match.value` or `answers.0`. It becomes a column only when it is first asked for,
+    because a log can have more paths than rows.
     """
 
     in_file = True
     typeless = False
     """Whether the file keeps no types, so that they are inferred from the text of its cells."""
+    counts_as_text = True
+    """Whether the file writes pandas's default column names as the texts 0, 1, 2 and so on."""
 
     def __init__(
-        self, name: str, n: int, titles: Sequence[object], notes: tuple[Note, ...] = ()
+        self, name: str, n: int, titles: Sequence[Any], notes: tuple[Note, ...] = ()
     ) -> None:
         self.name, self.n, self.notes = name, n, notes
         self.columns = tuple(tidy(str(title)) for title in titles)
-        self.stored = range(len(titles))
-        self._paths: dict[int, pd.Series[Any]] = {}
-        self._saved_index: list[int] = []
+        self._titles = dict(zip(self.columns, titles, strict=True))
+        self._paths: dict[str, pd.Series[Any]] = {}
+        self._saved_index: list[str] = []
         check_size(name, n, [len(titles)])
         check_names(name, self.columns)
 
@@ -85,58 +76,43 @@ class Table:
         """Where the user can find a row, such as on line 12."""
         return numbered_row(row)
 
-    def find(self, name: str) -> int | None:
-        """The position of the column of this name, whatever its letter case, spaces and hyphens."""
-        found = find_column(self.columns, name)
+    def find(self, name: str) -> str | None:
+        """The column or path of this name, whatever its letter case, spaces and hyphens."""
+        found = find_column((*self.columns, *self._paths), name)
         return self._add_path(str(name)) if found is None else found
 
-    def position(self, name: str) -> int:
+    def named(self, name: str) -> str:
         """As `find`, but a name that is no column's is refused."""
         if (found := self.find(name)) is None:
             raise InputError(
-                f"{self.name} has no column {quote(str(name))}. {self._suggest_columns(name)}"
+                f"{self.name} has no column {quote(str(name))}. {self.suggest_columns(str(name))}"
             )
         return found
 
-    def frames(self, positions: Sequence[int] | None = None) -> Iterator["pd.DataFrame"]:
-        """One pass over all columns, or these, in frames with pandas's types."""
-        positions = list(range(len(self.columns)) if positions is None else positions)
-        read = self._joined_columns if self._paths.keys() & positions else self._frames
-        return read(positions, 4 * chunk_rows([len(positions)]))
+    def position(self, name: str) -> int:
+        return self.columns.index(self.named(name))
 
-    def model_frames(self, positions: Sequence[int]) -> Iterator["pd.DataFrame"]:
+    def frames(self, names: Sequence[str] | None = None) -> Iterator["pd.DataFrame"]:
+        """One pass over these columns, or all columns and paths, in frames with pandas's types."""
+        names = [*self.columns, *self._paths] if names is None else list(names)
+        read = self._joined_columns if self._paths.keys() & names else self._frames
+        return read(names, 4 * chunk_rows([len(names)]))
+
+    def model_frames(self, names: Sequence[str]) -> Iterator["pd.DataFrame"]:
         """These columns as a model gets them. Only a workbook's differ from its `frames`."""
-        return self.frames(positions)
+        return self.frames(names)
 
     def column(self, name: str) -> "pd.Series[Any]":
         """One whole column, with pandas's type."""
-        return self._series(self.position(name))
+        return self._series(self.named(name))
 
     def labels(self, name: str) -> Array:
         """One whole column as labels, for `labels.encode`. In a text file, `NA` is a label too."""
-        position = self._flat_position(name)
-        what = f"the column {quote(self.columns[position])} of {self.name}"
-        check_zeros(self._codes(position), what)
-        return self._labels(position)
+        return self._labels(self._flat(name))
 
     def numbers(self, name: str) -> Array:
-        """One whole column as floats, with NaN where a cell is blank.
-
-        Truth values, percentages and Inspect's grades are numbers too. Any other text is refused.
-        """
-        column = self._series(position := self._flat_position(name))
-        if column.dtype.kind in "biuf":
-            return column.to_numpy(np.float64, na_value=np.nan)
-        codes, distinct = column.factorize()
-        texts = [label_text(cell) for cell in distinct]
-        # Without a C or an I, the letters P and N are more likely to mean positive and negative.
-        words = {"": math.nan} | _TRUTHS | (_GRADES if {"C", "I"} & set(texts) else {})
-        values = [words[text] if text in words else cell_number(text) for text in texts]
-        if None in values:
-            stray = values.index(None)
-            cell = self._cell(int((codes == stray).argmax()), position)
-            raise InputError(f"{cell}: {quote(texts[stray])} is not a number.")
-        return np.array([*values, math.nan]).take(codes)
+        """One whole column of outcomes or scores as floats, with NaN where a cell is blank."""
+        return column_numbers(self.column(self._flat(name)), self.name, self.place, words=True)
 
     def written(self, name: str) -> "pd.Series[Any]":
         """One whole column. In a text file it is the text of each cell, or NaN if that is empty."""
@@ -155,55 +131,61 @@ class Table:
         among the `inputs` that a model names. The columns `skip` have other uses.
         """
         if label is not None:
-            if (found := self.find(label)) is None:
-                raise InputError(
-                    f"{argument('label', label)} names no column of {self.name}. "
-                    + self._suggest_columns(label)
-                )
-            return self.columns[found]
+            return self.named(label)
         candidates = self.unused_columns(skip, inputs)
-        coordinates = find_column(self.columns, "x") is not None
-        names = LABEL_NAMES if coordinates else (*LABEL_NAMES, "y")
+        names = LABEL_NAMES if find_column(self.columns, "x") else (*LABEL_NAMES, "y")
         named = [title for title in candidates if fold(title) in names]
         if len(named) == 1 or (inputs and len(candidates) == 1):
             return (named or candidates)[0]
-        choices = named or candidates or self.columns
+        choices = f"It could be {listing(named or candidates, 30)}."
         raise InputError(
-            f"Which column of {self.name} holds the true labels? Name it with "
-            f"{argument('label')}. It could be {listing(choices, 30)}."
+            f"Which column of {self.name} holds the true labels? Name it with {argument('label')}. "
+            + (choices if len(candidates) > 1 else self.suggest_columns())
             + "".join(f" {note.message}" for note in self.notes)
         )
 
     def unused_columns(self, skip: Collection[str], inputs: Collection[str] | None) -> list[str]:
-        """The columns that have no other known use than to hold the labels."""
-        used = {*map(self.position, skip), *self.row_numbers(None)}
-        used |= {at for name in inputs or () if (at := find_column(self.columns, name)) is not None}
-        return [self.columns[at] for at in self.stored if at not in used]
+        """The columns that are neither `skip`, nor a model's `inputs`, nor the rows' numbers."""
+        used = {*map(self.named, skip), *self.row_numbers(None)}
+        used_by_model = {find_column(self.columns, name) for name in inputs or ()}
+        return [name for name in self.columns if name not in used and name not in used_by_model]
 
-    def has_names(self, positions: Sequence[int]) -> bool:
+    def suggest_columns(self, name: str = "") -> str:
+        """A sentence on the columns that the user may have meant by `name`."""
+        root = self.find(name) or self.find(name.partition(".")[0])
+        if root and self.holds_lists(root):
+            cells = (x for x in self.column(root) if isinstance(x, _NESTED) and len(x))
+            paths = listing(_paths_in(next(cells, ()), root)) or "it is empty"
+            return f"Name a value inside {quote(root)}: {paths}."
+        spaces = " If it has more, separate them by commas or tabs, not by spaces."
+        hint = spaces if len(self.columns) == 1 else ""
+        return f"Its columns are {listing(self.columns, 30)}.{hint}"
+
+    def has_names(self, names: Sequence[str]) -> bool:
         """Whether these columns have real names, as opposed to pandas's 0, 1, 2 and so on."""
-        return [self.columns[at] for at in positions] != list(map(str, range(len(positions))))
+        counted = self.counts_as_text and list(names) == list(map(str, range(len(names))))
+        return not counted and any(isinstance(self._titles[name], str) for name in names)
 
-    def holds_lists(self, position: int) -> bool:
+    def holds_lists(self, name: str) -> bool:
         """Whether a column has a list or a dictionary in any cell."""
-        return is_nested(self._series(position))
+        return is_nested(self.column(name))
 
-    def row_numbers(self, label: str | None) -> list[int]:
-        """The positions of the columns that only number the rows."""
-        others = [at for at in self.stored if at not in self._saved_index]
+    def row_numbers(self, label: str | None) -> list[str]:
+        """The columns that only number the rows."""
+        others = [name for name in self.columns if name not in self._saved_index]
         first = others[:1] if len(others) > 1 and self._is_index(others[0], label) else []
         return [*self._saved_index, *first]
 
-    def review(self, features: Sequence[int], label: int | None) -> tuple[Note, ...]:
+    def review(self, features: Sequence[str], label: str | None) -> tuple[Note, ...]:
         """Refuse, or remark on, what this choice of columns leaves in doubt."""
         return ()
 
     def check_rows(self, written: "pd.DataFrame") -> None:
         """Doubt a row that is no example: the header again, or a row of totals."""
-        if len(self.stored) > 1 and self.has_names(self.stored):
+        if len(self.columns) > 1 and self.has_names(self.columns):
             for row in _rows_with(written.iloc[:, -1], self.columns[-1])[:1].tolist():
                 same = sum(map(str.__eq__, map(tidy, _row_texts(written, row)), self.columns))
-                if same >= max(2, len(self.stored) - 1):
+                if same >= max(2, len(self.columns) - 1):
                     evidence = f"{self.name}, {self.place(row)} repeats the header."
                     doubt("repeated-header", evidence, "If files were joined, keep only the first.")
         usual = _row_texts(written, self.n // 2)
@@ -226,162 +208,122 @@ class Table:
         large = [at for at, x in numbers.items() if x > max([1, *number_values(usual[at])])]
         if not (word or (row == self.n - 1 and 2 * len(large) >= len(numbers))):
             return False
-        sums = sum(self._sums_up(row, at, word) for at in (numbers if word else large))
+        columns = (self._floats(self.columns[at]) for at in (numbers if word else large))
+        sums = sum(_sums_up(values, row, or_mean=word) for values in columns)
         return sums > 0 and 2 * sums + word > len(numbers)
 
-    def _sums_up(self, row: int, position: int, or_mean: bool) -> bool:
-        """Whether a cell is the sum of the rest of its column, and hardly by chance."""
-        values = np.nan_to_num(self._floats(position))
-        rest = np.delete(values, row)
-        with np.errstate(all="ignore"):
-            if np.count_nonzero(rest) < 5 or rest.min() < 0 or not rest.sum() > 2 * rest.max():
-                return False
-            wanted = [rest.sum(), rest.mean()] if or_mean and np.ptp(rest) else [rest.sum()]
-            return bool(np.isclose(values[row], wanted, 1e-6, 0).any())
-
-    def _floats(self, position: int) -> Array:
-        column = self._column(position)
+    def _floats(self, name: str) -> Array:
+        column = self._column(name)
         numeric = column.dtype.kind in "biuf"
         return column.to_numpy(float, na_value=np.nan) if numeric else np.zeros(self.n)
 
-    def _cell(self, row: int, position: int) -> str:
-        return f"{self.name}, {self.place(row)}, column {quote(self.columns[position])}"
-
-    def _is_index(self, position: int, label: str | None) -> bool:
+    def _is_index(self, name: str, label: str | None) -> bool:
         """Whether a column is nameless, or is named like an index and has no fraction or repeat."""
-        title = fold(self.columns[position])
-        if label is not None and fold(str(label)) == title:
+        if label is not None and fold(str(label)) == fold(name):
             return False
-        if title not in _INDEX_NAMES:
-            return bool(_NAMELESS.fullmatch(title))
-        if (cells := self._labels(position)).dtype.kind in "iu":
+        if fold(name) not in _INDEX_NAMES:
+            return bool(_NAMELESS.fullmatch(fold(name)))
+        if (cells := self._labels(name)).dtype.kind in "iu":
             return bool(np.diff(np.sort(cells)).all())
         texts = {str(cell).strip() for cell in cells}
         return len(texts) == len(cells) and not any(map(_FRACTION.fullmatch, texts))
 
-    def _add_path(self, path: str) -> int | None:
+    def _add_path(self, path: str) -> str | None:
         import pandas as pd
 
-        for at in self.stored:
-            head = self.columns[at] + "."
-            if path.casefold().startswith(head.casefold()) and self.holds_lists(at):
-                column = self._column(at)
-                cells = [_follow(cell, path[len(head) :]) for cell in column]
+        for root in self.columns:
+            if path.casefold().startswith(f"{root}.".casefold()) and self.holds_lists(root):
+                column = self._column(root)
+                cells = [_follow(cell, path[len(root) + 1 :]) for cell in column]
                 if any(cell is not None for cell in cells):
-                    self._paths[len(self.columns)] = pd.Series(cells, column.index, name=path)
-                    self.columns += (tidy(path),)
-                    return len(self.columns) - 1
+                    self._paths[tidy(path)] = pd.Series(cells, column.index, name=path)
+                    return tidy(path)
         return None
 
-    def _suggest_columns(self, name: object) -> str:
-        """The columns that the user may have meant."""
-        root = find_column(self.columns, str(name).partition(".")[0])
-        if root is not None and self.holds_lists(root):
-            return f"Name a value inside {quote(self.columns[root])}: {self._list_paths(root)}."
-        spaces = " If it has more, separate them by commas or tabs, not by spaces."
-        hint = spaces if len(self.columns) == 1 else ""
-        return f"Its columns are {listing(self.columns, 30)}.{hint}"
-
-    def _list_paths(self, position: int) -> str:
-        cells = (cell for cell in self._series(position) if isinstance(cell, _NESTED) and len(cell))
-        return listing(_paths_in(next(cells, ()), self.columns[position])) or "it is empty"
-
-    def _flat_position(self, name: str) -> int:
-        """The position of a column that must hold one value in each cell."""
-        if self.holds_lists(position := self.position(name)):
+    def _flat(self, name: str) -> str:
+        """As `named`, for a column that must hold one value in each cell."""
+        if self.holds_lists(name := self.named(name)):
             raise InputError(
-                f"The column {quote(self.columns[position])} of {self.name} holds lists or "
-                f"dictionaries. Name one value inside them: {self._list_paths(position)}."
+                f"The column {quote(name)} of {self.name} holds lists or dictionaries. "
+                + self.suggest_columns(name)
             )
-        return position
+        return name
 
-    def _codes(self, position: int) -> Collection[object]:
-        """A column's different cells, if any could be a code with a leading zero."""
-        column = self._series(position)
-        return () if column.dtype.kind in "biuf" else column.unique()
+    def _series(self, name: str) -> "pd.Series[Any]":
+        return self._paths[name] if name in self._paths else self._column(name)
 
-    def _series(self, position: int) -> "pd.Series[Any]":
-        return self._paths[position] if position in self._paths else self._column(position)
-
-    def _labels(self, position: int) -> Array:
-        column = self._series(position)
+    def _labels(self, name: str) -> Array:
+        column = self._series(name)
         return column.to_numpy(object, na_value=np.nan) if column.hasnans else column.to_numpy()
 
-    def _column(self, position: int) -> "pd.Series[Any]":
+    def _column(self, name: str) -> "pd.Series[Any]":
         raise NotImplementedError
 
-    def _frames(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
-        """Frames of `step` rows. A subclass may know a way that reads no whole columns."""
-        return self._joined_columns(positions, step)
-
-    def _joined_columns(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
+    def _joined_columns(self, names: list[str], step: int) -> Iterator["pd.DataFrame"]:
         import pandas as pd
 
-        whole = pd.concat([self._series(at) for at in positions], axis=1)
+        whole = pd.concat([self._series(name) for name in names], axis=1)
         for start in range(0, self.n, step):
             yield whole.iloc[start : start + step].copy()  # A model may change its input.
+
+    _frames = _joined_columns
+    """Frames of `step` rows. A subclass may know a way that reads no whole columns."""
 
 
 class FrameTable(Table):
     """A pandas frame in memory."""
 
-    in_file = False
+    in_file = counts_as_text = False
 
     def __init__(self, frame: "pd.DataFrame", name: str) -> None:
         super().__init__(name, len(frame), list(frame.columns))
-        self._frame = frame
+        self._frame, self._places = frame, {name: at for at, name in enumerate(self.columns)}
 
-    def has_names(self, positions: Sequence[int]) -> bool:
-        return any(isinstance(self._frame.columns[at], str) for at in positions)
+    def _column(self, name: str) -> "pd.Series[Any]":
+        return self._frame.iloc[:, self._places[name]]
 
-    def _column(self, position: int) -> "pd.Series[Any]":
-        return self._frame.iloc[:, position]
-
-    def _frames(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
+    def _frames(self, names: list[str], step: int) -> Iterator["pd.DataFrame"]:
+        places = [self._places[name] for name in names]
         for start in range(0, self.n, step):
-            yield self._frame.iloc[start : start + step].take(positions, axis=1)
+            yield self._frame.iloc[start : start + step].take(places, axis=1)
 
 
 class _SomeRows(Table):
     """Some rows of a table. Each column keeps the type that it has in the whole table."""
 
     def __init__(self, whole: Table, rows: Array) -> None:
-        super().__init__(whole.name, len(rows), whole.columns[: len(whole.stored)], whole.notes)
+        super().__init__(whole.name, len(rows), list(whole._titles.values()), whole.notes)
         self._whole, self._rows = whole, rows
         self.in_file, self.typeless = whole.in_file, whole.typeless
+        self.counts_as_text = whole.counts_as_text
 
     def place(self, row: int) -> str:
         return self._whole.place(int(self._rows[row]))
 
-    def model_frames(self, positions: Sequence[int]) -> Iterator["pd.DataFrame"]:
-        return self._cut(self._whole.model_frames(positions))
+    def find(self, name: str) -> str | None:
+        return self._whole.find(name)
 
-    def written(self, name: str) -> "pd.Series[Any]":
-        return self._whole.written(name).iloc[self._rows].reset_index(drop=True)
+    def frames(self, names: Sequence[str] | None = None) -> Iterator["pd.DataFrame"]:
+        return FrameTable(self._cut(join(list(self._whole.frames(names)))), self.name).frames()
 
-    def has_names(self, positions: Sequence[int]) -> bool:
-        return self._whole.has_names(positions)
+    def model_frames(self, names: Sequence[str]) -> Iterator["pd.DataFrame"]:
+        frame = join(list(self._whole.model_frames(names)))
+        return FrameTable(self._cut(frame), self.name).frames()
 
-    def row_numbers(self, label: str | None) -> list[int]:
+    def column(self, name: str) -> Any:
+        return self._cut(self._whole.column(name))
+
+    def labels(self, name: str) -> Array:
+        return np.asarray(self._whole.labels(name)[self._rows])
+
+    def written(self, name: str) -> Any:
+        return self._cut(self._whole.written(name))
+
+    def row_numbers(self, label: str | None) -> list[str]:
         return self._whole.row_numbers(label)
 
-    def _codes(self, position: int) -> Collection[object]:
-        return super()._codes(position) if position in self._paths else self._whole._codes(position)
-
-    def _labels(self, position: int) -> Array:
-        if position in self._paths:
-            return super()._labels(position)
-        return np.asarray(self._whole._labels(position)[self._rows])
-
-    def _column(self, position: int) -> "pd.Series[Any]":
-        return self._whole._column(position).iloc[self._rows].reset_index(drop=True)
-
-    def _frames(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
-        return self._cut(self._whole.frames(positions))
-
-    def _cut(self, frames: Iterator["pd.DataFrame"]) -> Iterator["pd.DataFrame"]:
-        frame = join(list(frames)).iloc[self._rows].reset_index(drop=True)
-        return FrameTable(frame, self.name).frames()
+    def _cut(self, cells: Any) -> Any:
+        return cells.iloc[self._rows].reset_index(drop=True)
 
 
 def check_no_sheet(name: object, sheet: str | None, main: bool) -> None:
@@ -390,13 +332,12 @@ def check_no_sheet(name: object, sheet: str | None, main: bool) -> None:
         raise InputError(f"{name} has no sheets or arrays for {argument('sheet')} to choose from.")
 
 
-def find_column(names: Sequence[str], name: object) -> int | None:
-    """The position of the column of this name, or else of the only one that is spelt alike."""
-    name = tidy(str(name))
-    if name in names:
-        return names.index(name)
+def find_column(names: Sequence[str], name: object) -> str | None:
+    """The column of this name, or else the only one that is spelt alike."""
+    if (name := tidy(str(name))) in names:
+        return name
     folded = fold(name)
-    alike = [position for position, title in enumerate(names) if fold(title) == folded]
+    alike = [title for title in names if fold(title) == folded]
     return alike[0] if len(alike) == 1 else None
 
 
@@ -404,6 +345,16 @@ def is_nested(column: "pd.Series[Any]") -> bool:
     """Whether a column has a list or a dictionary in any cell."""
     kinds = set(map(type, column.to_numpy())) if column.dtype == object else set()
     return any(issubclass(kind, _NESTED) for kind in kinds)
+
+
+def _sums_up(values: Array, row: int, *, or_mean: bool) -> bool:
+    """Whether a cell is the sum of the rest of its column, and hardly by chance."""
+    rest = np.nan_to_num(np.delete(values, row))
+    with np.errstate(all="ignore"):
+        if np.count_nonzero(rest) < 5 or rest.min() < 0 or not rest.sum() > 2 * rest.max():
+            return False
+        wanted = [rest.sum(), rest.mean()] if or_mean and np.ptp(rest) else [rest.sum()]
+        return bool(np.isclose(values[row], wanted, 1e-6, 0).any())
 
 
 def _row_texts(frame: "pd.DataFrame", row: int) -> list[str]:
@@ -440,10 +391,7 @@ def _paths_in(cell: Any, path: str) -> Iterator[str]:
 
 
 class JsonTable(FrameTable):
-    """The keys of the records are the columns. A key that a record lacks is a missing value.
-
-    `sheet` is the path of the records in a document that holds several arrays of them.
-    """
+    """The keys of the records are the columns. A key that a record lacks is a missing value."""
 
     in_file = True
 
@@ -498,27 +446,27 @@ class JsonTable(FrameTable):
 
 
 def _records(name: str, document: Any, sheet: str | None, main: bool) -> list[Any]:
-    arrays = dict(_arrays(document, ""))
-    if sheet in arrays:
-        return arrays[sheet]
-    if not arrays:
+    """The array of records that `sheet` names by its path, or a log's, or the only one."""
+    if not (arrays := dict(_arrays(document, ""))):
         raise InputError(
             f"{name} holds no array of records. Save one object for each row, as with "
             "frame.to_json(file, orient='records')."
         )
+    if sheet in arrays:
+        return arrays[sheet]
     logs = [path for key, path in _LOGS.items() if key in document and path in arrays]
     if "eval" in document and "plan" in document and not logs:
         raise InputError(f"{name} is an Inspect log that was saved without its samples.")
-    if (sheet is not None and main) or not (logs or len(arrays) == 1):
-        raise InputError(
-            f"{name} holds records under {listing(arrays)}. Choose with {argument('sheet')}."
-        )
     if logs == ["samples"] and document.get("status", "success") != "success":
         doubt(
             "unfinished-log",
             f"{name} is the log of a run that did not finish, so it lacks the samples that took "
             "longest or failed.",
             "Finish the run with `inspect eval-retry`.",
+        )
+    if (sheet is not None and main) or not (logs or len(arrays) == 1):
+        raise InputError(
+            f"{name} holds records under {listing(arrays)}. Choose with {argument('sheet')}."
         )
     return arrays[logs[0]] if logs else next(iter(arrays.values()))
 
@@ -572,32 +520,25 @@ class ParquetTable(Table):
             fields = list(self._dataset.schema)  # With the columns that the folders' names hold.
             self._pandas = self._dataset.schema.pandas_metadata or {}
             index = self._pandas.get("index_columns", [])
-        self._titles = [field.name for field in fields]
-        super().__init__(str(path), n, self._titles)
-        self._saved_index = [at for at in self.stored if self._titles[at] in index]
-        self._streamed = {
-            at for at in self.stored if (fields[at].name, fields[at].type) in streamed
-        }
-        self._nested = {at for at in self.stored if pa.types.is_nested(fields[at].type)}
+        super().__init__(str(path), n, [field.name for field in fields])
+        self._saved_index = [tidy(x.name) for x in fields if x.name in index]
+        self._streamed = {tidy(x.name) for x in fields if (x.name, x.type) in streamed}
+        self._nested = {tidy(x.name) for x in fields if pa.types.is_nested(x.type)}
 
-    def holds_lists(self, position: int) -> bool:
-        return (
-            super().holds_lists(position) if position in self._paths else position in self._nested
-        )
+    def holds_lists(self, name: str) -> bool:
+        return super().holds_lists(name) if name in self._paths else name in self._nested
 
-    def _column(self, position: int) -> "pd.Series[Any]":
-        return self._whole([self._titles[position]]).iloc[:, 0]
+    def _column(self, name: str) -> "pd.Series[Any]":
+        return self._whole([self._titles[name]]).iloc[:, 0]
 
-    def _frames(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
-        if self._streamed.isdisjoint(positions):
-            return self._joined_columns(positions, step)
-        return self._stream(positions, step)
-
-    def _stream(self, positions: list[int], step: int) -> Iterator["pd.DataFrame"]:
+    def _frames(self, names: list[str], step: int) -> Iterator["pd.DataFrame"]:
         import pyarrow.parquet as pq
 
-        streamed = [self._titles[at] for at in positions if at in self._streamed]
-        held = self._whole([self._titles[at] for at in positions if at not in self._streamed])
+        streamed = [self._titles[name] for name in names if name in self._streamed]
+        held = self._whole([self._titles[name] for name in names if name not in self._streamed])
+        if not streamed:
+            yield from FrameTable(held, self.name).frames()
+            return
         start = 0
         for part in self._parts:
             with _damaged(part), pq.ParquetFile(part, buffer_size=2**16, pre_buffer=False) as file:
@@ -605,7 +546,7 @@ class ParquetTable(Table):
                     rows = range(start, start := start + len(batch))
                     self._check_count(max(start, self.n))
                     frame = self._to_pandas(batch.select(streamed)).set_axis(rows)
-                    yield frame.join(held[rows.start : start])[[self._titles[x] for x in positions]]
+                    yield frame.join(held[rows.start : start])[[self._titles[x] for x in names]]
         self._check_count(start)
 
     def _whole(self, titles: list[str]) -> "pd.DataFrame":

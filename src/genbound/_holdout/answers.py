@@ -16,18 +16,19 @@ from genbound._base.options import Options
 from genbound._base.text import fold, listing, quote
 from genbound._data.checks import check_rows
 from genbound._data.labels import (
-    MAX_CLASSES,
+    SYNONYMS,
     Array,
     check_spellings,
     in_order,
     label_text,
     parse_classes,
+    positions,
 )
 from genbound._data.rows import to_array
-from genbound._data.sample import Membership, distinct, split, table_of
+from genbound._data.sample import Membership, split, table_of
 from genbound._holdout.gate import CHOOSE, Gate
 from genbound._holdout.metrics import KINDS, Outcomes
-from genbound._holdout.sources import Column, HeldOut, Texts
+from genbound._holdout.sources import Column, HeldOut
 from genbound._models.answers import TIE, UNKNOWN, check_score
 from genbound.theory._means import rate_bound, weighted_bound
 
@@ -39,7 +40,6 @@ _FOR_MODELS = (
     *("drop", "rotate", "scale", "mean", "std"),
 )
 _PAIRS = (("0", "1"), ("False", "True"), ("-1", "1"))
-_SYNONYMS = {"False": "0", "True": "1", "0": "False", "1": "True"}
 _OUTCOME = re.compile(
     r"exactmatch|em|acc|accnorm|accuracy|(is)?(correct|wrong|ok)|success|pass(ed)?|match"
 )
@@ -191,18 +191,18 @@ def _from_column(held: HeldOut, gate: Gate, column: Column, *, rival: bool) -> O
     return Outcomes(name=column.title, truth=truth, guesses=column.numbers()[0], labelled=labelled)
 
 
-def _labels(column: Column, gate: Gate) -> tuple[Texts, tuple[str, ...] | None]:
+def _labels(column: Column, gate: Gate) -> tuple[Membership, tuple[str, ...] | None]:
     """The labels, which may be blank, and the classes if the user lists them."""
     listed = parse_classes(argument("classes"), gate.call.classes)
-    labels = Texts(column, listed or (), blanks=True)
+    labels = column.texts(listed or (), blanks=True)
     if not labels.names:
         raise InputError(f"{column.table.name}: the column {quote(column.name)} has no label yet.")
     if listed is None:
         check_spellings(labels.names, f"the column {column.name}")
         marks = list(filter(_MISSING.fullmatch, labels.names))
         others = set(labels.names) - set(marks)
-        if marks and others and all(x.isdigit() or x in _SYNONYMS for x in others):
-            _doubt_missing(column, marks[0])
+        if marks and others and all(x.isdigit() or x in SYNONYMS for x in others):
+            _doubt_missing(column.name, marks[0])
     return labels, listed
 
 
@@ -210,13 +210,16 @@ def _predictions(label: Column, column: Column, gate: Gate) -> Outcomes:
     """The outcomes of a column of predicted classes."""
     labels, listed = _labels(label, gate)
     known = listed or labels.names
-    answers = Texts(column, known)
+    answers = column.texts(known)
     hint = f"If it says whether each answer was right, use {argument('value', column.name)}."
+    if _OUTCOME.fullmatch(fold(column.name)) and set(answers.names) <= set(SYNONYMS):
+        evidence = f"The column {quote(column.name)} is named like an outcome, not a prediction."
+        doubt("outcome-column", evidence, hint)
     if not set(answers.names) & set(known):
-        if {_SYNONYMS.get(answer) for answer in answers.names} & set(known):
-            answers.texts = tuple(_SYNONYMS.get(answer, answer) for answer in answers.texts)
+        if {SYNONYMS.get(answer) for answer in answers.names} & set(known):
+            answers = replace(answers, values=tuple(SYNONYMS.get(x, x) for x in answers.names))
         elif listed and set(answers.names) <= set(map(str, range(len(listed)))):
-            answers.texts = tuple(listed[int(answer)] for answer in answers.texts)
+            answers = replace(answers, values=tuple(listed[int(x)] for x in answers.names))
         elif len(known) + len(answers.names) > 2:
             raise InputError(
                 f"No prediction in {quote(column.name)} is a label: they are "
@@ -224,20 +227,17 @@ def _predictions(label: Column, column: Column, gate: Gate) -> Outcomes:
                 "count the classes from 0, list the labels in that order with "
                 f"{argument('classes')}. {hint}"
             )
-    if _OUTCOME.fullmatch(fold(column.name)) and set(answers.names) <= set(_SYNONYMS):
-        evidence = f"The column {quote(column.name)} is named like an outcome, not a prediction."
-        doubt("outcome-column", evidence, hint)
     if listed is None:
-        check_spellings((*known, *answers.texts), f"the column {column.name} and the labels")
+        check_spellings((*known, *answers.names), f"the column {column.name} and the labels")
         _check_shared_marks(labels, answers)
     # Unless listed, the classes are the labels and those answers that a metric names. In a record
     # that names no inequality, the balanced error took every answer for a class.
     named = {label_text(metric.label) for metric in gate.metrics if metric.label is not None}
     stored = gate.stored.guarantees if gate.stored else ()
     if any(one.metric == "balanced-error" and one.bound is None for one in stored):
-        named = set(answers.texts)
-    classes = listed or in_order((*known, *named.intersection(answers.texts)))
-    truth, guesses = labels.truth(classes), answers.indices(classes, UNKNOWN)
+        named = set(answers.names)
+    classes = listed or in_order((*known, *named.intersection(answers.names)))
+    truth, guesses = label.truth(classes), answers.mapped(positions(classes), UNKNOWN)
     rows = Outcomes(
         name=column.title, classes=classes, truth=truth, guesses=guesses, labelled=labels.filled
     )
@@ -257,7 +257,7 @@ def _scores(label: Column, column: Column, gate: Gate) -> Outcomes:
     A cell may also list a score for each class. The highest of those is the answer.
     """
     (labels, listed), table, positive = _labels(label, gate), column.table, gate.call.positive
-    if table.holds_lists(table.position(column.name)):
+    if table.holds_lists(column.name):
         with reraise(f"Each cell of {quote(column.name)} must be one score, or one for each class"):
             values = np.stack(table.column(column.name).tolist()).astype(np.float64)
         names = listed or tuple(map(str, range(values.shape[-1])))
@@ -274,7 +274,7 @@ def _scores(label: Column, column: Column, gate: Gate) -> Outcomes:
     rows = Outcomes(
         name=column.title,
         classes=names,
-        truth=labels.truth(names),
+        truth=label.truth(names),
         labelled=labels.filled,
         guesses=guesses,
         scores=values,
@@ -314,8 +314,8 @@ def _values(column: Column, gate: Gate, *, blanks: bool) -> tuple[Array, Array |
     """Values that need no label, and the filled rows. With `positive`, only that text is 1."""
     positive, span = gate.call.positive, gate.call.range
     if positive is not None:
-        texts = Texts(column, blanks=blanks)
-        found, filled = texts.cells() == label_text(positive), texts.filled
+        texts = column.texts(blanks=blanks)
+        found, filled = texts.has(label_text(positive)), texts.filled
     else:
         found, filled = column.numbers(blanks=blanks)
         # On zeros and ones, Gaffke's bound is the binomial one, which is quicker.
@@ -340,8 +340,8 @@ def _verdicts(rows: Outcomes, judge: Column, gate: Gate) -> Array:
         return _values(judge, gate, blanks=False)[0]
     if not rows.classes:
         return judge.numbers()[0]
-    texts = Texts(judge, rows.classes)
-    verdicts = texts.indices(rows.classes, _NO_CLASS)
+    texts = judge.texts(rows.classes)
+    verdicts = texts.mapped(positions(rows.classes), _NO_CLASS)
     unknown = verdicts == _NO_CLASS
     # For these metrics, a verdict that is no class simply calls the answer wrong.
     any_text = all(metric.kind in ("error", "accuracy", "precision") for metric in gate.metrics)
@@ -353,29 +353,29 @@ def _verdicts(rows: Outcomes, judge: Column, gate: Gate) -> Array:
     return np.where(unknown & (rows.unknown_answers == texts.cells()), UNKNOWN, verdicts)
 
 
-def _doubt_missing(column: Column, text: str) -> None:
+def _doubt_missing(column: str, text: str) -> None:
     doubt(
         "missing-labels",
-        f"A value in the column {quote(column.name)} seems to mean that the true one is missing.",
+        f"A value in the column {quote(column)} seems to mean that the true one is missing.",
         f"It is {quote(text)}. Fill those cells in, or leave them blank.",
     )
 
 
-def _check_shared_marks(labels: Texts, answers: Texts) -> None:
+def _check_shared_marks(labels: Membership, answers: Membership) -> None:
     """Refuse a mark for a missing value that stands in both columns, and so counts as right."""
-    for text in set(labels.names) & set(answers.texts):
+    for text in set(labels.names) & set(answers.names):
         if _MISSING.fullmatch(text) or text in _SENTINELS:
-            marked, answered = (x.codes == x.texts.index(text) for x in (labels, answers))
+            marked, answered = labels.has(text), answers.has(text)
             if (marked == answered).all() and not marked.all():
                 # A real class would be confused now and then, as the others are.
                 right = labels.cells()[~marked] == answers.cells()[~marked]
                 if right.mean() ** marked.sum() < 1e-6:
-                    _doubt_missing(labels.column, text)
+                    _doubt_missing(labels.name, text)
 
 
 def _check_positive(column: Column, positive: str, *, missing: bool) -> None:
     """Refuse values that may be `positive` but would count as 0, and if asked, `missing` ones."""
-    names = Texts(column, blanks=True).names
+    names = column.texts(blanks=True).names
     check_spellings((*names, positive), f"the column {column.name}")
     if positive not in names:
         evidence = f"No row of {column.title} has the value {quote(positive)}."
@@ -386,7 +386,7 @@ def _check_positive(column: Column, positive: str, *, missing: bool) -> None:
         doubt("similar-labels", evidence, f"{listing(alike, 5)} would count as 0.")
     for text in names if missing else ():
         if text not in (positive, "none") and (_MISSING.fullmatch(text) or text.lower() == "error"):
-            _doubt_missing(column, text)
+            _doubt_missing(column.name, text)
 
 
 def _check_scores(rows: Outcomes, threshold: float | None, gate: Gate) -> None:
@@ -449,18 +449,11 @@ def _check_rival(rows: Outcomes, rival: Outcomes, gate: Gate) -> None:
         if rows.n >= 20 and 0 < small <= 1 and large >= 5:
             seen = "One model's values all lie within 1 of zero, and the other's reach 5 or more."
             doubt("weak-rival", seen, "Put both on one scale.")
-    if rival.answers_known and _is_renumbered(rival):
+    if rival.answers_known and (_is_renumbered(rival) or _is_worse_than_guessing(rival)):
         doubt(
             "weak-rival",
-            f"The second model, {rival.name}, would err far less with its classes in another "
-            "order.",
-            "Make its answers mean the same classes as the labels.",
-        )
-    if rival.answers_known and _is_worse_than_guessing(rival):
-        doubt(
-            "weak-rival",
-            f"The second model, {rival.name}, errs on {rival.wrong.mean():.0%} of the rows, "
-            "clearly more than always guessing one class would.",
+            f"The second model, {rival.name}, errs on {rival.wrong.mean():.0%} of the rows. Always "
+            "guessing one class, or putting its classes in another order, would do clearly better.",
             "If it is misread, the comparison flatters the first model. It gets the first model's "
             f"preprocessing and classes, and its threshold unless you give "
             f"{argument('against_threshold')}.",
@@ -500,9 +493,10 @@ def _check_class_shares(rows: Outcomes, held: HeldOut, gate: Gate) -> None:
             cells = table.labels(held.label)
     elif isinstance(train, tuple) and len(train) == 2 and train[1] is not None:
         cells = to_array(train[1], "The training labels")
-    if cells is None or cells.ndim != 1 or (found := distinct(cells, MAX_CLASSES)) is None:
+    if cells is None or cells.ndim != 1:
         return
-    trained = dict(zip(found[0], np.bincount(found[1]).tolist(), strict=True))
+    found = Membership.of("the training labels", cells)
+    trained = dict(zip(found.values, np.bincount(found.codes).tolist(), strict=True))
     sizes = dict(zip(rows.classes, rows.sizes.tolist(), strict=True))
     if max(sizes.values()) / rows.n >= max(trained.values()) / len(cells):
         return

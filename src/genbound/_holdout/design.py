@@ -9,23 +9,24 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from genbound._base.errors import InputError, argument
-from genbound._base.notes import Note, ask, doubt, vouched
+from genbound._base.notes import ask, doubt, vouched
 from genbound._base.options import listed
 from genbound._base.text import fold, listing, quote
 from genbound._data.labels import Array, check_spellings, label_text
 from genbound._data.rows import numbered_row
-from genbound._data.sample import Membership, open_groups, open_subgroups
+from genbound._data.sample import Membership, open_groups
 from genbound._data.tables import Table, find_column
 from genbound._holdout.bounds import Design
-from genbound._holdout.gate import CHOOSE, Gate
-from genbound._holdout.metrics import KINDS, Metric, Outcomes
+from genbound._holdout.draw import recognise_draw
+from genbound._holdout.gate import CHOOSE, Gate, second_look
+from genbound._holdout.metrics import AVERAGED, Metric, Outcomes
 from genbound._holdout.record import MOST_COLUMNS
 from genbound._holdout.sources import HeldOut, blank_cells
-from genbound.theory._guarantee import IID, UNSEEN
 
-_AVERAGED = ("balanced-error", "macro-f1")
+_MOST_SUBGROUPS = 10_000
 _TRIES = ("epoch", "trial", "attempt", "repeat", "try", "rollout", "run", "seed")
 _RUNS = {"doc_id": "filter", "testIdx": "promptIdx"}
 """In the logs of lm-evaluation-harness and promptfoo, the columns of the question and the run."""
@@ -91,13 +92,17 @@ def check_combination(gate: Gate) -> None:
 
 
 def _membership(held: HeldOut, keyword: str, given: Any) -> Membership:
-    opener = open_groups if keyword == "group" else open_subgroups
     if isinstance(given, str):
-        found = opener(held.named(keyword, given).name, held.table, held.n)
+        found = open_groups(held.named(keyword, given).name, held.table, held.n, keyword)
     else:
-        found = opener(held.aligned(keyword, given), held.table, held.n)
+        found = open_groups(held.aligned(keyword, given), held.table, held.n, keyword)
         if isinstance(name := getattr(given, "name", None), str):
             found = replace(found, name=name)
+    if keyword == "by" and len(found.values) > _MOST_SUBGROUPS:
+        raise InputError(
+            f"{found.name} has over {_MOST_SUBGROUPS:,} different values, too many for subgroups. "
+            f"Put them in bands or, if they identify people, use {argument('group')}."
+        )
     check_spellings(found.values, f"the column {found.name}")
     return found
 
@@ -112,7 +117,7 @@ def groups_of(held: HeldOut) -> Membership | None:
         doubt("repeated-ids", evidence, remedy)
     for mark, name in _RUNS.items():
         unpicked = {mark, name} <= set(table.columns) and name not in held.aside
-        if unpicked and len(values := open_subgroups(name, table, table.n).values) > 1:
+        if unpicked and len(values := Membership.of(name, table.labels(name)).values) > 1:
             doubt(
                 "several-runs",
                 f"The log has {len(values):,} values of {quote(name)}, and they are averaged.",
@@ -122,8 +127,6 @@ def groups_of(held: HeldOut) -> Membership | None:
 
 
 def _signs_of_tries(table: Table, ids: Sequence[str], groups: Membership | None) -> Iterator[str]:
-    import pandas as pd
-
     units = np.arange(table.n) if groups is None else groups.codes
     # promptfoo gives each repeat of a test a number of its own, so only the prompt tells.
     is_promptfoo = table.find("testIdx") is not None and table.find("prompt.raw") is not None
@@ -138,8 +141,8 @@ def _signs_of_tries(table: Table, ids: Sequence[str], groups: Membership | None)
     sizes = [int(codes[name].max()) + 1 for name in ids]
     if sum(size > 1 for size in sizes) > 1 and math.prod(sizes) == table.n:
         yield f"The rows are every combination of {listing(ids)}, as repeated tries are."
-    for at, name in enumerate(table.columns):
-        if fold(name) in _TRIES and not table.holds_lists(at):
+    for name in table.columns:
+        if fold(name) in _TRIES and not table.holds_lists(name):
             counts = table.column(name).value_counts()
             if len(counts) > 1 and counts.min() == counts.max() > 1:
                 yield f"The column {quote(name)} shows {len(counts):,} tries of the same rows."
@@ -197,8 +200,7 @@ def _listed_subgroups(
                 f"No row has {listing(absent)} in {quote(column.name)}. Its values are "
                 f"{listing(column.values)}."
             )
-        codes = np.array([places.get(value, -1) for value in column.values])[column.codes]
-        found.append(Membership(column.name, tuple(places), codes))
+        found.append(Membership(column.name, tuple(places), column.mapped(places, -1)))
     return found
 
 
@@ -250,8 +252,6 @@ def settle_labels(
     blank = (held.table.place if held.table else numbered_row)(int(labelled.argmin()))
     differ = rows.differ() if rows.rival is not None and rows.classes else None
     if held.draw_columns:
-        from genbound._holdout.draw import recognise_draw
-
         assert table is not None and held.label is not None
         differing = differ  # The draw is recognised in the whole table, whichever rows are picked.
         if differ is not None and held.kept is not None:
@@ -259,27 +259,24 @@ def settle_labels(
         draw = recognise_draw(table, ~blank_cells(table.labels(held.label)), differing)
         if draw and not draw.fixed_size and not design.sequential:
             second_look("The number of labels was not fixed before the first of them came in.")
-    if rows.labelled is not None and design.shares is not None:
-        raise InputError(
-            f"With {argument('shares')}, every row needs its label, but {blank} has none."
-        )
-    compares = all(x.paired and x.kind in ("error", "accuracy") for x in gate.metrics)
-    if compares and differ is not None and not judged:
+    of_errors = all(x.paired and x.kind in ("error", "accuracy") for x in gate.metrics)
+    comparable = of_errors and differ is not None and not judged
+    if comparable and design.shares is None:
         complete = labelled[differ].all()
         # If labels may still be added at random, the inequality must not change between looks.
         growing = design.sequential and (draw is not None or vouched("random-labels"))
         if complete and not growing and (draw is None or draw.among_differing):
             return replace(design, labels="differing"), None
     only_differing = differ is not None and differ[labelled].all() and differ.mean() < 0.9
-    if (draw.among_differing if draw else only_differing) and (judged or not compares):
+    if (draw.among_differing if draw else only_differing) and not comparable:
         raise InputError(
-            "Only rows on which the two models differ have labels. Those serve error-difference "
-            "and accuracy-difference, and no other metric, and take no judge."
+            "Only rows on which two models differ have labels, so they can only compare those two, "
+            f"with the second given as {argument('against')}. They serve error-difference and "
+            "accuracy-difference, and no other metric, and take no judge."
         )
-    if rows.labelled is not None and design.groups is not None:
-        raise InputError(
-            f"With {argument('group')}, every row needs its label, but {blank} has none."
-        )
+    if rows.labelled is not None and (design.groups or design.shares):
+        keyword = argument("group" if design.groups else "shares")
+        raise InputError(f"With {keyword}, every row needs its label, but {blank} has none.")
     if draw is None:
         doubt(
             "random-labels",
@@ -290,19 +287,9 @@ def settle_labels(
         )
     if judged:
         return replace(design, labels="judged"), None
-    if compares and differ is not None and (draw is None or draw.among_differing):
+    if comparable and (draw is None or draw.among_differing):
         return replace(design, labels="sampled"), None
     return design, np.flatnonzero(labelled)
-
-
-def second_look(evidence: str) -> None:
-    """Refuse a bound for a fixed number of rows, where that number was not fixed."""
-    doubt(
-        "second-look",
-        f"{evidence} Adding labels after a look at the result voids a bound for a fixed size.",
-        f"Use {argument('sequential', True)}, which allows any number of looks. Next time, use it "
-        "from the first.",
-    )
 
 
 def check_classes(rows: Outcomes, gate: Gate, design: Design) -> None:
@@ -330,7 +317,7 @@ def check_classes(rows: Outcomes, gate: Gate, design: Design) -> None:
             )
         unsure = design.sequential or (rows.unknown_answers is not None and gate.stored is None)
         known = gate.call.classes is not None or rows.fixed_classes
-        if metric.kind in _AVERAGED and unsure and not known:
+        if metric.kind in AVERAGED and unsure and not known:
             why = "may include answers that no row has as its label"
             why = "must be the same at each look" if design.sequential else why
             ask(
@@ -355,56 +342,3 @@ def _check_scores(metric: Metric, rows: Outcomes) -> None:
         raise InputError(f"auc is for two classes, and there are {len(rows.classes):,}.")
     if metric.kind == "top-error" and rows.scores.ndim == 1:
         raise InputError(f"{metric.name} needs a score for each of three or more classes.")
-
-
-def assumptions(gate: Gate, design: Design) -> Iterator[Note]:
-    """What must be true for the guarantees to hold."""
-    if design.groups is not None:
-        yield Note(
-            "iid-groups",
-            f"The groups by {design.groups.name} are independent draws from those that the model "
-            "will meet. Rows within a group may depend on each other.",
-        )
-    elif design.shares is not None:
-        shares = ", ".join(f"{label}: {share:g}" for label, share in design.shares.items())
-        message = "The rows of each class are independent draws from that class"
-        yield Note("class-shares", f"{message}, and the classes' true shares are {shares}.")
-    else:
-        yield IID
-    message = UNSEEN.message
-    if gate.tries > 1:
-        message = (
-            f"At most {gate.tries:,} models were tried on the held-out examples, and none was made "
-            "after seeing how another did on them."
-        )
-    if gate.call.data is not None and gate.call.source != "model":
-        message += " The given answers or values are really the model's, and none was edited."
-    yield Note(UNSEEN.code, message)
-    if design.sequential:
-        yield Note(
-            "same-stream",
-            "Each look has all rows so far, unchanged, and the same model and rules. Whether and "
-            "when a row arrives does not depend on its outcome.",
-        )
-    if design.labels == "judged":
-        yield Note(
-            "fixed-judge",
-            "The judge and its prompt were fixed without these labels, and no verdict was "
-            "corrected afterwards.",
-        )
-    if design.labels in ("differing", "sampled"):
-        yield Note(
-            "labelling-plan",
-            "Whether to label all the rows on which the models differ, or only some of them, did "
-            "not depend on how many there are. If it did, the chance of a false bound is at most "
-            "twice the stated one.",
-        )
-    if design.by and not design.listed:
-        by = " and ".join(column.name for column in design.by)
-        message = f"The values of {by} that matter all occur in these rows."
-        yield Note("seen-subgroups", f"{message} Nothing is claimed of any other.")
-    if any(metric.kind in _AVERAGED for metric in gate.metrics):
-        yield Note("listed-classes", "There is no class besides the model's, or those in the data.")
-    if any(metric.kind not in KINDS or metric.reads == "values" for metric in gate.metrics):
-        message = "The loss or value, and its range, were fixed without the sample."
-        yield Note("own-loss", f"{message} The range holds for every possible row.")

@@ -19,7 +19,8 @@ from genbound._base.errors import InputError, argument, reraise
 from genbound._base.files import PathLike, write_output
 from genbound._base.text import quote
 from genbound._data.delimited import DelimitedTable
-from genbound._data.labels import Array, label_text
+from genbound._data.labels import Array
+from genbound._data.sample import Membership
 from genbound._data.tables import Table, find_column
 from genbound.theory._metrics import keyed_order
 
@@ -61,19 +62,18 @@ def draw_rows(
     """
     table = unescaped(table)
     frame = _flattened(_cells(table))
-    if (position := find_column(table.columns, label)) is not None:
-        label = table.columns[position]
+    label = find_column(table.columns, label) or label
     labels = frame.pop(label) if label in frame else pd.Series("", frame.index, dtype=object)
     differ = None
     if answers is not None:
-        first, second = (_texts(table.labels(name)) for name in answers)
+        first, second = (Membership.of(name, table.labels(name)).cells() for name in answers)
         if (first == "").any() or (second == "").any():
             raise InputError(f"Both models need an answer in every row of {table.name}.")
         differ = first != second
     if (earlier := _read_marks(table)) is not None:
         places, draw = earlier
         _check_complete(table, places, draw, differ)
-        if position is None:
+        if label not in table.columns:
             raise InputError(
                 f"{table.name} holds a draw, but no column {quote(label)}. Name its column of "
                 f"labels with {argument('label')}."
@@ -82,7 +82,8 @@ def draw_rows(
         frame = frame.drop(columns=[TO_LABEL, PLACE], errors="ignore")
     else:
         order, pool = _new_order(table.name, frame, differ)
-    budget, done = min(budget, pool), np.flatnonzero(_texts(labels.to_numpy()[order]) != "")
+    blank = Membership.of(label, labels.to_numpy()).has("")
+    budget, done = min(budget, pool), np.flatnonzero(~blank[order])
     if len(done) and done[-1] >= budget:
         raise InputError(
             f"The column {quote(label)} of {table.name} already has labels on rows that this draw "
@@ -101,8 +102,7 @@ def draw_rows(
 
 
 def _cells(table: Table) -> pd.DataFrame:
-    names = table.columns[: len(table.stored)]
-    cells = {name: table.written(name).to_numpy(object) for name in names}
+    cells = {name: table.written(name).to_numpy(object) for name in table.columns}
     return pd.DataFrame(cells, dtype=object)
 
 
@@ -137,10 +137,6 @@ def _new_order(name: str, frame: pd.DataFrame, differ: Array | None) -> tuple[Ar
     return np.append(order[differ[order]], order[~differ[order]]), int(differ.sum())
 
 
-def _texts(cells: Array) -> Array:
-    return np.array(["" if pd.isna(cell) is True else label_text(cell) for cell in cells], object)
-
-
 def recognise_draw(table: Table, labelled: Array, differ: Array | None = None) -> Draw | None:
     """The draw of `plan` that picked the `labelled` rows, or `None` if the table holds no draw.
 
@@ -154,24 +150,14 @@ def recognise_draw(table: Table, labelled: Array, differ: Array | None = None) -
         # No row is left blank, so the table is a plain sample if it is the start of the draw.
         whole = draw.budget == draw.pool and len(places) == draw.rows
         draw = Draw(len(places), len(places), draw.rows if whole else draw.budget, draw.fixed_size)
-    if draw.among_differing and differ is None:
-        raise InputError(
-            f"The labelled rows of {table.name} were drawn from those on which two models differ, "
-            f"so they can only compare those two. Give both, the second with {argument('against')}."
-        )
     _check_complete(table, places, draw, differ)
     count = int(np.count_nonzero(labelled & (places <= draw.pool)))
-    if not count:
-        raise InputError(
-            f"The drawn rows of {table.name} have no label yet. Label those that have 'yes' under "
-            f"{quote(TO_LABEL)}."
-        )
-    if (skipped := ~labelled & (places <= count)).any():
+    if (skipped := ~labelled & (places <= max(count, 1))).any():
         row = int(np.flatnonzero(skipped)[places[skipped].argmin()])
         raise InputError(
-            f"{table.name}, {table.place(row)}: the label is missing, although rows that were "
-            "drawn later have one. Skipping rows, or labelling others, makes the sample unfair. "
-            f"Label exactly the rows that have 'yes' under {quote(TO_LABEL)}."
+            f"{table.name}, {table.place(row)}: this row was drawn, but has no label yet. Skipping "
+            "rows, or labelling others, makes the sample unfair. Label exactly the rows that have "
+            f"'yes' under {quote(TO_LABEL)}."
         )
     return replace(draw, fixed_size=draw.fixed_size and count == draw.budget)
 
@@ -210,7 +196,7 @@ def unescaped(table: Table) -> Table:
     """The table without the apostrophes that `write_draw` added, so that its text is as it was."""
     if PLACE not in table.columns or not str(table.labels(PLACE)[0]).strip().endswith(_ESCAPED):
         return table
-    texts, at = _with_header(_cells(table)), table.position(PLACE)
+    texts, at = _with_header(_cells(table)), table.columns.index(PLACE)
     added = _is_formula(texts) & np.vectorize(str.startswith, [bool])(texts, "'")
     texts[added] = [text[1:] for text in texts[added]]
     texts[1:, at] = [text.strip().removesuffix(_ESCAPED) for text in texts[1:, at]]

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from genbound._base.errors import InputError, argument, check_count, check_delta
+from genbound._base.notes import doubt
 from genbound._base.options import listed
 from genbound._base.text import quote
 from genbound._holdout.bounds import Chosen, Claim, Design, prove
@@ -229,6 +230,16 @@ class Gate:
             rules.append(rule.judge(found[rule.claim], disprove, labels))
         every = [one for own in found.values() for one in own]
         return sorted(every, key=lambda one: one.subset is not None), rules
+
+
+def second_look(evidence: str) -> None:
+    """Refuse a bound for a fixed number of rows, where that number was not fixed."""
+    doubt(
+        "second-look",
+        f"{evidence} Adding labels after a look at the result voids a bound for a fixed size.",
+        f"Use {argument('sequential', True)}, which allows any number of looks. Next time, use it "
+        "from the first.",
+    )
 
 
 def choose_threshold(gate: Gate, rows: Outcomes, design: Design) -> tuple[float, Outcomes, Design]:

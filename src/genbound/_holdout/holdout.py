@@ -15,17 +15,13 @@ from genbound._base.notes import Note, ask, asking, assumed, settle
 from genbound._base.options import Options, entry_point
 from genbound._base.text import listing, printable
 from genbound._base.version import __version__
-from genbound._data.digests import of_model
-from genbound._holdout import design as designs
-from genbound._holdout.answers import read_answers
 from genbound._holdout.bounds import Claim, Design, prove
-from genbound._holdout.gate import CHOOSE, Call, Gate, choose_threshold
-from genbound._holdout.metrics import Loss, Outcomes, check_range, open_metric, split_name
+from genbound._holdout.gate import CHOOSE, Call, Gate, choose_threshold, second_look
+from genbound._holdout.metrics import AVERAGED, KINDS, Loss, Outcomes, check_range, open_metric
 from genbound._holdout.record import recorded
 from genbound._holdout.result import Holdout, Judge, Requirement, too_small
-from genbound._holdout.sources import HeldOut
 from genbound._results.result import RECORD_FILE, read_document
-from genbound.theory._guarantee import Guarantee
+from genbound.theory._guarantee import IID, UNSEEN, Guarantee
 from genbound.theory._means import rate_bound
 
 _SOURCES = ("model", "prediction", "score", "value")
@@ -145,15 +141,19 @@ def _holdout(
     call.sequential = bool(call.sequential)
     if call.errors is not None or call.samples is not None:
         return _from_counts(call, stored, earlier)
+    # These import pandas, which a bound from counts does not need.
+    from genbound._holdout import answers, sources
+    from genbound._holdout import design as designs
+
     _check_arguments(call, lenient=stored is not None)
     gate = Gate(call, stored)
     designs.check_combination(gate)
     shares = designs.open_shares(call.shares)
     settle()
 
-    held = HeldOut(call)
+    held = sources.HeldOut(call)
     by, groups = designs.subgroups_of(held, gate), designs.groups_of(held)
-    rows, notes = read_answers(held, gate, groups)
+    rows, notes = answers.read_answers(held, gate, groups)
     design = Design(
         groups=groups,
         by=by,
@@ -163,8 +163,8 @@ def _holdout(
     )
     design, fair = designs.settle_labels(held, rows, gate, design)
     designs.check_classes(rows, gate, design)
-    if earlier is not None and _is_second_look(earlier, held, int(rows.has_label.sum())):
-        designs.second_look("The folder holds a record of the same model on fewer of these labels.")
+    if earlier and not call.sequential and held.extends(earlier, int(rows.has_label.sum())):
+        second_look("The folder holds a record of the same model on fewer of these labels.")
     settle()
 
     gate.share([column.name for column in by])
@@ -176,7 +176,7 @@ def _holdout(
     labels = len(np.unique(design.groups.codes)) if design.groups else int(counted.has_label.sum())
     found, rules = gate.decide(lambda claim, deltas: prove(claim, counted, design, deltas), labels)
 
-    conditions = [*designs.assumptions(gate, design)]
+    conditions = [*_assumptions(gate, design)]
     conditions += [note for own in rows.models for note in own.assumptions]
     shuffled = any(one.bound in ("auc-blocks", "judged") for one in found)
     if shuffled or (call.threshold == CHOOSE and design.chosen is None):
@@ -275,7 +275,7 @@ def _from_counts(call: Call, stored: Holdout | None, earlier: Holdout | None) ->
     if earlier and earlier.model is None and not call.sequential:
         more_rows, more_errors = n - earlier.n, errors - (earlier.errors or 0)
         if more_rows > 0 and 0 <= more_errors <= more_rows:
-            designs.second_look("The folder holds a record of smaller counts.")
+            second_look("The folder holds a record of smaller counts.")
 
     def bound(claim: Claim, deltas: Mapping[str | None, float]) -> list[Guarantee]:
         hits = errors if claim.metric.name == "error" else n - errors
@@ -284,7 +284,7 @@ def _from_counts(call: Call, stored: Holdout | None, earlier: Holdout | None) ->
         return [claim.guarantee(name, value, hits / n, n, deltas[None])]
 
     gate.share(())
-    conditions = tuple(designs.assumptions(gate, Design(sequential=call.sequential)))
+    conditions = tuple(_assumptions(gate, Design(sequential=call.sequential)))
     return _result(gate, *gate.decide(bound, n), errors=errors, n=n, assumptions=conditions)
 
 
@@ -318,7 +318,7 @@ def _result(
 
 def _curve(rows: Outcomes, gate: Gate, design: Design) -> tuple[Guarantee, ...]:
     """The robust error up to twice the largest radius that was asked for, on a fixed grid."""
-    asked = [float(split_name(x.name)[1]) for x in gate.metrics if x.needs == "radii"]
+    asked = [float(x.inside) for x in gate.metrics if x.needs == "radii"]
     if not any(asked):
         return ()
     radii = np.linspace(0, 2 * max(asked), _CURVE_STEPS + 1)
@@ -367,17 +367,54 @@ def _stored_in(out: PathLike) -> Holdout | None:
         return None
 
 
-def _is_second_look(earlier: Holdout, held: HeldOut, labels: int) -> bool:
-    """Whether the earlier record is of the same model, on fewer of the same rows or labels."""
-    call, record = held.call, earlier.record
-    if call.sequential or record is None or "holdout" not in record.inputs:
-        return False
-    if call.source == "model":
-        same = record.inputs.get("model") == of_model(call.model)
+def _assumptions(gate: Gate, design: Design) -> Iterator[Note]:
+    """What must be true for the guarantees to hold."""
+    if design.groups is not None:
+        yield Note(
+            "iid-groups",
+            f"The groups by {design.groups.name} are independent draws from those that the model "
+            "will meet. Rows within a group may depend on each other.",
+        )
+    elif design.shares is not None:
+        shares = ", ".join(f"{label}: {share:g}" for label, share in design.shares.items())
+        message = "The rows of each class are independent draws from that class"
+        yield Note("class-shares", f"{message}, and the classes' true shares are {shares}.")
     else:
-        column = vars(call)[call.source]
-        named_alike = isinstance(column, str) and record.options.get(call.source) == column
-        same = named_alike or call.source in record.inputs
-    if same and earlier.labelled is not None and earlier.n == held.n:
-        return earlier.labelled < labels
-    return same and held.extends(earlier.rows_read or earlier.n, record.inputs["holdout"])
+        yield IID
+    message = UNSEEN.message
+    if gate.tries > 1:
+        message = (
+            f"At most {gate.tries:,} models were tried on the held-out examples, and none was made "
+            "after seeing how another did on them."
+        )
+    if gate.call.data is not None and gate.call.source != "model":
+        message += " The given answers or values are really the model's, and none was edited."
+    yield Note(UNSEEN.code, message)
+    if design.sequential:
+        yield Note(
+            "same-stream",
+            "Each look has all rows so far, unchanged, and the same model and rules. Whether and "
+            "when a row arrives does not depend on its outcome.",
+        )
+    if design.labels == "judged":
+        yield Note(
+            "fixed-judge",
+            "The judge and its prompt were fixed without these labels, and no verdict was "
+            "corrected afterwards.",
+        )
+    if design.labels in ("differing", "sampled"):
+        yield Note(
+            "labelling-plan",
+            "Whether to label all the rows on which the models differ, or only some of them, did "
+            "not depend on how many there are. If it did, the chance of a false bound is at most "
+            "twice the stated one.",
+        )
+    if design.by and not design.listed:
+        by = " and ".join(column.name for column in design.by)
+        message = f"The values of {by} that matter all occur in these rows."
+        yield Note("seen-subgroups", f"{message} Nothing is claimed of any other.")
+    if any(metric.kind in AVERAGED for metric in gate.metrics):
+        yield Note("listed-classes", "There is no class besides the model's, or those in the data.")
+    if any(metric.kind not in KINDS or metric.reads == "values" for metric in gate.metrics):
+        message = "The loss or value, and its range, were fixed without the sample."
+        yield Note("own-loss", f"{message} The range holds for every possible row.")

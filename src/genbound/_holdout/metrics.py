@@ -16,12 +16,14 @@ import numpy as np
 from genbound._base.errors import InputError, check_choice, reraise
 from genbound._base.text import listing, quote
 from genbound._data.labels import Array, label_text, positions
-from genbound._models.answers import TIE, Answers
+from genbound._models.answers import TIE, UNKNOWN, Answers
 from genbound.theory._guarantee import Side
 
 Reads = Literal["classes", "numbers", "either", "values"]
 """What a metric takes labels and answers to be. `values` are outcomes that need no label."""
 
+AVERAGED = ("balanced-error", "macro-f1")
+"""The metrics that are averages over the classes."""
 _LARGEST = 1e100
 _SUFFIX = "(?:-(difference|gap))?"
 _NAME = re.compile(rf"\s*([^\[\]]*?){_SUFFIX}\s*(?:\[(.*)\]{_SUFFIX})?\s*", re.DOTALL)
@@ -147,10 +149,7 @@ class Outcomes(Answers):
         spelt = np.array([self.spellings.get(name, name) for name in self.classes])
         labels = spelt if self.spellings else _parse(spelt)
         answers = labels[self.guesses.clip(0)]
-        if (
-            self.unknown_answers is not None
-            and (unknown := self.unknown_answers.astype(bool)).any()
-        ):
+        if self.unknown_answers is not None and (unknown := self.guesses == UNKNOWN).any():
             texts, codes = np.unique(self.unknown_answers[unknown].astype(str), return_inverse=True)
             values = texts if labels.dtype.kind == "U" else _parse(texts)
             # Numbers beside an answer such as "abstain" must not turn into text.
@@ -240,6 +239,8 @@ class Metric:
     """How it is bounded. A `difference` is one whose two models count different rows."""
     name: str = ""
     kind: str = ""
+    inside: str = ""
+    """What stands in its brackets."""
     label: str | None = None
     """The class that it is about."""
     base: "Metric | None" = None
@@ -304,7 +305,8 @@ class Kind:
     bracket: str
     make: Callable[[str], Metric]
     phrase: str
-    meaning: str
+    meaning: str = ""
+    """A definition, if the phrase is not one."""
     percent: bool = True
 
 
@@ -324,23 +326,10 @@ KINDS = {
         "the average error over the classes",
         "the error within each class, averaged so that a rare class counts as much as a common one",
     ),
-    "recall": Kind(
-        "CLASS",
-        _recall,
-        "the share of '{}' cases that are found",
-        "the share of the cases that really are '{}' which the model finds",
-    ),
-    "precision": Kind(
-        "CLASS",
-        _precision,
-        "the share of '{}' answers that are right",
-        "the share of the cases that the model calls '{}' which really are",
-    ),
+    "recall": Kind("CLASS", _recall, "the share of '{}' cases that are found"),
+    "precision": Kind("CLASS", _precision, "the share of '{}' answers that are right"),
     "false-positive-rate": Kind(
-        "CLASS",
-        _false_positive_rate,
-        "the share of other cases that are called '{}'",
-        "the share of the cases that are not '{}' which the model wrongly calls so",
+        "CLASS", _false_positive_rate, "the share of other cases that are called '{}'"
     ),
     "f1": Kind(
         "CLASS",
@@ -372,12 +361,7 @@ KINDS = {
         "the top-{} error",
         "the share of cases whose true class is not among the {} with the highest scores",
     ),
-    "within": Kind(
-        "T",
-        _within,
-        "the share of predictions within {} of the truth",
-        "the share of predictions that are off by {} or less",
-    ),
+    "within": Kind("T", _within, "the share of predictions within {} of the truth"),
     "absolute-error": Kind(
         "CAP",
         _absolute_error,
@@ -424,7 +408,7 @@ def open_metric(name: str, losses: Mapping[str, Loss], span: tuple[float, float]
             form = f"{kind}[{bracket}]" if bracket else f"{kind}, with no brackets"
             raise InputError(f"Write the metric {name!r} as {form}.")
         metric = replace(KINDS[kind].make(inside), label=inside if bracket == "CLASS" else None)
-    metric = replace(metric, name=f"{kind}[{inside}]" if inside else kind, kind=kind)
+    metric = replace(metric, name=f"{kind}[{inside}]" if inside else kind, kind=kind, inside=inside)
     if metric.reads == "values":
         metric = replace(metric, low=span[0], high=span[1])
     if not suffix:

@@ -13,7 +13,7 @@ from genbound._base.options import Options, listed
 from genbound._data.sample import Sample, open_sample
 from genbound._holdout.gate import CHOOSE, Gate
 from genbound._holdout.metrics import Outcomes
-from genbound._holdout.sources import HeldOut, Texts, blank_cells
+from genbound._holdout.sources import HeldOut, blank_cells
 from genbound._models.answers import doubt_if_swapped
 from genbound._models.evaluation import evaluate
 from genbound._models.model import UserModel, parse_shape, possible_shapes, seeded
@@ -84,11 +84,8 @@ class Run:
 
     def outcomes(self) -> Outcomes:
         """Run the model on every row."""
-        held, predictor, needs = (
-            self.held,
-            self.predictor,
-            partial(self.gate.needs, of_rival=self.rival),
-        )
+        held, predictor = self.held, self.predictor
+        needs = partial(self.gate.needs, of_rival=self.rival)
         with seeded(self.seed):
             scores = needs("scores") or self.uncut
             answers = evaluate(predictor, self.sample, scores=scores, checked=not self.uncut)
@@ -98,8 +95,7 @@ class Run:
         if self.uncut:
             rows = replace(rows, threshold=None)
         if self.filled is not None:
-            truth = Texts(held.labels(), rows.classes, blanks=True).truth(rows.classes)
-            rows = replace(rows, truth=truth)
+            rows = replace(rows, truth=held.labels().truth(rows.classes))
         elif held.call.train is not None and not self.rival and not self.uncut:
             self._check_not_swapped(rows)
         if not needs("radii"):

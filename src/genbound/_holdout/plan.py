@@ -14,7 +14,7 @@ from genbound._base.files import PathLike
 from genbound._base.options import DataOptions, entry_point
 from genbound._base.text import printable
 from genbound._base.version import __version__
-from genbound._holdout.metrics import split_name
+from genbound._holdout.metrics import open_metric, split_name
 from genbound._results import numbers
 from genbound._results.page import Page, Section, Table
 from genbound._results.result import Result
@@ -25,19 +25,14 @@ _LEAST_GAP = 1e-3
 
 _UNUSED_OPTIONS = ("classes", "drop", "layout", "rotate", "scale", "mean", "std", "assume")
 
-# For each metric that can be planned: whether more is better, and the rows that its bound counts.
-_METRICS: dict[str, tuple[bool | None, str]] = {
-    "error": (False, ""),
-    "accuracy": (True, ""),
-    "top-error[]": (False, ""),
-    "robust-error[]": (False, ""),
-    "within[]": (True, ""),
-    "mean": (None, ""),
-    "recall[]": (True, " with the label {!r}"),
-    "precision[]": (True, " on which the model answers {!r}"),
-    "false-positive-rate[]": (False, " with a label other than {!r}"),
-    "f1[]": (True, " that have {!r} as their label or as the model's answer"),
-    "auc": (True, " of the rarer class"),
+_ON_ALL_ROWS = ("error", "accuracy", "top-error", "robust-error", "within", "mean")
+# The metrics that can be planned, and the rows that each one's bound counts.
+_COUNTED = dict.fromkeys(_ON_ALL_ROWS, "") | {
+    "recall": " with the label {!r}",
+    "precision": " on which the model answers {!r}",
+    "false-positive-rate": " with a label other than {!r}",
+    "f1": " that have {!r} as their label or as the model's answer",
+    "auc": " of the rarer class",
 }
 
 
@@ -174,19 +169,14 @@ def plan(
     )
 
 
-def _key(metric: str) -> str:
-    """A metric's key in `_METRICS`, where its brackets are empty."""
-    kind, inside, suffix = split_name(metric)
-    return kind + ("[]" if inside else "") + suffix
-
-
 def _size(base: Plan, metric: str, expect: float, require: float, share: float | None) -> Plan:
     """Restate the metric as a rate of errors, and find the size that proves its limit."""
     expect = check_share(argument("expect"), expect)
     require = check_share(argument("require"), require)
-    if (kind := _key(str(metric))) not in _METRICS:
+    found = open_metric(str(metric), {}, (0, 1))
+    if (kind := found.kind) not in _COUNTED or found.base:
         raise InputError(
-            f"Cannot plan for {metric!r}. Choose from: {', '.join(_METRICS).replace('[]', '[…]')}. "
+            f"Cannot plan for {metric!r}. Choose from: {', '.join(_COUNTED)}. "
             "For any other metric, run holdout on a small sample with your rule: if the rule is "
             "undecided, it says about how many more rows would settle it."
         )
@@ -196,15 +186,15 @@ def _size(base: Plan, metric: str, expect: float, require: float, share: float |
         )
     if share is not None and check_share(argument("share"), share) < 1 / _MOST_SAMPLES:
         raise InputError(f"{argument('share')} must be above 0.")
-    higher = _METRICS[kind][0]
-    if expect == require or higher not in (None, expect > require):
+    higher = found.side == "lower"
+    if expect == require or (kind != "mean" and higher != (expect > require)):
         raise InputError(
             f"No number of rows is likely to prove that {metric} is at "
             f"{'least' if higher else 'most'} {require:g} if it is really {expect:g}. To plan for "
             f"another metric, name it, as in {argument('metric', 'accuracy')}."
         )
     # F1 is a rising function of a rate: of true positives, among them and the mistakes.
-    rates = [x / (2 - x) if kind == "f1[]" else x for x in (expect, require)]
+    rates = [x / (2 - x) if kind == "f1" else x for x in (expect, require)]
     expected, limit = (1 - x if expect > require else x for x in rates)
     parts = base.tries * (1 + base.other_metrics) * (2 * base.subgroups if base.subgroups else 1)
     samples, errors = _least_size(expected, limit, base.power, base.delta, parts)
@@ -258,9 +248,9 @@ def _least_size(
 
 def _size_page(record: Plan) -> Page:
     expect, require = record.expect or 0.0, record.require or 0.0
-    counted = _METRICS.get(_key(record.metric), (None, ""))[1].format(split_name(record.metric)[1])
+    kind, inside, _ = split_name(record.metric)
     each = " in each subgroup" if record.subgroups else ""
-    rows = numbers.counted(record.samples, "example") + counted + each
+    rows = numbers.counted(record.samples, "example") + _COUNTED.get(kind, "").format(inside) + each
     side, sign = ("least", ">=") if expect > require else ("most", "<=")
     tries = f", for the best of {record.tries:,} models" if record.tries > 1 else ""
     summary = [

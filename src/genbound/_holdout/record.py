@@ -84,7 +84,7 @@ def fingerprint(keyword: str, arguments: Mapping[str, Any]) -> Fingerprint:
     value = arguments[keyword]
     if input_name(keyword) in DATA:
         if (table := _table(keyword, arguments)) is not None:
-            return of_rows(table.frames(table.stored))
+            return of_rows(table.frames(table.columns))
         return of_rows((x, y) for _, x, y in _sample(keyword, arguments).chunks())
     if keyword == "arch" and isinstance(value, str):
         return of_file(value.rpartition(":")[0])
@@ -99,7 +99,7 @@ def as_recorded(keyword: str, arguments: Mapping[str, Any], was: Fingerprint) ->
     if fingerprint(keyword, arguments) == was:
         return arguments[keyword]
     table = _table(keyword, arguments)
-    frames = () if table is None else as_float32(join(list(table.frames(table.stored))))
+    frames = () if table is None else as_float32(join(list(table.frames(table.columns))))
     return next((frame for frame in frames if of_rows([frame]) == was), None)
 
 

@@ -188,10 +188,8 @@ def _flat(name: str) -> str:
 
 
 def _holdout_page(result: Holdout) -> Page:
-    """The page of a result."""
     metrics, first = _worst_first(result), result.guarantees[0]
     rules = [_outcome(result, rule) for rule in result.rules]
-    spent = [(item.purpose, numbers.percent(item.delta)) for item in result.deltas]
     used = dict.fromkeys(one.bound for one in result.guarantees)
     meanings = [_meaning(name) for name in dict.fromkeys(x.metric for x in result.guarantees)]
     if any(rule.outcome == "undecided" for rule in result.rules):
@@ -208,11 +206,6 @@ def _holdout_page(result: Holdout) -> Page:
         Section(title="Robustness at other radii", plots=_curve(result)),
         Section(title="Seen, and found harmless", items=[note.message for note in result.remarks]),
         Section(title="What the words mean", items=[*meanings, confidence_explained(result.delta)]),
-        Section(
-            title=f"How the {numbers.percent(result.delta)} chance of a false guarantee is shared",
-            pairs=spent if len(spent) > 1 else (),
-            shown="appendix",
-        ),
         Section(title="Record", items=hashes, shown="appendix"),
     ]
     worst_possible = _in_percent(first.metric) and first.value == (first.side == "upper")
@@ -279,7 +272,8 @@ def _phrase(metric: str) -> str:
 def _meaning(metric: str) -> str:
     kind, inside, suffix = split_name(metric)
     base = f"{kind}[{inside}]" if inside else kind
-    meaning = KINDS[kind].meaning if kind in KINDS else "the average of your own loss"
+    known = KINDS.get(kind)
+    meaning = (known.meaning or known.phrase) if known else "the average of your own loss"
     derived = {
         "difference": f" {metric} is the first model's {base} minus the second model's.",
         "gap": f" {metric} is the largest difference in it between two subgroups.",
@@ -348,7 +342,8 @@ def _summary(result: Holdout) -> list[str]:
     plain = first.metric == "error" and result.errors is not None and not result.group
     plain = plain and first.bound in (None, "binomial", "sequential")
     if len(result.guarantees) == 1 and not plain:
-        measured = "Averaged over groups, the measured" if result.group else "The measured"
+        measured = "With the judge, the measured" if result.judge else "The measured"
+        measured = "Averaged over groups, the measured" if result.group else measured
         lines[0] += f" {measured} {first.metric} is {_number(first.metric, first.estimate)}."
     if any(split_name(one.metric)[0] == "robust-error" for one in result.guarantees):
         lines.append(
@@ -482,20 +477,11 @@ def _plot(result: Holdout, own: Sequence[Guarantee]) -> Plot:
     first, shown = own[0], own[:_SUBSETS_IN_PLOT]
     limits = [x.limit for x in result.rules if (x.metric, _side(x)) == (first.metric, first.side)]
     sign, scale = _SIGN[first.side], 100 if _in_percent(first.metric) else 1
-    names = [one.subset or "all rows" for one in shown]
-    if max(map(len, names)) > 20:  # The column's name gives way to its values.
-        names = [name.split("=", 1)[-1] for name in names]
-    misses = [any(_badness(one) > sign * limit for limit in limits) for one in shown]
-    legend = {
-        "measured": _MEASURED if any(one.estimate is not None for one in shown) else None,
-        "proved": None if all(misses) else _PROVED,
-        "misses rule": _MISSES if any(misses) else None,
-        "rule": GUESSING if limits else None,
-    }
 
     def draw(axes: "Axes") -> None:
         for place, one in enumerate(shown):
-            style, value = _MISSES if misses[place] else _PROVED, scale * one.value
+            misses = any(_badness(one) > sign * limit for limit in limits)
+            style, value = _MISSES if misses else _PROVED, scale * one.value
             if one.estimate is not None:
                 axes.plot(
                     [scale * one.estimate, value], [place] * 2, color=style["color"], alpha=0.4
@@ -509,44 +495,35 @@ def _plot(result: Holdout, own: Sequence[Guarantee]) -> Plot:
         axes.margins(x=0.1)
         axes.locator_params(axis="x", nbins=5)
         axes.set_xlabel(drawing.label(first.metric, 32) + (", %" if scale == 100 else ""))
-        drawing.name_rows(axes, [drawing.label(name, 20) for name in names])
+        drawing.name_rows(axes, [drawing.label(one.subset or "all rows") for one in shown])
 
     caption = f"The true value is {_WORDS[first.side]} the proved one."
-    if len(shown) > 2:
-        caption += " The worst subgroups come first, and those with too few rows come last."
-    if len(own) > len(shown):
-        caption += f" There is no room for {len(own) - len(shown):,} more."
+    if len(own) > 2:
+        caption += f" The {len(shown) - 1:,} worst of {len(own) - 1:,} subgroups are shown."
     both = any(x.metric == first.metric and x.side != first.side for x in result.guarantees)
     name = f"{first.metric}, {first.side} bound" if both else first.metric
-    entries = [(text, style) for text, style in legend.items() if style]
-    return Plot(name, name, caption, draw, 1.0 + 0.23 * max(len(shown), 2), entries)
+    legend = [("measured", _MEASURED), ("proved", _PROVED)]
+    legend += [("misses rule", _MISSES), ("rule", GUESSING)] if limits else []
+    return Plot(name, name, caption, draw, 1.0 + 0.23 * max(len(shown), 2), legend)
 
 
 def _curve(result: Holdout) -> list[Plot]:
     """The bound on the robust error against the radius."""
-    asked = [x for x in result.guarantees if split_name(x.metric)[0] == "robust-error"]
-    asked = [x for x in asked if x.subset is None and x.side == "upper"]
-    styles: dict[str, Style] = {
-        "proved": {"color": drawing.colour(0)},
-        "measured": {"color": INK, "linestyle": ":"},
-        "asked for": {"color": drawing.colour(1), "marker": "o", "linestyle": ""},
-    }
-
-    def radii(bounds: Sequence[Guarantee]) -> list[float]:
-        with reraise("The result is damaged"):
-            return [float(split_name(x.metric)[1]) for x in bounds]
+    proved: Style = {"color": drawing.colour(0)}
+    measured: Style = {"color": INK, "linestyle": ":"}
 
     def draw(axes: "Axes") -> None:
-        curve = result.curve
-        axes.step(radii(curve), [100 * x.value for x in curve], where="pre", **styles["proved"])
-        axes.plot(radii(curve), [100 * (x.estimate or 0) for x in curve], **styles["measured"])
-        axes.plot(radii(asked), [100 * x.value for x in asked], **styles["asked for"])
+        with reraise("The result is damaged"):
+            radii = [float(split_name(x.metric)[1]) for x in result.curve]
+        axes.step(radii, [100 * x.value for x in result.curve], where="pre", **proved)
+        axes.plot(radii, [100 * (x.estimate or 0) for x in result.curve], **measured)
         axes.set(xlabel="radius of the attack", ylabel="error under attack, %", ylim=(0, 102))
 
     caption = (
         f"With {numbers.confidence(result.delta)} confidence, the steps hold together at every "
-        "radius shown, so a radius may be chosen after looking at them. The radii that were asked "
-        "for have tighter bounds, which hold together with the table above, and not with the steps."
+        "radius shown, so a radius may be chosen after looking at them. The table above has "
+        "tighter bounds for the radii that you asked for. They do not hold together with the steps."
     )
-    title, legend = "The error under attack, by radius", list(styles.items())
-    return [Plot("robustness", title, caption, draw, 2.6, legend)] if result.curve else []
+    legend = [("proved", proved), ("measured", measured)]
+    plot = Plot("robustness", "The error under attack, by radius", caption, draw, 2.6, legend)
+    return [plot] if result.curve else []

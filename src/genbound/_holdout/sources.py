@@ -5,31 +5,26 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 
 from genbound._base.errors import InputError, argument
 from genbound._base.options import Options, listed
 from genbound._base.text import listing, quote
-from genbound._data.digests import of_rows
-from genbound._data.labels import (
-    MAX_CLASSES,
-    Array,
-    check_spellings,
-    in_order,
-    label_text,
-    positions,
-)
+from genbound._data.digests import of_model, of_rows
+from genbound._data.labels import MAX_CLASSES, Array, check_spellings, label_text, positions
 from genbound._data.rows import is_frame, take, to_array
-from genbound._data.sample import Sample, check_order, distinct, open_sample, table_of
+from genbound._data.sample import Membership, Sample, check_order, open_sample, table_of
 from genbound._data.tables import FrameTable, Table
+from genbound._holdout.draw import PLACE, TO_LABEL, unescaped
 from genbound._holdout.gate import Call
-from genbound._results.result import Fingerprint
+from genbound._holdout.result import Holdout
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".gz", ".eval")
 _TRAINING = ("train", "training")
@@ -75,44 +70,34 @@ class Column:
             raise self.refuse(infinite, "must be a finite number.")
         return truth, labelled
 
+    @cached_property
+    def _distinct(self) -> Membership:
+        return Membership.of(self.name, self.table.labels(self.name))
 
-class Texts:
-    """A column of classes: its different values as text, and each row's place among them."""
-
-    def __init__(
-        self, column: Column, listed: Collection[str] = (), *, blanks: bool = False
-    ) -> None:
-        found = distinct(column.table.labels(column.name), MAX_CLASSES)
-        fractions = [x for x in found[0] if _FRACTION.fullmatch(x)] if found else []
-        if found is None or (set(fractions) - set(listed) and 4 * len(fractions) > len(found[0])):
+    def texts(self, listed: Collection[str] = (), *, blanks: bool = False) -> Membership:
+        """The cells as classes. Fractions are no classes unless they are `listed`."""
+        found = self._distinct
+        fractions = set(filter(_FRACTION.fullmatch, found.values))
+        measured = fractions - set(listed) and 4 * len(fractions) > len(found.values)
+        if measured or len(found.values) > MAX_CLASSES:
             raise InputError(
-                f"{column.table.name}: {quote(column.name)} holds measurements, not classes. For "
+                f"{self.table.name}: {quote(self.name)} holds measurements, not classes. For "
                 f"scores, use {argument('score')} and {argument('threshold')}; for a regressor, "
                 f"the metric within[T]. If they are classes, list them with {argument('classes')}."
             )
-        self.column, (self.texts, self.codes) = column, found
-        self.names = tuple(text for text in self.texts if text)
-        self.filled = self.codes != self.texts.index("") if "" in self.texts else None
-        if self.filled is not None and not blanks:
-            raise column.refuse_blanks(~self.filled)
-
-    def indices(self, classes: tuple[str, ...], unknown: int) -> Array:
-        """Each row's class, or `unknown`."""
-        places = positions(classes)
-        return np.asarray(np.array([places.get(x, unknown) for x in self.texts])[self.codes])
+        if not blanks and found.filled is not None:
+            raise self.refuse_blanks(~found.filled)
+        return found
 
     def truth(self, classes: tuple[str, ...]) -> Array:
         """Each row's class, where the column holds labels. A blank row gets the first."""
-        if unknown := set(self.names) - set(positions(classes)):
+        labels, places = self.texts(classes, blanks=True), positions(classes)
+        if unknown := [label for label in labels.names if label not in places]:
             raise InputError(
-                f"{self.column.table.name} has the labels {listing(in_order(unknown))}, but the "
-                f"classes are {listing(classes)}. List them all with {argument('classes')}."
+                f"{self.table.name} has the labels {listing(unknown)}, but the classes are "
+                f"{listing(classes)}. List them all with {argument('classes')}."
             )
-        return self.indices(classes, 0)
-
-    def cells(self) -> Array:
-        """Each row's text."""
-        return np.asarray(np.array(self.texts, object)[self.codes])
+        return labels.mapped(places, 0)
 
 
 class HeldOut:
@@ -121,17 +106,11 @@ class HeldOut:
     def __init__(self, call: Call) -> None:
         self.call, self.ids = call, listed(call.id)
         self.options = cast(Options, {name: vars(call)[name] for name in Options.__annotations__})
-        self.whole = table_of(call.data, self.options, name="the held-out data")
-        self.draw_columns: list[str] = []
+        table = table_of(call.data, self.options, name="the held-out data")
+        self.whole = table and unescaped(table)
+        drawn = table.columns if table and PLACE in table.columns else ()
+        self.draw_columns = [name for name in (TO_LABEL, PLACE) if name in drawn]
         """The columns that `plan` added."""
-        if self.whole is not None:
-            from genbound._holdout import draw  # Imports pandas, which counts do not need.
-
-            self.whole = draw.unescaped(self.whole)
-            if draw.PLACE in self.whole.columns:
-                self.draw_columns = [
-                    x for x in (draw.TO_LABEL, draw.PLACE) if x in self.whole.columns
-                ]
         self.where = _conditions(call.where)
         self.kept = _matching(self._table("where"), self.where) if self.where else None
         self.table = self.whole if self.kept is None else self._table("where").take(self.kept)
@@ -164,35 +143,43 @@ class HeldOut:
         """The rows that `where` left out and that its column marks as training rows."""
         for name, value in self.where.items():
             table = self._table("where")
-            values, codes = _values(table, name)
-            marks = [at for at, text in enumerate(values) if text.casefold() in _TRAINING]
+            split = Membership.of(name, table.labels(name))
+            marks = [text for text in split.values if text.casefold() in _TRAINING]
             if marks and value.casefold() not in _TRAINING:
-                return table.take(np.flatnonzero(np.isin(codes, marks)))
+                return table.take(np.flatnonzero(split.has(*marks)))
         return None
 
-    def extends(self, n: int, earlier: Fingerprint) -> bool:
-        """Whether the data is `n` rows that have this hash, with more before or after them."""
-        total = (self.whole or self.arrays).n
-        for low in (0, total - n) if 0 < n < total else ():
-            if self.whole is not None:
-                chunks: Any = self.whole.take(np.arange(low, low + n)).frames()
-            else:
-                parts = (
-                    (x, y, slice(max(low - start, 0), low + n - start))
-                    for start, x, y in self.arrays.chunks()
-                    if y is not None and low - len(y) < start < low + n
-                )
-                chunks = ((take(x, rows), y[rows]) for x, y, rows in parts)
-            if of_rows(chunks) == earlier:
-                return True
-        return False
+    def extends(self, earlier: Holdout, labels: int) -> bool:
+        """Whether an earlier record is of the same model, on fewer of the same rows or labels."""
+        call, record = self.call, earlier.record
+        if record is None or "holdout" not in record.inputs:
+            return False
+        given = vars(call)[call.source]
+        if call.source == "model":
+            same = record.inputs.get("model") == of_model(given)
+        else:
+            named_alike = isinstance(given, str) and record.options.get(call.source) == given
+            same = named_alike or call.source in record.inputs
+        if same and earlier.labelled is not None and earlier.n == self.n:
+            return earlier.labelled < labels
+        n, total = earlier.rows_read or earlier.n, (self.whole or self.arrays).n
+        ends = (of_rows(self._chunks(start, start + n)) for start in (0, total - n))
+        return same and 0 < n < total and record.inputs["holdout"] in ends
+
+    def _chunks(self, low: int, high: int) -> Iterator[Any]:
+        """The rows from `low` up to `high`, as a record hashes them."""
+        if self.whole is not None:
+            yield from self.whole.take(np.arange(low, high)).frames(self.whole.columns)
+            return
+        for start, x, y in self.arrays.chunks():
+            if y is not None and low - len(y) < start < high:
+                rows = slice(max(low - start, 0), high - start)
+                yield take(x, rows), y[rows]
 
     def named(self, keyword: str, name: str) -> Column:
         """A column of the data itself, which is then set aside."""
-        whole = self._table(keyword)
-        table = self.table or whole
-        position = table.position(name)  # This adds a column for a path inside a log's cells.
-        self.aside.append(name := table.columns[position])
+        table = self.table or self._table(keyword)
+        self.aside.append(name := table.named(name))
         return Column(table, name, f"the column {name}")
 
     def labels(self, inputs: Sequence[str] | None = None) -> Column:
@@ -262,11 +249,7 @@ class HeldOut:
 
     def _partners(self, second: Table, where: Mapping[str, str], tries: bool) -> Array:
         """For each held-out row, the row of the second table that has its id."""
-        import pandas as pd
-
-        first, whole = self.table, self._table("id")
-        assert first is not None
-        kept = _matching(second, where) if where else np.arange(second.n)
+        whole, kept = self._table("id"), _matching(second, where)
         codes = _id_codes(whole, second, self.ids)
         ours, theirs = codes[: whole.n], codes[whole.n :][kept]
         if self.kept is not None:
@@ -274,7 +257,7 @@ class HeldOut:
                 spare = np.isin(theirs, ours) & ~np.isin(theirs, ours[self.kept])
                 kept, theirs = kept[~spare], theirs[~spare]
             ours = ours[self.kept]
-        sides = [(first, np.arange(first.n), ours), (second, kept, theirs)]
+        sides = [(self.table or whole, np.arange(self.n), ours), (second, kept, theirs)]
         keys = []
         for table, rows, own in sides:
             earlier = pd.Series(own).groupby(own).cumcount().to_numpy()
@@ -315,8 +298,6 @@ class HeldOut:
 
 def blank_cells(cells: Array) -> Array:
     """The rows that have no label."""
-    import pandas as pd
-
     codes, values = pd.factorize(cells)
     if values.dtype.kind in "biuf":
         return np.asarray(codes < 0)
@@ -325,8 +306,6 @@ def blank_cells(cells: Array) -> Array:
 
 def _alone(cells: Array, name: str, title: str) -> Column:
     """An array as the one column of a table. A row of several scores is one cell."""
-    import pandas as pd
-
     flat = cells.reshape(-1) if cells.size == len(cells) else list(cells)
     table = FrameTable(pd.DataFrame({name: flat}).infer_objects(), title)
     return Column(table, name, "the answers")
@@ -344,34 +323,26 @@ def _conditions(where: Any) -> dict[str, str]:
     return {str(name): str(value) for name, value in pairs}
 
 
-def _values(table: Table, name: str) -> tuple[tuple[str, ...], Array]:
-    return distinct(table.labels(name), table.n) or ((), np.zeros(0))
-
-
 def _matching(table: Table, where: Mapping[str, str]) -> Array:
     """The numbers of the rows that meet every condition."""
     kept = np.ones(table.n, bool)
     for name, value in where.items():
-        values, codes = _values(table, name)
-        if label_text(value) not in values:
+        found = Membership.of(name, table.labels(name))
+        check_spellings(found.values, f"the column {name}")
+        kept &= found.has(label_text(value))
+        if not kept.any():
             raise InputError(
-                f"No row of {table.name} has {quote(value)} in the column {quote(name)}. Its "
-                f"values are {listing(values)}."
+                f"{argument('where')} leaves no row of {table.name} that has {quote(value)} in "
+                f"the column {quote(name)}. Its values are {listing(found.values)}."
             )
-        check_spellings(values, f"the column {name}")
-        kept &= codes == values.index(label_text(value))
-    if not kept.any():
-        raise InputError(f"No row of {table.name} meets every condition of {argument('where')}.")
     return np.flatnonzero(kept)
 
 
 def _answer_column(table: Table, like: str | None, others: Sequence[str]) -> str:
     """The column of a second table that holds the answers, which is never guessed."""
-    if like is not None and (position := table.find(like)) is not None:
-        return table.columns[position]
-    used = {*map(table.position, others), *table.row_numbers(None)}
-    rest = [name for at, name in enumerate(table.columns) if at not in used]
-    if len(rest) != 1:
+    if like is not None and (found := table.find(like)) is not None:
+        return found
+    if len(rest := table.unused_columns(others, None)) != 1:
         raise InputError(
             f"Which column of {table.name} holds the answers? Name it with "
             f"{argument('answer_column')}. It could be {listing(rest, 30)}."
@@ -381,8 +352,6 @@ def _answer_column(table: Table, like: str | None, others: Sequence[str]) -> str
 
 def _id_codes(first: Table, second: Table, ids: Sequence[str]) -> Array:
     """A number for the id of each row of both tables, one table after the other."""
-    import pandas as pd
-
     codes = np.zeros(first.n + second.n, np.int64)
     for name in ids:
         one, two = first.labels(name), second.labels(name)
