@@ -61,8 +61,8 @@ _Formula = tuple[Floats, Callable[[Logs], Floats], Terms]
 class MarginTheorem:
     """One theorem, applied to one profile at one δ.
 
-    A bound is a floor plus a complexity term, which `formula` gives. A theorem of another form
-    overrides `uncapped` and `search` instead.
+    A bound is a floor, such as the margin loss, plus a complexity term that falls with n. `formula`
+    gives both. A theorem of another form overrides `uncapped` and `search` instead.
     """
 
     assumptions: ClassVar[tuple[Note, ...]] = (FIXED_STEPS,)
@@ -81,7 +81,7 @@ class MarginTheorem:
 
     @cached_property
     def losses(self) -> Losses:
-        """They are made on first use, since a theorem may first rescale the margins or inputs."""
+        """The margin losses, made on first use so that a theorem can first rescale the margins."""
         return Losses(self.log_margins, self.log_input_norms)
 
     def log_layer_norms(self, kind: str) -> Floats:
@@ -116,9 +116,9 @@ class MarginTheorem:
     def uncapped(self, log_gamma: Floats, log_n: Logs) -> tuple[Floats, Floats]:
         """ln of the bound and of its complexity term, with B at the largest input norm."""
         floor, log_term, terms = self.formula(log_gamma, np.array([[self.log_largest_input()]]))
-        parts = floor, floor - terms["empirical_loss"]
-        whole, term = (np.atleast_2d(np.logaddexp(log_of(x), log_term(log_n))) for x in parts)
-        return whole.min(0), term.min(0)
+        whole = np.logaddexp(log_of(floor), log_term(log_n))
+        without_loss = np.logaddexp(log_of(floor - terms["empirical_loss"]), log_term(log_n))
+        return np.atleast_2d(whole).min(0), np.atleast_2d(without_loss).min(0)
 
     def search(self, log_gammas: Floats) -> tuple[float, Terms, float]:
         """The least bound over the free numbers, its terms, and ln of the examples needed."""

@@ -408,14 +408,14 @@ def sample_size_fields(
     risk: Callable[[float], float], n: int, classes: int, most: float = 1e15
 ) -> dict[str, Any]:
     """The fields of a `Bound` that follow from its `risk` at any sample size up to `most`."""
-    target, low, high = guessing(classes), 0.0, math.log(most)
-    log_needed = high if risk(most) < target else math.inf
-    while low + 1e-9 < log_needed < math.inf:
-        middle = (low + log_needed) / 2
-        low, log_needed = (low, middle) if risk(math.exp(middle)) < target else (middle, log_needed)
-    sizes = np.minimum(log_sample_sizes(n, log_needed), high)
+    target = guessing(classes)
+    low, high = 0.0, math.log(most) if risk(most) < target else math.inf
+    while low + 1e-9 < high < math.inf:  # Bisect for ln of the least n that beats guessing.
+        middle = (low + high) / 2
+        low, high = (low, middle) if risk(math.exp(middle)) < target else (middle, high)
+    sizes = np.minimum(log_sample_sizes(n, high), math.log(most))
     by_samples = curve(sizes, log_of([risk(math.exp(size)) for size in sizes]))
-    return {"log10_samples_needed": log10_up(log_needed), "by_samples": by_samples}
+    return {"log10_samples_needed": log10_up(high), "by_samples": by_samples}
 
 
 def curve(log_x: Floats, log_y: Floats) -> Curve:

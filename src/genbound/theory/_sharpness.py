@@ -175,7 +175,7 @@ class NoiseCosts:
         return rates
 
     def _early_noise(self, epsilons: Floats) -> Noise:
-        """In it, a dense last layer counts only by how far it moves a margin."""
+        """The early layers' noise. A dense last layer counts only by how far it moves a margin."""
         norms, xp = self.log_norms, self.xp
         if self.last.layers:
             final = xp.log(self.last.spreads.max() / margin_lipschitz(self.graph) + _TINY)
