@@ -35,7 +35,7 @@ def prepared(weight, geometry):
     found = kernel_of(weight, geometry)
     if not found:
         reject()
-    return found[0], math.ldexp(exact_norm(weight, geometry), -found[1])
+    return found[0], exact_norm(weight, geometry) / found[1]
 
 
 @settings(max_examples=150)
@@ -113,7 +113,8 @@ def test_the_symbol_is_within_its_rounding_allowance(shape):
                 matrix += mpmath.matrix(tap.tolist()) * mpmath.expjpi(2 * turns)
         matrix = matrix.T if shape[0] > shape[1] else matrix
         exact = matrix * matrix.H
-        error = mpmath.mnorm(exact - mpmath.matrix(symbol.matrices(0, frequency)[0].tolist()), "f")
+        (computed,) = symbol.matrices(0, frequency, torch.tensor([0]))
+        error = mpmath.mnorm(exact - mpmath.matrix(computed.tolist()), "f")
         assert error < symbol.error / 100
         top = max(mpmath.eighe(exact, eigvals_only=True))
         assert top <= float(symbol.ceilings(frequency)) <= 1.000001 * mpmath.mnorm(exact, "f")
@@ -125,10 +126,10 @@ def test_no_low_cell_hides_a_peak(twists):
     cos, sin = math.cos(math.pi / 8), math.sin(math.pi / 8)
     turn = torch.block_diag(*[torch.tensor([[cos, -sin], [sin, cos]], dtype=torch.float64)] * 16)
     weight = torch.stack([torch.eye(32), turn, turn, turn @ turn], -1).view(32, 32, 2, 2)
-    kernel, exponent = kernel_of(weight, ConvGeometry((16, 16)))
+    kernel, unit = kernel_of(weight, ConvGeometry((16, 16)))
     symbol, grid = Symbol(kernel), half_grid((16, 16), twists, weight.device)
-    tops = torch.linalg.eigvalsh(symbol.matrices(0, grid))[:, -1]
-    assert 0.98 < tops.max() * 4**exponent / 16 < 1 + 1e-9
+    tops = torch.linalg.eigvalsh(symbol.matrices(0, grid, slice(None)))[:, -1]
+    assert 0.98 < tops.max() * unit**2 / 16 < 1 + 1e-9
     level = 0.999 * float(tops.max())
     settled = in_low_cells(symbol, 0, grid, level)
     assert settled.float().mean() > 0.6
@@ -138,9 +139,9 @@ def test_no_low_cell_hides_a_peak(twists):
 def test_wide_layers_on_a_fine_torus_agree_with_an_fft():
     weight = torch.randn(32, 33, 1, 1) + torch.randn(32, 33, 2, 3)
     geometry = ConvGeometry((15, 29), padding=(1, 0, 1, 1), padding_mode="circular")
-    kernel, exponent = kernel_of(weight, geometry)
+    kernel, unit = kernel_of(weight, geometry)
     rings = tuple(ring_around(axis, math.inf) for axis in kernel.axes)
-    upper = math.ldexp(torus_bound(kernel, rings, every_twist=False)[0], exponent)
+    upper = unit * torus_bound(kernel, rings, every_twist=False)[0]
     symbols = torch.fft.rfft2(weight.double(), s=(15, 29)).permute(2, 3, 0, 1)
     exact = float(torch.linalg.matrix_norm(symbols, 2).max())
     assert exact <= upper <= exact * (1 + 1e-7)

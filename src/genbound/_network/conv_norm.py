@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -33,7 +32,6 @@ from genbound._network.dense_norm import (
     proven_level,
     rescaled,
     slack,
-    times_power_of_two,
 )
 from genbound._network.torus import (
     Axis,
@@ -85,25 +83,19 @@ class ConvGeometry:
         return down, across
 
 
-def kernel_of(weight: Tensor, geometry: ConvGeometry) -> tuple[Kernel, int] | None:
-    """The convolution divided by 2^exponent, and that exponent. None if no tap has any effect."""
+def kernel_of(weight: Tensor, geometry: ConvGeometry) -> tuple[Kernel, float] | None:
+    """The convolution divided by a power of two, and that power. None if no tap has any effect."""
     down, across = (axis.undilated() for axis in geometry.axes(weight.shape[2:]))
-    largest = largest_entry(weight)
+    if not (largest_entry(weight) and down.live_taps() and across.live_taps()):
+        return None
     taps = weight.detach().unflatten(0, (geometry.groups, -1)).permute(3, 4, 0, 1, 2)
-    for dim, axis in enumerate((down, across)):
-        live = axis.live_taps()
-        if not live:
-            return None
-        if len(live) < axis.taps:
-            dead = [tap for tap in range(axis.taps) if tap not in live]
+    for dim, live in enumerate((down.live_taps(), across.live_taps())):
+        if dead := [tap for tap in range(taps.shape[dim]) if tap not in live]:
             taps = taps.index_fill(dim, torch.tensor(dead, device=taps.device), 0)
             taps = taps.narrow(dim, live[0], live[-1] - live[0] + 1)
-            largest = largest_entry(taps)
-    if largest == 0:
-        return None
-    taps, exponent = normalized(taps, largest)
-    mass = torch.linalg.vector_norm(taps, dim=(3, 4)).sum((0, 1)).max()
-    return Kernel(taps, (down.trimmed(), across.trimmed()), float(mass)), exponent
+    taps, unit = normalized(taps)
+    mass = float(torch.linalg.vector_norm(taps, dim=(3, 4)).sum((0, 1)).max())
+    return (Kernel(taps, (down.trimmed(), across.trimmed()), mass), unit) if mass else None
 
 
 class Effort(NamedTuple):
@@ -142,7 +134,7 @@ def conv_norm(weight: Tensor, geometry: ConvGeometry, *, tight: bool = False) ->
     """
     if not (found := kernel_of(weight, geometry)):
         return Interval(0.0, 0.0)
-    kernel, exponent = found
+    kernel, unit = found
     effort = TIGHT if tight else DEFAULT
 
     rings = _rings(kernel, effort)
@@ -150,7 +142,7 @@ def conv_norm(weight: Tensor, geometry: ConvGeometry, *, tight: bool = False) ->
     witness = Witness(kernel, rings, wave, effort.density)
     lower = witness.plain()
     if upper > lower * (1 + effort.gap):
-        lower = max(lower, witness.polished())
+        lower = max(lower, witness.plain(polished=True))
     if upper > lower * (1 + effort.gap):
         flops = effort.worth(lower, upper) / 4
         lower = max(lower, witness.refined(flops, effort.gap / 5, upper / (1 + effort.gap)))
@@ -162,49 +154,51 @@ def conv_norm(weight: Tensor, geometry: ConvGeometry, *, tight: bool = False) ->
             lower = max(lower, witness.refined(flops / 8, effort.gap / 200, upper))
             margin = max(effort.gap / 10, (plan.factor - 1) / 10)
             upper = banded_bound(plan, lower, margin, upper)
-    return rescaled(lower, upper, exponent)
+    return rescaled(lower, upper, unit)
 
 
 def _rings(kernel: Kernel, effort: Effort) -> tuple[Ring, Ring]:
     """The torus: under circular padding the input's own, unless it has too many frequencies."""
-    down, across = (ring_around(axis, math.inf) for axis in kernel.axes)
     height, width, groups, outputs, inputs = kernel.taps.shape
-    flops_per_output = groups * height * width * (outputs + 8) * (inputs + 8)
-    if down.closed or across.closed:
-        positions = math.prod(axis.outputs for axis in kernel.axes)
-        if positions * flops_per_output <= effort.flops / 4:
-            return down, across
-    down, across = (ring_around(axis, effort.density) for axis in kernel.axes)
-    return down, across
+    positions = math.prod(axis.outputs for axis in kernel.axes)
+    flops = positions * groups * height * width * (outputs + 8) * (inputs + 8)
+    closed = any(ring_around(axis, math.inf).closed for axis in kernel.axes)
+    density = math.inf if closed and flops <= effort.flops / 4 else effort.density
+    return ring_around(kernel.axes[0], density), ring_around(kernel.axes[1], density)
 
 
 EXACT_WORK = 2**24
 """The most multiplications for which the eigenvalues are computed and not estimated."""
-QUADRATURE_STEPS = 32
+SPECTRUM_POINTS = 32
 
 
-def singular_values(
-    weight: Tensor, geometry: ConvGeometry | None = None, count: int = 32
-) -> tuple[float, ...]:
-    """Estimate up to `count` singular values, evenly spaced in rank from largest to smallest.
+def singular_values(weight: Tensor, geometry: ConvGeometry | None = None) -> tuple[float, ...]:
+    """Estimate up to 32 singular values, evenly spaced in rank from largest to smallest.
 
     A stack of matrices stands for their block-diagonal matrix. A convolution is taken on a small
     torus, whatever its padding.
 
-    >>> singular_values(torch.diag(torch.tensor([1.0, 4.0, 2.0, 3.0, 5.0])), count=3)
-    (5.0, 3.0, 1.0)
+    >>> singular_values(torch.diag(torch.tensor([1.0, 4.0, 2.0])))
+    (4.0, 2.0, 1.0)
     """
     if geometry is None:
-        matrix, exponent = normalized(weight, largest_entry(weight))
-        matrices = matrix.view(-1, *matrix.shape[-2:])
+        matrices, unit = normalized(weight.reshape(-1, *weight.shape[-2:]))
     elif found := kernel_of(weight, geometry):
-        matrices, exponent = _symbols(found[0]), found[1]
+        matrices, unit = _symbols(found[0]), found[1]
     else:
-        return (0.0,) * count
+        return (0.0,) * SPECTRUM_POINTS
     if matrices.shape[1] > matrices.shape[2]:
         matrices = matrices.mT
-    squares = _eigenvalue_quantiles(matrices, min(count, math.prod(matrices.shape[:2])))
-    return tuple(times_power_of_two(math.sqrt(max(0, square)), exponent) for square in squares)
+    size = matrices.shape[1]
+    ranks = np.linspace(1, 0, min(SPECTRUM_POINTS, len(matrices) * size))
+    if size <= SPECTRUM_POINTS or matrices.numel() * size <= EXACT_WORK:
+        values = torch.linalg.eigvalsh(matrices @ matrices.mH).cpu().numpy()
+        squares = np.quantile(values, ranks, method="nearest")
+    else:  # Gauss quadrature of the spectrum as a random vector sees it.
+        start = noise(matrices[:, :, :1])
+        ritz = lanczos(lambda x: matrices @ (x.mH @ matrices).mH, start, SPECTRUM_POINTS)
+        squares = np.interp(ranks, ritz.shares.cumsum() - ritz.shares / 2, ritz.values)
+    return tuple(unit * math.sqrt(max(0, square)) for square in squares)
 
 
 def _symbols(kernel: Kernel) -> Tensor:
@@ -220,20 +214,6 @@ def _symbols(kernel: Kernel) -> Tensor:
     return symbols.view(-1, *taps.shape[3:])
 
 
-def _eigenvalue_quantiles(matrices: Tensor, count: int) -> NDArray[np.float64]:
-    """Falling quantiles of the eigenvalues of all the `matrices @ matrices.mH` together."""
-    size = matrices.shape[1]
-    if size <= QUADRATURE_STEPS or matrices.numel() * size <= EXACT_WORK:
-        values = torch.linalg.eigvalsh(matrices @ matrices.mH).flatten().sort().values.cpu().numpy()
-        return np.asarray(values[np.linspace(len(values) - 1, 0, count).round().astype(int)])
-    # Gauss quadrature of the spectrum as a random vector sees it.
-    ritz = lanczos(
-        lambda x: matrices @ (x.mH @ matrices).mH, noise(matrices[:, :, :1]), QUADRATURE_STEPS
-    )
-    ranks = ritz.shares.cumsum() - ritz.shares / 2
-    return np.interp(np.linspace(1, 0, count), ranks, ritz.values)
-
-
 FEW_STEPS, MOST_STEPS = 16, 200
 MOST_BASIS_ENTRIES = 2**26
 FLOPS_PER_TAP = 1e6
@@ -245,57 +225,39 @@ FLOPS_PER_PASS = 16
 class Operator:
     """A convolution as a linear map, made of plain matrix products, whose rounding is known.
 
-    Its inputs and outputs have shape (groups, channels, height, width).
+    Its outputs have shape (groups, channels, height, width).
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
-        self._extent = tuple(axis.stop - axis.start for axis in kernel.axes)
-        windows = itertools.product(*map(_slices, kernel.axes))
-        self._taps = list(zip(kernel.taps.flatten(0, 1), windows, strict=True))
-        # Only the inputs that are read take part, so they are numbered afresh.
-        ranks = (np.unique(axis.sources(), return_inverse=True)[1] for axis in kernel.axes)
-        self._sources = [torch.from_numpy(rank).to(kernel.taps.device) for rank in ranks]
+        self._kernel, (down, across) = kernel, kernel.axes
+        self._matrix = kernel.taps.permute(2, 3, 4, 0, 1).flatten(2)
+        dilation, stride = (down.dilation, across.dilation), (down.stride, across.stride)
+        self._window = (down.taps, across.taps), dilation, 0, stride
+        # Only the inputs that are read take part, so they are numbered afresh from 1. The zeros of
+        # the padding have the number 0.
+        ranks = (np.unique([-1, *x.sources()], return_inverse=True)[1][1:] for x in kernel.axes)
+        self._rows, self._columns = (torch.from_numpy(x).to(kernel.taps.device) for x in ranks)
 
     def square(self, y: Tensor) -> Tensor:
         """W Wᵀy."""
-        x = self.transposed(y)
-        for dim, axis, sources in zip((2, 3), self._kernel.axes, self._sources, strict=True):
-            if axis.mode == "zeros":
-                ends = (max(0, -axis.start), max(0, axis.stop - axis.size))
-                x = functional.pad(x, (0, 0) * (3 - dim) + ends)
-            else:
-                x = x.index_select(dim, sources)
-        image = y.new_zeros(y.flatten(2).shape)
-        for tap, (rows, columns) in self._taps:
-            image.baddbmm_(tap, x[:, :, rows, columns].flatten(2))
-        return image.view(y.shape)
-
-    def transposed(self, y: Tensor) -> Tensor:
-        x = y.new_zeros(len(y), self._kernel.taps.shape[4], *self._extent)
-        flat = y.flatten(2)
-        for tap, (rows, columns) in self._taps:
-            x[:, :, rows, columns].add_(torch.bmm(tap.mT, flat).unflatten(2, y.shape[2:]))
-        for dim, axis, sources in zip((2, 3), self._kernel.axes, self._sources, strict=True):
-            if axis.mode == "zeros":
-                first = max(0, -axis.start)
-                x = x.narrow(dim, first, min(axis.stop, axis.size) - axis.start - first)
-            else:
-                x = x.movedim(dim, 0)
-                merged = x.new_zeros(int(sources.max()) + 1, *x.shape[1:])
-                x = merged.index_put_((sources,), x, accumulate=True).movedim(0, dim)
-        return x
+        padded = self._transposed(y)[self._rows[:, None], self._columns].permute(2, 3, 0, 1)
+        return (self._matrix @ functional.unfold(padded, *self._window)).view(y.shape)
 
     def witnessed(self, y: Tensor) -> float:
         """The lower bound that an output proves."""
-        return gain(y, self.transposed(y), _allowance(self._kernel))
+        height, width, _, outputs, _ = self._kernel.taps.shape
+        copies = math.prod(axis.copies() for axis in self._kernel.axes)
+        error = slack(outputs + height * width + copies) * self._kernel.unsigned_norm
+        return gain(y, self._transposed(y), error) if y.any() else 0.0
 
-
-def _allowance(kernel: Kernel) -> float:
-    """Bounds the rounding error of the transposed convolution, on an output of norm 1."""
-    height, width, _, outputs, _ = kernel.taps.shape
-    copies = math.prod(axis.copies() for axis in kernel.axes)
-    return slack(outputs + height * width + copies) * kernel.unsigned_norm
+    def _transposed(self, y: Tensor) -> Tensor:
+        """Wᵀy, with the height and the width as its first axes."""
+        rows, columns, patches = self._rows, self._columns, self._matrix.mT @ y.flatten(2)
+        padded = functional.fold(patches, (len(rows), len(columns)), *self._window)
+        x = padded.new_zeros(len(rows) + 1, len(columns) + 1, *padded.shape[:2])
+        x.index_put_((rows[:, None], columns), padded.permute(2, 3, 0, 1), accumulate=True)
+        x[0] = x[:, 0] = 0
+        return x
 
 
 class Witness(NamedTuple):
@@ -306,26 +268,15 @@ class Witness(NamedTuple):
     wave: Wave
     density: int
 
-    def plain(self) -> float:
-        """What the wave itself proves, in its own group."""
-        part = self._own_group(next(self._corners()))
-        channels, planes = self._factors(part)
-        # The wave lies in two directions of channel space, so only those need be convolved.
-        image = Operator(replace(part, taps=channels.T @ part.taps)).transposed(planes[None])
-        output = torch.tensordot(channels, planes, 1)
-        spread = float(channels.norm() * planes.norm() / output.norm())
-        return gain(output, image, 2 * spread * _allowance(part))
-
-    def polished(self) -> float:
-        """What the wave proves after one step of power iteration."""
-        part = self._own_group(next(self._corners()))
-        operator = Operator(part)
-        output = operator.square(self._output(part)[None])
-        return operator.witnessed(output) if output.any() else 0.0
+    def plain(self, *, polished: bool = False) -> float:
+        """What the wave proves in its own group, if `polished` after a step of power iteration."""
+        part = self._own_group(self._corners()[0])
+        operator, output = Operator(part), self._output(part)[None]
+        return operator.witnessed(operator.square(output) if polished else output)
 
     def refined(self, flops: float, tolerance: float, enough: float) -> float:
         """What Lanczos reaches from the wave, stopping once it has `enough`."""
-        parts = list(self._corners())
+        parts = self._corners()
         flops_each = flops / len(parts)
         too_dear = _affordable_steps(parts[0], flops_each) < FEW_STEPS
         if too_dear and len(parts) > 1 and self.density > 1:  # Edge modes fit in small corners.
@@ -350,10 +301,10 @@ class Witness(NamedTuple):
     def _own_group(self, part: Kernel) -> Kernel:
         return replace(part, taps=part.taps[:, :, self.wave.group, None])
 
-    def _corners(self) -> Iterator[Kernel]:
+    def _corners(self) -> list[Kernel]:
         """The convolution with only some of a large map's outputs: their norm is no larger."""
-        for down, across in itertools.product(*map(self._ends, self.kernel.axes, self.rings)):
-            yield replace(self.kernel, axes=(down, across))
+        corners = itertools.product(*map(self._ends, self.kernel.axes, self.rings))
+        return [replace(self.kernel, axes=(down, across)) for down, across in corners]
 
     def _ends(self, axis: Axis, ring: Ring) -> list[Axis]:
         outputs = 3 + self.density * axis.degree * axis.spacing
@@ -367,11 +318,6 @@ class Witness(NamedTuple):
 
     def _output(self, part: Kernel) -> Tensor:
         """The wave as a real output of one group, fading toward any edge."""
-        wave: Tensor = torch.tensordot(*self._factors(part), 1)
-        return wave
-
-    def _factors(self, part: Kernel) -> tuple[Tensor, Tensor]:
-        """That output as the product of channels × 2 and 2 × height × width."""
         profiles = []
         for axis, ring, step in zip(part.axes, self.rings, self.wave.steps, strict=True):
             places = torch.arange(axis.outputs, dtype=torch.float64, device=part.taps.device)
@@ -381,8 +327,7 @@ class Witness(NamedTuple):
         # Of all its complex multiples, take the one whose real part is largest.
         square = math.prod(complex(each.square().sum()) for each in (self.wave.channels, *profiles))
         channels = self.wave.channels * cmath.exp(-0.5j * cmath.phase(square))
-        plane = torch.outer(*profiles)
-        return torch.view_as_real(channels), torch.stack([plane.real, -plane.imag])
+        return (channels[:, None, None] * torch.outer(*profiles)).real.contiguous()
 
 
 def _affordable_steps(kernel: Kernel, flops: float) -> int:
@@ -391,13 +336,6 @@ def _affordable_steps(kernel: Kernel, flops: float) -> int:
     per_tap = 4 * outputs * inputs + 4 * FLOPS_PER_PASS * (outputs + inputs)
     steps = int(flops / (height * width * (positions * per_tap + FLOPS_PER_TAP)))
     return min(steps, MOST_STEPS, MOST_BASIS_ENTRIES // (positions * outputs))
-
-
-def _slices(axis: Axis) -> list[slice]:
-    """The positions that each tap reads, counted from the axis's start."""
-    length = (axis.outputs - 1) * axis.stride + 1
-    firsts = range(0, axis.reach + 1, axis.dilation)
-    return [slice(first, first + length, axis.stride) for first in firsts]
 
 
 SMALLEST_BLOCK = 64
@@ -454,11 +392,8 @@ def affordable_plan(kernel: Kernel, flops: float, enough: float) -> BandedPlan |
     while length < LONGEST_AXIS and (best is None or best.factor > enough):
         length += 1 + length // 10
         # The cost is only linear in the first axis, so that one may stay longer.
-        plans = [
-            _shortened_plan(each, stretch * length, length)
-            for each in (kernel, turned)
-            for stretch in (1, 2, 4)
-        ]
+        choices = itertools.product((kernel, turned), (1, 2, 4))
+        plans = [_shortened_plan(each, stretch * length, length) for each, stretch in choices]
         plans = [plan for plan in plans if plan.factor < math.inf]
         if plans and min(plan.flops for plan in plans) > flops:
             break

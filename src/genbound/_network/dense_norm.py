@@ -5,9 +5,7 @@ a Gram matrix's eigenvalues are small. Proofs: docs/theory/norms.md and docs/the
 """
 
 import math
-import sys
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +17,6 @@ from torch import Tensor
 from genbound._base.errors import InputError
 
 STEPS_BETWEEN_CHECKS = 4
-_LN2 = math.log(2)
 PLAIN_PRODUCT_ROWS = 256
 """Up to this size, using a Gram matrix's symmetry costs more than it saves."""
 PLAIN_EIGENSOLVER_ROWS = 64
@@ -51,28 +48,16 @@ def largest_entry(weight: Tensor) -> float:
     return max(-least, most)
 
 
-def normalized(weight: Tensor, largest: float) -> tuple[Tensor, int]:
-    """A float64 copy of `weight / 2^exponent` whose `largest` entry falls in [1/2, 1)."""
-    exponent = math.frexp(largest)[1]
+def normalized(weight: Tensor) -> tuple[Tensor, float]:
+    """A float64 copy of `weight / unit` whose largest entry is in [1, 2), and that power of two."""
+    unit = math.ldexp(0.5, math.frexp(largest_entry(weight))[1])
     copy = weight.detach().to(torch.float64, copy=True, memory_format=torch.contiguous_format)
-    if abs(exponent) < 1000:
-        return copy.mul_(2.0**-exponent), exponent
-    half = exponent // 2  # 2^-exponent itself may be no float.
-    return copy.mul_(2.0**-half).mul_(2.0 ** (half - exponent)), exponent
+    return copy.div_(copy.new_tensor(unit)), unit
 
 
-def times_power_of_two(value: float, exponent: int) -> float:
-    """`value · 2^exponent` for a value that is not negative; infinity if that overflows."""
-    overflows = math.frexp(value)[1] + exponent > sys.float_info.max_exp
-    return math.inf if overflows and value else math.ldexp(value, exponent)
-
-
-def rescaled(lower: float, upper: float, exponent: int) -> Interval:
-    """The interval times 2^exponent, rounded outward."""
-    return Interval(
-        math.nextafter(times_power_of_two(lower, exponent), 0),
-        math.nextafter(times_power_of_two(upper, exponent), math.inf),
-    )
+def rescaled(lower: float, upper: float, unit: float) -> Interval:
+    """The interval times `unit`, rounded outward."""
+    return Interval(math.nextafter(lower * unit, 0), math.nextafter(upper * unit, math.inf))
 
 
 class Ritz(NamedTuple):
@@ -127,11 +112,8 @@ def lanczos(
             if spent.any() or top - previous <= tolerance * top or top >= enough:
                 break
     mixture = torch.from_numpy(vectors[:, -1].copy()).to(basis)
-    return Ritz(
-        values.astype(np.float64),
-        vectors[0] ** 2,
-        (mixture @ basis[: len(mixture)]).view(start.shape),
-    )
+    top_vector = (mixture @ basis[: len(mixture)]).view(start.shape)
+    return Ritz(values, vectors[0] ** 2, top_vector)
 
 
 def batch_entries(device: torch.device) -> int:
@@ -239,35 +221,25 @@ def dense_norm(weight: Tensor) -> Interval:
     >>> 4.999999 < lower <= 5 <= upper < 5.000001
     True
     """
-    largest = largest_entry(weight)
-    if largest == 0:
-        return Interval(0.0, 0.0)
-    matrix, exponent = normalized(weight, largest)
+    matrix, unit = normalized(weight)
     if matrix.shape[0] > matrix.shape[1]:
         matrix = matrix.T
     size, terms = matrix.shape
     products = gram(matrix[None])
-    mass = float(products[0].trace())
+    if not (mass := float(products[0].trace())):
+        return Interval(0.0, 0.0)
 
     search = Search(size, matrix.device)
     search.clear(0, matrix.new_full((1,), math.inf), lambda _: products)
     upper = math.sqrt(proven_level(search.level, size, size, slack(terms) * mass))
     lower = gain(search.vector, search.vector @ matrix, slack(size) * math.sqrt(mass))
-    return rescaled(lower, upper, exponent)
+    return rescaled(lower, upper, unit)
 
 
 def gain(vector: Tensor, image: Tensor, error: float) -> float:
     """A lower bound on `‖exact image‖ / ‖vector‖`, if `image` is within `error·‖vector‖` of it."""
     ratio = float(torch.linalg.vector_norm(image) / torch.linalg.vector_norm(vector))
     return max(0.0, ratio * (1 - slack(vector.numel() + image.numel())) - error)
-
-
-def chain_flops(weights: Sequence[Tensor]) -> float:
-    """Roughly what `log_chain_bound` costs."""
-    return sum(
-        len(weight) ** 2 * (weight.shape[1] + len(weight) / 3 + len(following))
-        for weight, following in pairwise(weights)
-    )
 
 
 class ChainEnd(NamedTuple):
@@ -307,16 +279,16 @@ def chain_end(weights: Sequence[Tensor], stretch: float) -> ChainEnd | None:
     # ‖z‖ ≤ reach·g, where ln g is the sum of `logs`.
     factor, reach, logs = None, 1.0, []
     for index, weight in enumerate(weights):
-        matrix, exponent = normalized(weight, largest_entry(weight))
+        matrix, unit = normalized(weight)
+        logs.append(math.log(unit))
         error = 0.0
         if factor is not None:
             solved = torch.linalg.solve_triangular(factor, matrix.T, upper=False).T
             if not bool(solved.isfinite().all()):
                 return None
-            matrix, more = normalized(solved, largest_entry(solved))
+            matrix, unit = normalized(solved)
+            logs.append(math.log(unit))
             error = slack(len(factor)) * _frobenius(matrix) * _frobenius(factor) * reach
-            exponent += more
-        logs.append(exponent * _LN2)
         if not (mass := _frobenius(matrix)):
             return None
         if index == len(weights) - 1:

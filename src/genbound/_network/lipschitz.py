@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ from genbound._data.rows import Sample
 from genbound._models.answers import Answers
 from genbound._models.predictor import Predictor
 from genbound._models.torch.module import evaluating, open_device
-from genbound._network.dense_norm import ChainEnd, chain_end, chain_flops, log_chain_bound
+from genbound._network.dense_norm import ChainEnd, chain_end, log_chain_bound
+from genbound._network.layers import sees_one_vector
 from genbound._network.margins import GraphPass, class_logits
 from genbound._network.network import Network, Node, ancestry, evaluate
 from genbound._network.ops import (
@@ -100,13 +102,7 @@ def pair_constants(network: Network) -> Tensor:
     zero. That column therefore holds each logit's own constant.
     """
     network = _with_merged_head(network)
-    head = network.nodes[-1].op
-    chains = list(_dense_chains(network))
-    if not isinstance(head, Dense) or head.shape().positions > 1:
-        norms = [layer.norm().upper for layer in network.layers]
-        log = _log_upper(network, _with_chains(network, norms, chains, _CHAIN_FLOPS))
-        return _row_distances(ChainEnd(0.0, torch.eye(network.nodes[-1].size), 0.0), log)
-
+    head, chains = network.layers[-1], list(_dense_chains(network))
     last = next((chain for chain in chains if chain[-1] is head), [head])
     norms = [1.0 if layer is head else layer.norm().upper for layer in network.layers]
     log_norms = _with_chains(network, norms, [x for x in chains if x is not last], _CHAIN_FLOPS)
@@ -133,14 +129,14 @@ def _row_distances(end: ChainEnd, log_factor: float) -> Tensor:
 def _with_merged_head(network: Network) -> Network:
     """The network with the linear steps at its end multiplied out into one dense layer.
 
-    Biases are left out, since they change no Lipschitz constant.
+    Without such steps the layer is the identity. Biases change no constant, and are left out.
     """
     logits = start = network.nodes[-1]
     while isinstance(start.op, Affine | Mixing | Reshape):
         if start.inputs[0].size * logits.size > _MOST_HEAD_WEIGHTS:
             break
         start = start.inputs[0]
-    if start is logits:
+    if start is logits and sees_one_vector(logits.op):
         return network
     with torch.inference_mode(False), torch.enable_grad():
         like = network.layers[0].weight
@@ -187,7 +183,7 @@ def _with_chains(
 
 def _stretches(weights: Sequence[Tensor], flops: float) -> Sequence[float]:
     """The stretches of the recursion that are worth their cost on this chain."""
-    cost = chain_flops(weights)
+    cost = sum(len(w) ** 2 * (w.shape[1] + len(w) / 3 + len(then)) for w, then in pairwise(weights))
     return _STRETCHES if 50 * cost <= flops else _STRETCHES[:1] if cost <= flops else ()
 
 

@@ -94,9 +94,7 @@ class Axis:
 
     def live_taps(self) -> list[int]:
         """The taps that read an input at least once, and not only zeros."""
-        if self.mode != "zeros":
-            return list(range(self.taps))
-        return [tap for tap in range(self.taps) if self._live_outputs(tap)]
+        return [tap for tap in range(self.taps) if self.mode != "zeros" or self._live_outputs(tap)]
 
     def undilated(self) -> "Axis":
         """An axis of the same norm without dilation, where there is one.
@@ -158,9 +156,6 @@ class Frequencies(NamedTuple):
     numerators: Tensor
     periods: tuple[int, int]
 
-    def at(self, rows: Tensor | slice) -> "Frequencies":
-        return Frequencies(self.numerators[rows], self.periods)
-
 
 def half_grid(
     points: tuple[int, int], twists: tuple[int, int], device: torch.device
@@ -217,11 +212,11 @@ class Symbol:
         self.error = 16 * math.sqrt(nodes) * slack(nodes + max(outputs, inputs)) * kernel.mass**2
         self._squares_error = 8 * nodes * slack(self.size**2 + 2 * nodes) * kernel.mass**4
 
-    def matrices(self, group: int, frequencies: Frequencies) -> Tensor:
-        """One group's Gram matrices."""
+    def matrices(self, group: int, grid: Frequencies, rows: Tensor) -> Tensor:
+        """One group's Gram matrices, at some rows of a grid of frequencies."""
         if self._periods == (1, 1):
             return self._real[group].view(1, self.size, self.size)
-        even, odd = self._weights(frequencies)
+        even, odd = self._weights(grid.numerators[rows], grid.periods)
         entries = torch.complex(even @ self._real[group], odd @ self._imaginary[group])
         return entries.view(-1, self.size, self.size)
 
@@ -237,7 +232,7 @@ class Symbol:
         traces = self._real[:, :, :: self.size + 1].sum(2)
         parts = []
         for numerators in frequencies.numerators.split(rows):
-            even, odd = self._weights(Frequencies(numerators, frequencies.periods))
+            even, odd = self._weights(numerators, frequencies.periods)
             mean = traces @ even.T / self.size
             squares = self._squared_norms(even, odd) + self._squares_error
             variance = squares / self.size - mean.square()
@@ -296,9 +291,9 @@ class Symbol:
     def _overlaps(self) -> tuple[Tensor, Tensor]:
         return self._real @ self._real.mT, self._imaginary @ self._imaginary.mT
 
-    def _weights(self, frequencies: Frequencies) -> tuple[Tensor, Tensor]:
+    def _weights(self, numerators: Tensor, periods: tuple[int, int]) -> tuple[Tensor, Tensor]:
         """What each sample's real and imaginary part contributes at each frequency."""
-        down, across = map(_dirichlet, frequencies.numerators.T, frequencies.periods, self._periods)
+        down, across = map(_dirichlet, numerators.T, periods, self._periods)
         weights = (down[:, :, None] * across[:, None]).flatten(1)
         middle = weights.shape[1] // 2
         ahead, behind = weights[:, middle + 1 :], weights[:, :middle].flip(1)
@@ -343,10 +338,8 @@ def in_low_cells(symbol: Symbol, group: int, grid: Frequencies, level: float) ->
     low = CORNER_LEVEL * level - symbol.error
     passed = symbol.ceilings(corners)[group] <= low
     batch = max(1, batch_entries(settled.device) // symbol.size**2)
-    doubtful = (~passed).nonzero()[:, 0]
-    for start in range(0, len(doubtful), batch):
-        rows = doubtful[start : start + batch]
-        passed[rows] = factor_below(symbol.matrices(group, corners.at(rows)), low)[1]
+    for rows in (~passed).nonzero()[:, 0].split(batch):
+        passed[rows] = factor_below(symbol.matrices(group, corners, rows), low)[1]
 
     cells = settled.new_zeros(down, across)
     first, second = corners.numerators.T // 2
@@ -434,23 +427,21 @@ def torus_bound(kernel: Kernel, rings: tuple[Ring, Ring], every_twist: bool) -> 
 
 
 def _search(symbol: Symbol, grid: Frequencies, ceilings: Tensor) -> Search:
-    def matrices(group: int, rows: Tensor) -> Tensor:
-        return symbol.matrices(group, grid.at(rows))
-
     search = Search(symbol.size, ceilings.device)
     highest = ceilings.amax(1).tolist()
     for group in sorted(range(symbol.groups), key=highest.__getitem__, reverse=True):
         if highest[group] <= search.level:
             break
-        search.begin(group, ceilings[group], partial(matrices, group))
+        matrices = partial(symbol.matrices, group, grid)
+        search.begin(group, ceilings[group], matrices)
         settled = in_low_cells(symbol, group, grid, search.level)
-        search.clear(group, ceilings[group].masked_fill(settled, 0), partial(matrices, group))
+        search.clear(group, ceilings[group].masked_fill(settled, 0), matrices)
     return search
 
 
 def _wave(symbol: Symbol, rings: tuple[Ring, Ring], grid: Frequencies, search: Search) -> Wave:
     group, row = search.where
-    found = grid.at(slice(row, row + 1))
+    found = Frequencies(grid.numerators[row, None], grid.periods)
     channels = symbol.output_vector(group, found, search.vector)
     # A twist is chosen to miss the symbol's peak, so look half a step to either side.
     moves = itertools.product(*((0,) if ring.closed else (0, -1, 1) for ring in rings))
