@@ -150,11 +150,6 @@ def test_nan_is_refused_even_in_a_tap_that_sees_only_padding():
         conv_norm(weight, same(1))
 
 
-def test_a_kernel_larger_than_the_padded_input_is_refused():
-    with pytest.raises(InputError, match="5 × 5 does not fit"):
-        conv_norm(torch.ones(1, 1, 5, 5), same(2))
-
-
 def test_results_depend_on_nothing_but_the_layer_and_change_nothing():
     weight = torch.nn.Parameter(torch.randn(70, 3, 3, 3, dtype=torch.float64))
 

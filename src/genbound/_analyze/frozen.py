@@ -7,7 +7,7 @@ with that of the initialisation.
 """
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -34,6 +34,8 @@ from genbound._models.model import Path, UserModel, in_pieces_of, select
 from genbound._models.onnx_model import Feeds, OnnxModel, reads
 from genbound._models.predictor import Predictor
 from genbound._models.torch.module import Arguments, TorchModule
+from genbound._network.found_layers import stored_tensors, tensors_in
+from genbound._network.onnx_reader import computing, varying_with
 from genbound._network.onnx_writer import PREPROCESSED
 from genbound._network.ops import NoRuleError
 
@@ -101,7 +103,7 @@ def _cut_module(
     model: TorchModule, first: Arguments, output: Path, init: nn.Module | None, from_state: bool
 ) -> Cut:
     module = model.source
-    ours, theirs = _stored_tensors(module), {} if init is None else _stored_tensors(init)
+    ours, theirs = stored_tensors(module), {} if init is None else stored_tensors(init)
     if init is not None and from_state:
         theirs = {name: theirs[name] for name in _shown_by_a_state_dict(init) & theirs.keys()}
     same = {name for name, x in ours.items() if name in theirs and _same_bits(x, theirs[name])}
@@ -145,16 +147,6 @@ def _cut_module(
         has_weights=any(_is_weight(module, name, ours[name]) for name in trace.used_in_front),
         changed=changed,
     )
-
-
-def _stored_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters, buffers and tensors that are plain attributes, by every name they have."""
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, part in module.named_modules(remove_duplicate=False)
-        for name, value in {**vars(part), **part._parameters, **part._buffers}.items()
-        if isinstance(value, Tensor)
-    }
 
 
 def _library_of(module: nn.Module, tensor: str) -> str:
@@ -299,10 +291,10 @@ class _Trace(TorchFunctionMode):
         self, module: nn.Module, call: Arguments, output: Path, frozen: set[str], arrays: set[int]
     ) -> None:
         super().__init__()
-        self.names = {id(tensor): name for name, tensor in _stored_tensors(module).items()}
+        self.names = {id(tensor): name for name, tensor in stored_tensors(module).items()}
         self.frozen, self.arrays, self.obstacle = frozen, arrays, ""
         self.marks: Any = WeakIdKeyDictionary()
-        self.marks.update((tensor, _Mark(varies=True)) for tensor in _tensors(call))
+        self.marks.update((tensor, _Mark(varies=True)) for tensor in tensors_in(call))
         self.slots: Any = WeakIdKeyDictionary()
         # The tail's calls, with their arguments and results as slots, and what they start from.
         self.functions: list[Callable[..., Any]] = []
@@ -350,7 +342,7 @@ class _Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self.running:
             return func(*args, **kwargs)
-        inputs, here = _tensors((args, kwargs)), self.running[-1]
+        inputs, here = tensors_in((args, kwargs)), self.running[-1]
         marks = [self._mark(tensor) for tensor in inputs]
         name = getattr(func, "__name__", "")
         mark = _combined(name, marks)
@@ -414,11 +406,7 @@ def _combined(function: str, marks: list[_Mark]) -> _Mark:
 
 
 def _outputs(function: Callable[..., Any], args: Any, result: Any) -> list[Tensor]:
-    return _tensors(args[0] if getattr(function, "__name__", "") == "__setitem__" else result)
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    return tensors_in(args[0] if getattr(function, "__name__", "") == "__setitem__" else result)
 
 
 class _Tail(nn.Module):
@@ -468,13 +456,10 @@ def _cut_onnx(model: OnnxModel, first: Feeds, init: OnnxModel) -> Cut:
     twins = {mark: name for name, mark in _fingerprints(init).items()}
     if ours[model.score_name] in twins:
         raise NoRuleError(_NOTHING_TRAINED)
-    varying = {given.name for given in model.inputs}
-    for node in graph.node:
-        if varying.intersection(reads(node)) and node.op_type not in ("Shape", "Size"):
-            varying.update(node.output)
+    varying = varying_with(graph, [given.name for given in model.inputs])
     frozen = {name for name in varying if ours[name] in twins}
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    taken = _between(graph, frozen, model.score_name)[1]
+    taken = _read_by(computing(graph, model.score_name, frozen))
     changed = [name for name in taken if name in stored and ours[name] not in twins]
     if len(entering := frozen.intersection(taken)) != 1:
         raise no_cut(changed, _SEVERAL_ARRAYS)
@@ -498,7 +483,7 @@ def _cut_onnx(model: OnnxModel, first: Feeds, init: OnnxModel) -> Cut:
     features = front(first)
     if (tail := _onnx_tail(model, name, features)) is None:
         raise no_cut(changed, "the trained part reads the shapes of earlier tensors")
-    in_front = _between(graph, (), name)[1]
+    in_front = _read_by(computing(graph, name))
     return Cut(
         front=front,
         first=features,
@@ -536,20 +521,14 @@ def _fingerprints(model: OnnxModel) -> dict[str, bytes]:
     return marks
 
 
-def _between(graph: Any, known: Collection[str], last: str) -> tuple[list[Any], list[str]]:
-    """The nodes that compute `last` once the tensors `known` are given, and all that they read."""
-    wanted, nodes = {last}, []
-    for node in reversed(graph.node):
-        if any(name in wanted and name not in known for name in node.output):
-            wanted.update(reads(node))
-            nodes.append(node)
-    return nodes[::-1], list(dict.fromkeys(x for node in reversed(nodes) for x in reads(node)))
+def _read_by(nodes: Sequence[onnx.NodeProto]) -> list[str]:
+    return list(dict.fromkeys(name for node in nodes for name in reads(node)))
 
 
 def _onnx_tail(model: OnnxModel, first: str, features: Array) -> OnnxModel | None:
     """The graph from `first` to the scores, unless it needs the model's input as well."""
     proto, helper = model.proto, onnx.helper
-    nodes, taken = _between(proto.graph, {first}, model.score_name)
+    taken = _read_by(nodes := computing(proto.graph, model.score_name, [first]))
     if not nodes or any(given.name in taken for given in model.inputs):
         return None
     kind = helper.np_dtype_to_tensor_dtype(features.dtype)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -24,6 +24,7 @@ from genbound._models.evaluation import Probe
 from genbound._models.model import SINGLE_EPSILON, seeded
 from genbound._models.torch import zoo
 from genbound._models.torch.module import evaluating
+from genbound._network.found_layers import stored_tensors, tensors_in
 from genbound._network.network import Network, Node, rewrite
 from genbound._network.ops import Diagonal, Mapped, Shape
 
@@ -267,18 +268,9 @@ class Interceptor(TorchFunctionMode):
             result = self.handle(LayerUse(func, x, weight, bias, named))
         else:
             result = func(*args, **kwargs)
-        if self.uses is not None and any(True for _ in tensors_in(result)):
-            self.uses.update(map(id, tensors_in([args, list(kwargs.values())])))
+        if self.uses is not None and tensors_in(result):
+            self.uses.update(map(id, tensors_in((args, kwargs))))
         return result
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested lists and tuples."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
 
 
 def find_layers(module: nn.Module, shape: Sequence[int]) -> LayerSummary:
@@ -383,23 +375,18 @@ class _TensorAudit(TorchDispatchMode):
         self.survivor: SurvivingWeightsError | None = None
         self.know_all(module)
 
-    def know(self, tensor: Tensor) -> None:
-        self.known[_address(tensor)] = tensor
+    def know(self, tensors: Any) -> None:
+        self.known |= {_address(tensor): tensor for tensor in tensors_in(tensors)}
 
     def know_all(self, module: nn.Module) -> None:
-        for tensor in module.parameters():
-            self.know(tensor)
-        plain = (x for layer in module.modules() for x in vars(layer).values())
-        held = [*module.buffers(), *(x for x in plain if isinstance(x, Tensor))]
-        self.attributes |= set(map(_address, held))
+        self.know(list(module.parameters()))
+        self.attributes |= set(map(_address, stored_tensors(module).values()))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in tensors_in([args, list((kwargs or {}).values())]):
+        for tensor in tensors_in((args, kwargs)):
             if _address(tensor) not in self.known:
                 self._account_for(tensor)
-        result = func(*args, **kwargs or {})
-        for tensor in tensors_in(result):
-            self.know(tensor)
+        self.know(result := func(*args, **kwargs or {}))
         return result
 
     def _account_for(self, tensor: Tensor) -> None:

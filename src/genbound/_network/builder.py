@@ -1,7 +1,8 @@
 """What the readers build a graph with: arithmetic and selections on nodes and constants."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -42,7 +43,7 @@ _MIXES_ROWS = "there is no rule for an operation across the rows of a batch"
 
 @dataclass
 class Builder:
-    """Makes nodes. A reader sets `name` and `parameter` before each operation of its source."""
+    """Makes nodes. A reader makes those for each operation of its source inside `reading`."""
 
     dtype: torch.dtype = torch.float64
     device: torch.device | str = "cpu"
@@ -56,6 +57,18 @@ class Builder:
     _pairs: dict[frozenset[Node], Node] = field(default_factory=dict)
     """Branches already stacked, so that their maximum and minimum share one node."""
 
+    @contextmanager
+    def reading(self, name: str, parameter: str | None = None, label: str = "") -> Iterator[None]:
+        """Give the nodes this name and weight, and name the place if the operation has no rule."""
+        self.name, self.parameter = name, (parameter,) if parameter else ()
+        try:
+            yield
+        except NoRuleError as error:
+            raise NoRuleError(f"{name}{label}: {error}") from error
+        except (ArithmeticError, LookupError, RuntimeError) as error:
+            reason = f"there is no rule for these shapes and settings ({summary(error)})"
+            raise NoRuleError(f"{name}{label}: {reason}") from error
+
     def input(self, shape: Shape) -> Node:
         """The first node, for examples of this shape."""
         return Node("input", Op(), (), (1, *shape))
@@ -66,11 +79,7 @@ class Builder:
             raise NoRuleError("there is no rule for this operation on a constant")
         if self._made == len(self.shapes):
             zeros = [torch.zeros(1, *x.shape, dtype=self.dtype, device=self.device) for x in nodes]
-            try:
-                result = op(*zeros)
-            except (RuntimeError, IndexError) as error:
-                raise NoRuleError(f"there is no rule at this shape ({summary(error)})") from error
-            if not result.numel():
+            if not (result := op(*zeros)).numel():
                 raise NoRuleError("there is no rule for an empty tensor")
             self.shapes.append(tuple(result.shape[1:]))
         self._made += 1

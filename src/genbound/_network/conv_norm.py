@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genbound._base.errors import InputError
 from genbound._network.dense_norm import (
     Interval,
     factor_below,
@@ -78,8 +77,6 @@ class ConvGeometry:
         ends = self.padding[:2], self.padding[2:]
         each = zip(self.size, kernel, self.stride, self.dilation, ends, strict=True)
         down, across = (sliding(*settings, self.padding_mode) for settings in each)
-        if min(down.outputs, across.outputs) < 1:
-            raise InputError(f"A kernel of {kernel[0]} × {kernel[1]} does not fit {self}.")
         return down, across
 
 

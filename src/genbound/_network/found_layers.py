@@ -11,7 +11,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from io import StringIO
 from typing import Any, NamedTuple
@@ -20,15 +20,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from genbound._base.errors import InputError, summary, trying
 from genbound._models.model import seeded
 from genbound._models.torch.module import Arguments, first_tensor, full_precision
+from genbound._network.network import numbered
 from genbound._network.ops import Affine, Dense, Embedding, NoRuleError, Shape, convolution
 
 NO_LAYERS = (
@@ -44,22 +42,19 @@ class ExampleError(InputError):
     """The module fails on the example."""
 
 
-def stored_tensor(module: nn.Module, path: str) -> Any:
-    """The tensor at a dotted path. Gradients flow from it to the parameters that it is made of.
+def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and tensors that are plain attributes, by every name they have."""
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, part in module.named_modules(remove_duplicate=False)
+        for name, value in {**vars(part), **part._parameters, **part._buffers}.items()
+        if isinstance(value, Tensor)
+    }
 
-    Pruning and the older weight and spectral normalisation leave the weight of the last call in
-    its place, so theirs is computed afresh.
-    """
-    place, _, name = path.rpartition(".")
-    owner = operator.attrgetter(place)(module) if place else module
-    for hook in getattr(owner, "_forward_pre_hooks", {}).values():
-        if isinstance(hook, BasePruningMethod) and hook._tensor_name == name:
-            return hook.apply_mask(owner)
-        if isinstance(hook, WeightNorm) and hook.name == name:
-            return hook.compute_weight(owner)
-        if isinstance(hook, SpectralNorm) and hook.name == name:
-            return hook.compute_weight(owner, do_power_iteration=False)
-    return getattr(owner, name)
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in nested lists, tuples and dictionaries."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def layer_name(path: str) -> str:
@@ -109,9 +104,9 @@ class TensorSource:
     def value(self, module: nn.Module) -> Any:
         """The tensor, from the module's present weights."""
         if self.function is None:
-            return stored_tensor(module, self.paths[0])
+            return operator.attrgetter(self.paths[0])(module)
         args, kwargs = tree_map_only(TensorSource, lambda x: x.value(module), self.arguments)
-        return tree_leaves(self.function(*args, **kwargs))[self.output]
+        return tensors_in(self.function(*args, **kwargs))[self.output]
 
 
 @dataclass(frozen=True)
@@ -157,10 +152,9 @@ def find_layers(module: nn.Module, example: Any) -> FoundLayers:
     """
     errors: list[Exception] = []
     for args, kwargs in _batches(module, example):
-        rows = next((len(x) for x in tree_leaves((args, kwargs)) if getattr(x, "ndim", 0)), 1)
+        rows = next((len(x) for x in tensors_in((args, kwargs)) if x.ndim), 1)
         with trying(errors), torch.no_grad(), not_training(module), seeded(0), parametrize.cached():
-            recorder = _Recorder(module, rows)
-            with recorder:
+            with (recorder := _Recorder(module, rows)):
                 module(*args, **kwargs)
             return recorder.found()
     message = f"The model does not run on the example: {summary(errors[0])}."
@@ -200,88 +194,73 @@ class _Recorder(TorchFunctionMode):
 
     def __init__(self, module: nn.Module, rows: int) -> None:
         super().__init__()
-        self._module, self._rows, self._stored = module, rows, _stored(module)
-        self._made: dict[Tensor, TensorSource] = {}
-        self._uses: list[_Use] = []
+        self._module, self._rows, stored = module, rows, stored_tensors(module)
+        for path, part in module.named_modules():
+            for name in getattr(part, "parametrizations", ()):
+                stored[f"{path}.{name}".lstrip(".")] = getattr(part, name)
+        self._weights: dict[Any, TensorSource] = {
+            x: TensorSource((path,)) for path, x in reversed(stored.items())
+        }
+        """The tensors that are stored in the module, or computed from those alone."""
+        self._layers: dict[tuple[Any, ...], LayerSource] = {}
+        self._names: Counter[str] = Counter()
         self._unregistered: dict[Tensor, None] = {}
         """Parameters that were read but are not the module's, such as those in a plain list."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, weights = kwargs or {}, self._weights
         if func is functional.embedding:
             kwargs = kwargs | {"max_norm": None}  # It would rescale the table in place.
-        result = func(*args, **kwargs)
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        self._unregistered |= {
-            x: None for x in tensors if isinstance(x, nn.Parameter) and x not in self._stored
-        }
-        if tensors and all(map(self._is_weight, tensors)):
-            for index, output in enumerate(tree_leaves(result)):
-                if isinstance(output, Tensor) and not self._is_weight(output):
-                    self._made[output] = TensorSource((), func, (args, kwargs), index)
+        result, tensors = func(*args, **kwargs), tensors_in((args, kwargs))
+        others = [x for x in tensors if x not in weights]
+        self._unregistered |= {x: None for x in others if isinstance(x, nn.Parameter)}
+        if tensors and not others:
+            paths = tuple(dict.fromkeys(path for x in tensors for path in weights[x].paths))
+            arguments = tree_map_only(Tensor, weights.get, (args, kwargs))
+            for index, output in enumerate(tensors_in(result)):
+                weights.setdefault(output, TensorSource(paths, func, arguments, index))
         elif func is functional.pad:
             result.genbound_padding = _padding(*args, **kwargs)
         # A product of two weights makes a weight, as in LoRA, and is no layer.
-        if func in _USES and not (func in (*_PRODUCTS, torch.addmm) and self._is_weight(result)):
-            self._uses += [x for x in _USES[func](*args, **kwargs) if self._is_weight(x.weight)]
+        if func in _USES and (others or func not in (*_PRODUCTS, torch.addmm)):
+            for use in _USES[func](*args, **kwargs):
+                self._add_layer(use)
         name = getattr(func, "__name__", "")
-        if tensors and (name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))):
-            self._made.pop(tensors[0], None)  # After a write, its recorded source is stale.
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if writes and tensors and (written := weights.get(tensors[0])) and written.function:
+            # The recorded computation no longer gives this tensor, nor any view of it.
+            stale = set(written.paths).intersection
+            self._weights = {
+                x: y for x, y in weights.items() if not (y.function and stale(y.paths))
+            }
         return result
 
-    def _is_weight(self, tensor: Tensor) -> bool:
-        return tensor in self._stored or tensor in self._made
-
-    def _source(self, tensor: Any) -> TensorSource | None:
-        """How the module gives this tensor, unless it depends on the input."""
-        if tensor in self._stored:
-            return TensorSource((self._stored[tensor],))
-        if (made := self._made.get(tensor)) is None:
-            return None
-        arguments = tree_map_only(Tensor, lambda x: self._source(x) or x, made.arguments)
-        leaves = tree_leaves(arguments)
-        if any(isinstance(x, Tensor) for x in leaves):
-            return None
-        paths = (path for x in leaves if isinstance(x, TensorSource) for path in x.paths)
-        return replace(made, paths=tuple(dict.fromkeys(paths)), arguments=arguments)
+    def _add_layer(self, use: _Use) -> None:
+        weight, bias = self._weights.get(use.weight), self._weights.get(use.bias)
+        key = weight, use.batch, repr(use.form), use.transposed
+        if weight is None or key in self._layers:
+            return
+        if use.transposed:
+            weight = TensorSource(weight.paths, torch.t, ((weight,), {}))
+        # What a table of positions gives for one row serves the whole batch.
+        rows = 1 if use.batch[0] == 1 and use.form is Embedding else self._rows
+        axes = use.weight.ndim - 1
+        shape = (max(1, math.prod(use.batch[:-axes]) // rows), *use.batch[-axes:])
+        name = layer_name(weight.paths[0]).removesuffix("_mask")
+        with suppress(NoRuleError):
+            use.form(name, use.weight, use.bias, shape, ())  # Some convolutions have no rule.
+            self._layers[key] = LayerSource(
+                numbered(name, self._names), weight, bias, shape, use.form
+            )
 
     def found(self) -> FoundLayers:
         """The layers of the call that was recorded."""
-        self._stored |= _stored(self._module)  # Hooks make their weights during the call.
-        sources: dict[tuple[Any, ...], LayerSource] = {}
-        names: Counter[str] = Counter()
-        for use in self._uses:
-            key = id(use.weight), use.batch, repr(use.form), use.transposed
-            if key in sources or (weight := self._source(use.weight)) is None:
-                continue
-            if use.transposed:
-                weight = TensorSource(weight.paths, torch.t, ((weight,), {}))
-            # What a table of positions gives for one row serves the whole batch.
-            rows = 1 if use.batch[0] == 1 and use.form is Embedding else self._rows
-            axes = use.weight.ndim - 1
-            shape = (max(1, math.prod(use.batch[:-axes]) // rows), *use.batch[-axes:])
-            name = layer_name(weight.paths[0])
-            names[name] += 1
-            name += f"#{names[name]}" if names[name] > 1 else ""
-            source = LayerSource(name, weight, self._source(use.bias), shape, use.form)
-            with suppress(NoRuleError):
-                source.layer(self._module)
-                sources[key] = source
-        parts = (part for x in sources.values() for part in (x.weight, x.bias) if part)
+        parts = (part for x in self._layers.values() for part in (x.weight, x.bias) if part)
         counted = {path for part in parts for path in part.paths}
         others = [x for x in _weight_names(self._module) if not counted & {x, _made_into(x)}]
         sizes = (" × ".join(map(str, x.shape)) or "1" for x in self._unregistered)
         others += [f"an unregistered {size} weight" for size in sizes]
-        return FoundLayers(tuple(sources.values()), tuple(others))
-
-
-def _stored(module: nn.Module) -> dict[Tensor, str]:
-    """Every tensor that the module keeps under a name, parametrised and pruned weights too."""
-    named: list[tuple[str, Any]] = [*module.named_parameters(), *module.named_buffers()]
-    for path, part in module.named_modules():
-        made = {name: getattr(part, name) for name in getattr(part, "parametrizations", ())}
-        named += [(f"{path}.{name}".lstrip("."), x) for name, x in (vars(part) | made).items()]
-    return {x: path for path, x in reversed(named) if isinstance(x, Tensor)}
+        return FoundLayers(tuple(self._layers.values()), tuple(others))
 
 
 def _made_into(path: str) -> str:

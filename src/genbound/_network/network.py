@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import UnionType
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -136,8 +136,10 @@ class Network:
     def with_layers(self, layers: Sequence[Affine]) -> "Network":
         """The same graph with other layers of the same shapes."""
         places = [node for node in self.nodes if isinstance(node.op, Affine)]
-        ops = dict(zip(places, layers, strict=True))
-        nodes = rewrite(self.nodes, lambda old, new: replace(new, op=ops.get(old, old.op)))
+        changes: Any = {
+            node: {"op": x, "name": x.name} for node, x in zip(places, layers, strict=True)
+        }
+        nodes = rewrite(self.nodes, lambda old, new: replace(new, **changes.get(old, {})))
         return replace(self, nodes=nodes)
 
     def after(self, scaling: Diagonal) -> "Network":
@@ -286,12 +288,14 @@ def assemble(output: Node, input_shape: Shape, stages: tuple[Stage, ...] = ()) -
         if set(stage) & set(nodes) != {entry} or not _normalizes(stage):
             raise no_rule([(x.name, x.op.what) for x in opaque if isinstance(x.op, Opaque)])
         stages = (*stages, Stage.of(stage, _NORMALIZED))
-    nodes = _named(fold(nodes))
-    if not any(isinstance(node.op, Affine) for node in nodes):
+    ending = None
+    if output.before(Reshape) is not logits:
+        ending = Stage.of(ancestry(output, logits), _DROPPED)
+    network = Network(input_shape, fold(nodes), stages, ending)
+    if not network.layers:
         raise NoRuleError("the model has no layer with weights")
-    if output.before(Reshape) is logits:
-        return Network(input_shape, nodes, stages)
-    return Network(input_shape, nodes, stages, Stage.of(ancestry(output, logits), _DROPPED))
+    uses: Counter[str] = Counter()
+    return network.with_layers([replace(x, name=numbered(x.name, uses)) for x in network.layers])
 
 
 def no_rule(problems: Sequence[tuple[str, str]]) -> NoRuleError:
@@ -356,17 +360,7 @@ def _is_convention(layer: Affine) -> bool:
     return bool(((counts.round() >= 1) & ((counts / counts.round() - 1).abs() < 1e-6)).any())
 
 
-def _named(nodes: Sequence[Node]) -> list[Node]:
-    """Tell the uses of a shared layer apart: `fc`, `fc#2`."""
-    uses: Counter[str] = Counter()
-
-    def change(old: Node, new: Node) -> Node:
-        if not isinstance(new.op, Affine):
-            return new
-        uses[new.op.name] += 1
-        if uses[new.op.name] == 1:
-            return new
-        name = f"{new.op.name}#{uses[new.op.name]}"
-        return replace(new, name=name, op=replace(new.op, name=name))
-
-    return rewrite(nodes, change)
+def numbered(name: str, uses: Counter[str]) -> str:
+    """Count one more use of a shared layer, and tell it from the others: `fc`, `fc#2`."""
+    uses[name] += 1
+    return name if uses[name] == 1 else f"{name}#{uses[name]}"

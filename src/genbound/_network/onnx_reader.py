@@ -4,7 +4,7 @@ To support another operator, add a line to one of the two tables at the end.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
@@ -47,11 +47,9 @@ def capture_onnx(source: OnnxModel, shape: Shape, feeds: Feeds) -> Network:
         return assemble(between(given.name, scores), shape)
 
     def prepare(x: Tensor) -> Tensor:
-        pieces = source.feeds(given.rows or int(len(feeds.pieces) > 1), x.cpu().numpy()).pieces
-        done = [source.session(PREPROCESSED).run(None, piece)[0] for piece in pieces]
-        return torch.from_numpy(np.concatenate(done)[: len(x)]).to(x)
+        return torch.from_numpy(source.run(PREPROCESSED, source.convert(x.cpu().numpy()))).to(x)
 
-    front, _ = _needed(proto.graph, given.name, PREPROCESSED)
+    front = computing(proto.graph, PREPROCESSED)
     only_scales = all(node.op_type in ("Mul", "Sub", "Div") for node in front)
     nodes = ancestry(between(given.name, PREPROCESSED)) if only_scales else []
     return assemble(between(PREPROCESSED, scores), shape, (Stage(prepare, _DECLARED, nodes),))
@@ -59,7 +57,9 @@ def capture_onnx(source: OnnxModel, shape: Shape, feeds: Feeds) -> Network:
 
 def _capture(proto: onnx.ModelProto, feed: Any, rows: int, first: str, last: str) -> Node:
     """The node for the tensor `last`, as a function of `first`. `feed` has this many rows."""
-    nodes, varying = _needed(proto.graph, first, last)
+    varying = varying_with(proto.graph, [first])
+    # A node whose shape alone is used counts too, since without a rule that shape may vary.
+    nodes = [x for x in computing(proto.graph, last, [first]) if varying.intersection(x.output)]
     if unknown := [x for x in nodes if x.op_type not in _RULES or x.domain not in _DOMAINS]:
         raise no_rule([(x.name or x.output[0], x.op_type) for x in unknown])
     if last not in varying:
@@ -79,8 +79,8 @@ def _capture(proto: onnx.ModelProto, feed: Any, rows: int, first: str, last: str
 
     for node in nodes:
         weight = next((origins[x] for x in node.input if x in origins and x not in varying), None)
-        builder.name = weight.removesuffix(".weight") if weight else node.name or node.output[0]
-        try:
+        place = weight.removesuffix(".weight") if weight else node.name or node.output[0]
+        with builder.reading(place, label=f" ({node.op_type})"):
             inputs = [operand(x) for x in node.input]
             shapes = [seen[x].shape for x in node.output if x]
             call = Call(node.op_type, inputs, attributes(node), shapes, opset)
@@ -93,8 +93,6 @@ def _capture(proto: onnx.ModelProto, feed: Any, rows: int, first: str, last: str
                     types = {seen[x].dtype for x in node.input if x in varying}
                     _check(result, seen[name], types, any(result is x for x in inputs), rows)
                     made[name] = result
-        except NoRuleError as error:
-            raise NoRuleError(f"{builder.name} ({node.op_type}): {error}") from error
     output: Node = operand(last)
     return output
 
@@ -116,24 +114,25 @@ def _constant(value: NDArray[Any]) -> Tensor:
     return torch.tensor(value.astype(np.float64 if value.dtype.kind == "f" else np.int64))
 
 
-def _needed(graph: onnx.GraphProto, first: str, last: str) -> tuple[list[onnx.NodeProto], set[str]]:
-    """The nodes before `last` that vary with `first`, and the tensors that do.
-
-    A node whose shape alone is used is among them, since without a rule that shape may vary too.
-    """
-    varying, nodes = {first}, []
+def varying_with(graph: onnx.GraphProto, firsts: Collection[str]) -> set[str]:
+    """The tensors whose values depend on these, or on chance."""
+    varying = set(firsts)
     for node in graph.node:
         sources = node.input[:1] if node.op_type == "CastLike" else reads(node)
         follows = varying.intersection(sources) and node.op_type not in ("Shape", "Size")
         if follows or node.op_type.startswith(_RANDOM):
             varying.update(filter(None, node.output))
-    wanted = {last}
+    return varying
+
+
+def computing(graph: onnx.GraphProto, last: str, known: Collection[str] = ()) -> list[Any]:
+    """The nodes that compute the tensor `last`, once the tensors `known` are given."""
+    wanted, nodes = {last}, []
     for node in reversed(graph.node):
-        if wanted.intersection(node.output) - {first}:
+        if any(name in wanted and name not in known for name in node.output):
             wanted.update(reads(node))
-            if varying.intersection(node.output):
-                nodes.append(node)
-    return nodes[::-1], varying
+            nodes.append(node)
+    return nodes[::-1]
 
 
 def _values(
@@ -250,32 +249,26 @@ def _widths(padding: Sequence[tuple[int, int]]) -> list[int]:
     return [side for pair in reversed(padding) for side in pair]
 
 
-def _max_pool(c: Call) -> Op:
+def _pool(c: Call) -> Op:
     kernel, ceil_mode = c.get("kernel_shape"), bool(c.get("ceil_mode"))
     stride, padding, dilation = _window(c, kernel)
-    if min(widths := _widths(padding)) < 0:
-        raise NoRuleError("there is no rule for pooling with negative padding")
-    pool = functional.max_pool1d if len(kernel) == 1 else functional.max_pool2d
-    crop = (slice(None), *map(slice, c.shapes[0][1:]))
+    widths, crop = _widths(padding), (slice(None), *map(slice, c.shapes[0][1:]))
 
-    def function(x: Tensor) -> Any:
+    def largest(x: Tensor) -> Any:
+        pool = functional.max_pool1d if len(kernel) == 1 else functional.max_pool2d
         padded = functional.pad(x, widths, value=-math.inf) if any(widths) else x
         return pool(padded, kernel, stride, 0, dilation, ceil_mode)[crop]
 
-    return ops.max_pool(function, ceil_mode, c.x.shape[2:], kernel, stride, padding, dilation)
+    def average(x: Tensor) -> Tensor:
+        pool = functional.avg_pool1d if len(kernel) == 1 else functional.avg_pool2d
+        return pool(functional.pad(x, widths), kernel, stride, 0, ceil_mode)[crop]
 
-
-def _average_pool(c: Call) -> Op:
-    kernel, ceil_mode = c.get("kernel_shape"), bool(c.get("ceil_mode"))
-    stride, padding, dilation = _window(c, kernel)
+    if c.operator == "MaxPool":
+        if min(widths) < 0:
+            raise NoRuleError("there is no rule for pooling with negative padding")
+        return ops.max_pool(largest, ceil_mode, c.x.shape[2:], kernel, stride, padding, dilation)
     if max(dilation) > 1:
         raise NoRuleError("there is no rule for a dilated average")
-    pool = functional.avg_pool1d if len(kernel) == 1 else functional.avg_pool2d
-    crop = (slice(None), *map(slice, c.shapes[0][1:]))
-
-    def average(x: Tensor) -> Tensor:
-        return pool(functional.pad(x, _widths(padding)), kernel, stride, 0, ceil_mode)[crop]
-
     if c.get("count_include_pad"):
         return ops.Mixing(average)
     return ops.Mixing(lambda x: average(x) / average(x.new_ones(1, 1, *x.shape[2:])))
@@ -433,7 +426,7 @@ _SINGLE: dict[str, Callable[[Call], Op]] = {
     "Softplus": lambda c: ops.softplus(),
     "Gelu": lambda c: ops.GELU[c.get("approximate", "none")],
     "Elu": lambda c: ops.elu(c.get("alpha", 1.0)),
-    "Celu": lambda c: ops.celu(c.get("alpha", 1.0)),
+    "Celu": lambda c: ops.elu(c.get("alpha", 1.0), rate=1 / c.get("alpha", 1.0)),
     "Swish": lambda c: ops.swish(c.get("alpha", 1.0)),
     "Selu": lambda c: ops.elu(
         c.get("alpha", 1.6732632423543772), c.get("gamma", 1.0507009873554805)
@@ -443,8 +436,7 @@ _SINGLE: dict[str, Callable[[Call], Op]] = {
     "Slice": _slice,
     "ArrayFeatureExtractor": lambda c: _take({-1: c.get("indices", None, 1)}),
     "Pad": _pad,
-    "MaxPool": _max_pool,
-    "AveragePool": _average_pool,
+    "MaxPool AveragePool": _pool,
     "GlobalAveragePool GlobalMaxPool ReduceMean ReduceSum ReduceMax ReduceMin ReduceL2": _reduction,
 }
 """The operators that become one `Op`, which is applied to their first input."""

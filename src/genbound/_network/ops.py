@@ -181,20 +181,14 @@ class Extreme(MaxPool):
 
 def extreme(shape: Shape, axes: Sequence[int], keep: bool, *, largest: bool) -> Extreme:
     """The maximum or minimum along these axes of a tensor of this shape."""
-    along = tuple(_axis(shape, axis) for axis in axes)
+    along = tuple(axis % len(shape) for axis in axes)
     function = partial(torch.amax if largest else torch.amin, dim=along, keepdim=keep)
     return Extreme(function, math.prod(shape[axis] for axis in along), 1, along, largest)
 
 
 def sort(shape: Shape, axis: int, *, descending: bool = False) -> Ordering:
     """Sorting along one axis of a tensor of this shape."""
-    return Ordering(lambda x: x.sort(axis, descending).values, (shape[_axis(shape, axis)] - 1) / 2)
-
-
-def _axis(shape: Shape, axis: int) -> int:
-    if not shape:
-        raise NoRuleError("there is no rule for ordering a single number")
-    return axis % len(shape)
+    return Ordering(lambda x: x.sort(axis, descending).values, (shape[axis] - 1) / 2)
 
 
 @dataclass(frozen=True)
@@ -281,13 +275,6 @@ def elu(alpha: float, scale: float = 1.0, rate: float = 1.0) -> Activation:
         slope if slope == 1 else slope * SLACK,
         rising=min(alpha, scale) >= 0,
     )
-
-
-def celu(alpha: float) -> Activation:
-    """x above zero and α(exp(x/α) − 1) below."""
-    if alpha == 0:
-        raise NoRuleError("CELU with α = 0 divides by zero")
-    return elu(alpha, rate=1 / alpha)
 
 
 def softplus(beta: float = 1.0, threshold: float = math.inf) -> Activation:

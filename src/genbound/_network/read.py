@@ -17,12 +17,12 @@ from genbound._models.estimator import Estimator
 from genbound._models.model import find_output, fitting_shape
 from genbound._models.opening import open_model
 from genbound._models.predictor import Feed, Predictor
-from genbound._models.torch.module import TorchModule
+from genbound._models.torch.module import Arguments, TorchModule
 from genbound._models.torch.weights import DenseChain
 from genbound._network.builder import Builder
 from genbound._network.network import Network, assemble, no_rule
 from genbound._network.ops import RELU, Affine, NoRuleError, Reshape, Shape
-from genbound._network.torch_reader import capture_module
+from genbound._network.torch_reader import trace
 
 NEEDS_NUMBERS = "the data holds text or missing values, and a graph needs finite numbers"
 _NO_LAYERS = "only modules, ONNX files and scikit-learn's estimators have layers to read"
@@ -57,6 +57,7 @@ def read_model(model: Any, shapes: Sequence[Shape], options: Options) -> Feed:
         return replace(feed, output=find_output(returned, 2, wanted))
 
 
+@torch.no_grad()
 def captured(feed: Feed) -> Network:
     """The model's graph in float64, not yet checked. Raises `NoRuleError` where there is none."""
     with feed.model.running():
@@ -66,7 +67,8 @@ def captured(feed: Feed) -> Network:
             raise InputError(
                 f"{feed.model.name}: layer {layer.name} holds NaN or infinite weights."
             )
-    return network.to("cpu")
+    # A float64 module's own parameters would otherwise stand in the graph, gradients and all.
+    return network.with_layers([layer.detached().to("cpu", None) for layer in network.layers])
 
 
 def _capture(feed: Feed) -> Network:
@@ -84,20 +86,18 @@ def _capture(feed: Feed) -> Network:
     if not isinstance(model.source, nn.Module):  # A Keras model on torch is a module too.
         raise NoRuleError(_NO_LAYERS)
     batch = model.batch if isinstance(model, TorchModule) else 0
-    return capture_module(model.source, batch, feed.example(), feed.output, feed.input_shape)
+    rows = given.args[0] if isinstance(given := feed.example(), Arguments) else None
+    return trace(model.source, feed.input_shape, batch, rows, feed.output)(torch.float64)
 
 
 def _dense_chain(chain: DenseChain) -> Network:
     """The graph of bare dense weights, which needs no tracing."""
     layers: list[Any] = list(chain.layers)
-    shape = (layers[0].in_features,)
-    builder = Builder(torch.float64, torch.device("cpu"), [])
+    builder, shape = Builder(), (layers[0].in_features,)
     x = builder.input(shape)
     for index, (name, layer) in enumerate(zip(chain.names, layers, strict=True)):
-        x = builder.apply(RELU, x) if index else x
-        builder.name = name
-        bias = None if layer.bias is None else layer.bias.detach()
-        x = builder.dense(x, layer.weight.detach(), bias)
+        with builder.reading(name):
+            x = builder.dense(builder.apply(RELU, x) if index else x, layer.weight, layer.bias)
     return assemble(x, shape)
 
 

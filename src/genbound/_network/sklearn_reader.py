@@ -23,8 +23,8 @@ _TRANSFORMERS = (
 )
 
 
-def check_steps(estimator: Estimator) -> None:
-    """Raise `NoRuleError` unless every step has a rule, and works as scikit-learn wrote it."""
+def capture(estimator: Estimator, shape: Shape) -> Network:
+    """The graph of an MLP or a linear classifier, after scalers, `Normalizer` or `PCA`."""
     *before, last = estimator.steps
     classifiers = LinearClassifierMixin, neural_network.MLPClassifier
     unknown = [(name, step) for name, step in before if not isinstance(step, _TRANSFORMERS)]
@@ -33,18 +33,12 @@ def check_steps(estimator: Estimator) -> None:
         raise no_rule([(name, type(step).__name__) for name, step in unknown])
     if reason := estimator.own_decision():
         raise NoRuleError(reason)
-
-
-def capture(estimator: Estimator, shape: Shape) -> Network:
-    """The graph of an MLP or a linear classifier, after scalers, `Normalizer` or `PCA`."""
-    check_steps(estimator)
     builder = Builder()
     x = builder.input(shape)
-    for name, step in estimator.steps[:-1]:
-        builder.name = name
-        x = _transformer(builder, x, step)
-    builder.name, last = estimator.steps[-1]
-    return assemble(_classifier(builder, x, last), shape)
+    for name, step in estimator.steps:
+        with builder.reading(name):
+            x = (_classifier if step is last[1] else _transformer)(builder, x, step)
+    return assemble(x, shape)
 
 
 def _transformer(b: Builder, x: Node, step: Any) -> Node:

@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 from genbound._base.errors import summary, trying
 from genbound._models.model import Path, seeded, select
-from genbound._models.torch.module import Arguments, first_tensor, unwrap
+from genbound._models.torch.module import first_tensor, unwrap
 from genbound._network import ops
 from genbound._network.builder import Builder, rules_by_name
-from genbound._network.found_layers import exporting, layer_name, not_training, stored_tensor
+from genbound._network.found_layers import exporting, layer_name, not_training, tensors_in
 from genbound._network.network import Network, Node, assemble, no_rule
 from genbound._network.ops import NoRuleError, Op, Selection, Shape, each_axis
 from genbound._network.torus import most_copies
@@ -28,23 +28,10 @@ _SHAPE_ONLY = {"zeros_like", "ones_like", "new_zeros", "new_ones"}
 _ATTENTION = {"scaled_dot_product_attention", "_native_multi_head_attention"}
 
 
-def capture_module(
-    module: nn.Module, rows: int, argument: Any, output: Path, shape: Shape
-) -> Network:
-    """The graph of a module that is called with `argument`. `rows` is its batch size, if fixed."""
-    example = argument.args[0] if isinstance(argument, Arguments) else None
-    build = trace(module, shape, rows, example=example, output=output)
-    with torch.no_grad():
-        network = build(torch.float64)
-        # A float64 module's own parameters would otherwise stand in the graph, gradients and all.
-        return network.with_layers([layer.detached() for layer in network.layers])
-
-
 def trace(
     module: nn.Module,
     input_shape: Sequence[int],
     rows: int = 0,
-    *,
     example: Tensor | None = None,
     output: Path | None = None,
 ) -> Callable[..., Network]:
@@ -52,7 +39,8 @@ def trace(
 
     Each call reads the module's present weights, so gradients flow from the Network back to
     them. It takes an optional dtype. Either step raises `NoRuleError`, naming what is in the way.
-    `example` holds rows that the module runs on, and `output` says which of its outputs counts.
+    `rows` is the module's batch size, if that is fixed. `example` holds rows that it runs on, and
+    `output` says which of its outputs counts.
     """
     module, shape = unwrap(module), tuple(input_shape)
     row = first_tensor(module).new_zeros(1, *shape) if example is None else example[:1]
@@ -65,7 +53,7 @@ def trace(
         raise no_rule([(at, "attention" if name in _ATTENTION else name) for at, name in unknown])
     for node, reason in _hidden_effects(program.graph, set(nodes), varying, state):
         raise NoRuleError(f"{_place(node)}: {reason}")
-    shapes: list[Shape] = []
+    weight_of, shapes = _weight_sources(nodes, varying, state), list[Shape]()
 
     def build(dtype: torch.dtype | None = None) -> Network:
         like = first_tensor(module)
@@ -78,7 +66,9 @@ def trace(
                 elif node.op == "placeholder":
                     values[node] = builder.input(shape)
                 elif node in varying:
-                    values[node] = _apply_rule(node, values, builder, state)
+                    weight = weight_of.get(node)
+                    with builder.reading(layer_name(weight) if weight else _place(node), weight):
+                        values[node] = _RULES[_operation(node)](builder, Call(node, values))
                 else:
                     values[node] = _constant(node, values)
             if not isinstance(values[nodes[-1]], Node):
@@ -91,7 +81,7 @@ def trace(
 def _present_value(module: nn.Module, path: str, program: torch.export.ExportedProgram) -> Any:
     """The tensor now at `path`, or the traced one where the module keeps none."""
     try:
-        return stored_tensor(module, path)
+        return operator.attrgetter(path)(module)
     except AttributeError:
         return program.constants.get(path, program.constants.get(_PREFIX + path))
 
@@ -171,31 +161,19 @@ def _constant(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
 
     if not callable(node.target):
         raise NoRuleError(f"{_place(node)}: there is no rule for control flow")
-    node.meta["constant"] = True
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
     return node.target(*args, **kwargs)
 
 
-def _weight_source(node: fx.Node, state: Mapping[str, str]) -> str | None:
-    """The first stored tensor that a node takes, directly or as a transposed or masked weight."""
-    for source in node.all_input_nodes:
-        if source.name in state:
-            return state[source.name]
-        if source.meta.get("constant") and (found := _weight_source(source, state)):
-            return found
-    return None
-
-
-def _apply_rule(
-    node: fx.Node, values: Mapping[fx.Node, Any], builder: Builder, state: Mapping[str, str]
-) -> Any:
-    source = _weight_source(node, state)
-    builder.name = _place(node) if source is None else layer_name(source)
-    builder.parameter = () if source is None else (source,)
-    try:
-        return _RULES[_operation(node)](builder, Call(node, values))
-    except NoRuleError as error:
-        raise NoRuleError(f"{builder.name}: {error}") from error
+def _weight_sources(
+    nodes: Sequence[fx.Node], varying: set[fx.Node], state: Mapping[str, str]
+) -> dict[fx.Node, str]:
+    """The first stored tensor that each node takes, directly or after a transpose or a mask."""
+    found = {node: state[node.name] for node in nodes if node.name in state}
+    for node in nodes:
+        if taken := [found[x] for x in node.all_input_nodes if x in found and x not in varying]:
+            found[node] = taken[0]
+    return found
 
 
 def _hidden_effects(
@@ -232,9 +210,8 @@ def _rounds(node: fx.Node, varying: set[fx.Node]) -> bool:
     if not isinstance(result, Tensor) or result.dtype in (torch.float32, torch.float64):
         return False
     exact = result.is_floating_point() or (_aliased(node) and not _written(node))
-    given = [
-        x for source in varying.intersection(node.all_input_nodes) for x in _tensors(source)[:1]
-    ]
+    sources = varying.intersection(node.all_input_nodes)
+    given = [x for source in sources for x in tensors_in(source.meta.get("val"))[:1]]
     return any(not exact or x.dtype != result.dtype for x in given)
 
 
@@ -263,12 +240,9 @@ def _aliased(node: fx.Node) -> list[fx.Node]:
     return [x for alias, x in _arguments(node) if alias is not None or own & _storages(x)]
 
 
-def _tensors(node: fx.Node) -> list[Tensor]:
-    return [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
-
-
 def _storages(node: fx.Node) -> set[int]:
-    return {x.untyped_storage()._cdata for x in _tensors(node) if x.layout == torch.strided}
+    tensors = tensors_in(node.meta.get("val"))
+    return {x.untyped_storage()._cdata for x in tensors if x.layout == torch.strided}
 
 
 class Call:
@@ -398,7 +372,7 @@ _SINGLE: dict[str, Callable[[Call], Op]] = {
     "hardsigmoid": lambda c: ops.hard_sigmoid(1 / 6, 0.5),
     "gelu": lambda c: ops.GELU[c.approximate],
     "elu": lambda c: ops.elu(c.alpha, c.scale, c.input_scale),
-    "celu": lambda c: ops.celu(c.alpha),
+    "celu": lambda c: ops.elu(c.alpha, rate=1 / c.alpha),
     "softplus": lambda c: ops.softplus(c.beta, c.threshold),
     "permute transpose swapaxes movedim t numpy_T mT slice select narrow flip roll repeat "
     "pixel_shuffle pixel_unshuffle channel_shuffle unfold im2col": lambda c: Selection(

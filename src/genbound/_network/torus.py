@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -204,7 +204,7 @@ class Symbol:
         height, width, self.groups, outputs, inputs = self.taps.shape
         self.size = min(outputs, inputs)
         self.degrees = (height - 1, width - 1)
-        self._transposed = outputs > inputs
+        self.transposed = outputs > inputs
         self._periods = (2 * height - 1, 2 * width - 1)
         self._real, self._imaginary = self._samples()
 
@@ -239,19 +239,6 @@ class Symbol:
             parts.append(mean + (variance * (self.size - 1)).sqrt() + self.error)
         return torch.cat(parts, 1).nan_to_num(math.inf, math.inf)  # A NaN must clear nothing.
 
-    def output_vector(self, group: int, frequency: Frequencies, eigenvector: Tensor) -> Tensor:
-        """The output channels of the plane wave that an eigenvector of a Gram matrix stands for."""
-        eigenvector = eigenvector.to(torch.complex128)
-        if not self._transposed:
-            return eigenvector
-        images = _times(self.taps[:, :, group], eigenvector.conj())
-        return torch.exp(1j * angles(frequency, self.taps))[0] @ images
-
-    def responses(self, group: int, frequencies: Frequencies, output: Tensor) -> Tensor:
-        """The transposed convolution's squared gains on plane waves with these output channels."""
-        images = _times(self.taps[:, :, group].mT, output)
-        return (torch.exp(-1j * angles(frequencies, self.taps)) @ images).abs().square().sum(1)
-
     def _samples(self) -> tuple[Tensor, Tensor]:
         """The Gram matrices' real and imaginary parts, flat, at one of each two opposite nodes."""
         centred = (torch.arange(period) - period // 2 for period in self._periods)
@@ -263,7 +250,7 @@ class Symbol:
 
         def oriented(symbols: Tensor) -> Tensor:
             symbols = symbols.view(-1, *self.taps.shape[3:])
-            return symbols.mT if self._transposed else symbols
+            return symbols.mT if self.transposed else symbols
 
         gram(oriented(flat.sum(0)), real[0])
         rows = max(1, batch_entries(flat.device) // flat.shape[1])
@@ -281,15 +268,11 @@ class Symbol:
     def _squared_norms(self, even: Tensor, odd: Tensor) -> Tensor:
         """The Gram matrices' squared Frobenius norms, without forming them unless they are tiny."""
         if math.prod(self._periods) < self.size**2:
-            real, imaginary = self._overlaps
+            real, imaginary = self._real @ self._real.mT, self._imaginary @ self._imaginary.mT
             return (even @ real * even).sum(2) + (odd @ imaginary * odd).sum(2)
         real = torch.einsum("fs,gse->gfe", even, self._real)
         imaginary = torch.einsum("fs,gse->gfe", odd, self._imaginary)
         return (real.square() + imaginary.square()).sum(2)
-
-    @cached_property
-    def _overlaps(self) -> tuple[Tensor, Tensor]:
-        return self._real @ self._real.mT, self._imaginary @ self._imaginary.mT
 
     def _weights(self, numerators: Tensor, periods: tuple[int, int]) -> tuple[Tensor, Tensor]:
         """What each sample's real and imaginary part contributes at each frequency."""
@@ -306,13 +289,6 @@ def _dirichlet(numerators: Tensor, period: int, nodes: int) -> Tensor:
     centred = torch.arange(-(nodes // 2), nodes // 2 + 1, device=numerators.device)
     offsets = (numerators[:, None] * nodes - centred * period + turn // 2) % turn - turn // 2
     return (offsets.double() / period).sinc() / (offsets.double() / turn).sinc()
-
-
-def _times(taps: Tensor, vector: Tensor) -> Tensor:
-    """Each real tap times a complex vector, one in each row."""
-    flat = taps.flatten(0, 1)
-    parts = torch.stack([vector.real, vector.imag]).expand(len(flat), -1, -1)
-    return torch.complex(*torch.bmm(parts, flat.mT).unbind(1))
 
 
 CELLS_PER_DEGREE = 8
@@ -442,12 +418,21 @@ def _search(symbol: Symbol, grid: Frequencies, ceilings: Tensor) -> Search:
 def _wave(symbol: Symbol, rings: tuple[Ring, Ring], grid: Frequencies, search: Search) -> Wave:
     group, row = search.where
     found = Frequencies(grid.numerators[row, None], grid.periods)
-    channels = symbol.output_vector(group, found, search.vector)
+    taps, channels = symbol.taps[:, :, group].flatten(0, 1), search.vector.to(torch.complex128)
+    if symbol.transposed:  # The eigenvector holds the wave's input channels.
+        channels = torch.exp(1j * angles(found, symbol.taps))[0] @ _times(taps, channels.conj())
     # A twist is chosen to miss the symbol's peak, so look half a step to either side.
     moves = itertools.product(*((0,) if ring.closed else (0, -1, 1) for ring in rings))
     near = Frequencies(found.numerators + found.numerators.new_tensor(list(moves)), grid.periods)
-    best = near.numerators[symbol.responses(group, near, channels).argmax()].tolist()
+    images = torch.exp(-1j * angles(near, symbol.taps)) @ _times(taps.mT, channels)
+    best = near.numerators[images.abs().square().sum(1).argmax()].tolist()
     return Wave(group, channels, (_step(rings[0], best[0]), _step(rings[1], best[1])))
+
+
+def _times(taps: Tensor, vector: Tensor) -> Tensor:
+    """Each real tap times a complex vector, one in each row."""
+    parts = torch.stack([vector.real, vector.imag]).expand(len(taps), -1, -1)
+    return torch.complex(*torch.bmm(parts, taps.mT).unbind(1))
 
 
 def _step(ring: Ring, numerator: int) -> float:
