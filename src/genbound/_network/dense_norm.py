@@ -113,7 +113,7 @@ def lanczos(
                 break
     mixture = torch.from_numpy(vectors[:, -1].copy()).to(basis)
     top_vector = (mixture @ basis[: len(mixture)]).view(start.shape)
-    return Ritz(values, vectors[0] ** 2, top_vector)
+    return Ritz(values.astype(np.float64), vectors[0] ** 2, top_vector)
 
 
 def batch_entries(device: torch.device) -> int:
