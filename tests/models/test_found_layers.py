@@ -146,6 +146,18 @@ def test_computed_weights_stay_live_in_a_copy_of_the_module():
     assert twin.pruned.weight_orig.grad is not None and model.left.grad is None
 
 
+def test_a_view_of_a_weight_that_is_then_overwritten_is_no_layer():
+    class Overwriting(nn.Linear):
+        def forward(self, x):
+            weight = self.weight.clone()
+            view = weight.t()
+            weight.mul_(100)
+            return x @ view
+
+    found = find_layers(Overwriting(3, 2, bias=False), (3,))
+    assert not found.sources and found.others == ("weight",)
+
+
 def test_an_example_that_does_not_fit_is_refused():
     with pytest.raises(InputError, match="does not run on the example"):
         find_layers(nn.Linear(3, 2), (4,))

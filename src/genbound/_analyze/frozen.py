@@ -124,7 +124,7 @@ def _cut_module(
     changed = [name for name in stored if name not in same and init is not None]
     if not trace.functions and ours:
         raise NoRuleError(_NOTHING_TRAINED)
-    if not trace.entering.worked and len(trace.features) < 2:
+    if not trace.entering.transformed and len(trace.features) < 2:
         raise no_cut(changed)
 
     def front(rows: Arguments) -> Array:
@@ -266,10 +266,12 @@ _ARRANGING = {
 _SCALING = {"add", "sub", "rsub", "mul", "div", "truediv", "neg", "batch_norm"}
 
 
-class _Mark(NamedTuple):
+class _Origin(NamedTuple):
+    """The mark on a tensor: whether it varies with the input, and depends on a trained tensor."""
+
     varies: bool = False
     trained: bool = False
-    worked: bool = False
+    transformed: bool = False
     """Whether more was done to the input than arranging and scaling it."""
     scales: frozenset[str] = frozenset()
     """The stored tensors that a constant is made of, or that have scaled or shifted a varying
@@ -294,7 +296,7 @@ class _Trace(TorchFunctionMode):
         self.names = {id(tensor): name for name, tensor in stored_tensors(module).items()}
         self.frozen, self.arrays, self.obstacle = frozen, arrays, ""
         self.marks: Any = WeakIdKeyDictionary()
-        self.marks.update((tensor, _Mark(varies=True)) for tensor in tensors_in(call))
+        self.marks.update((tensor, _Origin(varies=True)) for tensor in tensors_in(call))
         self.slots: Any = WeakIdKeyDictionary()
         # The tail's calls, with their arguments and results as slots, and what they start from.
         self.functions: list[Callable[..., Any]] = []
@@ -302,7 +304,7 @@ class _Trace(TorchFunctionMode):
         self.features: dict[_Slot, Tensor] = {}
         self.constants: dict[_Slot, Tensor] = {}
         self.stored: dict[_Slot, str] = {}
-        self.entering = _Mark()  # This is the mark of the features.
+        self.entering = _Origin()  # This is the mark of the features.
         self.foreign = False  # Whether the tail holds a tensor that has no name in the module.
         self.used_in_front: set[str] = set()
         # The submodules that are running, that read a varying value, and that run some of the tail.
@@ -374,9 +376,11 @@ class _Trace(TorchFunctionMode):
         self.marks.update((tensor, mark) for tensor in outputs)
         return result
 
-    def _mark(self, tensor: Tensor) -> _Mark:
+    def _mark(self, tensor: Tensor) -> _Origin:
         name = self.names.get(id(tensor))
-        unmarked = _Mark(trained=name not in self.frozen, scales=frozenset([name] if name else []))
+        unmarked = _Origin(
+            trained=name not in self.frozen, scales=frozenset([name] if name else [])
+        )
         return self.marks.get(tensor) or unmarked
 
     def _slot(self, tensor: Tensor) -> Any:
@@ -392,15 +396,15 @@ class _Trace(TorchFunctionMode):
         return self.slots[tensor]
 
 
-def _combined(function: str, marks: list[_Mark]) -> _Mark:
+def _combined(function: str, marks: list[_Origin]) -> _Origin:
     varying = sum(mark.varies for mark in marks)
     name = function.strip("_")
     scaling = varying <= 1 and (name in _ARRANGING or {name, name[1:]} & _SCALING)
     keeps = scaling or not varying
-    return _Mark(
+    return _Origin(
         varies=bool(varying),
         trained=any(mark.trained for mark in marks),
-        worked=not keeps or any(mark.worked for mark in marks),
+        transformed=not keeps or any(mark.transformed for mark in marks),
         scales=frozenset().union(*(mark.scales for mark in marks if keeps)),
     )
 

@@ -181,12 +181,12 @@ class Builder:
 
     def multiply(self, left: Operand, right: Operand) -> Node:
         if isinstance(left, Node) and isinstance(right, Node):
-            return self.spelt_out(torch.mul, "a product of activations", left, right)
+            return self.compound(torch.mul, "a product of activations", left, right)
         return self.diagonal(*_node_first(left, right))
 
     def divide(self, left: Operand, right: Operand) -> Node:
         if isinstance(right, Node):
-            return self.spelt_out(torch.div, "a division by an activation", left, right)
+            return self.compound(torch.div, "a division by an activation", left, right)
         return self.multiply(left, 1 / self.constant(right))
 
     def scaled(self, value: Any, factor: float) -> Any:
@@ -253,7 +253,7 @@ class Builder:
         elif len(sources) > 1:
             return None
         picks = torch.cat([_picks(part, numbers) for part in parts], axis).long()
-        op = Selection(lambda x: functional.pad(x.flatten(), (1, 0))[beside(picks, x)])
+        op = Selection(lambda x: functional.pad(x.flatten(), (1, 0))[on_device_of(picks, x)])
         return self.apply(op, source)
 
     def _along_axis(self, x: Node, function: Callable[..., Tensor], what: str, axis: int) -> Node:
@@ -272,7 +272,7 @@ class Builder:
         keeps_order = x.size > 1 and what.lower() in ("exp", "log")
         return self.apply(Opaque(function, what, elementwise=True, keeps_order=keeps_order), x)
 
-    def spelt_out(self, function: Callable[..., Tensor], what: str, *inputs: Operand) -> Node:
+    def compound(self, function: Callable[..., Tensor], what: str, *inputs: Operand) -> Node:
         """An elementwise function of several nodes, which has no rule of its own.
 
         It may end an exporter's spelling of a known activation, such as x·sigmoid(x). So it is
@@ -321,7 +321,7 @@ def rules_by_name(
     return {name: rule for names, rule in rules.items() for name in names.split()}
 
 
-def beside(indices: Tensor, x: Tensor) -> Tensor:
+def on_device_of(indices: Tensor, x: Tensor) -> Tensor:
     """Indices on `x`'s device. They are copied, since autograd refuses any from inference mode."""
     return indices.to(x.device, copy=True)
 

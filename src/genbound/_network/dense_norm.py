@@ -89,22 +89,22 @@ def lanczos(
     basis = start.new_empty(min(steps, start.numel()), start.numel())
     vector = start.flatten() / torch.linalg.vector_norm(start)
     diagonal: list[Tensor] = []
-    beside: list[Tensor] = []
+    off_diagonal: list[Tensor] = []
     top = 0.0
     for step in range(1, len(basis) + 1):
         basis[step - 1] = vector
         image = operator(vector.view(start.shape)).flatten()
         diagonal.append(torch.vdot(vector, image).real)
         image = image - diagonal[-1] * vector
-        if beside:
-            image -= beside[-1] * basis[step - 2]
+        if off_diagonal:
+            image -= off_diagonal[-1] * basis[step - 2]
         # What rounding leaves of the earlier vectors would grow from step to step.
         image -= (basis[:step] @ image.conj()).conj() @ basis[:step]
-        beside.append(torch.vdot(image, image).real.sqrt())
-        vector = image / beside[-1]
+        off_diagonal.append(torch.vdot(image, image).real.sqrt())
+        vector = image / off_diagonal[-1]
         if step == len(basis) or step % STEPS_BETWEEN_CHECKS == 0:
             # Only here does a GPU have to catch up, so a run may have gone on past its end.
-            main, off = torch.stack([*diagonal, *beside]).view(2, -1).cpu().numpy()
+            main, off = torch.stack([*diagonal, *off_diagonal]).view(2, -1).cpu().numpy()
             spent = off <= 1e-7 * np.maximum.accumulate(np.abs(main))
             length = int(spent.argmax()) + 1 if spent.any() else step
             values, vectors = eigh_tridiagonal(main[:length], off[: length - 1])

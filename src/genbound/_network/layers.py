@@ -123,9 +123,9 @@ def last_rows(network: Network, graph: Graph) -> tuple[Tensor, Step | None] | No
     rows = head.op.weight
     if len(rows) == 1:
         rows = functional.pad(rows, (0, 0, 1, 0))
-    bend = head.inputs[0].before(Reshape)
-    if isinstance(bend.op, Activation) and sees_one_vector(bend.inputs[0].before(Reshape).op):
-        return rows, graph.steps[list(network.nodes).index(bend)]
+    before = head.inputs[0].before(Reshape)
+    if isinstance(before.op, Activation) and sees_one_vector(before.inputs[0].before(Reshape).op):
+        return rows, graph.steps[list(network.nodes).index(before)]
     return rows, None
 
 

@@ -5,7 +5,7 @@ Proofs: docs/theory/lipschitz.md and docs/theory/robustness.md.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -24,7 +24,6 @@ from genbound._models.answers import Answers
 from genbound._models.predictor import Predictor
 from genbound._models.torch.module import evaluating, open_device
 from genbound._network.dense_norm import ChainEnd, chain_end, log_chain_bound
-from genbound._network.layers import sees_one_vector
 from genbound._network.margins import GraphPass, class_logits
 from genbound._network.network import Network, Node, ancestry, evaluate
 from genbound._network.ops import (
@@ -50,7 +49,6 @@ from genbound.theory._profile import Graph
 _CHAIN_FLOPS, _TIGHT_CHAIN_FLOPS = 5e10, 1e12
 _STRETCHES = (1.0, 1.3, 1.6)
 _MOST_HEAD_WEIGHTS = 2**24
-_AS_STORED = Preprocessing()
 _SEARCH_FLOPS = 2e9
 _MOST_PAIRS, _MOST_ROUNDS = 8, 24
 
@@ -69,11 +67,7 @@ class Lipschitz(NamedTuple):
 
 
 def lipschitz_bounds(
-    network: Network,
-    records: Sequence[Layer],
-    preprocessing: Preprocessing | None = _AS_STORED,
-    *,
-    tight: bool,
+    network: Network, records: Sequence[Layer], preprocessing: Preprocessing | None, *, tight: bool
 ) -> Lipschitz:
     """A proven upper and a witnessed lower bound, for a float64 network with these layer norms.
 
@@ -102,7 +96,12 @@ def pair_constants(network: Network) -> Tensor:
     zero. That column therefore holds each logit's own constant.
     """
     network = _with_merged_head(network)
-    head, chains = network.layers[-1], list(_dense_chains(network))
+    head, chains = network.nodes[-1].op, _dense_chains(network)
+    if not isinstance(head, Dense) or head.shape().positions > 1:
+        norms = [layer.norm().upper for layer in network.layers]
+        log = _log_upper(network, _with_chains(network, norms, chains, _CHAIN_FLOPS))
+        return _row_distances(ChainEnd(0.0, torch.eye(network.nodes[-1].size), 0.0), log)
+
     last = next((chain for chain in chains if chain[-1] is head), [head])
     norms = [1.0 if layer is head else layer.norm().upper for layer in network.layers]
     log_norms = _with_chains(network, norms, [x for x in chains if x is not last], _CHAIN_FLOPS)
@@ -129,14 +128,14 @@ def _row_distances(end: ChainEnd, log_factor: float) -> Tensor:
 def _with_merged_head(network: Network) -> Network:
     """The network with the linear steps at its end multiplied out into one dense layer.
 
-    Without such steps the layer is the identity. Biases change no constant, and are left out.
+    Biases are left out, since they change no Lipschitz constant.
     """
     logits = start = network.nodes[-1]
     while isinstance(start.op, Affine | Mixing | Reshape):
         if start.inputs[0].size * logits.size > _MOST_HEAD_WEIGHTS:
             break
         start = start.inputs[0]
-    if start is logits and sees_one_vector(logits.op):
+    if start is logits:
         return network
     with torch.inference_mode(False), torch.enable_grad():
         like = network.layers[0].weight
@@ -166,7 +165,7 @@ def _log_upper(network: Network, log_norms: NDArray[np.float64]) -> float:
 
 
 def _with_chains(
-    network: Network, norms: Sequence[float], chains: Iterable[list[Affine]], flops: float
+    network: Network, norms: Sequence[float], chains: Sequence[list[Affine]], flops: float
 ) -> NDArray[np.float64]:
     """The layers' log norms, with what is saved on each chain taken off its last layer."""
     with np.errstate(divide="ignore"):
@@ -183,11 +182,16 @@ def _with_chains(
 
 def _stretches(weights: Sequence[Tensor], flops: float) -> Sequence[float]:
     """The stretches of the recursion that are worth their cost on this chain."""
-    cost = sum(len(w) ** 2 * (w.shape[1] + len(w) / 3 + len(then)) for w, then in pairwise(weights))
-    return _STRETCHES if 50 * cost <= flops else _STRETCHES[:1] if cost <= flops else ()
+    cost = sum(
+        len(weight) ** 2 * (weight.shape[1] + len(weight) / 3 + len(following))
+        for weight, following in pairwise(weights)
+    )
+    if cost > flops:
+        return ()
+    return _STRETCHES if 50 * cost <= flops else _STRETCHES[:1]
 
 
-def _dense_chains(network: Network) -> Iterator[list[Affine]]:
+def _dense_chains(network: Network) -> list[list[Affine]]:
     """Runs of dense layers with only rising activations between them, and no branch."""
     readers = Counter(source for node in network.nodes for source in node.inputs)
     ending_at: dict[Node, list[Affine]] = {}
@@ -200,7 +204,7 @@ def _dense_chains(network: Network) -> Iterator[list[Affine]]:
             ending_at[node] = [*ending_at.pop(source), op] if follows else [op]
         elif passes and follows:
             ending_at[node] = ending_at.pop(source)
-    return (chain for chain in ending_at.values() if len(chain) > 1)
+    return [chain for chain in ending_at.values() if len(chain) > 1]
 
 
 def _with_sharper_maxima(network: Network, log_norms: NDArray[np.float64]) -> Graph:

@@ -21,7 +21,7 @@ from genbound._base.notes import Note
 from genbound._data.rows import take
 from genbound._models.onnx_model import Feeds, OnnxModel, attributes, reads, session
 from genbound._network import ops
-from genbound._network.builder import Builder, beside, rules_by_name
+from genbound._network.builder import Builder, on_device_of, rules_by_name
 from genbound._network.network import Network, Node, Stage, ancestry, assemble, no_rule
 from genbound._network.onnx_writer import PREPROCESSED
 from genbound._network.ops import NoRuleError, Op, Opaque, Selection, Shape
@@ -296,7 +296,7 @@ def _take(picks: dict[int, Any]) -> Selection:
 
     def function(x: Tensor) -> Tensor:
         for axis, indices in along.items():
-            x = x.index_select(axis, beside(indices, x))
+            x = x.index_select(axis, on_device_of(indices, x))
         return x
 
     return Selection(function)
@@ -464,7 +464,7 @@ _OTHERS: dict[str, Rule] = {
     "Max Min": _extreme,
     "TopK": _top,
     "Sqrt Exp Log Erf Reciprocal Pow Greater": _function,
-    "Where": lambda b, c: b.spelt_out(lambda w, x, y: x.where(w.bool(), y), "Where", *c.inputs),
+    "Where": lambda b, c: b.compound(lambda w, x, y: x.where(w.bool(), y), "Where", *c.inputs),
     "Scaler": _scaler,
     "LinearClassifier": _linear_classifier,
     "Normalizer": _normalizer,
