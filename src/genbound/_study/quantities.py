@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from genbound._analyze.evaluated import EvaluatedModel, some_rows
 from genbound._analyze.operator_norms import own_margins, score_margins
-from genbound._base.errors import InputError, argument, check_count, check_positive, summary
+from genbound._base.errors import InputError, argument, check_count, check_positive
 from genbound._models.model import select
 from genbound._models.torch.module import Arguments, TorchModule
 from genbound._network.dense_norm import dense_norm
@@ -326,8 +326,6 @@ class MeasuredModule(MeasuredModel):
         torch.backends.cudnn.enabled = cudnn and not vector.requires_grad
         try:
             return torch.func.functional_call(self._caller, values, (given,))
-        except RuntimeError as error:
-            raise NotApplicable(f"the model fails on other weights: {summary(error)}") from error
         finally:
             torch.backends.cudnn.enabled = cudnn
 
@@ -428,10 +426,7 @@ class Landscape:
         vector, gradient, batches = vector.requires_grad_(), torch.zeros_like(vector), []
         for batch in self._margins(vector):
             errors = torch.sigmoid(-batch / temperature).sum()
-            try:
-                gradient += torch.autograd.grad(errors, vector)[0]
-            except RuntimeError as error:  # A module's gradient may be sparse, or absent.
-                raise NotApplicable(f"it has no gradient to climb ({summary(error)})") from error
+            gradient += torch.autograd.grad(errors, vector)[0]
             batches.append(batch.detach())
         return gradient, _error(torch.cat(batches))
 

@@ -6,7 +6,6 @@ each resample, the study itself first, a column for each measure, and NaN where 
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import entr
 
+from genbound._data.sample import split
 from genbound._study.result import Estimate, Score, Setting
 from genbound.theory._profile import Floats
 
@@ -66,14 +66,15 @@ class Observations:
         concordant, discordant, _, total = self.tally(pairs, weights)
         return (concordant - discordant) / total
 
-    def mean(self, statistics: Iterable[Floats]) -> Floats:
-        """The mean of those of `statistics` that are defined, entry by entry."""
-        total, count = self.filled(0), self.filled(0)
+    def mean_and_max(self, statistics: Iterable[Floats]) -> tuple[Floats, Floats]:
+        """The mean and the largest of those `statistics` that are defined, entry by entry."""
+        total, count, largest = self.filled(0), self.filled(0), self.filled(np.nan)
         for statistic in statistics:
             defined = ~np.isnan(statistic)
             np.add(total, statistic, out=total, where=defined)
+            np.fmax(largest, statistic, out=largest)
             count += defined
-        return total / count
+        return total / count, largest
 
 
 def score(
@@ -99,12 +100,12 @@ def score(
 
     with np.errstate(invalid="ignore", divide="ignore"):
         tau = runs.tau(next(_pairs_within(codes[:, :0])))
-        by_axis = {
-            name: runs.mean(map(runs.tau, _coupled(codes, axis))) for axis, name in enumerate(axes)
-        }
-        granulated = runs.mean(by_axis.values())
+        coupled = {name: _coupled(codes, axis) for axis, name in enumerate(axes)}
+        by_axis = {name: runs.mean_and_max(map(runs.tau, x))[0] for name, x in coupled.items()}
+        granulated = runs.mean_and_max(by_axis.values())[0]
         information = _mutual_information(runs, codes)
-        worst, mean = _sign_errors(runs, codes, test_size)
+        environments = _environments(runs.gaps, codes, test_size)
+        mean, worst = runs.mean_and_max((1 - runs.tau(*x)) / 2 for x in environments)
 
     counts = np.isfinite(runs.values).sum(axis=0).tolist()
     scores = [
@@ -125,10 +126,7 @@ def score(
 
 def _groups(codes: Indices) -> list[Indices]:
     """The positions of the rows of `codes`, split by the rows' values."""
-    members = defaultdict(list)
-    for position, row in enumerate(map(tuple, codes.tolist())):
-        members[row].append(position)
-    return [np.array(positions) for positions in members.values()]
+    return split(np.unique(codes, axis=0, return_inverse=True)[1].ravel()) if len(codes) else []
 
 
 def _pairs_within(codes: Indices) -> Iterator[Indices]:
@@ -171,25 +169,11 @@ def _mutual_information(runs: Observations, codes: Indices) -> Floats:
     return least
 
 
-def _sign_errors(runs: Observations, codes: Indices, test_size: int) -> tuple[Floats, Floats]:
-    """The largest and the mean sign-error over the environments of Dziugaite et al. (2020)."""
-    worst = runs.filled(np.nan)
-
-    def errors() -> Iterator[Floats]:
-        for pairs, weights in _environments(runs.gaps, codes, test_size):
-            error = (1 - runs.tau(pairs, weights)) / 2
-            np.fmax(worst, error, out=worst)
-            yield error
-
-    mean = runs.mean(errors())
-    return worst, mean
-
-
 def _environments(gaps: Floats, codes: Indices, test_size: int) -> Iterator[tuple[Indices, Floats]]:
     """The pairs between two settings that differ in one value, if their gaps differ beyond noise.
 
-    A pair's weight is the excess over ½ of Hoeffding's confidence that the test set orders its two
-    gaps rightly.
+    These are the environments of Dziugaite et al. (2020). A pair's weight is the excess over ½ of
+    Hoeffding's confidence that the test set puts its two gaps in the right order.
     """
     for axis in range(codes.shape[1]):
         for coupled in _coupled(codes, axis):

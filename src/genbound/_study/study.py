@@ -13,7 +13,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
 from typing import ClassVar
@@ -88,10 +87,6 @@ def study(
         raise InputError(
             f"Give {argument('workers')} or {argument('scheduler')}, not both: a cluster has its "
             "own workers."
-        )
-    elif find_spec("distributed") is None:
-        raise InputError(
-            f"{argument('scheduler')} needs Dask. In genbound's clone: pip install '.[cluster]'"
         )
     delta, theorems, path = check_delta(delta), check_theorems(theorems), existing(file)
     content = read_study_file(path)

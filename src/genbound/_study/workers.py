@@ -84,7 +84,8 @@ def run_on_cluster(
     work: Callable[[Task], Outcome], tasks: Mapping[str, Task], scheduler: str, name: str
 ) -> Generator[tuple[str, Outcome | None], None, None]:
     """`name` stands for `work` on the cluster, so it must change when `work` does."""
-    from distributed import Client, KilledWorker, WorkerPlugin, as_completed
+    with reraise("A scheduler needs Dask, so run pip install '.[cluster]' in genbound's clone"):
+        from distributed import Client, KilledWorker, WorkerPlugin, as_completed
 
     class Holder(WorkerPlugin):
         """Carries the work to every worker, also to those that join later."""
@@ -96,20 +97,17 @@ def run_on_cluster(
 
     with reraise(f"Cannot reach a Dask scheduler at {scheduler}"):
         client = Client(scheduler, set_as_default=False)
-    held: dict[Any, str] = {}
 
     def attempt(keys: list[str], round_: int) -> Iterator[tuple[str, Outcome | None]]:
         labels = [(name, round_, key) for key in keys]
         futures = client.map(_call_on_cluster, [tasks[x] for x in keys], key=labels, holder=name)
-        held.update(zip(futures, keys, strict=True))
         for future in as_completed(futures, loop=client.loop):
             try:
                 outcome = future.result()
             except KilledWorker:
                 outcome = None
-            key = held.pop(future)
             future.release()  # Dask computes again whatever is still wanted when its worker dies.
-            yield key, outcome
+            yield future.key[-1], outcome
 
     try:
         with reraise("Cannot send the study to the workers, which need genbound installed"):
@@ -127,17 +125,16 @@ def run_on_cluster(
             for key in suspects:
                 yield from attempt([key], 1)
     finally:
-        _leave(client, list(held), name)
+        _leave(client, name)
 
 
-def _leave(client: Any, submitted: list[Any], name: str) -> None:
-    """Free the cluster. Dask logs tracebacks if the scheduler is lost, so it is hushed."""
+def _leave(client: Any, name: str) -> None:
+    """Close the client, which drops its tasks. Dask's tracebacks for a lost scheduler are muted."""
     log = logging.getLogger("distributed.client")
     was_disabled, log.disabled = log.disabled, True
     try:
         with client, suppress(Exception):
             if client.status == "running":
-                client.cancel(submitted)
                 client.unregister_worker_plugin(name)
     finally:
         log.disabled = was_disabled

@@ -197,22 +197,19 @@ class BoundLoss(_NormLoss):
         if self._bound == "frobenius":  # Its margins are divided by each example's own norm.
             sizes = (sizes.square() + has_bias(self._live.graph)).sqrt()
             logits = logits / sizes.clamp_min(1e-6)[:, None]
-        bound = self._margin_loss(margins(logits, y)) + self._excess(log_term)
+        bound = self._smoothed_bound(margins(logits, y), log_term)
         return torch.lerp(functional.cross_entropy(4 * logits, y) / 4, bound, warm)
 
-    def _margin_loss(self, leads: Tensor) -> Tensor:
-        if self._bound == "pac-bayes-margin":
-            return torch.sigmoid(_STEEPNESS * (1 - leads)).mean()
-        ramp = functional.softplus(1 - leads, _STEEPNESS)
-        return (ramp - functional.softplus(-leads, _STEEPNESS)).mean()
-
-    def _excess(self, log_term: Tensor) -> Tensor:
-        """What the theorem adds to the margin loss, continued as a logarithm far above 1."""
+    def _smoothed_bound(self, leads: Tensor, log_term: Tensor) -> Tensor:
+        """The margin loss plus the complexity term, which goes on as a logarithm far above 1."""
         term = log_term.clamp(max=5).exp() * (1 + functional.relu(log_term - 5))
-        if self._bound != "covering":
-            return term
-        links = torch.arange(1, 20, device=term.device)
-        return (torch.exp(-links) + links * term).min()
+        if self._bound == "pac-bayes-margin":
+            return torch.sigmoid(_STEEPNESS * (1 - leads)).mean() + term
+        if self._bound == "covering":
+            links = torch.arange(1, 20, device=term.device)
+            term = (torch.exp(-links) + links * term).min()
+        ramp = functional.softplus(1 - leads, _STEEPNESS) - functional.softplus(-leads, _STEEPNESS)
+        return ramp.mean() + term
 
     def _log_complexity(self, network: Network, sizes: Tensor) -> Tensor:
         """ln of what 1/√n multiplies, for inputs with these norms."""

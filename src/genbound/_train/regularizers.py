@@ -271,11 +271,12 @@ class LiveNetwork:
 
     They come from the model's graph or, if it has none, from recording one call. Gradients flow
     from them to the model's parameters. The model is read anew in a copy, and when its parameters
-    change their names or shapes, as in pruning.
+    are renamed, resized, replaced or moved, as in pruning.
     """
 
     _source: Callable[[torch.dtype], Network] | FoundLayers
     _graph: Graph | None
+    _kept: Network | None
 
     def __init__(self, model: nn.Module, input_shape: Any, init: nn.Module | None = None) -> None:
         """`input_shape` may also be a batch, as `find_layers` takes it."""
@@ -285,8 +286,7 @@ class LiveNetwork:
         self._powers: list[PowerIteration] = []
         self._shapes: list[object] = []
         self._references: Sequence[Affine | None] | None = None
-        self._names: list[object] | None = None
-        self._tensors: list[object] = []
+        self._parameters: list[object] | None = None
         with self.up_to_date():
             if init is not None and not isinstance(self._source, FoundLayers):
                 network, failure = self.network(), f"Cannot read the layers of {argument('init')}"
@@ -296,29 +296,26 @@ class LiveNetwork:
 
     def __getstate__(self) -> dict[str, Any]:
         # The graph is bound to this very model, so a copy has to read its own.
-        return vars(self) | dict.fromkeys(("_names", "_source", "_kept", "_graph"))
+        return vars(self) | dict.fromkeys(("_parameters", "_source", "_kept", "_graph"))
 
     @contextmanager
     def up_to_date(self) -> Iterator[None]:
-        """Notice parameters that were renamed, resized, replaced or moved since the last block.
+        """Read the model anew if its parameters are not those of the last block.
 
         The other methods belong inside it. It leaves autocast, and inference mode too, so that the
         vectors of power iteration can be used again.
         """
         named = list(self.model.named_parameters())
-        names: list[object] = [(name, x.shape) for name, x in named]
-        tensors: list[object] = [(id(x), x.dtype, x.device) for _, x in named]
+        parameters: list[object] = [(name, id(x), x.shape, x.dtype, x.device) for name, x in named]
         wanted = torch.is_grad_enabled()
         with (
             torch.autocast(named[0][1].device.type if named else "cpu", enabled=False),
             torch.inference_mode(False),
             torch.set_grad_enabled(wanted),
         ):
-            if names != self._names:
-                self._source, self._graph = self._read(), None
-            if (names, tensors) != (self._names, self._tensors):
-                self._kept: Network | None = None
-                self._names, self._tensors = names, tensors
+            if parameters != self._parameters:
+                self._source, self._graph, self._kept = self._read(), None, None
+                self._parameters = parameters
             yield
 
     def _read(self) -> Callable[[torch.dtype], Network] | FoundLayers:

@@ -8,14 +8,14 @@ the two, and are written as ONNX, so that loading them runs no code.
 import json
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, helper, numpy_helper, parser
 from scipy.special import log_softmax
 from torch import Tensor
 
@@ -155,7 +155,7 @@ class _Blend:
 def _search(x: Values, y: Indices, k: int, seed: int) -> tuple[int, int, float]:
     """The leaves, rounds and share of the trees with the least loss on rows left out.
 
-    Those are one fifth of many rows, or each third of few. The rows must be in random order.
+    It leaves out one fifth of many rows, or each third of few in turn. The rows must be shuffled.
     """
     n = len(y)
     sizes, most = ((6,), 60) if n < 1000 else ((6, 31), 150 if n < 10_000 else 300)
@@ -170,53 +170,38 @@ def _search(x: Values, y: Indices, k: int, seed: int) -> tuple[int, int, float]:
 
 
 def _to_onnx(blend: _Blend, share: float, recipe: CertificateRecipe) -> bytes:
-    k, biases = len(recipe.classes), (1 - share) * blend.biases + blend.floor
-    nodes = [
-        helper.make_node("Flatten", ["input"], ["flat"]),
-        helper.make_node("Sub", ["flat", "mean"], ["centred"]),
-        helper.make_node("Div", ["centred", "spread"], ["standardised"]),
-        helper.make_node("Gemm", ["standardised", "weights", "biases"], ["linear"]),
-    ]
+    k, shape = len(recipe.classes), ", ".join(map(str, ("batch", *recipe.input_shape)))
+    model = parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 18, "ai.onnx.ml": 3]>
+        trees (float[{shape}] input) => (float[batch, {k}] logits) {{
+            flat = Flatten(input)
+            centred = Sub(flat, mean)
+            standardised = Div(centred, spread)
+            linear = Gemm(standardised, weights, biases)
+            logits = Add(linear, boosted)
+        }}""")
+    weights, biases = (1 - share) * blend.weights, (1 - share) * blend.biases + blend.floor
+    constants = {"mean": blend.mean, "spread": blend.spread, "weights": weights, "biases": biases}
     if blend.trees is None:
-        nodes[-1].output[0] = "logits"
+        constants["boosted"] = np.zeros(k)
     else:
         biases[blend.scored] += share * blend.trees._baseline_prediction.ravel()
-        nodes.append(_ensemble(blend.trees._predictors, blend.scored.tolist(), k, share))
-        nodes.append(helper.make_node("Add", ["linear", "boosted"], ["logits"]))
-    constants = {
-        "mean": blend.mean,
-        "spread": blend.spread,
-        "weights": (1 - share) * blend.weights,
-        "biases": biases,
-    }
-    graph = helper.make_graph(
-        nodes,
-        "trees",
-        [helper.make_tensor_value_info("input", TensorProto.FLOAT, ["batch", *recipe.input_shape])],
-        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", k])],
-        [numpy_helper.from_array(x.astype(np.float32), name) for name, x in constants.items()],
-    )
-    model = helper.make_model(
-        graph,
-        opset_imports=[helper.make_opsetid("", 18), helper.make_opsetid("ai.onnx.ml", 3)],
-        ir_version=8,
-        producer_name="genbound",
-        producer_version=__version__,
-    )
+        model.graph.node.insert(4, _ensemble(blend.trees, blend.scored.tolist(), k, share))
+    for name, values in constants.items():
+        model.graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), name))
+    model.producer_name, model.producer_version = "genbound", __version__
     marks = {"genbound.classes": recipe.classes, "genbound.columns": recipe.columns}
     helper.set_model_props(model, {key: json.dumps(x) for key, x in marks.items() if x})
     return bytes(model.SerializeToString())
 
 
-def _ensemble(
-    rounds: Sequence[Sequence[Any]], scored: list[int], k: int, share: float
-) -> NodeProto:
+def _ensemble(boosted: Any, scored: list[int], k: int, share: float) -> NodeProto:
     """scikit-learn's trees, one for each round and scored class, as one ONNX node."""
-    trees = [tree.nodes for trees in rounds for tree in trees]
+    trees = [tree.nodes for trees in boosted._predictors for tree in trees]
     nodes = np.concatenate(trees)
     tree = np.repeat(np.arange(len(trees)), [len(x) for x in trees])
     place, leaf = np.concatenate([np.arange(len(x)) for x in trees]), nodes["is_leaf"] == 1
-    # Rounded down, a threshold parts float32 values just as it does in float64.
+    # Rounded down, a threshold splits float32 values just as it does in float64.
     exact = nodes["num_threshold"]
     near = exact.astype(np.float32)
     thresholds = np.where(near > exact, np.nextafter(near, np.float32(-np.inf)), near)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from genbound._base.errors import InputError
 from genbound._base.notes import Note
+from genbound._base.text import listing
 from genbound._certify.job import Job
 from genbound._certify.modules import Interceptor, LayerSummary, LayerUse, find_layers, in_batches
 from genbound._network.margins import class_logits
@@ -47,7 +48,7 @@ class Space:
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
-        """Of each parameter that moves, by its name in the body."""
+        """The shape of each parameter that moves, by its name in the body."""
         names = (name for layer in self.summary.layers for name in layer.names)
         return {name: self.body.get_parameter(name).shape for name in names}
 
@@ -147,10 +148,9 @@ class OffsetsJob(Job):
         frozen = [x for x, _ in self.space.body.named_parameters() if x not in self.space.shapes]
         if not frozen or self.starts_trained:
             return ()
-        more = f" and {len(frozen) - 6} more" if len(frozen) > 6 else ""
         message = (
-            f"{', '.join(frozen[:6])}{more} kept their initial values: only dense and "
-            "convolutional layers that are used once can move. The bound holds all the same."
+            f"{listing(frozen, 6)} kept their initial values: only dense and convolutional layers "
+            "that are used once are trained. The bound still holds."
         )
         return (Note("frozen-weights", message),)
 
@@ -178,7 +178,7 @@ class Offsets(nn.Module):
         return self.scales.detach().round().clamp(-WIDEST_SCALE, WIDEST_SCALE)
 
     def variance(self, done: float) -> Tensor:
-        """Of each z, when the share `done` of training is over."""
+        """The variance of each z, when the share `done` of training is over."""
         raise NotImplementedError
 
     def nats(self, scales: Tensor) -> Tensor:

@@ -77,6 +77,7 @@ _STAGES_APART = Note(
     "stages-apart",
     "No stage's posterior learned from a later stage's rows. verify does not repeat that training.",
 )
+_COUNTED = "the Monte Carlo errors, draw by draw"
 
 MOST_DRAWS = 10**9
 _LEAD = 1.0
@@ -86,14 +87,19 @@ _BATCH_ROWS = 512
 _BATCH_NOISE = 2**21
 _LEAST_ROWS = 16
 _ROWS_FOR_MORE_STAGES = (1000, 10_000)
-_OWN_WORK, _MOST_ROWS = 2e11, 500_000
-_FEWEST_DRAWS, _MOST_DRAWS = 1000, 10_000
-_MOST_BATCH_ROWS, _TEST_BATCH_ROWS = 256, 4
+_OWN_WORK, _OWN_MOST_ROWS = 2e11, 500_000
+_OWN_FEWEST_DRAWS, _OWN_MOST_DRAWS = 1000, 10_000
+_OWN_BATCH_ROWS, _OWN_TEST_BATCH_ROWS = 256, 4
 
 
-def normal(rng: np.random.Generator, shape: Sequence[int], device: torch.device) -> Tensor:
-    """Standard normal noise. It is drawn on the host, so that `verify` meets the same draws."""
+def _normal(rng: np.random.Generator, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Standard normal noise. It is drawn on the CPU, so that `verify` meets the same draws."""
     return torch.from_numpy(rng.standard_normal(tuple(shape), np.float32)).to(device)
+
+
+def _rng(job: Job, purpose: str) -> np.random.Generator:
+    """A stream that could not be known while the posterior was trained."""
+    return stream(job.recipe.seed, purpose, job.files[File.POSTERIOR])
 
 
 def _kl(mean: Tensor, log_std: Tensor) -> Tensor:
@@ -163,7 +169,7 @@ class PosteriorJob(OffsetsJob):
 
     def learn(self) -> None:
         super().learn()
-        space, tensors = self.space, {}
+        space, tensors = self.space, dict[str, Tensor]()
         for i, rows in enumerate(self.stages):
             posterior, x, y = Posterior(space), self.inputs[rows], self.y[rows]
             if self.near is not None:
@@ -174,8 +180,7 @@ class PosteriorJob(OffsetsJob):
                 posterior.begin_at_class_means(x.flatten(1), y)
             name = "posterior" if len(self.stages) == 1 else f"posterior {i + 1}"
             descend(self, posterior, x, y, len(self.y) - rows.start, name)
-            for key, values in posterior.named_parameters():
-                tensors[f"{i}.{key}"] = values
+            tensors |= dict(posterior.named_parameters(prefix=str(i)))
             space = posterior.as_prior()
         self.files[File.POSTERIOR] = packed(tensors)
 
@@ -187,19 +192,15 @@ class PosteriorJob(OffsetsJob):
         found: list[Posterior] = []
         for i in range(len(self.stages)):
             posterior = Posterior(found[-1].as_prior() if found else self.space)
-            for key, values in posterior.requires_grad_(False).named_parameters():
-                if f"{i}.{key}" not in stored or stored[f"{i}.{key}"].shape != values.shape:
+            for key, values in posterior.requires_grad_(False).named_parameters(prefix=str(i)):
+                if key not in stored or stored[key].shape != values.shape:
                     raise ForgedError(f"{File.POSTERIOR} does not fit the architecture.")
-                values.copy_(stored[f"{i}.{key}"])
+                values.copy_(stored[key])
             whole = posterior.scales.equal(posterior.whole_scales())
             if not whole or not _kl(posterior.mean, posterior.log_std).isfinite():
                 raise ForgedError(f"{File.POSTERIOR} holds a value that is out of range.")
             found.append(posterior)
         return found
-
-    def rng(self, purpose: str) -> np.random.Generator:
-        """A stream that could not be known while the posterior was trained."""
-        return stream(self.recipe.seed, purpose, self.files[File.POSTERIOR])
 
     def weights(self) -> Tensor:
         """The certified weights, or their means if they are drawn anew for each answer."""
@@ -254,9 +255,9 @@ class SingleDraw(PosteriorJob):
         return self._draw(self.kept)[0]
 
     def _draw(self, index: int) -> tuple[Tensor, float]:
-        """Its weights, and the log of the ratio of their posterior and prior densities."""
+        """A draw's weights, and the log of the ratio of their posterior and prior densities."""
         posterior, space = self.posteriors[-1], self.space
-        noise = normal(self.rng(f"draw {index}"), posterior.mean.shape, self.device).double()
+        noise = _normal(_rng(self, f"draw {index}"), posterior.mean.shape, self.device).double()
         log_std = posterior.log_std.double()
         z = posterior.mean + log_std.exp() * noise
         log_ratio = float(((z.square() - noise.square()) / 2 - log_std).sum()) + 1e-6
@@ -300,10 +301,10 @@ class Draws(nn.Module):
         if self.direct[i]:
             centre = call(call.x, *self.means[i])
             std = call(call.x.square(), *self.variances[i]).sqrt_()
-            return centre.addcmul_(std, normal(self.rng, centre.shape, device))
+            return centre.addcmul_(std, _normal(self.rng, centre.shape, device))
 
         def draw(mean: Tensor, std: Tensor) -> Tensor:
-            return normal(self.rng, (rows, *mean.shape), device).mul_(std).add_(mean)
+            return _normal(self.rng, (rows, *mean.shape), device).mul_(std).add_(mean)
 
         (weight, bias), (weight_std, bias_std) = self.means[i], self.stds[i]
         biases = None if bias is None or bias_std is None else draw(bias, bias_std)
@@ -335,7 +336,7 @@ class Sampler(nn.Module):
         return logits
 
 
-def resolve_passes(job: Job, name: str, default: int) -> int:
+def _resolve_passes(job: Job, name: str, default: int) -> int:
     """The user's number of passes, or else the default."""
     default = math.ceil(default * effort(job, len(job.y)))
     most, given = max(1, MOST_DRAWS // len(job.y)), job.recipe.passes
@@ -344,7 +345,7 @@ def resolve_passes(job: Job, name: str, default: int) -> int:
     )
 
 
-def split_delta(job: Job, ledger: Ledger, purpose: str = "the PAC-Bayes bound") -> list[float]:
+def _split_delta(job: Job, ledger: Ledger, purpose: str = "the PAC-Bayes bound") -> list[float]:
     """The δ of the PAC-Bayes inequality, and that of the Monte Carlo estimate."""
     share = 1 - Fraction(job.rules.monte_carlo_share)
     return [ledger.spend(purpose, share), ledger.spend("Monte Carlo")]
@@ -359,10 +360,7 @@ class PacBayes(PosteriorJob):
         "a stochastic network, which draws fresh weights for each prediction; the bound does not "
         "hold for its mean weights, nor for any one draw"
     )
-    checked = (
-        "the KL divergence and the price of the prior",
-        "the Monte Carlo errors, draw by draw",
-    )
+    checked = ("the KL divergence and the price of the prior", _COUNTED)
     takes: ClassVar[tuple[str, ...]] = ("passes", "near", Arch.GAUSSIAN)
 
     def monte_carlo(self, draws: Draws, start: int, passes: int) -> Tensor:
@@ -382,13 +380,13 @@ class PacBayes(PosteriorJob):
     @cached_property
     def _counted(self) -> tuple[int, int]:
         """The errors, and the draws that they are among."""
-        draws = Draws(self.posteriors[-1], self.rng("monte carlo"))
-        passes = resolve_passes(self, "passes", draws.default_passes(len(self.y)))
+        draws = Draws(self.posteriors[-1], _rng(self, "monte carlo"))
+        passes = _resolve_passes(self, "passes", draws.default_passes(len(self.y)))
         shortfalls = self.monte_carlo(draws, 0, passes)
         return count(shortfalls, "errors", self.stated), len(shortfalls)
 
     def assess(self, ledger: Ledger) -> Assessment:
-        delta, sampling = split_delta(self, ledger)
+        delta, sampling = _split_delta(self, ledger)
         (posterior,), (errors, draws) = self.posteriors, self._counted
         kl, price, n = posterior.kl, posterior.price, len(self.y)
         upper = monte_carlo_upper(errors, draws, sampling)
@@ -400,7 +398,7 @@ class PacBayes(PosteriorJob):
         return {File.SAMPLER: to_onnx(Sampler(self, self.posteriors[-1]), (size,))}
 
     def test_shortfalls(self, found: Assessment, rows: LabelledRows) -> Tensor:
-        network = nn.Sequential(self.space.trunk, Draws(self.posteriors[-1], self.rng("test")))
+        network = nn.Sequential(self.space.trunk, Draws(self.posteriors[-1], _rng(self, "test")))
         return self.shortfalls(network, self.prepared(rows.x), torch.from_numpy(rows.y))
 
 
@@ -414,7 +412,7 @@ class Recursive(PacBayes):
 
     method = "recursive"
     subject = PacBayes.subject.replace("network,", "network, trained in stages,")
-    checked = ("each stage's KL divergence and price", "the Monte Carlo errors, draw by draw")
+    checked = ("each stage's KL divergence and price", _COUNTED)
     unchecked = (ONE_POSTERIOR, _STAGES_APART)
     takes = ("passes",)
 
@@ -446,7 +444,7 @@ class Recursive(PacBayes):
         # The last stage's direct bound is nearly always the least, so it takes most of each δ.
         stages, earlier = len(self.stages), Fraction(self.rules.earlier_stages_share)
         purpose = f"the PAC-Bayes bounds of {stages} stages"
-        ledgers = [Ledger(delta) for delta in split_delta(self, ledger, purpose)]
+        ledgers = [Ledger(delta) for delta in _split_delta(self, ledger, purpose)]
         most = [x.spend("the last", 1 - earlier) for x in ledgers]
         each = [x.spend("the others", earlier, parts=3 * stages - 3) for x in ledgers]
         terms: dict[str, float] = {}
@@ -460,15 +458,15 @@ class Recursive(PacBayes):
         value = 1.0
         for i, (rows, posterior) in enumerate(zip(self.stages, self.posteriors, strict=True)):
             last, n, key = i == stages - 1, len(self.y) - rows.start, f"stage_{i + 1}"
-            draws = Draws(posterior, self.rng(key))
+            draws = Draws(posterior, _rng(self, key))
             default = max(1, draws.default_passes(n) // (1 if last else 8))
-            passes = resolve_passes(self, f"{key}_passes", default)
+            passes = _resolve_passes(self, f"{key}_passes", default)
             own = self.monte_carlo(draws, rows.start, passes)
             terms |= {f"{key}_kl": posterior.kl, f"{key}_price": posterior.price}
             terms[f"{key}_draws"] = len(own)
             direct = upper(f"{key}_errors", own, most if last else each)
             if i > 0:
-                before = Draws(self.posteriors[i - 1], self.rng(f"{key} before"))
+                before = Draws(self.posteriors[i - 1], _rng(self, f"{key} before"))
                 # Here a doubtful margin must count as right, since that is what raises the bound.
                 was_right = 2 - self.monte_carlo(before, rows.start, passes)
                 worse = upper(f"{key}_worse", torch.minimum(own, was_right), each)
@@ -490,22 +488,17 @@ class OwnPosterior(Job):
         "the user's module, with weights drawn afresh from the posterior for each prediction; the "
         "bound does not hold for its mean weights, nor for any one draw"
     )
-    checked = ("the KL divergence", "the Monte Carlo errors, draw by draw")
+    checked = ("the KL divergence", _COUNTED)
     unchecked = (ONE_POSTERIOR,)
 
     @cached_property
-    def prior(self) -> Gaussian:
-        """The stored prior."""
-        return unpack(self.files[File.POSTERIOR], "prior")
-
-    @cached_property
     def posterior(self) -> Gaussian:
-        """The stored posterior."""
         return unpack(self.files[File.POSTERIOR])
 
     def assess(self, ledger: Ledger) -> Assessment:
-        delta, sampling = split_delta(self, ledger)
-        kl, wrong, n = self.posterior.kl(self.prior), self._wrong, len(self.y)
+        delta, sampling = _split_delta(self, ledger)
+        kl = self.posterior.kl(unpack(self.files[File.POSTERIOR], "prior"))
+        wrong, n = self._wrong, len(self.y)
         upper = mean_bound(wrong.mean(1), sampling, "upper")
         counts = {"errors": float(wrong.sum()), "draws": len(wrong), "answers": wrong.size}
         terms = counts | {"error_upper": upper, "kl": kl}
@@ -515,22 +508,22 @@ class OwnPosterior(Job):
     def _wrong(self) -> NDArray[np.bool_]:
         """For each draw of the weights, which rows of its batch are errors."""
         n, affordable = len(self.y), _OWN_WORK / sum(x.numel() for x in self.model.parameters())
-        passes = math.ceil(min(affordable, _MOST_ROWS, 200 * n) / n)
-        total = n * resolve_passes(self, "passes", passes)
-        size = math.ceil(total / min(max(n, _FEWEST_DRAWS), _MOST_DRAWS))
-        size = self.settings.resolve("rows_for_each_draw", min(size, _MOST_BATCH_ROWS))
+        passes = math.ceil(min(affordable, _OWN_MOST_ROWS, 200 * n) / n)
+        total = n * _resolve_passes(self, "passes", passes)
+        size = math.ceil(total / min(max(n, _OWN_FEWEST_DRAWS), _OWN_MOST_DRAWS))
+        size = self.settings.resolve("rows_for_each_draw", min(size, _OWN_BATCH_ROWS))
         # This refuses a module whose answer for a row depends on the rest of its batch.
         self.errors_at(self.posterior.means, self.rows.take(self.certifying[:64]))
         # Each batch is drawn with replacement, so the batches' error rates are i.i.d.
-        rng = stream(self.recipe.seed, "monte carlo", self.files[File.POSTERIOR])
+        rng = _rng(self, "monte carlo")
         batches = self.order[rng.integers(n, size=(math.ceil(total / size), size))]
         shortfalls = self._shortfalls(self.rows, list(batches), rng)
         return mark_errors(shortfalls, self.stated).reshape(batches.shape)
 
     def test_shortfalls(self, found: Assessment, rows: LabelledRows) -> Tensor:
-        batches = np.array_split(np.arange(len(rows.y)), math.ceil(len(rows.y) / _TEST_BATCH_ROWS))
-        rng = stream(self.recipe.seed, "test", self.files[File.POSTERIOR])
-        return self._shortfalls(rows, batches, rng)
+        places = np.arange(len(rows.y))
+        batches = np.array_split(places, math.ceil(len(places) / _OWN_TEST_BATCH_ROWS))
+        return self._shortfalls(rows, batches, _rng(self, "test"))
 
     def _shortfalls(
         self, rows: LabelledRows, batches: list[Indices], rng: np.random.Generator
@@ -547,7 +540,7 @@ class OwnPosterior(Job):
         return shortfall(torch.from_numpy(scores), y[np.concatenate(batches)], self.rules)
 
     def supplied_weights(self) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
-        return self.prior.means, self.posterior.means
+        return unpack(self.files[File.POSTERIOR], "prior").means, self.posterior.means
 
     def errors_at(self, weights: Mapping[str, Tensor], rows: LabelledRows) -> int:
         # These weights are not the predictor's, so doubts about their scores do not count.
