@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genbound._analyze.evaluated import Data, EvaluatedModel, open_before_data
+from genbound._analyze.evaluated import Data, EvaluatedModel
 from genbound._base.errors import InputError, argument, check_choice, out_of_memory, summary
 from genbound._base.notes import Note, assumed
 from genbound._base.options import Options, entry_point, listed, load_function
@@ -247,10 +247,9 @@ def measures(
     if train is None:
         raise InputError(f"Measures need the model's training data: give {argument('train')}.")
     with seeded(seed), torch.inference_mode(False):
-        model = open_before_data(model, options)
         # A measure makes no claim about new rows, so the rows need not be independent.
         data = Data(options, train, model=model, checked=False)
-        evaluated = EvaluatedModel(model, data, options, init=init, device=device, whole=True)
+        evaluated = EvaluatedModel(data.model, data, options, init=init, device=device, whole=True)
         evaluated.check_init()
         try:
             return measure(evaluated, chosen, settings, always_reshaped=only is not None)

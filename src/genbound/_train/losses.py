@@ -227,15 +227,14 @@ class BoundLoss(_NormLoss):
         norms, moves = logs(live.norm_estimates(layers, passes=2)), live.moves(layers)
         if self._bound == "covering":
             rows, typical = logs([move.row_norms() for move in moves]), sizes.square().mean().sqrt()
-            term: Tensor = _complexity.log_covering_complexity(
-                graph, norms, biases, rows, logs(typical), torch
-            )
-            return term + math.log(2 * math.sqrt(2) * math.e)
-        distances = logs([move.parameter_norm() for move in moves])
-        root_kl: Tensor = _complexity.log_margin_complexity(
-            graph, norms, biases, distances, logs(sizes.max()), _EPSILON, torch
-        )
-        return root_kl - math.log(2) / 2  # Pinsker's inequality: kl⁻¹(q, c) ≤ q + √(c/2).
+            terms = _complexity.log_covering_terms(graph, norms, biases, rows, logs(typical), torch)
+            constant = math.log(2 * math.sqrt(2) * math.e)
+        else:  # This comes to √(KL/2), by Pinsker's inequality: kl⁻¹(q, c) ≤ q + √(c/2).
+            noise = _complexity.even_noise(graph, norms, biases, _EPSILON, torch)
+            distances, constant = logs([move.parameter_norm() for move in moves]), 0.0
+            terms = torch.stack(noise.log_weights(logs(sizes.max()))) + distances
+        combined: Tensor = _complexity.log_combined(terms, torch)
+        return combined + constant
 
 
 _OVERSHOOT = 1.17
