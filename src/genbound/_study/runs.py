@@ -47,7 +47,6 @@ from genbound._study.quantities import FlatnessSettings
 from genbound._study.result import Run, Setting
 from genbound._study.settings import (
     MOST_RUNS,
-    RECIPE_KEYS,
     Checkpoints,
     DataSection,
     FileSection,
@@ -57,7 +56,7 @@ from genbound._study.settings import (
     locate_code,
 )
 from genbound._train.loop import DivergedError, usual_decay
-from genbound._train.train import TrainingRecipe, as_examples, build, train_model
+from genbound._train.train import RECIPE_KEYS, TrainingRecipe, as_examples, build, train_model
 from genbound.theory import NotApplicable
 
 Pair = tuple[NDArray[np.float32], NDArray[np.int64]]

@@ -17,7 +17,7 @@ from genbound._models.torch.backbones import HUB, is_backbone
 from genbound._models.torch.zoo import MOST_LAYERS, MOST_WIDTH
 from genbound._study.measures import MEASURES
 from genbound._study.quantities import FlatnessSettings
-from genbound._train.train import TrainingRecipe
+from genbound._train.train import RECIPE_KEYS, TrainingRecipe
 
 MOST_BYTES, MOST_RUNS = 2**20, 100_000
 # The parser needs memory quadratic in the length of a dotted key.
@@ -75,10 +75,6 @@ def code_digest(name: str) -> str:
 # The context of validation is the study file's folder.
 Located = Annotated[str, AfterValidator(lambda name, info: str(locate(info.context, name)))]
 Code = Annotated[str, AfterValidator(lambda name, info: locate_code(info.context, name))]
-
-RECIPE_KEYS = {
-    key: kind for key, kind in typing.get_type_hints(TrainingRecipe).items() if key != "device"
-}
 
 
 class DataSection(FileSection):

@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, get_type_hints
 
 import torch
 from numpy.typing import ArrayLike
@@ -23,7 +23,7 @@ from genbound._base.errors import (
 )
 from genbound._base.files import PathLike, check_outputs, write_pair
 from genbound._base.notes import Note, assumed, recomputing, settle
-from genbound._base.options import Options, entry_point
+from genbound._base.options import Options, TrainingOptions, entry_point
 from genbound._base.text import printable
 from genbound._base.version import __version__
 from genbound._data.checks import check_rows, unscaled_bytes
@@ -90,6 +90,9 @@ class TrainingRecipe(Settings):
     def orthogonal(self) -> bool:
         """Whether the architecture is one whose layers are kept orthogonal."""
         return zoo.parse(self.arch).family in zoo.ORTHOGONAL
+
+
+RECIPE_KEYS = {key: kind for key, kind in get_type_hints(TrainingRecipe).items() if key != "device"}
 
 
 def train_model(
@@ -215,20 +218,9 @@ def train(
     out: PathLike,
     test: Any = None,
     radius: float | None = None,
-    regularize: str = "none",
-    strength: float | None = None,
-    penalty: str | None = None,
-    limit: float | None = None,
-    bound: str | None = None,
-    normalize: bool = False,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    optimizer: str | None = None,
-    lr: float | None = None,
-    weight_decay: float | None = None,
     seed: int = 0,
     device: str = "cpu",
-    **options: Unpack[Options],
+    **options: Unpack[TrainingOptions],
 ) -> Training:
     """Train a classifier, and write it as `NAME.onnx` and its initialisation as `NAME.init.onnx`.
 
@@ -238,24 +230,13 @@ def train(
         test: Data on which to measure the error at the end.
         radius: Train for a small `robust-error[radius]`. It is an ℓ₂ distance between inputs as
             they are stored, and works best with an orthogonal `arch`.
-        regularize: `none`, `l1`, `l2`, `spectral`, `projection` or `bound`.
-        strength: The penalty's weight; for `projection`, one over the logit scale.
-        penalty: For `spectral`: `sum`, `log-lipschitz` or `log-complexity`.
-        limit: For `projection`: the largest operator norm of a layer, 1 if left out.
-        bound: For `bound`: `pac-bayes-sharpness`, `frobenius`, `pac-bayes-margin` or `covering`.
-            Two classes get `frobenius`. More get the first, with at most one hidden layer and no
-            `strength`, and otherwise `covering`.
-        normalize: Begin the model by centring each example and scaling it to norm 1.
-        epochs: Passes over the data: 10 if left out, or 20 for an orthogonal network.
-        batch_size: The most examples in a step: 128, or up to 500 for an orthogonal network.
-        optimizer: `adam`, `adamw`, `sgd` with momentum 0.9, or `muon`. If left out it is `adam`,
-            or `muon` for an orthogonal network.
-        lr: The largest learning rate: 0.001, or 0.01 for an orthogonal network.
-        weight_decay: If left out, 0.01 for `adamw` and otherwise 0.
         seed: Seeds the initialisation, the order of the examples and dropout.
         device: `cpu` or `cuda`.
-        **options: The options for reading data, and `arch` (`mlp` if left out), `features` and
-            `no_bias`. `scale`, `mean` and `std` become the model's first steps.
+        **options: The options for reading data, and those that `genbound train --help` explains:
+            `arch` (`mlp` if left out), `features`, `no_bias` and `normalize` for the network;
+            `regularize`, `strength`, `penalty`, `limit` and `bound` for the loss; and `epochs`,
+            `batch_size`, `optimizer`, `lr` and `weight_decay` for the optimiser. `scale`, `mean`
+            and `std` become the model's first steps.
 
     Raises:
         InputError: The data or an argument is at fault, or training diverged.
@@ -267,24 +248,11 @@ def train(
     paths = [x for x in (train, test, code, features) if isinstance(x, str | os.PathLike) and x]
     check_outputs(out, start, inputs=paths)
     samples = [open_sample(train, options, name="the training data")]
-    given = {"epochs": epochs, "batch_size": batch_size, "optimizer": optimizer, "lr": lr}
-    chosen = usual_settings(arch, samples[0].n)
-    chosen.update((name, value) for name, value in given.items() if value is not None)
-    recipe = TrainingRecipe(
-        arch=arch,
-        features=None if features is None else os.fspath(features),
-        no_bias=options.get("no_bias", False),
-        normalize=normalize,
-        regularize=regularize,
-        strength=strength,
-        penalty=penalty,
-        limit=limit,
-        bound=bound,
-        weight_decay=usual_decay(optimizer or "") if weight_decay is None else weight_decay,
-        seed=seed,
-        device=str(device),
-        **chosen,
-    )
+    usual = usual_settings(arch, samples[0].n)
+    usual["weight_decay"] = usual_decay(options.get("optimizer") or "")
+    given: Any = {key: x for key, x in options.items() if key in RECIPE_KEYS and x is not None}
+    given["features"] = None if features is None else os.fspath(features)
+    recipe = TrainingRecipe(**usual | given, seed=seed, device=str(device))
     _check_settings(recipe, radius)
     notes: tuple[Note, ...] = ()
     if test is not None:
@@ -310,7 +278,7 @@ def train(
         columns=first.columns,
         fixed=int(recipe.features is not None),
         backbone=backbone.record if backbone else None,
-        regularize=regularize,
+        regularize=recipe.regularize,
     )
     initial = export()  # It comes first, so that a fault in the export shows before the long work.
     x, y = first.arrays()
@@ -325,7 +293,7 @@ def train(
         predictor = open_predictor(out, samples)
         answers = [evaluate(predictor, sample) for sample in samples]
     notes += tuple(note for part in examples for note in part.notes)
-    if not (normalize or recipe.orthogonal):
+    if not (recipe.normalize or recipe.orthogonal):
         notes += unscaled_bytes(first.sample, steps)
     return Training(
         genbound_version=__version__,
