@@ -107,5 +107,4 @@ def train(
     **options: Unpack[TrainingOptions],
 ) -> object:
     """Train a classifier that has small bounds, or that is provably robust."""
-    options["regularize"] = options["regularize"] or "none"
     return genbound.train(**keywords(locals()))
