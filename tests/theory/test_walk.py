@@ -6,25 +6,30 @@ import torch
 
 from genbound import theory
 from genbound.theory import Step, _complexity
-from genbound.theory import _complexity as _walk
 from tests.theory.graphs import RESIDUAL, dense, graph
 from tests.theory.profiles import plain_profile
 
 NORMS, BIASES = np.log([2.0, 3.0, 5.0]), np.log([0.5, 0.25, 7.0])
 
 
+def log_root_kl(norms, biases, distances, radius, epsilon, xp):
+    """ln r, where the KL of `pac-bayes-margin` at γ is (r/γ)², to first order in the noise."""
+    weights = _complexity.even_noise(RESIDUAL, norms, biases, epsilon, xp).log_weights(radius)
+    return _complexity.log_combined(xp.stack(weights) + distances, xp) + math.log(2) / 2
+
+
 def test_a_branching_graph_by_hand():
-    assert np.exp(_walk.log_lipschitz(RESIDUAL, NORMS)) == pytest.approx(5 * math.hypot(2, 1))
-    assert np.exp(_walk.log_sensitivities(RESIDUAL, NORMS, np)) == pytest.approx([5, 1.25, 1])
+    assert np.exp(_complexity.log_lipschitz(RESIDUAL, NORMS)) == pytest.approx(5 * math.hypot(2, 1))
+    assert np.exp(_complexity.log_sensitivities(RESIDUAL, NORMS, np)) == pytest.approx([5, 1.25, 1])
     stem = 2 * 1.5 + 0.5
     gate = (stem + 3 * stem + 0.25) / 4 + 1
-    activations = _walk.log_activations(RESIDUAL, NORMS, BIASES, math.log(1.5), np)
+    activations = _complexity.log_activations(RESIDUAL, NORMS, BIASES, math.log(1.5), np)
     assert np.exp(activations) == pytest.approx([1.5, stem, math.hypot(gate, 1.5)])
 
 
 def test_a_step_may_be_added_to_itself():
     doubled = graph(2, dense("layer", 0, 2, 2), Step("twice", "sum", (1, 1), 2))
-    assert np.exp(_walk.log_lipschitz(doubled, np.log([3.0]))) == pytest.approx(6)
+    assert np.exp(_complexity.log_lipschitz(doubled, np.log([3.0]))) == pytest.approx(6)
 
 
 def test_an_unknown_kind_of_step_gets_no_bound():
@@ -37,7 +42,7 @@ def test_spectral_complexity_of_a_chain_is_the_papers():
     s, a = np.array([2.0, 3.0, 5.0]), np.array([7.0, 1.0, 4.0])
     chain = theory.dense_graph([3, 3, 3, 2])
     expected = s.prod() * ((a / s) ** (2 / 3)).sum() ** 1.5
-    found = _walk.log_spectral_complexity(chain, np.log(s), np.log(a))
+    found = _complexity.log_spectral_complexity(chain, np.log(s), np.log(a))
     assert np.exp(found) == pytest.approx(expected)
     assert theory.log10_spectral_complexity(plain_profile(chain, norm=0.0)) == -math.inf
 
@@ -45,10 +50,12 @@ def test_spectral_complexity_of_a_chain_is_the_papers():
 @pytest.mark.parametrize(
     "term",
     [
-        lambda s, b, xp: _walk.log_lipschitz(RESIDUAL, s, xp),
-        lambda s, b, xp: _walk.log_spectral_complexity(RESIDUAL, s, b, xp),
-        lambda s, b, xp: _complexity.log_covering_complexity(RESIDUAL, s, b, s + 1, 0.3, xp),
-        lambda s, b, xp: _complexity.log_margin_complexity(RESIDUAL, s, b, s + 1, 0.3, 0.05, xp),
+        lambda s, b, xp: _complexity.log_lipschitz(RESIDUAL, s, xp),
+        lambda s, b, xp: _complexity.log_spectral_complexity(RESIDUAL, s, b, xp),
+        lambda s, b, xp: _complexity.log_combined(
+            _complexity.log_covering_terms(RESIDUAL, s, b, s + 1, 0.3, xp), xp
+        ),
+        lambda s, b, xp: log_root_kl(s, b, s + 1, 0.3, 0.05, xp),
         lambda s, b, xp: _complexity.log_frobenius_product(
             theory.dense_graph([3, 3, 3, 1]), s, b, None, xp
         ),
@@ -66,7 +73,7 @@ def test_the_term_that_training_lowers_is_the_kl_of_the_bound():
     terms = theory.pac_bayes_margin_bound(profile, 0.05).log10_factors
     logs = np.full(3, math.log(2.0)), np.full(3, math.log(0.5)), np.full(3, math.log(4.25) / 2)
     least = min(
-        _complexity.log_margin_complexity(RESIDUAL, *logs, 0.0, epsilon, np) - math.log1p(-epsilon)
+        log_root_kl(*logs, 0.0, epsilon, np) - math.log1p(-epsilon)
         for epsilon in np.linspace(0.01, 0.4, 40)
     )
     assert 10 ** sum(terms.values()) == pytest.approx(math.exp(least) / 1e-3 / 20**0.5, rel=0.02)

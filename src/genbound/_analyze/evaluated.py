@@ -67,11 +67,6 @@ SAME, NEAR = 1e-6, 0.05
 """The values of `moved` up to which weights differ only by rounding, and are suspiciously close."""
 
 
-def open_before_data(model: Any, options: Options) -> Any:
-    """The opened model. Bare weights wait, since their layers depend on the data's shape."""
-    return model if options.get("arch") else open_model(model, options, [])
-
-
 class Data:
     """The samples by role, opened and, if `checked`, searched for evidence of dependent rows.
 

@@ -166,7 +166,7 @@ def _stretches(graph: Graph, log_norms: Any, xp: Any) -> tuple[list[Any], Any]:
 def log_covering_terms(
     graph: Graph, log_norms: Any, log_biases: Any, log_row_distances: Any, log_input: Any, xp: Any
 ) -> Any:
-    """Each layer's λ √(2 ln(2dm)) a c ρ / √n. `log_input` is of ‖X‖_F / √n."""
+    """Each layer's λ √(2 ln(2dm)) a c ρ / √n in `covering`. `log_input` is of ‖X‖_F / √n."""
     inputs = log_activations(graph, log_norms, log_biases, log_input, xp)
     sized = [
         plus(2 * inputs[i], layer.has_bias, xp) / 2
@@ -175,14 +175,6 @@ def log_covering_terms(
     ]
     reach = log_sensitivities(graph, log_norms, xp) + math.log(margin_lipschitz(graph))
     return xp.stack(sized) + log_row_distances + reach
-
-
-def log_covering_complexity(
-    graph: Graph, log_norms: Any, log_biases: Any, log_row_distances: Any, log_input: Any, xp: Any
-) -> Any:
-    """ln r, where `covering` is the ramp loss + e^(−J) + 2√2 e J r / (γ√n) + confidence."""
-    terms = log_covering_terms(graph, log_norms, log_biases, log_row_distances, log_input, xp)
-    return log_combined(terms, xp)
 
 
 @dataclass(frozen=True)
@@ -240,20 +232,6 @@ def even_noise(graph: Graph, log_norms: Any, log_biases: Any, epsilon: Any, xp: 
     if dense := head is not None and head.positions == head.groups == 1:
         log_ts[-1] = np.log(-ndtri(share / (graph.classes - 1)))
     return Noise(graph, log_norms, log_biases, log_ts, xp, dense)
-
-
-def log_margin_complexity(
-    graph: Graph,
-    log_norms: Any,
-    log_biases: Any,
-    log_distances: Any,
-    log_input: Any,
-    epsilon: Any,
-    xp: Any,
-) -> Any:
-    """ln r, where the KL of `pac-bayes-margin` at γ = 2θ is (r/γ)², to first order in the noise."""
-    weights = even_noise(graph, log_norms, log_biases, epsilon, xp).log_weights(log_input)
-    return log_combined(xp.stack(weights) + log_distances, xp) + math.log(2) / 2
 
 
 def log_augmented_frobenius(graph: Graph, log_frobenius: Any, log_biases: Any, xp: Any) -> Any:
