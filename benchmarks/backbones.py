@@ -20,7 +20,6 @@ from PIL import Image
 import genbound
 from genbound._data.rows import read_pair
 from genbound._data.sample import open_sample
-from genbound._models.torch import backbones as pretrained
 from genbound._models.torch.backbones import open_backbone
 
 DINOV2, MPNET = "hf:facebook/dinov2-small", "hf:sentence-transformers/all-mpnet-base-v2"
@@ -73,11 +72,9 @@ def speed(name, rows, repeats=2):
     """Features from an empty store, against the model's own preprocessing and batches of 16."""
     sample = read_pair(rows, None, "x")
     backbone = open_backbone(name, sample)
-    reads = backbone.record.reads
-    prepare = pretrained.load_preprocessor(name, backbone.folder, reads)
-    model = pretrained.load_encoder(name, backbone.folder, reads)
-    padding = {"padding": True} if reads == "text" else {}
-    _ = backbone._encoder  # Neither side's time counts its loading.
+    encoder = backbone._encoder  # Neither side's time counts its loading.
+    prepare, model = encoder.preprocessor, encoder.model
+    padding = {"padding": True} if backbone.record.reads == "text" else {}
 
     def plain():
         with torch.inference_mode():
@@ -86,7 +83,7 @@ def speed(name, rows, repeats=2):
 
     def ours():
         list(backbone.apply(sample).chunks())
-        backbone._store.path.unlink()
+        backbone._store_path.unlink()
 
     seconds = {plain: [], ours: []}
     with tempfile.TemporaryDirectory() as os.environ["GENBOUND_CACHE"]:

@@ -170,7 +170,7 @@ def test_pick_to_learn_replays_a_network():
         ({"epochs": 10**9}, "1,000,000"),
         ({"method": "recursive", "passes": 10**9}, "100,000"),
         ({"arch": "trees", "epochs": 3}, "no use for epochs="),
-        ({"passes": 3}, "Monte Carlo"),
+        ({"passes": 3}, "passes= is for pac-bayes and recursive only"),
         ({"near": nn.Linear(4, 2)}, "go together"),
         ({"arch": "kernel"}, "pick-to-learn only"),
         ({"arch": "cnn"}, "needs images"),

@@ -95,7 +95,7 @@ def test_tied_weights_are_stored_once_or_alike(tmp_path, saved, factory):
     assert judged(tmp_path / "a.safetensors", arch=factory("tied")).holdout.errors == errors_of(
         model
     )
-    with pytest.raises(InputError, match=r"lacks \d\.weight"):
+    with pytest.raises(InputError, match=r"Missing key.*\d\.weight"):
         judged(tmp_path / "a.safetensors", arch=factory("plain"))
     with pytest.raises(InputError, match=r"0\.weight and 2\.weight differ"):
         judged(saved(build().state_dict()), arch=factory("tied"))
@@ -105,7 +105,7 @@ def test_of_two_sets_of_weights_the_choice_is_told_or_refused(saved, factory):
     model, other = build(), build(seed=4)
     assert errors_of(model) != errors_of(other)
     both = {"model_ema": {"shadow": other.state_dict()}, "model": model.state_dict()}
-    with pytest.raises(InputError, match=r"'model', 'model_ema'.*weights='model_ema'"):
+    with pytest.raises(InputError, match=r"'model', 'model_ema.shadow'.*weights='model_ema"):
         judged(saved(both), arch="mlp")
     flat = prefixed("net.", model) | prefixed("ema.", other)
     for content, key, wanted in [
@@ -117,7 +117,7 @@ def test_of_two_sets_of_weights_the_choice_is_told_or_refused(saved, factory):
         assert result.errors == errors_of(wanted)
     with pytest.raises(InputError, match="several sets of weights: 'student', 'teacher'"):
         judged(saved({"student": model.state_dict(), "teacher": other.state_dict()}), arch="mlp")
-    with pytest.raises(InputError, match="also holds"):
+    with pytest.raises(InputError, match="Unexpected key"):
         judged(saved(prefixed("net.", model) | prefixed("ema.", other)), arch=factory("plain"))
 
 

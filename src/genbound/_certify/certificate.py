@@ -15,7 +15,6 @@ from genbound._certify.page import certificate_page
 from genbound._certify.recipe import (
     CertificateRecipe,
     File,
-    ForgedError,
     Neighbour,
     Part,
     Rules,
@@ -128,7 +127,7 @@ class Certificate(Result):
         if inputs.keys() - {"model"}:
             from genbound._certify.recompute import rebuilt_predictor  # Imports torch.
 
-            predictor = rebuilt_predictor(self, trust=trust, **inputs)
+            predictor = rebuilt_predictor(self, inputs | {"trust": trust})
         elif predictor is None or inputs:
             predictor = StoredPredictor(self, self._files, inputs.get("model"))
         object.__setattr__(self, "_predictor", predictor)
@@ -164,13 +163,8 @@ class Certificate(Result):
         current = document | {"format": cls.format} if is_format_1 else document
         found = super()._from_dict(current, source)
         if is_format_1 and not found.guarantees:
-            claim = Guarantee(
-                metric="error",
-                value=found.value,
-                estimate=found.empirical_error,
-                n=found.n,
-                delta=found.delta,
-            )
+            stated = {name: getattr(found, name) for name in ("value", "n", "delta")}
+            claim = Guarantee(metric="error", estimate=found.empirical_error, **stated)
             found = replace(found, guarantees=(claim,))
         object.__setattr__(found, "_folder", Path(source).absolute().parent)
         return found
@@ -183,16 +177,16 @@ class Certificate(Result):
             raise InputError("This certificate has no files. Load it from its folder.")
         for name, digest in self.files_sha256.items():
             if name not in File.ARTEFACTS:
-                raise ForgedError(f"The listed file {name!r} is no file of a certificate.")
+                raise InputError(f"The listed file {name!r} is no file of a certificate.")
             if not (folder / name).is_file():
-                raise ForgedError(f"{name} is missing from {folder}.")
+                raise InputError(f"{name} is missing from {folder}.")
             with reraise(f"Cannot read {folder / name}"):
                 files[name] = (folder / name).read_bytes()
             if hashlib.sha256(files[name]).hexdigest() != digest:
-                raise ForgedError(f"{name} was changed: its hash differs from the certificate's.")
+                raise InputError(f"{name} was changed: its hash differs from the certificate's.")
         for name in (File.MODEL, File.SAMPLER):
             if name not in files and (folder / name).exists():
-                raise ForgedError(f"{name} is in {folder}, but the certificate does not list it.")
+                raise InputError(f"{name} is in {folder}, but the certificate does not list it.")
         return files
 
     def _page(self) -> Page:

@@ -100,8 +100,6 @@ def certify(
         (True, [True])
     """
     request = Request(**locals())  # Here the locals are still just the arguments.
-    if train is None:
-        raise InputError(f"Give the data to learn from and to certify on: {argument('train')}.")
     if (features := options.get("features")) is not None:
         options["features"] = os.fspath(features)
     sample, groups = open_training_data(train, group, options)
@@ -116,7 +114,7 @@ def certify(
     inputs = [train, test, model, prior, near, init]
     with nullcontext() if out is None else certificate_folder(out, inputs) as folder:
         job.folder = None if folder is None else folder.path
-        certificate = _issue(job, unseen, warnings, require)
+        certificate = _issue(job, unseen, warnings, request.require)
         if folder is not None:
             certificate._write(folder)
     return certificate
@@ -140,7 +138,7 @@ def _issue(
     if test is not None:
         measured = Counts(len(test.y), int((job.test_shortfalls(found, test) >= 0).sum()))
         proving.check_refuted(job, found.value, measured)
-    proving.note_skipped_trial(job)
+    claims = proving.claims(job, found, deltas)
     certificate = Certificate(
         genbound_version=__version__,
         method=job.method,
@@ -149,15 +147,15 @@ def _issue(
         neighbour=job.neighbour(),
         warnings=tuple(dict.fromkeys(warnings)),
         assumed=assumed(),
-        require=require and float(require),
+        require=require,
         recipe=job.recipe,
         label=job.label,
         data_sha256=job.rows.digest_with(job.groups),
         files_sha256={name: hashlib.sha256(x).hexdigest() for name, x in written.items()},
         model_fingerprint=job.fingerprint(),
-        **proving.claims(job, found, deltas),
         settings=dict(job.settings.values),
         rules=job.rules,
+        **claims,
     )
     predictor = StoredPredictor(certificate, job.files, job.model)
     vars(certificate).update(_files=written, _predictor=predictor)  # It has no folder to read.

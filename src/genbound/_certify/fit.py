@@ -353,14 +353,12 @@ def model_files(job: Job, learned: Indices) -> dict[str, bytes]:
     # A pickle can give rows away, as an SVC's support vectors do, so only known parts pass.
     parts = None if keep_rows or _has_rare_text(job, learned) else _estimators_in(model)
     if keep_rows or (parts is not None and all(map(_is_row_free, parts))):
-        return {File.PICKLE: _pickled(model)}
-    return {} if job.untrained is None else {File.UNFITTED: _pickled(job.untrained)}
-
-
-def _pickled(estimator: Any) -> bytes:
-    """Functions and classes that cannot be imported by name are stored whole."""
-    with reraise(f"Cannot store the fitted {type(estimator).__name__}"):
-        return bytes(cloudpickle.dumps(estimator))
+        name, stored = File.PICKLE, model
+    else:
+        name, stored = File.UNFITTED, job.untrained
+    # cloudpickle stores whole the functions and classes that cannot be imported by name.
+    with reraise(f"Cannot store the {type(model).__name__}"):
+        return {} if stored is None else {name: cloudpickle.dumps(stored)}
 
 
 def _has_rare_text(job: Job, positions: Indices) -> bool:

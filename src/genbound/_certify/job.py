@@ -36,7 +36,6 @@ from genbound._certify.recipe import (
     Arch,
     CertificateRecipe,
     File,
-    ForgedError,
     IncompleteError,
     Indices,
     Neighbour,
@@ -186,7 +185,7 @@ class Job:
 
     @cached_property
     def order(self) -> Indices:
-        """The shuffle."""
+        """The positions of the rows in the data, shuffled."""
         rows, recipe = self.rows, self.recipe
         return shuffle(rows.hashes, rows.y, recipe.classes, recipe.seed, self.rules, self.groups)
 
@@ -406,11 +405,9 @@ class Job:
             sample = replace(sample, layout=recipe.layout)
             return users_predictor(self.model, sample, recipe, self.options), sample
         graph = StoredGraph(File.MODEL, self.files[File.MODEL])
-        named = graph.classes, graph.input_shape, graph.model.columns
-        if named != (recipe.classes, recipe.input_shape, recipe.columns):
-            raise ForgedError(f"{File.MODEL} names other classes or inputs than the certificate.")
-        if graph.model.backbone != recipe.backbone:
-            raise ForgedError(f"{File.MODEL} names another backbone than the certificate.")
+        named = graph.classes, graph.input_shape, graph.model.columns, graph.model.backbone
+        if named != (recipe.classes, recipe.input_shape, recipe.columns, recipe.backbone):
+            raise InputError(f"{File.MODEL} names other classes or inputs than the certificate.")
         return open_predictor(graph if recipe.radius is None else graph.model, [sample]), sample
 
     def stored_shortfalls(self, rows: LabelledRows) -> Tensor:

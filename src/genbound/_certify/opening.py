@@ -1,9 +1,6 @@
 """From the arguments of `certify` to a job. Whatever is wrong with them is said here, at once."""
 
-import copy
-import json
 import math
-import numbers
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -20,6 +17,7 @@ from genbound._base.errors import (
     check_count,
     check_delta,
     check_positive,
+    check_share,
     reraise,
 )
 from genbound._base.files import PathLike
@@ -32,6 +30,7 @@ from genbound._certify.job import Job
 from genbound._certify.methods import METHODS, job_class
 from genbound._certify.recipe import (
     ANSWER_OPTIONS,
+    CHOICES,
     DATA_OPTIONS,
     RULES,
     Arch,
@@ -40,15 +39,22 @@ from genbound._certify.recipe import (
     ResolvedSettings,
 )
 from genbound._data.checks import check_counters
-from genbound._data.examples import Preprocessing, bind, class_indices
+from genbound._data.examples import Preprocessing, class_indices, in_shape
 from genbound._data.labels import choose_classes
 from genbound._data.rows import Sample
 from genbound._data.sample import Membership
-from genbound._models.model import as_answers, fitting_shape, possible_shapes, seeded
+from genbound._models.model import (
+    as_answers,
+    check_own_preprocessing,
+    fitting_shape,
+    possible_shapes,
+    seeded,
+)
 from genbound._models.onnx_model import OnnxModel
+from genbound._models.opening import open_model
 from genbound._models.predictor import Feed
 from genbound._models.torch import zoo
-from genbound._models.torch.backbones import check_own_preprocessing, is_backbone, open_backbone
+from genbound._models.torch.backbones import is_backbone, open_backbone
 from genbound._models.torch.features import FEATURES, WAVELETS, build_features, is_image
 from genbound._models.torch.module import open_device, unwrap
 from genbound._network.network import Network
@@ -63,13 +69,15 @@ _LIMITS = {
     "tries": (1, 2**32 - 1),
     "seed": (0, 2**32 - 1),
 }
-_SOME_METHODS_TAKE = {
-    "passes": "sets Monte Carlo passes",
-    "near": "searches near a trained network",
-    "group": "splits the rows by group",
-    "radius": "bounds the robust error",
-}
 _PREPROCESSING = ("scale", "mean", "std")
+_FOR_NETWORKS = ("epochs", "features", "no_bias", *_PREPROCESSING)
+_NO_USE_FOR = {
+    Arch.FIT: ("model", "arch", "prior", "posterior", "near", *_FOR_NETWORKS),
+    Arch.GAUSSIAN: ("arch", "near", "prior_fraction", *_FOR_NETWORKS),
+    Arch.ESTIMATOR: ("prior", "radius", *_FOR_NETWORKS),
+    Arch.TREES: ("prior", "radius", *_FOR_NETWORKS),
+    Arch.KERNEL: ("prior", "prior_fraction"),
+}
 _MOST_TREE_WORK = 1000
 """Columns times trees in a round. Wider rows are pixels or embeddings, which suit a network."""
 _SCATTERING_SIZE, _MOST_VALUES = 3969, 10**9
@@ -113,14 +121,19 @@ class Request:
         learns_prior = self.prior_fraction and not self.given("fit", "group", "radius")
         default = "pac-bayes" if learns_prior or self.given("near", "posterior") else "holdout"
         self.method = check_choice("method", self.method or default, METHODS)
-        for option in self.given(*_SOME_METHODS_TAKE):
-            self._check_method_takes(option, f"{argument(option)} {_SOME_METHODS_TAKE[option]}")
+        for key in self.given("passes", "near", "group", "radius"):
+            self._check_method_takes(key, argument(key))
         self.check_learner(self.arch)
 
     def given(self, *keys: str) -> list[str]:
         """Those of these arguments that the user gave."""
         values = vars(self) | self.options | {"prior_fraction": self.prior_fraction or None}
         return [key for key in keys if values.get(key) is not None and values[key] is not False]
+
+    def refuse(self, what: str, *keys: str) -> None:
+        """Refuse any of these arguments, which `what` would ignore."""
+        for key in self.given(*keys):
+            raise InputError(f"{what} has no use for {argument(key)}. Leave it out.")
 
     @property
     def arch(self) -> Any:
@@ -130,94 +143,60 @@ class Request:
         return self.options.get("arch") if self.posterior is None else Arch.GAUSSIAN
 
     @property
-    def network_options(self) -> list[str]:
-        """The arguments that were given, of those that ask for a network of genbound's."""
-        return self.given("epochs", "features", "no_bias", *_PREPROCESSING)
-
-    @property
     def preprocessing(self) -> Preprocessing | None:
         """What the user declared."""
         return Preprocessing.declared(self.options) if self.given(*_PREPROCESSING) else None
 
-    @property
-    def supplied(self) -> Literal["prior", "init"] | None:
-        """Whether the starting weights of a network come from the user, and as what."""
-        if self.near is not None:
-            return "init"
-        return None if self.prior is None or self.posterior is not None else "prior"
-
-    def check_learner(self, arch: Any) -> None:
+    def check_learner(self, arch: str | None) -> None:
         """Refuse a learner that the method cannot certify, and arguments that it would ignore."""
-        if arch is not None and not isinstance(arch, str):
-            raise InputError(f"{argument('arch')} takes a name. Give a module as the model.")
-        if arch in (Arch.FIT, Arch.GAUSSIAN) and self.options.get("arch") == arch:
-            raise InputError(f"{argument('arch', arch)} is no architecture.")
-        if arch == Arch.ESTIMATOR and not is_estimator(self.model):
-            raise InputError(
-                f"{argument('arch', arch)} needs a scikit-learn estimator as the model."
-            )
-        what, unused = {
-            Arch.ESTIMATOR: (f"This {type(self.model).__name__}", ["prior", "radius"]),
-            Arch.FIT: (argument("fit"), ["model", "arch", "prior", "posterior", "near"]),
-            Arch.GAUSSIAN: (argument("posterior"), ["arch", "near", "prior_fraction"]),
-            Arch.TREES: (argument("arch", Arch.TREES), ["prior", "radius"]),
-        }.get(arch or "", (argument("arch", arch), []))
-        if arch in Arch.NO_NETWORKS:
-            self._check_method_takes(arch, f"{what} is")
-        if unused and (given := self.given(*unused) + self.network_options):
-            raise InputError(f"{what} has no use for {argument(given[0])}. Leave it out.")
-        if arch not in (None, Arch.FIT, Arch.GAUSSIAN) and (given := self.given(*ANSWER_OPTIONS)):
-            raise InputError(
-                f"{argument(given[0])} says how to call a model of your own, and so goes with "
-                f"{argument('fit')} or {argument('posterior')}."
-            )
+        if arch in _NO_USE_FOR:
+            named = {Arch.FIT: argument("fit"), Arch.GAUSSIAN: argument("posterior")}
+            named[Arch.ESTIMATOR] = f"This {type(self.model).__name__}"
+            what = named.get(arch, argument("arch", arch))
+            self._check_method_takes(arch, what)
+            self.refuse(what, *_NO_USE_FOR[arch])
+        if arch not in (None, Arch.FIT, Arch.GAUSSIAN):
+            own = f"{argument('fit')} or {argument('posterior')}"
+            self.refuse(f"Without {own}, certify", *ANSWER_OPTIONS)
 
     def _check_method_takes(self, key: str, what: str) -> None:
         if key not in METHODS[self.method].takes:
             others = " and ".join(name for name, other in METHODS.items() if key in other.takes)
-            raise InputError(f"{what} for {others} only, and the method is {self.method}.")
+            raise InputError(f"{what} is for {others} only, and the method is {self.method}.")
 
     def _check_numbers(self) -> None:
-        self.delta, fraction, limit = check_delta(self.delta), self.prior_fraction, self.require
-        if limit is not None and not (isinstance(limit, numbers.Real) and 0 < limit <= 1):
-            raise InputError(
-                f"{argument('require')} must be an error rate above 0 and at most 1, as in 0.05 "
-                f"for 5 %, not {limit!r}."
-            )
-        if not isinstance(fraction, numbers.Real) or not 0 <= fraction < 1:
-            raise InputError(
-                f"{argument('prior_fraction')} must be at least 0 and below 1, not {fraction!r}."
-            )
+        """Each becomes a plain int or float, as a certificate stores it."""
+        self.delta, self.keep_rows = check_delta(self.delta), bool(self.keep_rows)
+        self.prior_fraction = check_share(argument("prior_fraction"), self.prior_fraction)
+        if self.prior_fraction == 1:
+            raise InputError(f"{argument('prior_fraction')} must be below 1, or no row certifies.")
         for name, limits in _LIMITS.items():
             if (value := getattr(self, name)) is not None or name in ("tries", "seed"):
-                check_count(argument(name), value, *limits)
+                setattr(self, name, check_count(argument(name), value, *limits))
+        if self.require is not None:
+            name = f"The error rate {argument('require')}"
+            self.require = check_positive(name, check_share(name, self.require))
         if self.radius is not None:
-            check_positive(argument("radius"), self.radius)
-            if self.options.get("features") not in (None, "none"):
-                raise InputError(
-                    f"{argument('radius')} needs a Lipschitz bound, and {argument('features')} "
-                    "has none. Leave one of them out."
-                )
+            self.radius = check_positive(argument("radius"), self.radius)
+            if self.options.get("features") != "none":
+                self.refuse(f"{argument('radius')} needs a Lipschitz bound, and so", "features")
 
     def _check_start(self) -> None:
         near, init, prior, posterior = map(argument, ("near", "init", "prior", "posterior"))
+        arch = self.options.get("arch")
+        if not isinstance(arch, str | None) or arch in (Arch.FIT, Arch.GAUSSIAN):
+            raise InputError(f"{argument('arch')} names a network. Give a module as the model.")
+        if arch == Arch.ESTIMATOR and not is_estimator(self.model):
+            raise InputError(f"{argument('arch', arch)} needs a scikit-learn estimator as model.")
         if self.posterior is not None or isinstance(self.prior, Gaussian):
             if not isinstance(self.prior, Gaussian) or not isinstance(self.posterior, Gaussian):
                 raise InputError(f"{prior} and {posterior} go together, each a genbound.Gaussian.")
-            return
-        if (self.near is None) != (self.init is None):
-            raise InputError(
-                f"{near} and {init} go together: a trained model and its initialisation."
-            )
-        has_prior = self.prior is not None or self.prior_fraction
-        if self.near is not None and has_prior:
-            raise InputError(
-                f"With {near} the prior is {init}. Leave out {prior} and its fraction."
-            )
-        if self.arch == Arch.KERNEL and has_prior:
-            raise InputError(f"{argument('arch', Arch.KERNEL)} is no network, and takes no prior.")
-        if self.given("weights") and not self.given("fit", "model", "prior", "near"):
-            raise InputError(f"{argument('weights')} is for a checkpoint, and none is given.")
+        elif (self.near is None) != (self.init is None):
+            raise InputError(f"{near} and {init} go together: a trained model and where it began.")
+        elif self.near is not None:
+            self.refuse(f"With {near} the prior is {init}, so certify", "prior", "prior_fraction")
+        elif not self.given("fit", "model", "prior"):
+            self.refuse("Without a checkpoint, certify", "weights")
 
 
 @dataclass(frozen=True)
@@ -229,6 +208,7 @@ class _Source:
     """The user's module, or their unfitted estimator."""
     files: dict[str, bytes] = field(default_factory=dict)
     weights: dict[str, Tensor] = field(default_factory=dict)
+    supplied: Literal["prior", "init"] | None = None
     near: dict[str, Tensor] | None = None
     read: Feed | None = None
     """The model as it was read, if it came from a file or an estimator."""
@@ -244,30 +224,23 @@ def open_job(request: Request, sample: Sample, groups: Membership | None = None)
     check_counters(sample)
     backbone = None
     if (name := request.options.get("features")) is not None and is_backbone(name):
-        check_own_preprocessing(name, request.preprocessing)
+        check_own_preprocessing(f"The backbone {name}", request.preprocessing)
         backbone = open_backbone(name, sample, str(device))
         settle()  # The features take long.
         sample = backbone.apply(given)
         request = replace(request, options=request.options | {"features": "none"})
-    shapes = list(dict.fromkeys([sample.natural_shape, *possible_shapes(sample)]))
-    source = _source(request, shapes)
+    source = _source(request, _shapes(sample))
     recipe = _recipe(request, sample, source, groups, pretrained=backbone is not None)
-    if backbone is not None:
-        recipe = replace(recipe, backbone=backbone.record, layout=given.layout)
+    recipe = replace(recipe, backbone=backbone.record if backbone else None, layout=given.layout)
     codes = None if groups is None else groups.codes.astype(np.int64)
-    files, encoding = dict(source.files), None
-    encodes = backbone is None and _needs_encoding(recipe, sample, source)
-    if encodes or recipe.arch in Arch.USERS_MODELS:
-        classes, notes = choose_classes(sample, None, request.options.get("classes"), None)
-        recipe = replace(recipe, classes=classes)
-    else:
-        recipe, notes = _fitted_to_numbers(recipe, sample, source, shapes, request.options)
+    encodes, encoding = backbone is None and _needs_encoding(recipe, sample, source), None
+    recipe, notes = _fitted_to_data(recipe, sample, source, request.options.get("classes"))
     if encodes:
         cells = rows.read_cells(sample, sample.columns, sample.shape[0], percentages=True)
         y = class_indices(sample, recipe.classes)
-        columns = rows.fit_columns(cells, y, codes, recipe, RULES, settings)
-        encoding = rows.TableEncoding(sample.columns, columns, percentages=True)
-        files[File.ENCODING] = encoding.written()
+        fitted = rows.fit_columns(cells, y, codes, recipe, RULES, settings)
+        encoding = rows.TableEncoding(names=sample.columns, columns=fitted, percentages=True)
+        source.files[File.ENCODING] = encoding.model_dump_json(indent=1).encode()
         recipe = replace(recipe, input_shape=(len(encoding.flags),), columns=None)
         notes = (*notes, *encoding.notes(cells, sample.place))
     read = rows.read_rows(given, recipe, backbone or encoding)
@@ -278,7 +251,7 @@ def open_job(request: Request, sample: Sample, groups: Membership | None = None)
         groups=codes,
         label=sample.label,
         device=device,
-        files=files,
+        files=source.files,
         options=request.options,
         settings=settings,
         encoding=encoding,
@@ -291,6 +264,11 @@ def open_job(request: Request, sample: Sample, groups: Membership | None = None)
     return job if source.arch or request.given("features") else _suited_to_photographs(job)
 
 
+def _shapes(sample: Sample) -> list[Shape]:
+    """Those that a model may take, with that of genbound's own networks first."""
+    return list(dict.fromkeys([sample.natural_shape, *possible_shapes(sample)]))
+
+
 def _recipe(
     request: Request, sample: Sample, source: _Source, groups: Membership | None, pretrained: bool
 ) -> CertificateRecipe:
@@ -298,34 +276,25 @@ def _recipe(
     arch, features, options = source.arch, source.features, request.options
     # With groups, the number of rows depends on the groups that certify, so no default may use it.
     n = sample.n if groups is None else len(groups.values)
-    if arch is None and request.radius is not None:
-        arch = "orthogonal"
     if arch is None or arch == Arch.KERNEL:
         arch, features = _default_model(request, sample, n, pretrained)
     request.check_learner(arch)
     features = options.get("features") or features
     check_choice("features", features, [*FEATURES, "none", "hf:NAME"])
     if source.read is not None and features != source.features:
-        raise InputError(
-            f"{argument('features')} cannot go in front of {source.read.model.name}: "
-            f"use {argument('arch')} alone."
-        )
-    if source.preprocessing and request.preprocessing:
-        declaring = ", ".join(map(argument, _PREPROCESSING))
-        raise InputError(f"The model does its own preprocessing. Leave out {declaring}.")
+        request.refuse(f"{source.read.model.name} fixes what its inputs are, and so", "features")
+    if source.preprocessing:
+        check_own_preprocessing("The model", request.preprocessing)
     preprocessing = source.preprocessing or request.preprocessing
     stored = {key: options.get(key) for key in (*DATA_OPTIONS, *ANSWER_OPTIONS)}
     stored["drop"] = listed(stored["drop"]) or None
+    choices = {name: getattr(request, name) for name in CHOICES}
+    choices["prior_fraction"] = request.prior_fraction or _learning_share(request.method, n, arch)
     return CertificateRecipe(
         arch=arch,
         features=None if features == "none" else features,
         bias=not options.get("no_bias"),
-        seed=int(request.seed),
-        tries=int(request.tries),
-        prior_fraction=float(request.prior_fraction) or _learning_share(request.method, n, arch),
-        epochs=request.epochs and int(request.epochs),
-        passes=request.passes and int(request.passes),
-        supplied=request.supplied,
+        supplied=source.supplied,
         buffers=(),
         input_shape=sample.natural_shape,
         classes=(),
@@ -334,9 +303,8 @@ def _recipe(
         layout=sample.layout,
         preprocessing=asdict(preprocessing) if preprocessing else None,
         group=None if groups is None else groups.name,
-        radius=request.radius and float(request.radius),
-        keep_rows=bool(request.keep_rows),
         options={key: np.asarray(x).tolist() for key, x in stored.items() if x is not None},
+        **choices,
     )
 
 
@@ -357,10 +325,12 @@ def _default_model(request: Request, sample: Sample, n: int, pretrained: bool) -
 
     Weights that are paid for in the bound must be few. Those of a learned start cost nothing.
     """
+    if request.radius is not None:
+        return "orthogonal", "none"
     shape, wavelets = sample.natural_shape, None
     if is_image(shape):
         wavelets = "colour" if shape[0] == 3 else "gabor"
-    if request.method == "holdout" and len(shape) == 1 and not request.network_options:
+    if request.method == "holdout" and len(shape) == 1 and not request.given(*_FOR_NETWORKS):
         classes = len(choose_classes(sample, None, request.options.get("classes"), None)[0])
         if shape[0] * (classes if classes > 2 else 1) <= _MOST_TREE_WORK:
             return Arch.TREES, "none"
@@ -396,51 +366,36 @@ def _suited_to_photographs(job: Job) -> Job:
 
 def _needs_encoding(recipe: CertificateRecipe, sample: Sample, source: _Source) -> bool:
     """Whether the sample is a raw table that genbound is to turn into numbers."""
+    if recipe.arch not in Arch.USERS_MODELS and isinstance(sample.first, dict | tuple):
+        raise _not_floats(f"{sample.name} has several inputs for each example")
     if recipe.arch in (Arch.FIT, Arch.GAUSSIAN) or not (fault := rows.text_or_gap(sample)):
         return False
     if recipe.arch == Arch.ESTIMATOR:
         return not takes_raw_tables(source.untrained)
     if recipe.radius is not None:
-        raise InputError(
-            f"{sample.name} has text or missing cells, between which there is no distance. "
-            f"{argument('radius')} needs numbers."
-        )
-    if source.untrained is None and source.read is None and recipe.preprocessing is None:
+        obstacle = f"{argument('radius')}, which needs distances between numbers"
+    elif recipe.preprocessing or source.untrained is not None or source.read is not None:
+        obstacle = "a model of your own or declared preprocessing, which fix what the inputs are"
+    else:
         return True
-    fixed = "declared preprocessing" if recipe.preprocessing else "a model of your own"
-    raise InputError(
-        f"{fault} certify encodes text and missing values itself, but not with {fixed}, which "
-        "fixes what the inputs are."
-    )
+    raise InputError(f"{fault} certify encodes text and missing values, but not with {obstacle}.")
 
 
-def _fitted_to_numbers(
-    recipe: CertificateRecipe,
-    sample: Sample,
-    source: _Source,
-    shapes: list[Shape],
-    options: Options,
+def _fitted_to_data(
+    recipe: CertificateRecipe, sample: Sample, source: _Source, classes: Any
 ) -> tuple[CertificateRecipe, tuple[Note, ...]]:
-    """The recipe with its classes and its input, for rows that are numbers of one of `shapes`."""
-    if isinstance(sample.first, dict | tuple):
-        raise _not_floats(f"{sample.name} has several inputs for each example")
-    shape, outputs, read = shapes[0], None, source.read
-    if read is not None:
+    """The recipe with its classes, and with the input that the source's model takes."""
+    shape, outputs, own_classes, columns = recipe.input_shape, None, None, recipe.columns
+    if (read := source.read) is not None:
         shape, outputs = read.input_shape, read.outputs
-    elif source.untrained is not None:
-        shape, outputs, kept = _try_module(source.untrained, shapes, recipe.features)
+        own_classes, columns = read.model.classes, read.model.columns or columns
+    elif source.untrained is not None and recipe.arch not in Arch.USERS_MODELS:
+        shape, outputs, kept = _try_module(source.untrained, _shapes(sample), recipe.features)
         recipe = replace(recipe, buffers=() if recipe.supplied else kept)
-    examples = bind(
-        sample,
-        input_shape=shape,
-        outputs=outputs,
-        classes=options.get("classes"),
-        model_classes=read.model.classes if read else None,
-        model_columns=read.model.columns if read else None,
-        preprocessing=Preprocessing.parse(**recipe.preprocessing or {}),
-    )
-    recipe = replace(recipe, input_shape=shape, classes=examples.classes, columns=examples.columns)
-    return recipe, examples.notes
+    if recipe.preprocessing:  # This refuses a mean or std that does not fit the shape.
+        in_shape(sample, shape, columns, Preprocessing.parse(**recipe.preprocessing))
+    classes, notes = choose_classes(sample, outputs, classes, own_classes)
+    return replace(recipe, input_shape=shape, classes=classes, columns=columns), notes
 
 
 def _try_module(
@@ -448,24 +403,19 @@ def _try_module(
 ) -> tuple[Shape, int, tuple[str, ...]]:
     """The first shape that the module takes, its outputs, and what a fresh copy of it keeps."""
 
-    def run(shape: Shape) -> tuple[int, tuple[str, ...]]:
+    def run(shape: Shape) -> tuple[Shape, int, tuple[str, ...]]:
         front = nn.Identity() if features is None else build_features(features, shape, 0)
         with seeded(0), torch.no_grad():
             x = front(torch.zeros(2, *shape))
             fresh, kept = modules.fresh_copy(module, 0, x.shape[1:])
-            return as_answers(fresh(x), 2).reshape(2, -1).shape[1], kept
-
-    def attempt(shape: Shape) -> None:
-        with suppress(modules.SurvivingWeightsError):  # No other shape would mend that.
-            run(shape)
+            return shape, as_answers(fresh(x), 2).reshape(2, -1).shape[1], kept
 
     try:
-        shape = fitting_shape("The model", shapes, attempt)
+        return fitting_shape("The model", shapes, run, modules.SurvivingWeightsError)
     except InputError as error:
         if any(isinstance(layer, nn.Embedding) for layer in module.modules()):
             raise _not_floats("The model has an embedding, which takes token ids") from error
         raise
-    return shape, *run(shape)
 
 
 def _not_floats(reason: str) -> InputError:
@@ -490,9 +440,9 @@ def _source(request: Request, shapes: list[Shape]) -> _Source:
     if options.get("features") == "none":
         options = options | {"features": None}
     if request.prior is not None:
-        return _with_weights(model, request.prior, shapes, options)
+        return replace(_with_weights(model, request.prior, shapes, options), supplied="prior")
     if request.near is None:
-        return _architecture(model, shapes, options)
+        return _architecture(request, shapes, options)
     source = _with_weights(model, request.init, shapes, options)
     init, near = source.weights, _with_weights(model, request.near, shapes, options).weights
     if near.keys() != init.keys() or any(near[name].shape != init[name].shape for name in init):
@@ -503,20 +453,19 @@ def _source(request: Request, shapes: list[Shape]) -> _Source:
             f"{argument('init')} has the same weights as {argument('near')}. It must be the "
             "initialisation from before training: a prior that has seen the data proves nothing."
         )
-    return replace(source, near=near)
+    return replace(source, supplied="init", near=near)
 
 
-def _architecture(model: Any, shapes: list[Shape], options: Options) -> _Source:
+def _architecture(request: Request, shapes: list[Shape], options: Options) -> _Source:
     """The architecture that `model` or `arch` gives, with none of its weights."""
-    arch = options.get("arch")
+    model, arch = request.model, options.get("arch")
     if model is None:
         return _Source(arch, own_module(arch, shapes[0]))
-    if isinstance(model, nn.Module) and (arch or options.get("no_bias")):
-        unused = f"{argument('arch')} and {argument('no_bias')}"
-        raise InputError(f"The model gives the architecture. Leave out {unused}.")
+    if isinstance(model, nn.Module):
+        request.refuse("The model gives the architecture, so certify", "arch", "no_bias")
     if is_estimator(model):
-        if arch not in (None, Arch.ESTIMATOR):
-            raise InputError(f"The estimator gives the model. Leave out {argument('arch', arch)}.")
+        if arch != Arch.ESTIMATOR:
+            request.refuse("The estimator gives the model, so certify", "arch")
         network = None if arch else _network_arch(model)
         return _Source(network) if network else _Source(Arch.ESTIMATOR, unfitted(model))
     source = _with_weights(None, model, shapes, options)
@@ -556,9 +505,7 @@ def _network_arch(estimator: Any) -> str | None:
 def _with_weights(model: Any, trained: Any, shapes: list[Shape], options: Options) -> _Source:
     """The model `trained`, which may also be a state dict for the module `model`."""
     if isinstance(model, nn.Module) and isinstance(trained, Mapping):
-        with reraise("The state dict does not fit the model"):
-            state, trained = trained, copy.deepcopy(model)
-            trained.load_state_dict(state)
+        trained = open_model(trained, {}, shapes, like=model).source
     if isinstance(trained, nn.Module):
         module = unwrap(trained)
         with reraise("Cannot read the model's weights"):
@@ -575,10 +522,7 @@ def _with_weights(model: Any, trained: Any, shapes: list[Shape], options: Option
         ) from error
     graph, declared = modules.GraphModule(network), None
     if isinstance(read.model, OnnxModel):
-        content = read.model.proto.SerializeToString()
-        for mark in read.model.proto.metadata_props:
-            if mark.key == "genbound.preprocessing":
-                declared = Preprocessing.parse(**json.loads(mark.value))
+        content, declared = read.model.proto.SerializeToString(), read.model.declared
     else:
         content = to_onnx(graph, read.input_shape)
     features = _own_features(read.model.name, network, declared or Preprocessing(), x)

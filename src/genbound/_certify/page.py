@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING
 
+from genbound._base.text import shorten
 from genbound._certify.recipe import IGNORED_ARGUMENTS, Arch
 from genbound._results import figures as drawing
 from genbound._results import numbers
@@ -125,6 +126,8 @@ def certificate_page(record: "Certificate") -> Page:
     )
     spent = [(item.purpose, numbers.nearest(item.delta)) for item in record.deltas]
     terms = [(name, numbers.term(name, value)) for name, value in record.terms.items()]
+    split = [(p.role, f"{p.start:,}", f"{p.stop:,}", f"{p.stop - p.start:,}") for p in record.split]
+    hashes = [("the data", record.data_sha256), *record.files_sha256.items()]
     # The page lists the assumptions in a section of their own.
     proved = record.statement.partition(ASSUMES)[0].strip()
     claim, *details = re.split(r"(?<=\.) (?=That predictor |It |The )", proved)
@@ -165,7 +168,7 @@ def certificate_page(record: "Certificate") -> Page:
             Section(
                 title="Which rows did what",
                 intro=f"Positions are in the shuffle of the rows, with seed {record.recipe.seed}.",
-                table=_split(record),
+                table=Table(("Role", "From", "Up to", "Rows"), "lrrr", split),
             ),
             Section(
                 title="How to check it",
@@ -174,7 +177,7 @@ def certificate_page(record: "Certificate") -> Page:
                 items=record.checked,
             ),
             Section(title="Settings", table=_recipe(record), shown="appendix"),
-            Section(title="Fingerprints", table=_fingerprints(record), shown="appendix"),
+            Section(title="Hashes", table=Table(("Of", "SHA-256"), "ll", hashes), shown="appendix"),
         ],
         assumptions=record.assumptions,
         sources=sources([record.method]),
@@ -237,36 +240,15 @@ def _tiles(record: "Certificate") -> list[Tile]:
 
 
 def _summary(record: "Certificate") -> Table:
+    """The numbers of the tiles in one row, which is also the table for LaTeX."""
     cells = {"Method": record.method, "Predictor": record.predictor}
     cells[record.recipe.unit.title()] = f"{record.n:,}"
-    cells["Measured"] = numbers.percent(record.empirical_error)
-    if record.test:
-        cells["Test error"] = numbers.rate(record.test.errors, record.test.n)
-    cells["At most"] = numbers.upper_percent(record.value)
+    cells |= {tile.label: tile.value for tile in reversed(_tiles(record))}
     return Table(list(cells), "ll".ljust(len(cells), "r"), [list(cells.values())])
 
 
-def _split(record: "Certificate") -> Table:
-    rows = [(p.role, f"{p.start:,}", f"{p.stop:,}", f"{p.stop - p.start:,}") for p in record.split]
-    return Table(("Role", "From", "Up to", "Rows"), "lrrr", rows)
-
-
 def _recipe(record: "Certificate") -> Table:
-    def text(value: object) -> str:
-        if isinstance(value, dict):
-            return "; ".join(f"{name} {text(item)}" for name, item in value.items())
-        if not isinstance(value, list):
-            return str(value)
-        more = f", and {len(value) - 20:,} more" if len(value) > 20 else ""
-        return ", ".join(map(str, value[:20])) + more
-
-    document = record.to_dict()
-    label = record.label or record.recipe.label
+    document, label = record.to_dict(), record.label or record.recipe.label
     recipe = document["recipe"] | {"label": label} | document["settings"]
-    rows = [(name, text(value)) for name, value in recipe.items() if value not in (None, [], {})]
+    rows = [(name, shorten(str(x), 300)) for name, x in recipe.items() if x not in (None, [], {})]
     return Table(("Setting", "Value"), "ll", rows)
-
-
-def _fingerprints(record: "Certificate") -> Table:
-    rows = [("the data", record.data_sha256), *record.files_sha256.items()]
-    return Table(("Of", "SHA-256"), "ll", rows)

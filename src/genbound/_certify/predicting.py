@@ -21,17 +21,16 @@ from genbound._certify.recipe import (
     Arch,
     CertificateRecipe,
     File,
-    ForgedError,
     IncompleteError,
     stream,
 )
 from genbound._certify.rows import TableEncoding, in_column_order, stored_stage
 from genbound._data.examples import model_inputs
 from genbound._data.labels import Array, label_text, positions
-from genbound._data.rows import Rows, Sample, is_frame, is_sparse, read_pair
+from genbound._data.rows import Sample, is_frame, is_sparse, read_pair
 from genbound._data.sample import open_sample
 from genbound._models.evaluation import evaluate
-from genbound._models.model import Convert, UserModel, possible_shapes, without_store
+from genbound._models.model import UserModel, possible_shapes, without_store
 from genbound._models.onnx_model import OnnxModel
 from genbound._models.opening import open_model
 from genbound._models.predictor import Predictor, open_predictor
@@ -51,11 +50,8 @@ class StoredGraph(UserModel):
         self.model = OnnxModel(Path(name), content=content)
         self.classes, self.input_shape = self.model.classes, self.model.input_shape
         if self.model.label_name or len(self.model.inputs) > 1 or self.input_shape is None:
-            raise ForgedError(f"{name} does not give scores for one input of a fixed shape.")
+            raise InputError(f"{name} does not give scores for one input of a fixed shape.")
         self.inputs = math.prod(self.input_shape)
-
-    def conversions(self, rows: Rows) -> Sequence[Convert]:
-        return [np.asarray]
 
     def call(self, argument: NDArray[np.float32]) -> NDArray[np.float32]:
         """A score for each class. One output f stands for (0, f), and no answer for a tie."""

@@ -1,6 +1,6 @@
 """What follows from a job: `certify` states it, and `verify` compares it with what is stored."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -28,29 +28,22 @@ if TYPE_CHECKING:
 
 SUSPICIOUS_PRIOR = "suspicious-prior"
 _CLOSE, _CHANCE, _CHECKED_ROWS = 0.05, 1e-4, 2000
-
-_DECLARED = Note("fixed-preprocessing", "The declared preprocessing was fixed in advance.")
-_PRIOR = Note("supplied-prior", "The supplied prior has never seen any of these rows.")
-_INIT = Note("supplied-init", "The supplied initialisation was drawn without the data.")
-_UNFITTED = Note(
-    "unfitted-estimator",
-    "The estimator's settings, and any list or function among them, were not tuned on these rows "
-    "or fitted to them.",
-)
-_OWN_ARGUMENTS = Note(
-    "fit-uses-arguments",
-    "The training function learns only from the rows that it is given, and any pretrained part of "
-    "its model never saw these rows.",
-)
-_OWN_PRIOR = Note(
-    "supplied-prior",
-    "The prior's means and deviations were fixed without these rows. They are not a posterior's, "
-    "nor the best of several priors that were tried on these rows.",
-)
-_FIXED_PARAMETERS = Note(
-    "fixed-parameters",
-    "The model's parameters and buffers outside the posterior did not learn from these rows.",
-)
+_VOUCHED_FOR = {
+    Arch.ESTIMATOR: {
+        "unfitted-estimator": "The estimator's settings, and any list or function among them, were "
+        "not tuned on these rows or fitted to them."
+    },
+    Arch.FIT: {
+        "fit-uses-arguments": "The training function learns only from the rows that it is given, "
+        "and any pretrained part of its model never saw these rows."
+    },
+    Arch.GAUSSIAN: {
+        "supplied-prior": "The prior's means and deviations were fixed without these rows. They "
+        "are not a posterior's, nor the best of several priors that were tried on these rows.",
+        "fixed-parameters": "The model's parameters and buffers outside the posterior did not "
+        "learn from these rows.",
+    },
+}
 
 
 def check_supplied(job: Job, test: LabelledRows | None) -> None:
@@ -98,12 +91,6 @@ def check_refuted(job: Job, bound: float, test: Counts) -> None:
         )
 
 
-def note_skipped_trial(job: Job) -> None:
-    """Put it on the record if the user assumed what the trial would check."""
-    if job.recipe.arch == Arch.FIT and vouched(IGNORED_ARGUMENTS):
-        doubt(IGNORED_ARGUMENTS, "Nothing checked that the training function uses its arguments.")
-
-
 def _baseline_error(y: Indices) -> float:
     """The error of always guessing the commonest class."""
     return 1 - int(np.bincount(y).max()) / len(y)
@@ -119,7 +106,9 @@ def predictor_name(job: Job) -> str:
 def claims(job: Job, found: Assessment, deltas: tuple[Spent, ...]) -> dict[str, Any]:
     """The fields of the certificate that `verify` recomputes, the most basic first."""
     recipe, value, n, estimate = job.recipe, found.value, found.n, found.empirical_error
-    assumptions = _assumptions(job)
+    if recipe.arch == Arch.FIT and vouched(IGNORED_ARGUMENTS):  # The trial was skipped.
+        doubt(IGNORED_ARGUMENTS, "Nothing checked that the training function uses its arguments.")
+    assumptions = tuple(_assumptions(job))
     predictor = {
         Arch.FIT: "the model that the training function returned",
         Arch.ESTIMATOR: "the fitted copy of the estimator",
@@ -174,37 +163,32 @@ def _statement(job: Job, subject: str, found: Assessment, assumed: tuple[Note, .
     return " ".join([*sentences, *(note.message for note in assumed)])
 
 
-def _assumptions(job: Job) -> tuple[Note, ...]:
+def _assumptions(job: Job) -> Iterator[Note]:
     """What no computation can establish."""
     recipe = job.recipe
     chosen = "chosen" if recipe.tries == 1 else f"one of {recipe.tries:,} choices listed"
     settings = "The method, architecture, seed and settings"
     iid = f"The {recipe.unit} were drawn independently, from the same source as future ones."
-    notes = [
-        Note("iid" if recipe.group is None else "iid-groups", iid),
-        Note("fixed-settings", f"{settings} were {chosen} without looking at these rows."),
-        Note("fixed-classes", "The list of classes would be the same for any other sample."),
-    ]
+    yield Note("iid" if recipe.group is None else "iid-groups", iid)
+    yield Note("fixed-settings", f"{settings} were {chosen} without looking at these rows.")
+    yield Note("fixed-classes", "The list of classes does not depend on which rows were drawn.")
     if job.rules.order == "canonical" and len(job.parts()) > 1:
-        notes.append(RANDOM_SPLIT)
+        yield RANDOM_SPLIT
     if recipe.backbone is not None:
-        notes.append(recipe.backbone.assumption)
+        yield recipe.backbone.assumption
     if recipe.preprocessing is not None:
-        notes.append(_DECLARED)
-    if recipe.supplied is not None:
-        notes.append(_PRIOR if recipe.supplied == "prior" else _INIT)
-    notes += {
-        Arch.ESTIMATOR: [_UNFITTED],
-        Arch.FIT: [_OWN_ARGUMENTS],
-        Arch.GAUSSIAN: [_OWN_PRIOR, _FIXED_PARAMETERS],
-    }.get(recipe.arch, [])
+        yield Note("fixed-preprocessing", "The declared preprocessing was fixed in advance.")
+    if recipe.supplied == "prior":
+        yield Note("supplied-prior", "The supplied prior has never seen any of these rows.")
+    if recipe.supplied == "init":
+        yield Note("supplied-init", "The supplied initialisation was drawn without the data.")
+    for code, message in _VOUCHED_FOR.get(recipe.arch, {}).items():
+        yield Note(code, message)
     if recipe.radius is not None:
-        notes += Radii.assumptions
+        yield from Radii.assumptions
     if recipe.buffers:
         listed = ", ".join(recipe.buffers[:6]) + (", …" if recipe.buffers[6:] else "")
-        message = f"The model's buffers ({listed}) were not fitted to these rows."
-        notes.append(Note("fixed-buffers", message))
-    return tuple(notes)
+        yield Note("fixed-buffers", f"The model's buffers ({listed}) were not fitted to the rows.")
 
 
 @dataclass(frozen=True, eq=False)

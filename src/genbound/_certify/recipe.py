@@ -5,7 +5,6 @@ Proof for the split: docs/theory/certificates/split.md.
 
 import hashlib
 import json
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar, cast
@@ -26,6 +25,8 @@ T = TypeVar("T", bool, int, float, tuple[int, ...])
 
 DATA_OPTIONS = ("drop", "sheet", "rotate")
 ANSWER_OPTIONS = ("input_shape", "output", "threshold", "positive")
+CHOICES = ("prior_fraction", "radius", "passes", "epochs", "tries", "seed", "keep_rows")
+"""The arguments of `certify` that a recipe records under their own names."""
 IGNORED_ARGUMENTS = "fit-ignores-arguments"
 """The code that, if it is assumed, skips the trial of a training function."""
 
@@ -165,10 +166,6 @@ RULES = replace(FORMAT_1_RULES, order="canonical")
 RELEASED = (FORMAT_1_RULES, RULES)
 
 
-def _positive(value: Any) -> bool:
-    return bool(0 < value < math.inf)
-
-
 class ResolvedSettings:
     """Records each default that `certify` takes, or gives `verify` the `stored` one instead."""
 
@@ -178,22 +175,15 @@ class ResolvedSettings:
         self.unusual: dict[str, Setting] = {}
         """The stored settings that were read, and are not today's defaults."""
 
-    def resolve(
-        self, name: str, default: T, valid: Callable[[T], bool] = _positive, before: T | None = None
-    ) -> T:
-        """The setting `name`. Every value that `valid` passes must give a true bound.
-
-        `before` is its value in certificates from before the setting existed.
-        """
+    def resolve(self, name: str, default: T, valid: Callable[[Any], bool] = lambda x: x > 0) -> T:
+        """The setting `name`. Every value that `valid` passes must give a true bound."""
         if self._stored is None:
             return cast(T, self.values.setdefault(name, default))
         if name not in self._stored:
-            if before is not None:
-                return before
-            raise ForgedError(f"The certificate lacks the setting {name}.")
+            raise InputError(f"The certificate lacks the setting {name}.")
         value = cast(T, self._stored[name])
         if type(value) is not type(default) or not valid(value):
-            raise ForgedError(f"The certificate's setting {name} cannot be {value!r}.")
+            raise InputError(f"The certificate's setting {name} cannot be {value!r}.")
         if value != default:
             self.unusual[name] = value
         self.values[name] = value
@@ -224,8 +214,8 @@ FEWEST_ROWS = 8  # Maurer's bound needs them.
 _ONE_IN = 16
 RANDOM_SPLIT = Note(
     "random-split",
-    "The shuffle, which is keyed by a hash of the seed and the rows, is as good as random: no one "
-    "sample is likely, and no other seed was tried.",
+    "The split is as good as random: nobody could have guessed the exact rows in advance, and no "
+    "other seed was tried.",
 )
 
 

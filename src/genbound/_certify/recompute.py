@@ -3,18 +3,17 @@
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 import onnx
-import torch
 from pydantic_core import to_jsonable_python
 
 from genbound._base.errors import InputError, argument, out_of_memory, reraise
 from genbound._base.notes import Note, asking, assumed, doubt, recomputing, vouched
 from genbound._base.options import Options
 from genbound._base.version import __version__
-from genbound._certify import rows
+from genbound._certify import proving, rows
 from genbound._certify.fit import open_fit, unfitted
 from genbound._certify.gaussian import drawn_parameters
 from genbound._certify.job import Assessment, Job, is_code
@@ -22,23 +21,16 @@ from genbound._certify.methods import METHODS, job_class
 from genbound._certify.opening import Request, own_module
 from genbound._certify.page import headline
 from genbound._certify.predicting import StoredGraph, StoredPredictor, not_stored, unpickled
-from genbound._certify.proving import (
-    SUSPICIOUS_PRIOR,
-    Surrogate,
-    check_supplied,
-    claims,
-    note_skipped_trial,
-    predictor_name,
-)
+from genbound._certify.proving import Surrogate
 from genbound._certify.recipe import (
     CERTIFY,
+    CHOICES,
     DATA_OPTIONS,
     FORMAT_1_RULES,
     RELEASED,
     RULES,
     Arch,
     File,
-    ForgedError,
     IncompleteError,
     ResolvedSettings,
     Setting,
@@ -58,58 +50,37 @@ if TYPE_CHECKING:
     from genbound._certify.certificate import Certificate
 
 _SHARE = re.compile(r"(\S+?)\s*%")
-_FOR_THE_DATA = (*DATA_OPTIONS, "label", "layout", "encoding")
-_FOR_THE_MODEL = ("arch", "features", "no_bias", "weights", "trust")
+_FOR_THE_DATA = ("train", *DATA_OPTIONS, "label", "layout", "encoding")
+_FOR_THE_MODEL = ("arch", "features", "no_bias", "weights", "trust", "device")
+_FOR_OWN_MODELS = {Arch.FIT: ("model", "fit"), Arch.GAUSSIAN: ("model",)}
 _WORDED = ("statement", "assumptions", "checked", "deltas")
 _COMPARED_ROWS = 256
 
-_UNSORTED = Note(
-    "unsorted-rows",
-    "The rows are stored in no order that depends on their values or labels. This certificate "
-    "split them by their places.",
-)
-_HONEST_CODE = Note(
-    "trusted-pickle",
-    "The certificate's pickle, which verify ran, holds no harmful code.",
-)
-_UNHASHED = Note(
-    "unhashed",
-    "The model given is the one that was certified. It has no hash to compare, but makes the "
-    "stated number of errors.",
-)
-_WORDING = Note(
-    "wording", "The certificate's wording is another release's. Only its numbers count."
-)
-_NEIGHBOUR = Note("neighbour", "The distances to the trained model were not recomputed.")
-_TEST = Note("test-error", "The test error is no part of the certificate, and was not recomputed.")
+Given = dict[str, Any]
+"""The arguments of `verify`, by name."""
 
 
-def verify_certificate(record: "Certificate", train: Any, **inputs: Any) -> Verification:
+def verify_certificate(record: "Certificate", **given: Any) -> Verification:
     """Recompute a certificate from its folder and the training data, trusting no number in it."""
-    return _verify_data(record, train, **inputs)[0]
+    return _verify(record, *_open(record, given))[0]
 
 
-def rebuilt_predictor(record: "Certificate", train: Any = None, **inputs: Any) -> StoredPredictor:
+def rebuilt_predictor(record: "Certificate", given: Given) -> StoredPredictor:
     """The predictor of a certificate that verifies, even if no file holds it."""
-    found, job = _verify_data(record, train, **inputs)
+    found, job = _verify(record, *_open(record, given))
     if job is None:
         raise InputError(f"The predictor could not be rebuilt. {found.reason}")
     return StoredPredictor(record, job.files, job.model)
 
 
 def open_surrogate(
-    record: "Certificate",
-    sample: Sample,
-    *,
-    groups: Membership | None = None,
-    trust: bool = False,
-    device: str = "cpu",
+    record: "Certificate", sample: Sample, *, groups: Membership | None = None, **given: Any
 ) -> Surrogate:
     """A certificate of `sample` as a surrogate, once it has verified."""
     if (record.recipe.group is None) != (groups is None):
         group = argument("group")
         raise InputError(f"The surrogate's certificate and this call must have the same {group}.")
-    found, job = _verify_sample(record, sample, groups, device, {"trust": trust}, record.model)
+    found, job = _verify(record, sample, groups, given | {"model": record.model})
     if job is None:
         raise InputError(f"The surrogate's certificate does not verify. {found.reason}")
     for note in (*found.assumed, *found.evidence):  # What its maker vouched for, so must this user.
@@ -117,58 +88,35 @@ def open_surrogate(
     return Surrogate(record, found.unchecked, job)
 
 
-def _verify_data(
-    record: "Certificate",
-    train: Any,
-    *,
-    model: Any = None,
-    fit: Any = None,
-    group: Any = None,
-    device: str = "cpu",
-    **given: Unpack[Options],
-) -> tuple[Verification, Job | None]:
+def _open(record: "Certificate", given: Given) -> tuple[Sample, Membership | None, Given]:
+    """The training data, its groups, and the arguments with the certificate's own filled in."""
     recipe = record.recipe
-    if train is None:
-        raise InputError(f"Give the data that the certificate was made from: {argument('train')}.")
-    named = [key for key, x in given.items() if x is not None and x is not False]
-    takes = {
-        "model": model is None or recipe.arch in (Arch.FIT, Arch.GAUSSIAN),
-        "fit": fit is None or recipe.arch == Arch.FIT,
-        "group": group is None or recipe.group is not None,
-        **{key: key in (*_FOR_THE_DATA, *_FOR_THE_MODEL) for key in named},
-    }
-    if unused := [key for key, fine in takes.items() if not fine]:
-        raise InputError(f"verify takes no {argument(unused[0])} for this certificate.")
-    if model is not None and fit is not None:
+    given = {key: x for key, x in given.items() if x is not None and x is not False}
+    takes = (*_FOR_THE_DATA, *_FOR_THE_MODEL, *_FOR_OWN_MODELS.get(recipe.arch, ()))
+    for key in given:
+        if key not in takes and (key != "group" or recipe.group is None):
+            raise InputError(f"verify takes no {argument(key)} for this certificate.")
+    if "model" in given and "fit" in given:
         raise InputError(f"Give {argument('model')} or {argument('fit')}, not both.")
-    options: Any = {"label": recipe.label, "layout": recipe.layout}
+    own: Any = {"label": recipe.label, "layout": recipe.layout, "group": recipe.group}
     if record.genbound_version == "0.1.0":  # These are the choices that it made without asking.
-        options |= {"rotate": "none", "sheet": "x"}
-    options |= recipe.stored_options(*DATA_OPTIONS)
-    options |= {key: value for key, value in given.items() if value is not None}
-    group = recipe.group if group is None else group
-    sample, groups = rows.open_training_data(train, group, options, record)
-    return _verify_sample(record, sample, groups, device, options, model, fit, train)
+        own |= {"rotate": "none", "sheet": "x"}
+    own |= recipe.stored_options(*DATA_OPTIONS) | given
+    return *rows.open_training_data(own.get("train"), own["group"], own, record), own
 
 
-def _verify_sample(
-    record: "Certificate",
-    sample: Sample,
-    groups: Membership | None,
-    device: str,
-    options: Options,
-    model: Any,
-    fit: Any = None,
-    train: Any = None,
+def _verify(
+    record: "Certificate", sample: Sample, groups: Membership | None, given: Given
 ) -> tuple[Verification, Job | None]:
     """What `verify` finds and, if the certificate holds, the job that it was recomputed from."""
-    recipe, place = record.recipe, open_device(device)
-    module = own_module(options.get("arch"), recipe.input_shape) if is_code(recipe.arch) else None
+    recipe = record.recipe
+    given = given | {"device": open_device(given.get("device", "cpu"))}
+    module = own_module(given.get("arch"), recipe.input_shape) if is_code(recipe.arch) else None
     try:
         with recomputing() as evidence, asking([note.code for note in record.assumed]):
-            job = _stored_job(record, sample, groups, place, options)
-            job.untrained, job.model = module, model
-            job.fit = None if fit is None else open_fit(fit, train, job)
+            job = _stored_job(record, sample, groups, given)
+            job.untrained, job.model = module, given.get("model")
+            job.fit = open_fit(given["fit"], given["train"], job) if "fit" in given else None
             found = _recompute(record, job, sample, groups)
         return replace(found, evidence=tuple(dict.fromkeys(evidence))), job
     except IncompleteError as error:
@@ -188,9 +136,13 @@ def _find_model(record: "Certificate", job: Job) -> list[Note]:
             job.model = unwrap(job.model)
         stated, own = record.model_fingerprint, job.fingerprint()
         if stated is None or own is None or stated.of != own.of or own.of == "nothing":
-            return [_UNHASHED]
+            message = (
+                "The model given is the one that was certified. It has no hash to compare, but "
+                "makes the stated number of errors."
+            )
+            return [Note("unhashed", message)]
         if stated != own:
-            raise ForgedError(f"{argument('model')} is not the model that was certified.")
+            raise InputError(f"{argument('model')} is not the model that was certified.")
         return []
     if File.PICKLE in job.files:
         job.model = unpickled(File.PICKLE, job.files[File.PICKLE], trust)
@@ -198,38 +150,34 @@ def _find_model(record: "Certificate", job: Job) -> list[Note]:
         job.untrained = unfitted(unpickled(File.UNFITTED, job.files[File.UNFITTED], trust))
     else:
         raise IncompleteError(f"The files and the data match their hashes. {not_stored(recipe)}")
-    return [_HONEST_CODE]
+    return [Note("trusted-pickle", "The certificate's pickle, which verify ran, is harmless.")]
 
 
 class _Files(dict[str, bytes]):
     def __missing__(self, name: str) -> bytes:
-        raise ForgedError(f"The certificate lacks {name}.")
+        raise InputError(f"The certificate lacks {name}.")
 
 
 def _stored_job(
-    record: "Certificate",
-    sample: Sample,
-    groups: Membership | None,
-    device: torch.device,
-    options: Options,
+    record: "Certificate", sample: Sample, groups: Membership | None, given: Given
 ) -> Job:
     """The certificate's job, if `certify` could have made it from these rows."""
     recipe, files, rules = record.recipe, _Files(record._files), record.rules or FORMAT_1_RULES
-    chosen = ("prior_fraction", "group", "radius", "passes", "epochs", "tries", "seed")
-    arguments = {name: getattr(recipe, name) for name in chosen}
-    method = Request(method=record.method, delta=record.delta, **arguments).method
+    choices = {name: getattr(recipe, name) for name in (*CHOICES, "group")}
+    method = Request(method=record.method, delta=record.delta, **choices).method
     if recipe.arch in Arch.NO_NETWORKS and recipe.arch not in METHODS[method].takes:
-        raise ForgedError(f"{method} cannot certify the architecture {recipe.arch}.")
+        raise InputError(f"{method} cannot certify the architecture {recipe.arch}.")
     if len(recipe.classes) < 2:
-        raise ForgedError("The certificate names fewer than two classes.")
+        raise InputError("The certificate names fewer than two classes.")
     if rules not in RELEASED:
         odd = [f"{key} = {x!r}" for key, x in asdict(rules).items() if x != getattr(RULES, key)]
-        raise ForgedError(f"No release of genbound up to this one has the rules {', '.join(odd)}.")
+        raise InputError(f"No release of genbound up to this one has the rules {', '.join(odd)}.")
     if recipe.backbone and (recipe.arch in Arch.USERS_MODELS or File.ENCODING in files):
-        raise ForgedError("No estimator and no table's encoding goes with a backbone.")
-    settings = ResolvedSettings(record.settings if record.rules else _format_1_settings(record))
+        raise InputError("No estimator and no table's encoding goes with a backbone.")
+    stored = record.settings if record.rules else _format_1_settings(record)
+    settings = ResolvedSettings({"fill_with_median": True} | stored)  # 0.1.0 had no other way.
     try:
-        stage = rows.stored_stage(recipe, files, str(device), options.get("features"))
+        stage = rows.stored_stage(recipe, files, str(given["device"]), given.get("features"))
     except InputError as error:
         if recipe.backbone is None:
             raise
@@ -240,23 +188,23 @@ def _stored_job(
         read, encoding = rows.read_rows(sample, recipe, stage), stage
     codes = None if groups is None else groups.codes.astype(np.int64)
     if read.digest_with(codes) != record.data_sha256:
-        raise ForgedError(
+        raise InputError(
             f"The data differs from what was certified: a value, a label, a group, or the number "
             f"or order of the rows in {sample.name} is not the same."
         )
     if encoding is not None:
         own = rows.fit_columns(encoding.cells(sample), read.y, codes, recipe, rules, settings)
         if own != encoding.columns:
-            raise ForgedError(f"{File.ENCODING} is not the encoding of the rows that learn.")
+            raise InputError(f"{File.ENCODING} is not the encoding of the rows that learn.")
     job = job_class(method, recipe.arch)(
         recipe=recipe,
         delta=record.delta,
         rows=read,
         groups=codes,
         label=record.label,
-        device=device,
+        device=given["device"],
         files=files,
-        options=options,
+        options=cast(Options, given),
         rules=rules,
         settings=settings,
         encoding=encoding,
@@ -267,7 +215,7 @@ def _stored_job(
         needed = job.certifying if method == "holdout" else job.order
         job.rows = replace(read, x=stage.features_at(sample, set(needed.tolist())))
         if job.rows.x.shape[1:] != recipe.input_shape:
-            raise ForgedError("The certificate's input is not the features of its backbone.")
+            raise InputError("The certificate's input is not the features of its backbone.")
     return job
 
 
@@ -276,7 +224,7 @@ def _format_1_settings(certificate: "Certificate") -> dict[str, Setting]:
     recipe, terms, split = certificate.recipe, certificate.terms, certificate.split
     counted = [part for part in split if part.role.startswith(CERTIFY)]
     if not counted or any(part.stop <= part.start for part in counted):
-        raise ForgedError("The certificate's split has no rows that certify.")
+        raise InputError("The certificate's split has no rows that certify.")
     aside, total = counted[0].start, counted[-1].stop
     n, kernel = total - aside, recipe.arch == Arch.KERNEL
     wavelets = recipe.features in ("gabor", "scattering")
@@ -322,14 +270,13 @@ def _recompute(
     except (RuntimeError, ValueError) as error:
         if isinstance(error, InputError) or out_of_memory(error):
             raise
-        raise ForgedError(f"The files do not fit the certificate's recipe: {error}") from error
-    own = claims(job, assessment, deltas)
+        raise InputError(f"The files do not fit the certificate's recipe: {error}") from error
+    own = proving.claims(job, assessment, deltas)
     unchecked += _compare_claims(record, own)
     if not job.recipe.prior_fraction:  # Otherwise only the trained weights were stored.
-        check_supplied(job, None)
-    if vouched(SUSPICIOUS_PRIOR):
-        doubt(SUSPICIOUS_PRIOR, "The supplied weights are taken never to have seen these rows.")
-    note_skipped_trial(job)
+        proving.check_supplied(job, None)
+    if vouched(code := proving.SUSPICIOUS_PRIOR):
+        doubt(code, "The supplied weights are taken never to have seen these rows.")
     checked = list(own["checked"])
     if File.PICKS in job.files and (job.recipe.arch != Arch.FIT or job.fit is not None):
         checked.append("every pick, by running the learner again")
@@ -360,42 +307,46 @@ def _compare_claims(record: "Certificate", own: dict[str, Any]) -> list[Note]:
         fields["deltas"] = [item.delta for item in source["deltas"]]
         fields["the statement's percentages"] = _SHARE.findall(source["statement"])
     for difference in differences(to_jsonable_python(stated), to_jsonable_python(numbers)):
-        raise ForgedError(f"The certificate gives {difference}.")
+        raise InputError(f"The certificate gives {difference}.")
     if record.terms.keys() != own["terms"].keys():
-        raise ForgedError(f"The certificate's terms are not {', '.join(own['terms'])}.")
+        raise InputError(f"The certificate's terms are not {', '.join(own['terms'])}.")
     if record.genbound_version != __version__:
-        return [_WORDING]
+        return [Note("wording", "The wording is another release's. Only the numbers count.")]
     listed = {note.code for note in record.assumptions}
     for note in own["assumptions"]:
         if note.code not in listed:
-            raise ForgedError(f"The certificate's assumptions leave this out: {note.message}")
+            raise InputError(f"The certificate's assumptions leave this out: {note.message}")
     if record.statement != own["statement"]:
-        raise ForgedError("The certificate's statement is not the one that its numbers give.")
+        raise InputError("The certificate's statement is not the one that its numbers give.")
     return []
 
 
 def _on_trust(record: "Certificate", job: Job, sample: Sample) -> Iterator[Note]:
     if job.rules.order == "stored" and len(record.split) > 1:
-        yield _UNSORTED
+        yield Note(
+            "unsorted-rows",
+            "The rows are stored in no order that depends on their values or labels. This "
+            "certificate split them by their places.",
+        )
     if unusual := ", ".join(f"{name} = {x}" for name, x in job.settings.unusual.items()):
         message = f"These settings were fixed beforehand, and are not the defaults: {unusual}."
         yield Note("unusual-settings", message)
     if record.label not in (None, sample.label):
         yield Note("label-name", f"The labels are those of a column {record.label!r}.")
     if record.test:
-        yield _TEST
+        yield Note("test-error", "The test error is no part of the proof, and was not recomputed.")
     if record.neighbour:
-        yield _NEIGHBOUR
+        yield Note("neighbour", "The distances to the trained model were not recomputed.")
 
 
 def _compare_files(
     job: Job, assessment: Assessment, checked: list[str], unchecked: list[Note]
 ) -> None:
     """The folder must hold the certified predictor or none. A kernel machine is rebuilt."""
-    certified = predictor_name(job)
+    certified = proving.predictor_name(job)
     for name in File.PREDICTORS:
         if name != certified and name in job.files:
-            raise ForgedError(f"The certificate lists {name}, but it is about {certified} alone.")
+            raise InputError(f"The certificate lists {name}, but it is about {certified} alone.")
     for name, content in job.predictor_file(assessment).items():
         if job.recipe.arch == Arch.KERNEL and name not in job.files:
             job.files[name] = content
@@ -421,7 +372,7 @@ def _compare_files(
 def compare_graphs(
     name: str, stored: bytes, rebuilt: bytes, x: Array
 ) -> Literal["same", "rounded", "other"]:
-    """How a stored file stands to the one rebuilt here. `ForgedError` if it is another predictor.
+    """How a stored file stands to the one rebuilt here. Another predictor is refused.
 
     Names, the order of nodes and attributes left at their defaults make no difference. Another
     processor may have rounded the weights otherwise. If the operations differ, the file is
@@ -434,17 +385,17 @@ def compare_graphs(
         (operations, weights), (own_operations, own_weights) = map(_canonical_form, models)
     marks, own_marks = (sorted((x.key, x.value) for x in one.metadata_props) for one in models)
     if [mark for mark in marks if mark[0].startswith("genbound.")] != own_marks:
-        raise ForgedError(f"{name} names other classes, columns or preprocessing than it should.")
+        raise InputError(f"{name} names other classes, columns or preprocessing than it should.")
     alike = operations is not None and operations == own_operations
     pairs = list(zip(weights, own_weights, strict=True)) if alike else []
     if not all(_rounded_alike(*pair) for pair in pairs):
-        raise ForgedError(f"{name} is not the certified predictor: its weights differ.")
+        raise InputError(f"{name} is not the certified predictor: its weights differ.")
     graphs, rng = [StoredGraph(name, own) for own in (stored, rebuilt)], stream(0, "verify", stored)
     for row in x[rng.permutation(len(x))[:_COMPARED_ROWS]]:
         whole = graphs[1].with_noise(row, rng)
         a, b = (graph.scores(whole) for graph in graphs)
         if a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=2e-3 * np.abs(b).max()):
-            raise ForgedError(f"{name} is not the certified predictor: it answers differently.")
+            raise InputError(f"{name} is not the certified predictor: it answers differently.")
     if not alike:
         return "other"
     return "same" if all(np.array_equal(*pair) for pair in pairs) else "rounded"
@@ -468,23 +419,24 @@ def _canonical_form(model: onnx.ModelProto) -> tuple[list[object] | None, list[A
             constants[value] = node.attribute[0].t
     kind = graph.input[0].type.tensor_type
     form: list[object] = [kind.elem_type, [x.dim_value for x in kind.shape.dim], len(graph.output)]
-    weights, seen, waiting = [], {"": -1, names[0]: -2}, [x.name for x in graph.output]
+    weights, seen, waiting = [], {names[0]: -1}, [x.name for x in graph.output]
     while waiting:
         if (value := waiting.pop()) in seen:
             form.append(seen[value])
         elif value in constants:
             if constants[value].data_location == onnx.TensorProto.EXTERNAL:
-                raise ForgedError(f"The weight {value} is in a side file, which is not allowed.")
+                raise InputError(f"The weight {value} is in a side file, which is not allowed.")
             array = onnx.numpy_helper.to_array(constants[value])
             # Whole numbers, such as a shape or an axis, are part of the operation.
             real = array.dtype.kind == "f"
             form.append((array.dtype, array.shape, None if real else array.tobytes()))
             weights += [array] if real else []
         elif value in makers and (operation := _operation(makers[value], opsets)):
-            inputs = _without_trailing_blanks(makers[value].input)
+            # An optional input that is left out has a blank name, or none if it comes last.
+            inputs = {at: name for at, name in enumerate(makers[value].input) if name}
             seen[value] = len(form)
-            form.append((operation, len(inputs), list(makers[value].output).index(value)))
-            waiting += inputs
+            form.append((operation, list(inputs), list(makers[value].output).index(value)))
+            waiting += inputs.values()
         else:
             return None, []
     return form, weights
@@ -501,15 +453,8 @@ def _operation(node: onnx.NodeProto, opsets: dict[str, int]) -> tuple[object, ..
     if any(x.HasField("g") for x in attributes.values()):  # A body reads values by name.
         return None
     values = {key: onnx.helper.get_attribute_value(x) for key, x in attributes.items() if x.type}
-    outputs = len(_without_trailing_blanks(node.output))
+    outputs = [at for at, name in enumerate(node.output) if name]
     return node.domain, node.op_type, schema.since_version, outputs, values
-
-
-def _without_trailing_blanks(values: Any) -> list[str]:
-    kept = list(values)
-    while kept and not kept[-1]:
-        kept.pop()
-    return kept
 
 
 def _rounded_alike(stated: Array, own: Array) -> bool:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
+from pydantic import BaseModel
 
 from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note
@@ -41,8 +41,9 @@ from genbound._data.examples import (
     value_order,
 )
 from genbound._data.labels import Place, cell_number, label_text, number_values
-from genbound._data.rows import Rows, Sample, is_frame, is_sparse, is_table, join, take
+from genbound._data.rows import Chunk, Rows, Sample, is_frame, is_sparse, is_table, join, take
 from genbound._data.sample import Membership, check_order, open_groups, open_sample, table_of
+from genbound._models.model import with_rows
 
 if TYPE_CHECKING:
     from genbound._certify.certificate import Certificate
@@ -72,7 +73,6 @@ class LabelledRows:
     notes: tuple[Note, ...] = ()
 
     def take(self, positions: Indices) -> "LabelledRows":
-        """Some of the rows."""
         return LabelledRows(take(self.x, positions), self.y[positions], self.hashes[positions])
 
     def short_texts_first(self) -> Indices:
@@ -97,13 +97,15 @@ def open_training_data(
 
     A `stored` certificate says which column holds the labels, if the data has one of that name.
     """
+    if train is None:
+        raise InputError(f"Give the certificate's training data as {argument('train')}.")
     name, main = "the training data", stored is None
     paired = isinstance(train, tuple | list) and len(train) == 2 and is_frame(train[0])
     table = table_of(train[0] if paired else train, options, name=name, main=main)
     check_order("group", group, train)
     title = group if isinstance(group, str) else getattr(group, "name", None)
     if table and title is not None and table.find(title) is not None:
-        column = table.columns[table.position(title)]
+        column = table.named(title)
         options["drop"] = list(dict.fromkeys([*listed(options.get("drop")), column]))
     inputs, label = (stored.recipe.columns, stored.label) if stored else (None, None)
     if label and label not in (inputs or ()) and table and table.find(label) is not None:
@@ -127,7 +129,7 @@ def stored_stage(
     if File.ENCODING not in files:
         return None
     with reraise(f"{File.ENCODING} is damaged"):
-        return TypeAdapter(TableEncoding).validate_json(files[File.ENCODING])
+        return TableEncoding.model_validate_json(files[File.ENCODING])
 
 
 def read_rows(
@@ -196,14 +198,11 @@ def in_column_order(sample: Sample, recipe: CertificateRecipe) -> Sample:
     places = find_columns([tidy(str(title)) for title in sample.first.columns], recipe.columns)
     if lacking := [name for name, at in zip(recipe.columns, places, strict=True) if at is None]:
         raise InputError(f"{sample.name} lacks the columns {listing(lacking)}.")
-    return replace(
-        sample,
-        shape=(len(places),),
-        read=lambda: ((x.iloc[:, places], y) for x, y in sample.read()),
-        columns=recipe.columns,
-        row_numbers=(),
-        aside=(),
-    )
+
+    def read() -> Iterator[Chunk]:
+        return ((x.iloc[:, places], y) for x, y in sample.read())
+
+    return with_rows(sample, read, (len(places),), recipe.columns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -336,14 +335,7 @@ class ColumnEncoding:
             fill = math.fsum(numbers[middle]) / len(numbers[middle]) if enough else 0.0
         return cls(fill, missing, tuple(text for _, text in seen[:most]))
 
-    @property
-    def flags(self) -> list[bool]:
-        """Whether each of its features is a flag."""
-        number = [] if self.fill is None else [False]
-        return number + [True] * (self.flags_missing + len(self.categories))
-
     def features(self, column: Column) -> Iterator[NDArray[np.float64] | NDArray[np.bool_]]:
-        """Each of its features."""
         if self.fill is not None:
             yield np.where(np.isnan(column.numbers), self.fill, column.numbers)
         if self.flags_missing:
@@ -366,14 +358,13 @@ def fit_columns(
     least = 1 + (len(rows) >= _ROWS_TO_SEE_TWICE) if recipe.keep_rows else NOT_RARE
     most = settings.resolve("most_categories", _MOST_CATEGORIES)
     least = settings.resolve("least_of_a_category", least)
-    median = settings.resolve("fill_with_median", recipe.keep_rows, lambda _: True, before=True)
+    median = settings.resolve("fill_with_median", recipe.keep_rows, lambda _: True)
     owners = rows if groups is None else groups[rows]
     seen = (Column(x.numbers[rows], x.codes[rows], x.texts) for x in cells)
     return tuple(ColumnEncoding.fitted(x, owners, most, least, median) for x in seen)
 
 
-@dataclass(frozen=True)
-class TableEncoding:
+class TableEncoding(BaseModel, frozen=True):
     """What `encoding.json` holds."""
 
     names: tuple[str, ...] | None
@@ -381,14 +372,14 @@ class TableEncoding:
     percentages: bool = False
     """Whether a cell such as 37% is a number. It is text in older certificates."""
 
-    def written(self) -> bytes:
-        """Its file."""
-        return TypeAdapter(TableEncoding).dump_json(self, indent=1)
-
     @property
     def flags(self) -> list[bool]:
         """Whether each feature is a flag, 0 or 1."""
-        return [flag for column in self.columns for flag in column.flags]
+        flags = []
+        for column in self.columns:
+            flags += [] if column.fill is None else [False]
+            flags += [True] * (column.flags_missing + len(column.categories))
+        return flags
 
     def cells(self, sample: Sample) -> list[Column]:
         """The sample's columns, matched to those that the encoding was fitted on."""
@@ -412,17 +403,9 @@ class TableEncoding:
                 place = sample.place(int(infinite.argmax()))
                 raise InputError(f"{sample.name}, {place}, column {quote(title)} is infinite.")
             features += own.features(column)
-        x = np.empty((sample.n, len(features)))
-        for at, feature in enumerate(features):
-            x[:, at] = feature
-        return replace(
-            sample,
-            shape=x.shape[1:],
-            read=lambda: ((x[at : at + len(rows)], y) for at, rows, y in sample.chunks()),
-            columns=None,
-            row_numbers=(),
-            aside=(),
-        )
+        x = np.stack(features, axis=1, dtype=np.float64)
+        chunks = [(x[at : at + len(rows)], y) for at, rows, y in sample.chunks()]
+        return with_rows(sample, lambda: iter(chunks), x.shape[1:])
 
     def notes(self, cells: list[Column], place: Place) -> Iterator[Note]:
         """What the user should know of how the columns were read. It quotes no cell."""

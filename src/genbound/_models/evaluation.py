@@ -15,7 +15,7 @@ from genbound._base.progress import track
 from genbound._base.text import listing, quote
 from genbound._data.digests import row_hashes
 from genbound._data.examples import chunk_indices
-from genbound._data.labels import Array, distinct, label_text, positions
+from genbound._data.labels import Array, Membership, label_text, positions
 from genbound._data.rows import Rows, Sample, count, is_numeric, is_table, take
 from genbound._models.answers import TIE, UNKNOWN, Answers, check_logits, check_score
 from genbound._models.predictor import BINARY, Feed, Predictor, two_or_more
@@ -101,8 +101,6 @@ def _pass(
             raise InputError(f"{feed.model.name} gives different numbers of scores for each batch.")
         if not why and (unsteady := probe.check(rows, answers, start)):
             break
-        if classes and not start and not feed.scored and _like_probabilities(predictor, answers):
-            raise _unclear_output(predictor, answers)
         said.append(answers.copy() if keep else _top_classes(answers).copy())
         hashes[start : start + len(answers)] = row_hashes(rows)
         if measure is not None:
@@ -160,28 +158,18 @@ def _batches(feed: Feed, size: int) -> Iterator[tuple[int, Rows, Array | None]]:
 
 def _ask(feed: Feed, rows: Rows, start: int | None = None) -> Array:
     """The answers for these rows. `start` is the first one's number, if they stand in a run."""
-    sample, where = feed.sample, ""
-
-    def name_a_cell(start: int) -> None:
-        """A number that is missing or infinite is the likely cause, so its refusal comes first."""
-        if feed.examples is not None:
-            feed.examples.finite(rows, start)
-
     try:
         answers = feed.ask(rows)
+        if answers.dtype.kind == "f" and np.isnan(answers).any():
+            raise ValueError("its output is NaN")
     except Exception as error:
         if isinstance(error, InputError) or out_of_memory(error):
             raise
-        if start is not None:
-            name_a_cell(start)
-            where = _failing_row(feed, rows, start)
-        message = f"{feed.model.name} fails on {sample.name}{where}: {summary(error)}."
+        if start is not None and feed.examples is not None:
+            feed.examples.finite(rows, start)  # A cell that is missing is the likely cause.
+        where = "" if start is None else _failing_row(feed, rows, start)
+        message = f"{feed.model.name} fails on {feed.sample.name}{where}: {summary(error)}."
         raise InputError(message) from error
-    if answers.dtype.kind == "f" and np.isnan(answers).any():
-        if start is not None:
-            name_a_cell(start)
-            where = f", {sample.place(start + int(np.isnan(answers).nonzero()[0][0]))}"
-        raise InputError(f"The model's output is NaN for {sample.name}{where}.")
     return answers
 
 
@@ -191,8 +179,8 @@ def _failing_row(feed: Feed, rows: Rows, start: int) -> str:
         return f", {feed.sample.place(start)}"
     for part in (slice(0, n // 2), slice(n // 2, n)):
         try:
-            feed.ask(take(rows, part))
-        except Exception:
+            _ask(feed, take(rows, part))
+        except InputError:
             return _failing_row(feed, take(rows, part), start + part.start)
     return f", in the batch from {feed.sample.place(start)}"
 
@@ -312,14 +300,14 @@ def _are_labels(predictor: Predictor, answers: Array) -> bool:
 
 def _from_labels(predictor: Predictor, said: Answers) -> Answers:
     """The answers, with its class in place of each label."""
-    values, codes = distinct(said.guesses)
-    texts, model, classes = list(map(label_text, values)), predictor.model, predictor.classes
+    found = Membership.of("the answers", said.guesses)
+    texts, model, classes = list(found.values), predictor.model, predictor.classes
     index = positions(classes if model.classes is None else map(label_text, model.classes))
     numbers = positions(map(str, range(len(classes))))
     ordered = predictor.options.get("classes") is not None and not index.keys() & set(texts)
     if model.answers_positions or (ordered and model.classes is None):
         index = numbers
-    guesses = np.array([index.get(text, UNKNOWN) for text in texts], np.int32)[codes]
+    guesses = found.mapped(index, UNKNOWN)
     if not (unknown := [text for text in texts if text not in index]):
         return replace(said, guesses=guesses)
     misspelt = {text.casefold() for text in unknown} & {name.casefold() for name in index}
@@ -337,7 +325,7 @@ def _from_labels(predictor: Predictor, said: Answers) -> Answers:
     rows = np.count_nonzero(guesses == UNKNOWN)
     message = f"On {rows:,} rows the model's answer is no label, and counts as an error."
     warnings = (*said.warnings, Note("unknown-answers", message))
-    return replace(said, guesses=guesses, unknown_answers=spelt[codes], warnings=warnings)
+    return replace(said, guesses=guesses, unknown_answers=spelt[found.codes], warnings=warnings)
 
 
 def _check_agreement(predictor: Predictor, said: Answers) -> None:
@@ -365,9 +353,16 @@ def _at_own_threshold(predictor: Predictor, said: Answers) -> Answers:
     """One output, for which the user gave no threshold: a probability or a logit, or a refusal."""
     model, scores, threshold = predictor.model, said.guesses, predictor.threshold
     if threshold is None:
+        low, high = scores.min(), scores.max()
+        seen = f"{model.name} gives one number for each row, from {low:.3g} to {high:.3g} here"
+        if len(said.classes) > 2:
+            raise InputError(f"{seen}, and these are not the data's labels. Is it a regressor?")
         for_second = predictor.positive == 1 or model.classes is not None
-        if len(said.classes) != 2 or not for_second or not scores.min() < 0 < scores.max():
-            raise _unclear_output(predictor, scores)
+        if len(said.classes) != 2 or not for_second or not low < 0 < high:
+            raise InputError(
+                f"{seen}, and it does not say whether that is a logit or a probability. Say above "
+                f"which value it means the positive class, as in {argument('threshold', 0.5)}."
+            )
         said, threshold = replace(said, assumptions=(*said.assumptions, _SIGNED)), 0.0
     if threshold == 0 and model.one_output == "no logit":
         evidence = f"{model.name} was not trained with a logistic objective, so it gives no logits."
@@ -379,26 +374,3 @@ def _at_own_threshold(predictor: Predictor, said: Answers) -> Answers:
     guesses = np.where(scores == threshold, TIE, scores > threshold).astype(np.int32)
     scores = _class_scores(predictor, scores)
     return replace(said, guesses=guesses, scores=scores, threshold=threshold)
-
-
-def _like_probabilities(predictor: Predictor, answers: Array) -> bool:
-    """Whether these first answers already show that a threshold must be asked for."""
-    if predictor.gives_scores or answers.dtype.kind != "f":
-        return False
-    inside = len(answers) >= 256 and answers.min() >= 0 and answers.max() <= 1
-    return bool(inside) and not _are_labels(predictor, answers)
-
-
-def _unclear_output(predictor: Predictor, answers: Array) -> InputError:
-    """The question to ask about one output that may be a logit, a probability or neither."""
-    seen = f"{predictor.name} gives one number for each row, from {answers.min():.3g} to "
-    seen += f"{answers.max():.3g} here"
-    if len(predictor.classes) > 2:
-        return InputError(
-            f"{seen}, and these are not the data's {len(predictor.classes)} labels. It may be a "
-            "regressor, not a classifier."
-        )
-    return InputError(
-        f"{seen}, and it does not say whether that is a logit or a probability. Say above which "
-        f"value it means the positive class, as in {argument('threshold', 0.5)}."
-    )

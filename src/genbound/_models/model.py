@@ -7,18 +7,19 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from genbound._base.errors import InputError, argument, check_count, summary, trying
 from genbound._base.notes import Note, doubt
 from genbound._base.text import listing
-from genbound._data.examples import Shape
+from genbound._data.examples import Preprocessing, Shape
 from genbound._data.labels import Array
 from genbound._data.rows import Rows, Sample, count, each, is_numeric, is_table, parts, take
 
+T = TypeVar("T")
 Reads = Literal["images", "text"]
 MARK = "genbound.backbone"
 """The key of a record in the metadata of an ONNX file that takes the backbone's features."""
@@ -204,6 +205,11 @@ def sentences(rows: Rows) -> list[Any]:
     return list((rows.iloc[:, 0] if is_table(rows) else rows).tolist())
 
 
+def with_rows(sample: Sample, read: Callable[[], Any], shape: Shape, columns: Any = None) -> Sample:
+    """The sample with other rows in place of its own. Each of their columns is a feature."""
+    return replace(sample, read=read, shape=shape, columns=columns, row_numbers=(), aside=())
+
+
 def in_pieces_of(size: int, rows: Rows) -> list[Rows]:
     """For a model with a fixed batch size: pieces of that size, the last row filling the last."""
     n = count(rows)
@@ -352,8 +358,10 @@ def check_shape(name: str, recorded: Shape, given: str | Sequence[int] | None) -
             raise InputError(f"{name} takes examples of shape {recorded}, not {shape}.")
 
 
-def fitting_shape(name: str, shapes: Sequence[Shape], attempt: Callable[[Shape], object]) -> Shape:
-    """The first of `shapes` that fits a model which records no input shape."""
+def fitting_shape(
+    name: str, shapes: Sequence[Shape], attempt: Callable[[Shape], T], *fatal: type[Exception]
+) -> T:
+    """`attempt` of the first of `shapes` that fits a model. No shape would mend a `fatal` error."""
     if not shapes:
         raise InputError(
             f"{name} does not record the shape of its input. Give that of one example, as in "
@@ -362,12 +370,20 @@ def fitting_shape(name: str, shapes: Sequence[Shape], attempt: Callable[[Shape],
     errors: list[Exception] = []
     for shape in shapes:
         with trying(errors):
-            attempt(shape)
-            return shape
+            return attempt(shape)
+        if isinstance(errors[-1], fatal):
+            raise errors[-1]
     raise InputError(
         f"{name} does not run on examples of shape {shapes[0]}: {summary(errors[0])}. Check that "
         f"the data is this model's, or give {argument('input_shape')} or {argument('layout')}."
     ) from errors[0]
+
+
+def check_own_preprocessing(name: str, declared: Preprocessing | None) -> None:
+    """Refuse a scale, mean or std for a model or backbone that takes the data as it is stored."""
+    if declared is not None and not declared.is_identity:
+        flags = ", ".join(map(argument, ("scale", "mean", "std")))
+        raise InputError(f"{name} does its own preprocessing. Leave out {flags}.")
 
 
 def possible_shapes(sample: Sample) -> list[Shape]:

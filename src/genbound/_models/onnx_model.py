@@ -20,7 +20,7 @@ from pydantic import TypeAdapter
 from genbound._base.errors import InputError, argument, reraise
 from genbound._base.files import in_use
 from genbound._base.text import listing
-from genbound._data.examples import Shape, find_columns
+from genbound._data.examples import Preprocessing, Shape, find_columns
 from genbound._data.labels import Array
 from genbound._data.rows import Rows, count, is_table
 from genbound._models.model import MARK, BackboneRecord, Known, UserModel, as_answers, in_pieces_of
@@ -85,18 +85,14 @@ def _side_file_bytes(path: Path, tensor: onnx.TensorProto) -> int:
         info = ExternalDataInfo(tensor)
         file = (path.parent / info.location).resolve()
     if not file.is_relative_to(path.parent.resolve()):
-        raise InputError(
-            f"{path} keeps {tensor.name} in {info.location}, outside the model's folder. "
-            "Side files must stand in that folder."
-        )
-    if not file.is_file():
-        raise InputError(f"{path} needs its side file {info.location}, which is not beside it.")
-    available = in_use(file).stat().st_size - (info.offset or 0)
-    if available < (info.length or 1):
-        raise InputError(
-            f"{file} is cut short: it holds less than {path} claims for {tensor.name}."
-        )
-    return int(info.length or available)
+        fault = "is outside the model's folder. Side files must stand in that folder"
+    elif not file.is_file():
+        fault = "is not beside it"
+    elif (available := in_use(file).stat().st_size - (info.offset or 0)) < (info.length or 1):
+        fault = f"is cut short before the end of {tensor.name}"
+    else:
+        return int(info.length or available)
+    raise InputError(f"{path} needs its side file {info.location}, which {fault}.")
 
 
 def _sort(graph: onnx.GraphProto) -> None:
@@ -198,7 +194,9 @@ class OnnxModel(UserModel):
             if MARK in marks:
                 self.backbone = TypeAdapter(BackboneRecord).validate_python(marks[MARK])
                 self.assumptions = (self.backbone.assumption,)
-        self.preprocesses = "genbound.preprocessing" in marks or MARK in marks
+            declared = marks.get("genbound.preprocessing")
+            self.declared = Preprocessing.parse(**declared) if declared else None
+        self.preprocesses = bool(self.declared or self.backbone)
         if len(self.inputs) > 1:
             self.columns = tuple(x.name for x in self.inputs)
         elif self.inputs[0].shape and all(self.inputs[0].shape):
@@ -213,9 +211,8 @@ class OnnxModel(UserModel):
         """A session that gives one of the graph's tensors."""
         if output not in self._sessions:
             refusal = f"onnxruntime cannot run {self.source}"
-            for declared in (x for x in self.proto.graph.output if x.name == self.score_name):
-                if {dim.dim_value for dim in declared.type.tensor_type.shape.dim[1:]} == {1}:
-                    refusal += ", which has one output and may be a regressor, not a classifier"
+            if [_widths(x) for x in self.proto.graph.output] == [{1}]:
+                refusal += ", which has one output and may be a regressor, not a classifier"
             with reraise(refusal):
                 self._sessions[output] = session(self.proto, [output])
         return self._sessions[output]
@@ -347,7 +344,7 @@ def _outputs(path: Path, graph: onnx.GraphProto, wanted: str | int | None) -> tu
     zips = (node for node in graph.node if node.op_type == "ZipMap" and node.input and node.output)
     zipped = {node.output[0]: node.input[0] for node in zips}
     scores = [x.name for x in graph.output if x.type.tensor_type.elem_type in _FLOATS]
-    labels = [x.name for x in graph.output if x.name not in scores and _may_be_label(x)]
+    labels = [x.name for x in graph.output if x.name not in scores and _widths(x) <= {0, 1}]
     named = [name for name in labels if name in ("label", "output_label")]
     logits = [name for name in scores if name == "logits"]
     names = [x.name for x in graph.output]
@@ -368,5 +365,6 @@ def _outputs(path: Path, graph: onnx.GraphProto, wanted: str | int | None) -> tu
     return zipped.get(name, name), next(iter(named or labels), "")
 
 
-def _may_be_label(output: onnx.ValueInfoProto) -> bool:
-    return all(dim.dim_value <= 1 for dim in output.type.tensor_type.shape.dim[1:])
+def _widths(output: onnx.ValueInfoProto) -> set[int]:
+    """The sizes that an output declares for one example. One that is left open is 0."""
+    return {max(0, dim.dim_value) for dim in output.type.tensor_type.shape.dim[1:]}

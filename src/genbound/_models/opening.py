@@ -23,7 +23,7 @@ from genbound._base.options import Options
 from genbound._base.text import listing
 from genbound._data.examples import Shape
 from genbound._data.labels import Array
-from genbound._data.rows import Rows, channels_last, is_numeric, is_table, parts
+from genbound._data.rows import Rows, is_numeric, is_table, parts
 from genbound._models.estimator import BOOSTERS, Booster, Estimator
 from genbound._models.model import UserModel, copied, library, select
 
@@ -170,8 +170,7 @@ def _load_xgboost(path: Path) -> Any:
 
 def _load_lightgbm(path: Path) -> Any:
     """A booster. The file does not keep an estimator's labels."""
-    with reraise(f"{path} is not a LightGBM model"):
-        text = path.read_text("utf-8-sig")
+    text = path.read_text("utf-8-sig")
     if not text.startswith("tree\n"):
         raise InputError(f"{path} is not a LightGBM model, as booster.save_model() writes it.")
     if "\nend of parameters\n" not in text:  # LightGBM would end the process, not raise an error.
@@ -306,7 +305,9 @@ class Pipeline(UserModel):
 
     def convert(self, rows: Rows) -> Any:
         if self.turns_photographs:
-            return list(map(_picture, rows))
+            from genbound._models.torch.backbones import as_picture
+
+            return [as_picture(row, None) if is_numeric(row) else row for row in rows]
         if not is_table(rows):
             if isinstance(rows, dict) or any(map(is_numeric, parts(rows))):
                 raise InputError(f"{self.name} is a pipeline, which reads text and not token ids.")
@@ -364,13 +365,3 @@ class Pipeline(UserModel):
         keywords = (text if isinstance(text, dict) else {"text": text} for text in texts)
         too_long = any(len(tokenizer(**x, verbose=False)["input_ids"]) > limit for x in keywords)
         return limit if too_long else None
-
-
-def _picture(row: Any) -> Any:
-    """Pixels as a picture. A path or a picture stays as it is."""
-    from PIL import Image
-
-    if not is_numeric(row):
-        return row
-    pixels = row.transpose(1, 2, 0) if row.ndim == 3 and not channels_last(row.shape) else row
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)

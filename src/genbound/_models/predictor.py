@@ -33,7 +33,7 @@ from genbound._data.labels import (
     positions,
     shared_classes,
 )
-from genbound._data.rows import Rows, Sample, count, is_numeric, is_table, join
+from genbound._data.rows import Chunk, Rows, Sample, count, is_numeric, is_table, join
 from genbound._data.sample import open_sample
 from genbound._models.model import (
     Convert,
@@ -41,11 +41,13 @@ from genbound._models.model import (
     Path,
     UserModel,
     as_answers,
+    check_own_preprocessing,
     check_shape,
     find_output,
     parse_shape,
     possible_shapes,
     select,
+    with_rows,
 )
 from genbound._models.opening import open_model
 
@@ -366,22 +368,17 @@ def _with_columns(model: UserModel, sample: Sample, titles: Mapping[int, Any]) -
     with reraise(f"The columns of {sample.name} do not fit {model.name}"):
         known = model.categories(pick(sample.first))
 
-    def restored(rows: Rows) -> Rows:
-        frame = pick(rows)
-        for at, categories in known.items():
-            cells = written(frame.columns[at]) if _kind_of(categories.values) == "text" else None
-            frame.isetitem(at, _as_fitted(frame.iloc[:, at], categories, cells, sample.name))
-        return frame
+    def restored() -> Iterator[Chunk]:
+        for rows, y in sample.read():
+            frame = pick(rows)
+            for at, fitted in known.items():
+                cells = written(frame.columns[at]) if _kind_of(fitted.values) == "text" else None
+                frame.isetitem(at, _as_fitted(frame.iloc[:, at], fitted, cells, sample.name))
+            yield frame, y
 
-    return replace(
-        sample,
-        shape=(len(titles),),
-        read=lambda: ((restored(x), y) for x, y in sample.read()),
-        columns=sample.columns and tuple(tidy(str(title)) for title in titles.values()),
-        row_numbers=(),
-        aside=(),
-        written=written if sample.written and not known else None,
-    )
+    columns = sample.columns and tuple(tidy(str(title)) for title in titles.values())
+    picked = with_rows(sample, restored, (len(titles),), columns)
+    return replace(picked, written=written if sample.written and not known else None)
 
 
 def _kind_of(values: Any) -> str:
@@ -471,11 +468,8 @@ def open_predictor(
     predictor = Predictor(opened, options, Preprocessing.declared(options))
     if opened.input_shape:
         check_shape(opened.name, opened.input_shape, options.get("input_shape"))
-    if opened.preprocesses and not predictor.preprocessing.is_identity:
-        raise InputError(
-            f"{opened.name} does its own preprocessing and takes the data as stored. Leave out "
-            f"{argument('scale')}, {argument('mean')} and {argument('std')}."
-        )
+    if opened.preprocesses:
+        check_own_preprocessing(opened.name, predictor.preprocessing)
     if opened.is_regressor and not numeric and cut is None:
         raise InputError(
             f"{opened.name} is not a classifier, so it has no error rate to bound. If its "
@@ -510,24 +504,21 @@ def open_predictor(
 def _positive(predictor: Predictor, classes: tuple[str, ...], asks: bool) -> int:
     """The position of the class that a high score stands for."""
     given = predictor.options.get("positive")
-    if (given is not None or asks) and len(classes) != 2:
+    if given is None and not asks:
+        return 1
+    if len(classes) != 2:
         raise InputError(
             f"{argument('threshold')} and {argument('positive')} are for two classes, and "
             f"{predictor.name} has {len(classes):,}."
         )
-    if given is None:
-        if asks and classes not in BINARY:
-            raise InputError(
-                f"Say which of the classes {listing(classes)} a high score stands for, as in "
-                f"{argument('positive', classes[0])}."
-            )
+    if given is None and classes in BINARY:
         return 1
-    if label_text(given) not in (index := positions(classes)):
+    if (position := positions(classes).get(label_text(given))) is None:
         raise InputError(
-            f"{argument('positive')} names {quote(label_text(given))}, but the classes are "
-            f"{listing(classes)}."
+            f"Say which of the classes {listing(classes)} a high score stands for, as in "
+            f"{argument('positive', classes[0])}."
         )
-    return index[label_text(given)]
+    return position
 
 
 def _classes(

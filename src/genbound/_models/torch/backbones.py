@@ -31,9 +31,10 @@ from genbound._base.files import file_sha256
 from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._base.text import listing, quote, tidy
-from genbound._data.examples import Preprocessing, features_of
+from genbound._data.examples import features_of
 from genbound._data.rows import Chunk, Sample, channels_last, is_sparse, is_table, to_array
-from genbound._models.model import STORE_IN_USE, BackboneRecord, Reads, seeded
+from genbound._models.model import STORE_IN_USE, BackboneRecord, Reads, seeded, with_rows
+from genbound._models.model import check_own_preprocessing as check_own_preprocessing
 from genbound._models.torch.features import FEATURES
 from genbound._models.torch.module import evaluating, open_device
 
@@ -69,13 +70,6 @@ def is_backbone(features: str | None, folder: Path = _HERE) -> bool:
     if not features or features in (*FEATURES, "none"):
         return False
     return features.startswith(HUB) or "/" in features or (folder / features).is_dir()
-
-
-def check_own_preprocessing(name: str, declared: Preprocessing | None) -> None:
-    """Refuse a scale, mean or std, which would fall on the features and not on the pixels."""
-    if declared is not None and not declared.is_identity:
-        flags = ", ".join(map(argument, ("scale", "mean", "std")))
-        raise InputError(f"The backbone {name} does its own preprocessing. Leave out {flags}.")
 
 
 def open_backbone(name: str, sample: Sample, device: str = "cpu") -> "Backbone":
@@ -188,17 +182,10 @@ class Backbone:
         (chunks,) = tee(self._chunks(self._rows(sample), sample.n, STORE_IN_USE.get()), 1)
         unread = [name for name in sample.columns or () if record.column not in (None, name)]
         message = f"{record.name} reads {quote(str(record.column))}, and not {listing(unread)}."
-        return replace(
-            sample,
-            shape=next(copy.copy(chunks))[0].shape[1:],
-            read=lambda: copy.copy(chunks),
-            columns=None,
-            layout=None,
-            row_numbers=(),
-            aside=(),
-            uneven=None,
-            notes=(*sample.notes, *([Note("unread-columns", message)] if unread else [])),
-        )
+        notes = (*sample.notes, Note("unread-columns", message)) if unread else sample.notes
+        shape = next(copy.copy(chunks))[0].shape[1:]
+        features = with_rows(sample, lambda: copy.copy(chunks), shape)
+        return replace(features, layout=None, uneven=None, notes=notes)
 
     def features_at(self, sample: Sample, positions: Collection[int]) -> NDArray[np.float32]:
         """The features of the rows at these positions, and NaN for all other rows."""
@@ -228,7 +215,7 @@ class Backbone:
                 cells = cells.iloc[:, titles.index(str(wanted))]
             for at, cell in enumerate(cells):
                 try:
-                    row = _sentence(cell) if reads == "text" else _picture(cell, sample.layout)
+                    row = _sentence(cell) if reads == "text" else as_picture(cell, sample.layout)
                 except InputError as error:
                     place = sample.place(start + at)
                     raise InputError(f"{sample.name}, {place}: {error}") from None
@@ -334,7 +321,7 @@ def _sentence(cell: object) -> str:
     return str(cell)
 
 
-def _picture(cell: Any, layout: str | None) -> Image.Image:
+def as_picture(cell: Any, layout: str | None) -> Image.Image:
     """Each picture is read by itself, so that no other row bears on its features."""
     if isinstance(cell, Image.Image):
         if cell.mode[0] not in "IF":

@@ -40,9 +40,9 @@ class TorchModule(UserModel):
 
     numbers_its_classes = True
 
-    def __init__(self, module: nn.Module, name: str, batch: int = 0) -> None:
+    def __init__(self, module: nn.Module, name: str, batch: int = 0, input_shape: Any = None):
         super().__init__(unwrap(module), name)
-        self.batch = batch
+        self.batch, self.input_shape = batch, input_shape
         self.convolves_on_cpu = first_tensor(self.source).is_cpu and any(
             isinstance(part, nn.Conv2d) for part in self.source.modules()
         )

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from genbound._base.errors import InputError, argument, reraise
 from genbound._base.notes import Note, doubt
 from genbound._base.options import Options
+from genbound._base.text import listing, shorten, tidy
 from genbound._data.examples import Shape
 from genbound._models.model import fitting_shape
 from genbound._models.torch import zoo
@@ -25,6 +25,7 @@ from genbound._models.torch.module import TorchModule, unwrap
 State = dict[str, Tensor]
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
+_DEEPEST = 6
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
 _ADAPTER = re.compile(r"(^|[._])lora_?(A|B|a|b|up|down|embedding_[AB])(\.|$)")
 _RELU = Note(
@@ -58,9 +59,7 @@ def load_program(path: Path) -> TorchModule:
     module = program.module()
     for part in module.modules():
         part.training = False  # The mode is fixed in the graph, and `eval()` refuses to run.
-    model = TorchModule(module, path.name, batch=len(example))
-    model.input_shape = tuple(example.shape[1:])
-    return model
+    return TorchModule(module, path.name, len(example), tuple(example.shape[1:]))
 
 
 def read_weights(
@@ -82,41 +81,52 @@ def read_weights(
     return TorchModule(twin, name)
 
 
-def _find_state(content: Any, name: str, wanted: str | None = None) -> State:
-    """The state dict in `content`. `wanted` is its key, with dots between nested keys."""
-    if wanted is not None:
-        content = _named(content, name, wanted)
-    path = [wanted] if wanted else []
-    while True:
-        if isinstance(content, list | tuple) and len(content) == 1:
-            content = content[0]
-        elif isinstance(content, Mapping) and (key := _container(content, name, path)) is not None:
-            path.append(str(key))
-            content = content[key]
-        else:
-            break
-    if not isinstance(content, Mapping) or not content:
-        raise InputError(f"{name} holds no state dict, or more than one.")
-    if strays := [str(key) for key, x in content.items() if not isinstance(x, Tensor)]:
+def _find_state(content: Any, name: str, wanted: str | None) -> State:
+    """The state dict in a checkpoint. `wanted` is its key, with dots between nested keys."""
+    sets, prefix = {}, "" if wanted is None else f"{wanted}."
+    for place, part in _weight_sets(content, ""):
+        # The end of `wanted` may also be a prefix that only some keys of one set have.
+        rest = prefix[len(place) :]
+        if own := {str(k): x for k, x in part.items() if f"{place}{k}".startswith(prefix)}:
+            sets[place.rstrip(".")] = {key.removeprefix(rest): x for key, x in own.items()}
+    if not sets:
+        keys = listing(map(str, content), 4) if isinstance(content, Mapping) else ""
+        under = f" under {wanted!r}" if wanted else ""
+        raise InputError(f"{name} holds no state dict{under}. It has {keys or 'no keys'}.")
+    first, *others = sets
+    if others:
+        seen = f"{name} holds several sets of weights: {listing(sets, 4)}."
+        remedy = f"Choose one, as in {argument('weights', others[0])}."
+        doubt("checkpoint-choice", f"{seen} Yours may not be the first.", remedy)
+    if strays := [key for key, x in sets[first].items() if not isinstance(x, Tensor)]:
         raise InputError(
-            f"{name} holds no state dict: {_some(strays)} are not tensors. Save "
+            f"{name} holds more than tensors, such as {listing(strays, 4)}. Save "
             "model.state_dict() alone, or under 'state_dict'."
         )
-    return {str(key): x for key, x in content.items()}
+    return sets[first]
 
 
-def _named(content: Any, name: str, wanted: str) -> Any:
-    """The part of a checkpoint under a key, or the tensors whose keys have that prefix."""
-    if isinstance(content, Mapping):
-        for key, part in content.items():
-            if str(key) == wanted:
-                return part
-            if wanted.startswith(f"{key}."):
-                return _named(part, name, wanted.removeprefix(f"{key}."))
-        if keys := [key for key in content if str(key).startswith(f"{wanted}.")]:
-            return {key.removeprefix(f"{wanted}."): content[key] for key in keys}
-    keys = list(map(repr, content)) if isinstance(content, Mapping) else ["no keys"]
-    raise InputError(f"{name} holds no weights under {wanted!r}. It has {_some(keys)}.")
+def _weight_sets(content: Any, place: str, usual: bool = True) -> Iterator[tuple[str, Any]]:
+    """Each set of weights, with its keys as in "ema.shadow.". Those in a usual place come first."""
+    if isinstance(content, list | tuple) and len(content) == 1:
+        yield from _weight_sets(content[0], place, usual)
+    elif isinstance(content, Mapping) and "param_groups" not in content:  # That is an optimiser.
+        inner = [key for key in _CONTAINERS if isinstance(content.get(key), Mapping | list | tuple)]
+        only_tensors = usual and all(isinstance(x, Tensor) for x in content.values())
+        if only_tensors or (_has_matrix(content.values()) and not inner):
+            yield place, content
+        elif place.count(".") < _DEEPEST:
+            for key in dict.fromkeys([*inner, *content]):
+                yield from _weight_sets(content[key], f"{place}{key}.", usual and key in inner)
+    elif (
+        usual or isinstance(content, nn.Module) or (type(content) is list and _has_matrix(content))
+    ):
+        # This is no state dict, but it may be the model that the user means.
+        yield place, {type(content).__name__: content}
+
+
+def _has_matrix(parts: Iterable[Any]) -> bool:
+    return any(isinstance(x, Tensor) and x.ndim > 1 for x in parts)
 
 
 def _refuse_adapter(state: State, name: str) -> None:
@@ -136,59 +146,17 @@ def _load_strictly(module: nn.Module, state: State, name: str, arch: str) -> Non
     stored_as = {id(x): key for key, x in reversed(wanted.items()) if key in state}
     tied = {key: stored_as[id(x)] for key, x in wanted.items() if stored_as.get(id(x), key) != key}
     state = {key: state[first] for key, first in tied.items()} | state
-    if wanted.keys() - state.keys():
-        _refuse_adapter(state, name)
-    wrong = [
-        f"{key} is {tuple(x.shape)}, not {tuple(wanted[key].shape)}"
-        for key, x in state.items()
-        if key in wanted and not is_lazy(wanted[key]) and x.shape != wanted[key].shape
-    ]
     for key, first in tied.items():
         if not torch.equal(state[key], state[first]):
-            wrong.append(f"{first} and {key} differ, but are one tensor in the model")
-    if wrong:
-        raise InputError(f"{name} does not fit {arch}: {_some(wrong)}.")
+            raise InputError(f"In {name}, {first} and {key} differ, but {arch} ties them.")
     if any(x.dtype == torch.float64 for x in state.values()):
         module.double()
-    with reraise(f"{name} does not fit {arch}"):
-        missing, extra = module.load_state_dict(state, strict=False)
-    faults = [f"lacks {_some(missing)}"] if missing else []
-    faults += [f"also holds {_some(extra)}"] if extra else []
-    if faults:
-        raise InputError(f"{name} does not fit {arch}: it {' and '.join(faults)}.")
-
-
-def _some(names: Sequence[str]) -> str:
-    """The first few names."""
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
-
-
-def _container(content: Mapping[Any, Any], name: str, path: list[str]) -> Any:
-    """The key under which the state dict stands, if it stands under one."""
-    usual = [key for key in _CONTAINERS if isinstance(content.get(key), Mapping | list | tuple)]
-    sets = [key for key, part in content.items() if _holds_weights(part)]
-    found = list(dict.fromkeys([*usual[:1], *sets]))
-    if len(found) > 1:
-        keys = [".".join([*path, str(key)]) for key in found]
-        seen = f"{name} holds several sets of weights: {_some(list(map(repr, keys)))}."
-        remedy = f"Choose one, as in {argument('weights', keys[1])}."
-        if not usual:
-            raise InputError(f"{seen} {remedy}")
-        doubt("checkpoint-choice", f"{seen} Yours may not be the first.", remedy)
-    # Beside loose weights, a nested set is only a part of the model.
-    return found[0] if usual or (found and not _has_matrix(content.values())) else None
-
-
-def _holds_weights(part: Any, depth: int = 2) -> bool:
-    """Whether a part of a checkpoint holds weights, be it a few levels down."""
-    if not isinstance(part, Mapping) or "param_groups" in part:  # The latter is an optimiser.
-        return isinstance(part, nn.Module) or (isinstance(part, list) and _has_matrix(part))
-    inner = part.values() if depth else ()
-    return _has_matrix(part.values()) or any(_holds_weights(x, depth - 1) for x in inner)
-
-
-def _has_matrix(parts: Iterable[Any]) -> bool:
-    return any(isinstance(x, Tensor) and x.ndim > 1 for x in parts)
+    try:
+        module.load_state_dict(state)
+    except Exception as error:  # The user's module may load itself in its own way.
+        _refuse_adapter(state, name)
+        faults = " ".join(shorten(tidy(line), 120) for line in str(error).splitlines()[:4])
+        raise InputError(f"{name} does not fit {arch}. {faults}") from error
 
 
 def _spellings(state: State) -> Iterator[State]:
@@ -220,17 +188,14 @@ def _in_architecture(
         if parsed.widths is None and widths and parsed.family != "linear":
             arch = f"{arch}:{','.join(map(str, widths))}"
 
-    def build(shape: Shape) -> nn.Module:
+    def build(shape: Shape) -> TorchModule:
         module = zoo.build(arch, shape, outputs, features=features, bias=bias)
         _load_strictly(module, state, name, arch)
-        return module
+        return TorchModule(module, name, input_shape=shape or None)
 
     if parsed.family == "factory" and features is None:
-        return TorchModule(build(()), name)
-    shape = fitting_shape(name, shapes, build)
-    model = TorchModule(build(shape), name)
-    model.input_shape = shape
-    return model
+        return build(())
+    return fitting_shape(name, shapes, build)
 
 
 def _natural(key: str) -> list[str | int]:
@@ -244,7 +209,7 @@ def _chain(state: State, name: str) -> list[str]:
     biases = {key.removesuffix("weight") + "bias" for key in stored}
     remedy = f"Pass its architecture as {argument('arch', 'file.py:factory')}."
     if others := [key for key in state if key not in stored and key not in biases]:
-        raise InputError(f"{name} is not a plain dense network: it holds {_some(others)}. {remedy}")
+        raise InputError(f"{name} holds more than dense layers: {listing(others, 4)}. {remedy}")
     numbered = len(set(map(_stem, stored))) == 1
     # A file sorted by key has lost its order, and only numbers or shapes can bring it back.
     orders = [stored] if stored != sorted(stored) and not numbered else []
@@ -261,8 +226,8 @@ def _chain(state: State, name: str) -> list[str]:
             break
     else:
         raise InputError(
-            f"The layers of {name} ({_some(stored)}) form no chain in an order that their names or "
-            f"shapes give. {remedy}"
+            f"The layers of {name} ({listing(stored, 4)}) form no chain in an order that their "
+            f"names or shapes give. {remedy}"
         )
     # Layers of one shape could change places, unless their names number them.
     for a, b in combinations(order, 2):
@@ -295,8 +260,8 @@ def _dense_model(state: State, name: str, arch: zoo.Arch, bias: bool) -> TorchMo
             )
         if shift is not None and shift.shape != weight.shape[:1]:
             raise InputError(f"In {name}, the bias beside {key} has shape {tuple(shift.shape)}.")
-    model = TorchModule(DenseChain(layers), name)
-    model.input_shape, model.assumptions = (layers[0][1].shape[1],), (_RELU,) if widths else ()
+    model = TorchModule(DenseChain(layers), name, input_shape=(layers[0][1].shape[1],))
+    model.assumptions = (_RELU,) if widths else ()
     return model
 
 
