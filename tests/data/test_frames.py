@@ -51,7 +51,7 @@ def test_a_text_table_has_the_types_of_read_csv(write, monkeypatch, encoding, bl
     assert (sample.shape, sample.columns[0]) == ((8,), "count")
 
 
-@pytest.mark.parametrize(("encoding", "message"), [("ascii", "not ascii"), ("hex", "not an enc")])
+@pytest.mark.parametrize(("encoding", "message"), [("ascii", "not ascii"), ("hex", "not hex")])
 def test_a_wrong_encoding_is_named(write, encoding, message):
     with pytest.raises(InputError, match=message):
         table_of(write(TEXT), {"encoding": encoding})
@@ -112,8 +112,9 @@ def test_one_of_several_sheets_must_be_chosen(tmp_path, state):
 
 
 def test_json_lines_name_a_faulty_line(write):
-    with pytest.raises(InputError, match="line 3 is not a JSON object"):
-        open_sample(write('{"a": 1, "label": 0}\n\n[1]\n', "a.jsonl"))
+    for line in ("[1]", '{"a": 2'):
+        with pytest.raises(InputError, match="line 3 is not a JSON object"):
+            open_sample(write(f'{{"a": 1, "label": 0}}\n\n{line}\n{{"a": 3}}\n', "a.jsonl"))
     with pytest.raises(InputError, match="line 3: the label is missing"):
         open_sample(write('{"a": 1, "label": 0}\n\n{"a": 2}\n', "a.jsonl")).labels()
 
@@ -227,6 +228,13 @@ def test_float32_saved_as_text_is_restored(write):
     saved = next(table_of(write(frame.to_csv(index=False))).frames())
     assert of_rows([saved]) != of_rows([frame])
     assert of_rows([frame]) in [of_rows([x]) for x in as_float32(saved)]
+
+
+@pytest.mark.parametrize("cells", [[[1, 2], [1]], [[], []], [[1], None], [["a"], ["b"]]])
+def test_a_column_of_lists_must_make_one_array(write, cells):
+    records = json.dumps([{"x": cell, "label": at} for at, cell in enumerate(cells)])
+    with pytest.raises(InputError, match="equally long lists of numbers"):
+        open_sample(write(records, "a.json"))
 
 
 def test_a_column_of_missing_values_needs_no_decimal_mark(write):

@@ -9,7 +9,8 @@ group each row is in.
   column types of a CSV file or a sheet.
 - `files.py` reads text, sheets, .npz and IDX files and folders, and `loaders.py` reads PyTorch's
   Datasets and DataLoaders.
-- `labels.py` fits labels to a model's outputs, and `examples.py` fits examples to its inputs.
+- `labels.py` reads a column as text and fits labels to a model's outputs. `examples.py` fits
+  examples to the model's inputs.
 - `checks.py` refuses rows that are not independent, by the tests in `evidence.py`.
 - `digests.py` hashes rows and models. Stored records hold these hashes, so the types that a
   reader gives to a file's columns must not change.

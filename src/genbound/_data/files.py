@@ -12,7 +12,7 @@ import struct
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -80,16 +80,10 @@ def read_utf8(path: Path, encoding: str | None) -> bytes:
     data = b"".join(pieces)
     if encoding is None and data.isascii() and b"\0" not in data[:8]:
         return data
-    try:
+    with suppress(LookupError, UnicodeError):
         text = data.decode(encoding or "utf-8").removeprefix("\ufeff")
         if "\0" not in text[:8]:  # UTF-16 often passes for UTF-8 with these between letters.
             return text.encode()
-    except LookupError:
-        raise InputError(
-            f"{argument('encoding', encoding)} is not an encoding. Try cp1252, utf-16 or utf-8."
-        ) from None
-    except UnicodeError:
-        pass
     raise InputError(
         f"{path} is not {encoding or 'UTF-8'} text. Name its encoding, as in "
         f"{argument('encoding', 'cp1252')} or {argument('encoding', 'utf-16')}, or save it as "
@@ -246,7 +240,7 @@ def is_idx(path: Path) -> bool:
 
 
 def read_idx(path: Path, labelled: bool) -> Sample:
-    """An IDX images file, with the labels file that stands beside it."""
+    """An IDX images file, with the labels file beside it."""
     x = _idx(path)
     if len(x.shape) == 1:
         raise InputError(f"{path} is an IDX labels file. Give the images file beside it.")
@@ -338,13 +332,11 @@ def read_images(folder: Path, rotate: str | None, labelled: bool) -> Sample:
     """Images as (C, H, W), in the order of their paths. Nothing is resized.
 
     Chunks are arrays if the images have one size, and otherwise lists of arrays. Unless
-    `labelled`, images may stand anywhere below `folder`.
+    `labelled`, images may be anywhere below `folder`.
     """
-    files: list[str] = []
-    stray: list[str] = []
-    for file in _files(folder):
-        wanted = ("/" in file or not labelled) and _IMAGE.fullmatch(file.rpartition("/")[2])
-        (files if wanted else stray).append(file)
+    found = list(_files(folder))
+    files = [x for x in found if ("/" in x or not labelled) and _IMAGE.fullmatch(x.split("/")[-1])]
+    stray = sorted(set(found).difference(files))
     if not files:
         example = folder / "cat" / "1.png"
         lacks = f"class folders of images, as in {example}" if labelled else "images"

@@ -164,7 +164,7 @@ def chunk_rows(shape: Sequence[int]) -> int:
 
 
 def numbered_row(row: int) -> str:
-    """Where a row stands in data that has no lines."""
+    """How a message names a row of data that has no lines."""
     return f"row {row} (counting from 0)"
 
 
@@ -179,7 +179,7 @@ class Sample:
 
     `read` starts a pass, in chunks of (rows, labels). `known` holds the labels that are at hand
     without a pass: all of them, or for a loader those of its first batch. Unlabelled data has
-    `None` for both. `place` says where a row stands, in the user's terms, and `notes` tell what was
+    `None` for both. `place` says where the user can find a row, and `notes` tell what was
     left out or assumed.
     """
 

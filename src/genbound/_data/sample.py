@@ -243,18 +243,15 @@ def _stacked(frame: Any, name: str) -> Array:
     """A frame's one column of lists, or of lists of lists, as one array."""
     import pyarrow as pa
 
-    name = f"{name}, column {quote(str(frame.columns[0]))}"
-    with reraise(f"{name} must hold numbers or lists of numbers"):
+    fault = f"{name}, column {quote(str(frame.columns[0]))} must hold equally long lists of numbers"
+    with reraise(fault):
         column, shape = pa.array(frame.iloc[:, 0]), [len(frame)]
-    while hasattr(column, "value_lengths"):
-        lengths = column.value_lengths().unique().to_pylist()
-        if len(lengths) != 1 or not lengths[0]:
-            raise InputError(f"{name}: the lists differ in length, or one is empty or missing.")
-        shape.append(lengths[0])
+    while hasattr(column, "value_lengths") and len(lengths := column.value_lengths().unique()) == 1:
+        shape.append(lengths[0].as_py())
         column = column.flatten()
     values = np.asarray(column.to_numpy(zero_copy_only=False))
-    if values.dtype.kind not in "biuf":
-        raise InputError(f"{name} must hold numbers or lists of numbers, not {column.type}.")
+    if values.dtype.kind not in "biuf" or not all(shape):
+        raise InputError(f"{fault}, and none of them may be empty or missing.")
     return values.reshape(shape)
 
 

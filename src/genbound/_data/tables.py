@@ -406,13 +406,14 @@ class JsonTable(FrameTable):
             self._by_line = end < len(text)  # Spark and others give JSON Lines the suffix .json.
         if self._by_line or isinstance(document, list):
             check_no_sheet(name, sheet, main)
-            rows = self._lines(name) if self._by_line else document
+            rows = _json_lines(data) if self._by_line else document
         else:
             rows = _records(name, document, sheet, main)
         if set(map(type, rows)) - {dict}:
             stray = next(row for row, record in enumerate(rows) if type(record) is not dict)
             raise InputError(
-                f'{name}, {self.place(stray)} is not a JSON object, such as {{"label": 1}}.'
+                f"{name}, {self.place(stray)} is not a JSON object. Each record must be one, such "
+                'as {"label": 1}, and in JSON Lines it must fill exactly one line.'
             )
         check_expansion(name, len(data), 8 * len(rows) * len(set().union(*rows)))
         with reraise(f"{name} cannot be read as a table"):
@@ -426,23 +427,21 @@ class JsonTable(FrameTable):
         lines = [line for line, text in enumerate(self._data.splitlines(), 1) if text.strip()]
         return f"line {lines[row]}"
 
-    def _lines(self, name: str) -> list[Any]:
-        # One call is several times as fast as one for each line, which can name the faulty line.
-        with suppress(ValueError):
-            body = self._data.strip()
-            rows: list[Any] = from_json(b"[%b]" % body.replace(b"\n", b",\n"))
-            if len(rows) == body.count(b"\n") + 1:
-                return rows
-        rows = []
-        for row, text in enumerate(filter(bytes.strip, self._data.splitlines())):
-            try:
-                rows.append(json.loads(text))
-            except (ValueError, RecursionError) as error:
-                raise InputError(
-                    f"{name}, {self.place(row)} is not a JSON object: "
-                    f"{getattr(error, 'msg', error)}. Each line must hold one whole record."
-                ) from None
-        return rows
+
+def _json_lines(data: bytes) -> list[Any]:
+    """The value on each line. The first line that is no JSON gives `None`, and ends the list."""
+    body = data.strip()
+    with suppress(ValueError):  # One call is several times as fast as one for each line.
+        rows: list[Any] = from_json(b"[%b]" % body.replace(b"\n", b",\n"))
+        if len(rows) == body.count(b"\n") + 1:
+            return rows
+    rows = []
+    try:
+        for line in filter(bytes.strip, body.splitlines()):
+            rows.append(json.loads(line))
+    except (ValueError, RecursionError):
+        rows.append(None)
+    return rows
 
 
 def _records(name: str, document: Any, sheet: str | None, main: bool) -> list[Any]:

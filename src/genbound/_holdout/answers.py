@@ -356,13 +356,13 @@ def _verdicts(rows: Outcomes, judge: Column, gate: Gate) -> Array:
 def _doubt_missing(column: str, text: str) -> None:
     doubt(
         "missing-labels",
-        f"A value in the column {quote(column)} seems to mean that the true one is missing.",
+        f"A value in the column {quote(column)} seems to mark a missing value.",
         f"It is {quote(text)}. Fill those cells in, or leave them blank.",
     )
 
 
 def _check_shared_marks(labels: Membership, answers: Membership) -> None:
-    """Refuse a mark for a missing value that stands in both columns, and so counts as right."""
+    """Refuse a mark for a missing value that occurs in both columns, and so counts as right."""
     for text in set(labels.names) & set(answers.names):
         if _MISSING.fullmatch(text) or text in _SENTINELS:
             marked, answered = labels.has(text), answers.has(text)

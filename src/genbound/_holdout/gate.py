@@ -141,12 +141,10 @@ class Gate:
             raise InputError(f"A metric is a name such as recall[bad], or a Loss, not {given!r}.")
         name, span = given if isinstance(given, str) else given.name, self.call.range
         found = open_metric(name, self.losses, span or (0.0, 1.0))
-        if span is None and found.reads == "values":
-            raise InputError(f"{found.name} needs a column of outcomes: give {argument('value')}.")
-        if span is not None and found.reads != "values":
+        if (span is None) == (found.reads == "values"):
             raise InputError(
-                f"With {argument('value')} the metric is mean, as in "
-                f"{argument('require', 'mean>=0.8')}. {found.name} needs labels and answers."
+                f"{found.name} does not fit these arguments. A column of outcomes, given as "
+                f"{argument('value')}, has the metric mean. Other metrics need labels and answers."
             )
         if found.paired and self.call.against is None:
             raise InputError(f"{found.name} needs a second model: give {argument('against')}.")
@@ -169,7 +167,7 @@ class Gate:
         return Rule(Claim(metric, "lower" if found[2] == ">=" else "upper"), limit)
 
     def _claims(self, named: list[Metric]) -> list[Claim]:
-        """Each metric's bad side, unless a rule asks for a side. Some claims may stand twice."""
+        """Each metric's bad side, unless a rule asks for a side. A claim may be listed twice."""
         if self.stored is not None:
             # Release 0.1.0 did not name its inequality.
             return [

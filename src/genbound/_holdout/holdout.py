@@ -139,7 +139,7 @@ def _holdout(
     changed = [name for name, default in defaults.items() if vars(call)[name] is not default]
     call.given = [x for x in changed if vars(call)[x] is not None and x not in _HARMLESS]
     call.sequential = bool(call.sequential)
-    if call.errors is not None or call.samples is not None:
+    if call.data is None or call.errors is not None or call.samples is not None:
         return _from_counts(call, stored, earlier)
     # These import pandas, which a bound from counts does not need.
     from genbound._holdout import answers, sources
@@ -214,11 +214,6 @@ def _holdout(
 
 def _check_arguments(call: Call, *, lenient: bool) -> None:
     """Refuse a call that lacks an argument or, unless `lenient`, has one that nothing would use."""
-    if call.data is None:
-        raise InputError(
-            f"Give the held-out data or, for counts alone, {argument('errors')} and "
-            f"{argument('samples')}."
-        )
     if len(sources := [name for name in _SOURCES if name in call.given]) != 1:
         raise InputError(f"Give exactly one of {', '.join(map(argument, _SOURCES))}.")
     if isinstance(call.label, list) or len(getattr(call.label, "shape", ())):
@@ -263,8 +258,8 @@ def _from_counts(call: Call, stored: Holdout | None, earlier: Holdout | None) ->
     extra = stored is None and not set(call.given) <= set(_WITH_COUNTS)
     if call.errors is None or call.samples is None or extra:
         raise InputError(
-            f"Give {argument('errors')} and {argument('samples')} together, and then no data, "
-            "model or column, nor an option for one."
+            f"Give the held-out data or, for counts alone, both {argument('errors')} and "
+            f"{argument('samples')}. Counts take no data, model or column, nor an option for one."
         )
     call.range = None
     gate = Gate(call, stored)

@@ -213,7 +213,7 @@ class HeldOut:
     def answers(self, keyword: str, given: Any, like: str | None, *, tries: bool = False) -> Column:
         """A column of the data, a column of a second table, or an array.
 
-        `like` is the column's name in a second table. With `tries`, an id may stand several times.
+        `like` is the column's name in a second table. With `tries`, an id may occur several times.
         """
         if not isinstance(given, str | os.PathLike) and not is_frame(given):
             array = _alone(self.aligned(keyword, given), keyword, f"the array {argument(keyword)}")
