@@ -14,8 +14,8 @@ from torch import nn
 import genbound
 from genbound._certify.job import count
 from genbound._certify.methods import pac_bayes, pick_to_learn
+from genbound._certify.predicting import compare_graphs
 from genbound._certify.recipe import RULES
-from genbound._certify.recompute import compare_graphs
 from tests.models.examples import Net
 
 RNG = np.random.default_rng(0)

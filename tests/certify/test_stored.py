@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import genbound
-from genbound._certify import job, recipe, recompute, rows
+from genbound._certify import job, proving, recipe, rows
 from genbound._certify.methods import pac_bayes, pick_to_learn
 from genbound._models.torch import zoo
 
@@ -38,8 +38,8 @@ def retuned(monkeypatch):
         monkeypatch.setattr(home, name, value)
     monkeypatch.setitem(zoo.DEFAULT_WIDTHS, "mlp", (2,))
     later = replace(recipe.RULES, untrained_spread=9.0, lattice=1.0, monte_carlo_share=0.5)
-    monkeypatch.setattr(recompute, "RELEASED", (*recipe.RELEASED, later))
-    monkeypatch.setattr(recompute, "RULES", later)
+    monkeypatch.setattr(proving, "RELEASED", (*recipe.RELEASED, later))
+    monkeypatch.setattr(proving, "RULES", later)
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}/{path.name}")

@@ -22,8 +22,8 @@ from genbound._certify.certify import learn_surrogate
 from genbound._certify.methods import holdout as trees
 from genbound._certify.opening import Request
 from genbound._certify.predicting import StoredGraph
+from genbound._certify.proving import open_surrogate
 from genbound._certify.recipe import FORMAT_1_RULES, ResolvedSettings
-from genbound._certify.recompute import open_surrogate
 from genbound._certify.rows import fit_columns, read_cells, read_rows
 from genbound._data.sample import open_sample
 from genbound.theory import binomial_upper

@@ -8,6 +8,6 @@ alone. `certify` does both steps and `verify` repeats the second, so the two can
 - recipe.py, rows.py: what is fixed in advance, the split, and how the rows become numbers.
 - job.py, methods/: the starting network, the counting of errors, and each way to a bound.
 - modules.py, fit.py, gaussian.py: the user's own module, training function and posterior.
-- proving.py: the claims that follow from a job. certify.py issues them; recompute.py checks them.
-- certificate.py, page.py, predicting.py: what is stored and shown, and its answers on new rows.
+- certify.py issues a certificate. proving.py has the claims that follow from a job, and `verify`.
+- certificate.py, predicting.py: what is stored and shown, and the stored predictor.
 """

@@ -1,4 +1,7 @@
-"""Running a certificate's predictor from its files. Only the user's own posterior needs torch."""
+"""A certificate's stored predictor: running it, and comparing it with one that was rebuilt.
+
+Only the user's own posterior needs torch.
+"""
 
 import math
 import os
@@ -8,9 +11,10 @@ from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 from genbound._base.errors import InputError, argument, check_count, reraise
@@ -39,7 +43,7 @@ if TYPE_CHECKING:
     from genbound._certify.certificate import Certificate
     from genbound._models.torch.backbones import Backbone
 
-_BATCH_VALUES = 2**17
+_BATCH_VALUES, _COMPARED_ROWS = 2**17, 256
 
 
 class StoredGraph(UserModel):
@@ -203,3 +207,98 @@ class StoredPredictor:
         if name not in self.files:
             raise InputError(not_stored(self.certificate.recipe))
         return self.files[name]
+
+
+def compare_graphs(
+    name: str, stored: bytes, rebuilt: bytes, x: Array
+) -> Literal["same", "rounded", "other"]:
+    """How a stored file stands to the one rebuilt here. Another predictor is refused.
+
+    Names, the order of nodes and attributes left at their defaults make no difference. Another
+    processor may have rounded the weights otherwise. If the operations differ, the file is
+    `other`: all that is known is that it answers alike on some of the rows `x`.
+    """
+    if stored == rebuilt:
+        return "same"
+    with reraise(f"{name} is not a valid ONNX model"):
+        models = [onnx.load_model_from_string(content) for content in (stored, rebuilt)]
+        (operations, weights), (own_operations, own_weights) = map(_canonical_form, models)
+    marks, own_marks = (sorted((x.key, x.value) for x in one.metadata_props) for one in models)
+    if [mark for mark in marks if mark[0].startswith("genbound.")] != own_marks:
+        raise InputError(f"{name} names other classes, columns or preprocessing than it should.")
+    alike = operations is not None and operations == own_operations
+    pairs = list(zip(weights, own_weights, strict=True)) if alike else []
+    if not all(_rounded_alike(*pair) for pair in pairs):
+        raise InputError(f"{name} is not the certified predictor: its weights differ.")
+    graphs, rng = [StoredGraph(name, own) for own in (stored, rebuilt)], stream(0, "verify", stored)
+    for row in x[rng.permutation(len(x))[:_COMPARED_ROWS]]:
+        whole = graphs[1].with_noise(row, rng)
+        a, b = (graph.scores(whole) for graph in graphs)
+        if a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=2e-3 * np.abs(b).max()):
+            raise InputError(f"{name} is not the certified predictor: it answers differently.")
+    if not alike:
+        return "other"
+    return "same" if all(np.array_equal(*pair) for pair in pairs) else "rounded"
+
+
+def _canonical_form(model: onnx.ModelProto) -> tuple[list[object] | None, list[Array]]:
+    """A graph's operations and weights, in the order that a walk from its output meets them.
+
+    There are no operations if a name or an operation could have a second meaning.
+    """
+    graph, opsets = model.graph, {x.domain: x.version for x in model.opset_import}
+    makers = {value: node for node in graph.node for value in node.output if value}
+    names = [x.name for x in (*graph.input, *graph.initializer)]
+    names += [value for node in graph.node for value in node.output if value]
+    repeated = len(set(names)) < len(names) or len(opsets) < len(model.opset_import)
+    if repeated or model.functions or graph.sparse_initializer or len(graph.input) != 1:
+        return None, []
+    constants = {x.name: x for x in graph.initializer}
+    for value, node in makers.items():
+        if node.op_type == "Constant" and not node.domain and node.attribute[0].name == "value":
+            constants[value] = node.attribute[0].t
+    kind = graph.input[0].type.tensor_type
+    form: list[object] = [kind.elem_type, [x.dim_value for x in kind.shape.dim], len(graph.output)]
+    weights, seen, waiting = [], {names[0]: -1}, [x.name for x in graph.output]
+    while waiting:
+        if (value := waiting.pop()) in seen:
+            form.append(seen[value])
+        elif value in constants:
+            if constants[value].data_location == onnx.TensorProto.EXTERNAL:
+                raise InputError(f"The weight {value} is in a side file, which is not allowed.")
+            array = onnx.numpy_helper.to_array(constants[value])
+            # Whole numbers, such as a shape or an axis, are part of the operation.
+            real = array.dtype.kind == "f"
+            form.append((array.dtype, array.shape, None if real else array.tobytes()))
+            weights += [array] if real else []
+        elif value in makers and (operation := _operation(makers[value], opsets)):
+            # An optional input that is left out has a blank name, or none if it comes last.
+            inputs = {at: name for at, name in enumerate(makers[value].input) if name}
+            seen[value] = len(form)
+            form.append((operation, list(inputs), list(makers[value].output).index(value)))
+            waiting += inputs.values()
+        else:
+            return None, []
+    return form, weights
+
+
+def _operation(node: onnx.NodeProto, opsets: dict[str, int]) -> tuple[object, ...] | None:
+    """What a node computes, with its defaults filled in, or `None` if that cannot be told."""
+    version = opsets.get(node.domain, 0)
+    if not onnx.defs.has(node.op_type, version, node.domain):
+        return None
+    schema = onnx.defs.get_schema(node.op_type, version, node.domain)
+    attributes = {key: x.default_value for key, x in schema.attributes.items()}
+    attributes |= {x.name: x for x in node.attribute}
+    if any(x.HasField("g") for x in attributes.values()):  # A body reads values by name.
+        return None
+    values = {key: onnx.helper.get_attribute_value(x) for key, x in attributes.items() if x.type}
+    outputs = [at for at, name in enumerate(node.output) if name]
+    return node.domain, node.op_type, schema.since_version, outputs, values
+
+
+def _rounded_alike(stated: Array, own: Array) -> bool:
+    sizes = np.abs(own[np.isfinite(own)]).astype(np.float64)
+    # The lesser of two middle values, so that one huge entry excuses nothing in the others.
+    usual = np.quantile(sizes, 0.5, method="lower") if sizes.size else 0
+    return np.allclose(stated.astype(np.float64), own, rtol=1e-4, atol=1e-3 * usual)

@@ -29,6 +29,8 @@ CHOICES = ("prior_fraction", "radius", "passes", "epochs", "tries", "seed", "kee
 """The arguments of `certify` that a recipe records under their own names."""
 IGNORED_ARGUMENTS = "fit-ignores-arguments"
 """The code that, if it is assumed, skips the trial of a training function."""
+ASSUMES = "It assumes the following."
+"""In a certificate's statement, what stands between the claim and the assumptions."""
 
 
 class ForgedError(InputError):
