@@ -143,15 +143,8 @@ def verify(
     if isinstance(stored, Holdout | Report):
         found = _verify_record(stored, given)
     elif isinstance(stored, Certificate):
-        from genbound._certify.recompute import verify_certificate
+        from genbound._certify.proving import verify_certificate
 
-        taken = ("train", "model", "fit", "group", "device", *Options.__annotations__)
-        extra = [name for name in given if name not in taken]
-        if extra or train is None:
-            raise InputError(
-                f"A certificate needs the data that it was made from, as {argument('train')}"
-                + (f", and takes no {argument(extra[0])}." if extra else ".")
-            )
         found = verify_certificate(stored, **given)
     else:
         raise InputError(f"{folder} is of kind {stored.kind!r}, which holds nothing to verify.")
