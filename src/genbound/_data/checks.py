@@ -304,22 +304,20 @@ def _compare(own: Columns, train: Columns, train_groups: Membership | None) -> t
         doubt("copied-from-train", seen, "Give each side its own indices.")
     ours, theirs = own.common(train)
     scan, other = own.scan(ours), train.scan(theirs)
-    failed = f"The rows of {name} could not be compared with the training data, since"
+    reason = None if by_id else "the two share neither their features nor an id"
     if scan and other and scan.width == other.width:
         # A subgroup's column alone cannot show that two rows are the same.
         whole = not own.answers or scan.width == len(train.features)
         if whole or len(np.unique(scan.hashes)) > len(scan.hashes) / 2:
             if (pair := _on_one_scale(scan, other)) is not None:
                 return _compare_rows(*pair)
-            seen = f"{failed} most of their columns are on another scale."
-            doubt("train-not-compared", seen, "Give both in the form that the model takes.")
-            return ()
-    if not by_id:
+            reason = "most of their columns are on another scale"
+    if reason:
         doubt(
             "train-not-compared",
-            f"{failed} the two share neither their features nor an id.",
-            "Add the features to both, or an id that is not just the row's number, or leave out "
-            f"{argument('train')}.",
+            f"The rows of {name} could not be compared with the training data, since {reason}.",
+            "Give both the features in the form that the model takes, or an id that is not just "
+            f"the row's number, or leave out {argument('train')}.",
         )
     return ()
 

@@ -80,16 +80,6 @@ def flat_labels(y: Array, name: str, place: Place) -> Array:
     return y.reshape(-1)
 
 
-def distinct(y: Array) -> tuple[Any, Array]:
-    """The values that occur in `y`, and each row's position among them."""
-    if y.dtype.kind not in "OT":
-        return np.unique(y, return_inverse=True)
-    seen: dict[str, int] = {}
-    spelt = (value if isinstance(value, str) else label_text(value) for value in y.tolist())
-    codes = np.array([seen.setdefault(text, len(seen)) for text in spelt], dtype=np.intp)
-    return list(seen), codes
-
-
 @dataclass(frozen=True, eq=False)
 class Membership:
     """The different values of a column, as sorted text, and each row's place among them.

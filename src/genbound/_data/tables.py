@@ -89,9 +89,6 @@ class Table:
             )
         return found
 
-    def position(self, name: str) -> int:
-        return self.columns.index(self.named(name))
-
     def frames(self, names: Sequence[str] | None = None) -> Iterator["pd.DataFrame"]:
         """One pass over these columns, or all columns and paths, in frames with pandas's types."""
         names = [*self.columns, *self._paths] if names is None else list(names)

@@ -64,13 +64,13 @@ def check_combination(gate: Gate) -> None:
             names["by-class"] = metric.name
         if metric.condition and metric.condition_reads != "label" and metric.kind != "precision":
             names["by-answer"] = metric.name
-        if metric.form == "gap" and "by" not in names:
-            ask(f"{metric.name} compares subgroups: name their column with {argument('by')}.")
+        if metric.form == "gap":
+            names["gap"] = metric.name
     for (one, other), reason in _NOT_PROVED.items():
         if one in names and other in names:
             ask(f"{names[one]} cannot be combined with {names[other]}, because {reason}.")
-    if "subgroups" in names and "by" not in names:
-        ask(f"{argument('subgroups')} lists values of a column: name it with {argument('by')}.")
+    if "by" not in names and (name := names.get("gap") or names.get("subgroups")):
+        ask(f"{name} is about the subgroups of a column. Name that column with {argument('by')}.")
     if {"sequential", "by"} <= set(names) and "subgroups" not in names:
         ask(
             f"With {argument('sequential', True)}, the subgroups must be the same at every look. "
@@ -229,7 +229,7 @@ def _check_label_free(held: HeldOut, rows: Outcomes, by: Sequence[Membership]) -
     tied = [name for name in names if find_column(held.draw_columns, name) is not None]
     if rows.labelled is not None:
         for column in by:
-            missing = np.array([not value for value in column.values] + [True])[column.codes]
+            missing = column.has("") | (column.codes < 0)
             tied += [column.name] if missing[~rows.labelled].all() else []
     if held.where and table and held.label:
         blank = blank_cells(table.labels(held.label))
