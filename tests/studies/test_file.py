@@ -64,7 +64,7 @@ HUNDRED = list(range(1, 101))
         ("[grid]\narch = 'cnn'", "cnn needs images"),
         ("[grid]\narch = 'mlp:4'\nwidth = 8", "width and depth go with arch 'mlp' or 'cnn'"),
         ("[grid]\nlabel_noise = [0.1, 20]", "less than or equal to 1, not 20."),
-        ("[grid]\nsamples = 5000", "The nearest valid value is 120."),
+        ("[grid]\nsamples = 5000", "the training data has only 120 rows"),
         ("[grid]\nsamples = 1e2", "[grid] samples must be a valid integer, not 100.0."),
         ("[grid]\nepochs = true", "epochs must be a valid integer, not True"),
         ("[grid]\nlr = '0.1'", "lr must be a valid number, not '0.1'"),

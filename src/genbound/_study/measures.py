@@ -111,8 +111,12 @@ def _stable_rank(p: MeasuredModel) -> float:
     return float(np.square(unrolled / p.trained.spectral).mean())
 
 
+def _alpha_weighted(p: MeasuredModel) -> float:
+    return float(np.mean([a * 2 * np.log10(p.trained.spectral[i]) for i, a in p.tails.items()]))
+
+
 RESHAPED = _spectral("ᵣ", attrgetter("reshaped"), "_reshaped")
-"""They differ from their namesakes only where a network has convolutions."""
+"""These differ from the measures without the suffix only where a network has convolutions."""
 
 PUBLISHED: dict[str, Measure] = {
     "params": Measure("the length of w", lambda p: len(p.w)),
@@ -155,10 +159,8 @@ MEASURES: dict[str, Measure] = {
         "Σ(share of w up to each stage)", lambda p: effective_depth(p.graph.evaluated.profile.graph)
     ),
     "stable_rank": Measure("mean of ‖W‖_F²/‖W‖₂², unrolled", _stable_rank),
-    "alpha": Measure("mean tail exponent α of WᵀW", lambda p: p.tails[0].mean()),
-    "alpha_weighted": Measure(
-        "mean of α·log₁₀‖W‖₂²", lambda p: (p.tails[0] * 2 * np.log10(p.tails[1])).mean()
-    ),
+    "alpha": Measure("mean tail exponent α of WᵀW", lambda p: np.mean(list(p.tails.values()))),
+    "alpha_weighted": Measure("mean of α·log₁₀‖W‖₂²", _alpha_weighted),
 }
 
 
@@ -228,12 +230,12 @@ def measures(
         model: An `nn.Module`, a scikit-learn classifier or a path. It is never changed. A module
             with no Lipschitz bound gets every measure that needs only its weights or outputs.
         train: The data that the model was trained on.
-        init: The model as training found it, for the measures of distance.
+        init: The model's weights from before training, for the measures of distance.
         only: The built-in measures to compute, if not all.
         extra: Measures of your own: functions, or `file.py:function`. Each is given what its
             arguments name, out of `weights`, `biases`, `initial_weights`, `spectral_norms`,
             `margins`, `parameters`, `model`, `x` and `y`, and returns a number. One that fails
-            has no value, and the others still come.
+            has no value, and the others are still computed.
         radius: The Euclidean distance from the parameters within which `sharpness` searches.
         examples: The most training examples on which flatness and sharpness are measured.
         draws: Draws of noise for each level that the flatness searches try.
@@ -282,7 +284,7 @@ def measure(
 ) -> Measures:
     """The measures of a model and data that are already read.
 
-    Without `always_reshaped`, those of reshaped kernels are left out where there is no convolution.
+    Without `always_reshaped`, a model that has no convolution gets no measure of reshaped kernels.
     """
     assert evaluated.data.train is not None and evaluated.trained_on is not None
     values: dict[str, float | None] = {}

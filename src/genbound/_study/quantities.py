@@ -32,7 +32,7 @@ from genbound.theory._profile import Floats, NotApplicable
 FLOOR = 1e-3
 """ε: the noise that a weight of zero still gets, where noise follows magnitude."""
 _RISE = 0.1
-"""The rise in the training error at which noise is as large as the network bears."""
+"""The flatness measures seek the noise that raises the training error by this much."""
 _DOUBLINGS = 24
 _ASCENT_STEPS = 20
 _LEAST_EIGENVALUES = 20
@@ -62,7 +62,7 @@ class Weights:
 
     layers: Sequence[Affine]
     evaluated: EvaluatedModel | None = None
-    """One that has the operator norms of these very layers, so that they are computed once."""
+    """The model that already has these layers' operator norms, if there is one."""
 
     @cached_property
     def frobenius(self) -> Floats:
@@ -165,18 +165,13 @@ class MeasuredModel:
         return self.offset
 
     @cached_property
-    def tails(self) -> tuple[Floats, Floats]:
-        """The tail exponent and the operator norm of each layer that has enough eigenvalues."""
-        fits = [
-            (alpha, self.trained.spectral[i])
-            for i in self.distinct
-            if not isinstance(self.layers[i], Diagonal)
-            if (alpha := tail_exponent(eigenvalues(self.layers[i].weight))) is not None
-        ]
-        if not fits:
+    def tails(self) -> dict[int, float]:
+        """The tail exponent of each layer that has enough eigenvalues, by the layer's place."""
+        matrices = [i for i in self.distinct if not isinstance(self.layers[i], Diagonal)]
+        fits = {i: tail_exponent(eigenvalues(self.layers[i].weight)) for i in matrices}
+        if not any(fits.values()):
             raise NotApplicable(f"no layer has {_LEAST_EIGENVALUES} eigenvalues to fit a tail to")
-        alphas, norms = np.array(fits).T
-        return alphas, norms
+        return {i: alpha for i, alpha in fits.items() if alpha is not None}
 
     def _need_init(self) -> None:
         if not any(self._reference):
@@ -192,8 +187,12 @@ def _flat(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def _shared(first: Affine, second: Affine) -> bool:
-    named_alike = bool(first.parameters) and first.parameters == second.parameters
-    return named_alike and _flat(_tensors([first])).equal(_flat(_tensors([second])))
+    alike = (first.parameters, first.weight.shape) == (second.parameters, second.weight.shape)
+    return (
+        bool(first.parameters)
+        and alike
+        and _flat(_tensors([first])).equal(_flat(_tensors([second])))
+    )
 
 
 class MeasuredGraph(MeasuredModel):
@@ -317,7 +316,7 @@ class MeasuredModule(MeasuredModel):
             raise NotApplicable("the model gives labels, and no scores to take margins of")
 
     def _call_at(self, vector: Tensor, given: Arguments) -> Any:
-        """The module's output if its parameters were `vector`. Its own are not written to."""
+        """The module's output if its parameters were `vector`. The module is not changed."""
         own = _parameters(self._caller)
         pieces = zip(own, _shaped_like(own.values(), vector), strict=True)
         values = {name: piece.to(own[name], copy=True) for name, piece in pieces}
@@ -368,7 +367,7 @@ class Landscape:
     def __init__(
         self, w: Tensor, margins: Callable[[Tensor], Iterator[Tensor]], options: FlatnessSettings
     ) -> None:
-        """`margins` gives those of the rows at a vector of parameters, batch by batch."""
+        """`margins` gives the rows' margins at a vector of parameters, batch by batch."""
         self._w, self._margins, self._options = w.float(), margins, options
         self._rises: dict[tuple[bool, float], float] = {}
         self._error = _error(self._margins_at(self._w))

@@ -32,7 +32,7 @@ _STATISTICS = (
     "A network's gap is its test error minus its training error. Kendall's tau is 1 if a measure "
     "puts every pair of networks in the same order as their gaps, and 0 if it does no better than "
     "chance. The granulated tau compares only networks that differ in one setting. Information is "
-    "how much the measure tells of that order once some settings are known, from 0 to 1. The sign "
+    "how much the measure says about that order when some settings are known, from 0 to 1. The sign "
     "error is the share of pairs in the wrong order, for the change of setting where that is worst."
 )
 _OVERVIEW = (
@@ -317,7 +317,7 @@ def measure_name(key: str) -> str:
     return f"{key.removeprefix(UNCAPPED)} (uncapped)" if key.startswith(UNCAPPED) else key
 
 
-def _value_of(key: str, run: Run) -> float | None:
+def value_of(key: str, run: Run) -> float | None:
     """A run's value of a scored quantity."""
     values = run.log10_uncapped if key.startswith(UNCAPPED) else run.measures
     return values.get(key.removeprefix(UNCAPPED))
@@ -383,7 +383,7 @@ def _taus_plot(record: Study) -> list[Plot]:
 
 def _best_plot(key: str, styled: list[tuple[Run, Style]], legend: Legend) -> list[Plot]:
     """The gap of each run against the measure that ranks first."""
-    points = [(_value_of(key, run), run.gap, style["color"]) for run, style in styled]
+    points = [(value_of(key, run), run.gap, style["color"]) for run, style in styled]
     points, uncapped = [point for point in points if None not in point], key.startswith(UNCAPPED)
 
     def draw(axes: "Axes") -> None:
@@ -409,7 +409,7 @@ class SettingPlots:
         self.runs, self.setting, self.groups = runs, setting, _runs_by(runs, setting)
         names = (name for run in runs for name, value in run.measures.items() if value is not None)
         self.measures: dict[str, Quantity] = {"gap": attrgetter("gap")}
-        self.measures |= {name: partial(_value_of, name) for name in dict.fromkeys(names)}
+        self.measures |= {name: partial(value_of, name) for name in dict.fromkeys(names)}
 
     def errors(self) -> Plot:
         legend = drawing.series(("training error", "test error"))
@@ -429,7 +429,7 @@ class SettingPlots:
 
         def draw(axes: "Axes") -> None:
             for name, style in legend:
-                _draw_band(axes, *self._band(partial(_value_of, UNCAPPED + name)), **style)
+                _draw_band(axes, *self._band(partial(value_of, UNCAPPED + name)), **style)
             _draw_band(axes, *self._band(lambda run: drawing.log10(run.test_error)), **dotted)
             axes.axhline(0, color=GREY, linewidth=0.8)
             axes.set_ylabel("uncapped bound, or error")

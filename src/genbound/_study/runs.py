@@ -90,7 +90,7 @@ class Dataset:
     def bind(
         self, backbone: str | None = None, device: str = "cpu"
     ) -> tuple[list[Examples], Backbone | None]:
-        """Both samples as a model that is built for them takes them."""
+        """Both samples, in the form that a new model takes."""
         classes = self.options["classes"] or shared_classes(self.train, self.test)
         samples = self.train, self.test
         return as_examples(samples, self.options | {"classes": classes}, backbone, device)
@@ -213,8 +213,7 @@ def list_grid_points(
             settings["samples"] = settings["samples"] or n
             if settings["samples"] > n:
                 raise InputError(
-                    f"samples is {settings['samples']}, but the training data is smaller. The "
-                    f"nearest valid value is {n}."
+                    f"samples is {settings['samples']}, but the training data has only {n} rows."
                 )
             if settings["seed"] is None:
                 settings["seed"] = seed
@@ -246,7 +245,7 @@ def _recipe(settings: dict[str, Any], arch: str, folder: Path) -> TrainingRecipe
 
 @dataclass(frozen=True)
 class Checkpoint(Task):
-    """A model file. As in `analyze`, the bounds take a frozen part of it for data."""
+    """A model file. As in `analyze`, the bounds treat a frozen part as fixed features."""
 
     path: Path
     init: Path | None
@@ -449,7 +448,7 @@ class StudyPlan:
 
 
 def _backbone(file: StudyFile, folder: Path) -> str | None:
-    """The backbone that all of the study's models stand behind, if they do."""
+    """The backbone that all of the study's models share, if they have one."""
     named = {name for grid in file.grid for name in vars(grid)["features"]}
     if file.checkpoints is not None:
         named = {file.checkpoints.features}

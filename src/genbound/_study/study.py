@@ -32,7 +32,7 @@ from genbound._base.version import __version__
 from genbound._models.torch.module import open_device
 from genbound._results.result import Result, json_text, read_document
 from genbound._study.measures import PUBLISHED, RESHAPED
-from genbound._study.result import UNCAPPED, Run, Study
+from genbound._study.result import UNCAPPED, Run, Study, value_of
 from genbound._study.runs import FIRST_COLUMNS, NUMBER_COLUMNS, StudyPlan, Task, digest
 from genbound._study.settings import MeasuresSection, read_study_file
 from genbound._study.statistics import score
@@ -158,7 +158,9 @@ def _complete(
             unsettled += not final
 
     if unsettled:
-        message = f"Failed runs that are tried again when the study is next started: {unsettled:,}."
+        message = (
+            f"Failed runs that will be tried again when you repeat the command: {unsettled:,}."
+        )
         plan.notes.append(Note("to-retry", message))
     if others := len(stored.keys() - tasks.keys()):
         message = f"Stored runs of other settings, data or code, left out here: {others:,}."
@@ -209,13 +211,9 @@ def _summarize(name: str, plan: StudyPlan, runs: Sequence[Run]) -> Study:
     varying = [key for key in keys if len({run.settings.get(key) for run in runs}) > 1]
     axes = tuple(key for key in varying if key not in ("seed", "checkpoint"))
     done = [run for run in runs if run.status == "done"]
-    rows = [
-        run.measures
-        | {UNCAPPED + name: v for name, v in run.log10_uncapped.items() if v is not None}
-        for run in done
-    ]
-    names = dict.fromkeys(measure for row in rows for measure in row)
-    columns = {measure: [row.get(measure) for row in rows] for measure in names}
+    names = [name for run in done for name in run.measures]
+    names += [UNCAPPED + x for run in done for x, v in run.log10_uncapped.items() if v is not None]
+    columns = {name: [value_of(name, run) for run in done] for name in dict.fromkeys(names)}
     if len({run.n for run in done}) > 1:
         columns[_BASELINE] = [1 / run.n if run.n else None for run in done]
     scores = score(
@@ -240,7 +238,7 @@ def _summarize(name: str, plan: StudyPlan, runs: Sequence[Run]) -> Study:
 
 def _as_ranked(runs: Sequence[Run], wanted: MeasuresSection) -> list[Run]:
     """The stored runs, with their measures as the table and the ranking have them."""
-    # Only a convolution sets the measures of reshaped kernels apart from their namesakes.
+    # Only a convolution makes the measures of reshaped kernels differ from the plain ones.
     twins = [(name, name.removesuffix("_reshaped")) for name in RESHAPED]
     differ = any(run.measures.get(a) != run.measures.get(b) for run in runs for a, b in twins)
     hidden = () if differ or "only" in wanted.model_fields_set else RESHAPED
@@ -270,7 +268,7 @@ def _warnings(done: Sequence[Run], axes: Sequence[str], over_n: bool) -> Iterato
         yield Note(code, f"In {len(messages):,} of the runs, as in this one: {messages[0]}")
     repeats = Counter(tuple(run.settings.get(axis) for axis in axes) for run in done)
     if axes and done and max(repeats.values()) < _SEEDS:
-        message = f"With fewer than {_SEEDS} seeds for each setting, the sign-errors are noisy."
+        message = f"With fewer than {_SEEDS} seeds for each setting, the sign errors are noisy."
         yield Note("few-seeds", message)
     if not over_n and len({run.n for run in done}) > 1:
         message = "The sample size varies. To rank √(measure/n), set over_n = true in [measures]."

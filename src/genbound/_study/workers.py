@@ -72,7 +72,7 @@ def run_locally(
 def _receive(parcel: bytes) -> None:
     global _work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver, which ends us
-    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process leaks.
+    tqdm.set_lock(threading.RLock())  # A killed process would leak tqdm's own semaphore.
     _work = pickle.loads(parcel)
 
 
@@ -121,7 +121,7 @@ def run_on_cluster(
                     suspects.append(key)
                 else:
                     yield key, outcome
-            # Dask also blames the tasks that only waited on a dead worker. So each goes alone.
+            # Dask also blames the tasks that only waited on a dead worker. So each is run alone.
             for key in suspects:
                 yield from attempt([key], 1)
     finally:

@@ -26,11 +26,11 @@ from genbound.theory._sharpness import SHARPNESS, LastLayers, NoiseCosts, dense_
 _NOISY_EPSILON = 0.1  # The chance that the loss misses an error.
 _THRESHOLD = 0.1  # The margin to reach, over a typical input's norm.
 _NOISY_STEEPNESS = 6.0
-_MEMORY = 0.98  # Of the running mean of the noisy loss.
+_MEMORY = 0.98  # The decay of the running mean of the noisy loss.
 
 
 class SharpnessLoss:
-    """Holds the loss's threshold fixed, so that the weights set the noise that they must bear."""
+    """`BoundLoss` for sharpness. The margin is fixed, and the weights then decide the noise."""
 
     def __init__(self, live: LiveNetwork, n: int) -> None:
         self._live, self._n = live, n
@@ -68,7 +68,7 @@ class SharpnessLoss:
         return logs(self._noise(network, entered, 0.5)[2] / 2) / 2
 
     def _exchange_rate(self, budget: float) -> float:
-        """How much of c weighs as much as a unit of q in kl⁻¹(q, c), where training now stands."""
+        """The rise in c that raises kl⁻¹(q, c) as much as a rise of 1 in q does, at present."""
         q = min(max(self._mean_loss, 1e-3), 0.9)
         p = min(kl_inverse(q, budget), 0.99)
         return max(math.log(p * (1 - q) / (q * (1 - p))), 0.5)
@@ -240,7 +240,7 @@ class BoundLoss(_NormLoss):
 _OVERSHOOT = 1.17
 """The loss asks for a little more than the radius, so that unseen rows reach the radius too."""
 _TEMPERATURE = 0.027
-"""How softly it asks, as a share of a typical input's distance from the mean input."""
+"""The softmax's temperature, as a share of a typical input's distance from the mean input."""
 _LAST_POWER = 0.25
 """The exponent q that the generalised cross-entropy ends at."""
 _SPREAD = 0.25

@@ -60,7 +60,7 @@ class Training(Result):
             tone="neutral",
             summary=[
                 f"Wrote {self.model}, with {numbers.counted(self.parameters, 'parameter')}, and "
-                "its initialisation. Both take the data as stored.",
+                "its initialisation. Both include the preprocessing.",
                 *([f"It predicts the column {self.label!r}."] if self.label else []),
                 next_step,
             ],

@@ -174,7 +174,7 @@ def _objective(
         return None, None
     if name == "bound":
         bound = recipe.bound or _usual_bound(recipe, classes)
-        # Measured from zero, training wears the random start away, which would act as more noise.
+        # For sharpness, distances from zero shrink the random start, which would act as noise.
         init = None if bound == SHARPNESS and not zoo.parse(recipe.arch).file else deepcopy(model)
         trade = _STRENGTHS.get(bound) if recipe.strength is None else recipe.strength
         return BoundLoss(
@@ -198,7 +198,7 @@ def _objective(
 
 
 def _usual_bound(recipe: TrainingRecipe, classes: int) -> str:
-    """Sharpness where it can beat guessing on many classes: with at most one hidden layer."""
+    """The default bound. On many classes, sharpness beats guessing only for shallow networks."""
     if classes == 2:
         return "frobenius"
     arch = zoo.parse(recipe.arch)
@@ -280,7 +280,7 @@ def train(
         backbone=backbone.record if backbone else None,
         regularize=recipe.regularize,
     )
-    initial = export()  # It comes first, so that a fault in the export shows before the long work.
+    initial = export()  # Exporting first shows any fault in the export before the long work.
     x, y = first.arrays()
     settle()
     with reraise(f"Cannot train {arch}") if code else nullcontext():
@@ -327,7 +327,7 @@ def as_examples(
 
 
 def _check_settings(recipe: TrainingRecipe, radius: float | None) -> None:
-    """Refuse what is too large, and what would be ignored. A study's grid may hold the latter."""
+    """Refuse a setting that is too large or has no effect. A study's grid allows the latter."""
     for name, owner in _REGULARIZER_OF.items():
         if getattr(recipe, name) is not None and recipe.regularize != owner:
             needed = argument("regularize", owner)
