@@ -94,7 +94,7 @@ def test_each_penalty_lowers_what_it_names():
         ("--optimizer ADAM", "Did you mean 'adam'"),
         ("--optimizer adamw --weight-decay -1", "positive"),
         ("--json m.init.onnx", "its own name"),
-        ("--epochs 2000000", "to 1,000,000"),
+        ("--epochs 2000000", "--epochs must be at most 1,000,000"),
         ("--lr 1e300", "--lr must be at most"),
         ("--arch mlp:99999,99999", "The limit is 1,000,000,000"),
         ("--optimizer sgd --lr 1e30", "diverged"),

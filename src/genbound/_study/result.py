@@ -32,7 +32,7 @@ _STATISTICS = (
     "A network's gap is its test error minus its training error. Kendall's tau is 1 if a measure "
     "puts every pair of networks in the same order as their gaps, and 0 if it does no better than "
     "chance. The granulated tau compares only networks that differ in one setting. Information is "
-    "how much the measure says about that order when some settings are known, from 0 to 1. The sign "
+    "how much the measure says about that order, given some settings, from 0 to 1. The sign "
     "error is the share of pairs in the wrong order, for the change of setting where that is worst."
 )
 _OVERVIEW = (
@@ -357,8 +357,8 @@ def _groups_to_colour(runs: Sequence[Run], axes: Sequence[str]) -> dict[str, lis
 
 
 def _taus_plot(record: Study) -> list[Plot]:
-    taus = [(score.measure, score.kendall_tau) for score in record.scores if score.kendall_tau]
-    baseline = record.baseline.kendall_tau if record.baseline else None
+    scores = filter(None, [*record.scores, record.baseline])
+    taus = [(score.measure, score.kendall_tau) for score in scores if score.kendall_tau]
 
     def draw(axes: "Axes") -> None:
         for row, (_, tau) in enumerate(taus):
@@ -366,8 +366,6 @@ def _taus_plot(record: Study) -> list[Plot]:
                 axes.plot([tau.low, tau.high], [row, row], color=_BLUE, alpha=0.45)
             axes.plot(tau.value, row, "o", color=_BLUE, markersize=4.5)
         axes.axvline(0, color=GREY, linewidth=0.8)
-        if baseline:
-            axes.axvline(baseline.value, **drawing.GUESSING)
         axes.set(xlabel="Kendall's τ with the gap", xlim=(-1.05, 1.05), xticks=(-1, 0, 1))
         drawing.name_rows(axes, [drawing.label(measure_name(name), 30) for name, _ in taus])
         axes.tick_params(axis="y", labelsize=9)
@@ -376,8 +374,6 @@ def _taus_plot(record: Study) -> list[Plot]:
         "At 1 a measure orders the networks exactly as their generalization gaps do, at 0 it says "
         "nothing, and below 0 it points the wrong way. Lines are 95 % intervals."
     )
-    if baseline:
-        caption += " The dashed line is 1/n, which knows only the sample size."
     return [Plot("ranking", "The ranking", caption, draw, 0.8 + 0.17 * len(taus))] if taus else []
 
 

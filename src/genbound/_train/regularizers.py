@@ -15,14 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from genbound._base.errors import (
-    InputError,
-    argument,
-    check_choice,
-    check_count,
-    check_positive,
-    reraise,
-)
+from genbound._base.errors import InputError, argument, check_choice, check_count, check_positive
 from genbound._models.torch.module import unwrap
 from genbound._network.found_layers import NO_LAYERS, FoundLayers, find_layers, not_training
 from genbound._network.layers import reference_layers
@@ -289,9 +282,13 @@ class LiveNetwork:
         self._parameters: list[object] | None = None
         with self.up_to_date():
             if init is not None and not isinstance(self._source, FoundLayers):
-                network, failure = self.network(), f"Cannot read the layers of {argument('init')}"
-                with reraise(failure), torch.no_grad(), not_training(init):
-                    start = trace(init, network.input_shape)(torch.float32)
+                network = self.network()
+                try:
+                    with torch.no_grad(), not_training(init):
+                        start = trace(init, network.input_shape)(torch.float32)
+                except NoRuleError as error:
+                    failure = f"Cannot read the layers of {argument('init')}: {error}."
+                    raise InputError(failure) from error
                 self._references = [x and x.detached() for x in reference_layers(network, start)]
 
     def __getstate__(self) -> dict[str, Any]:

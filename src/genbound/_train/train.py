@@ -13,14 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from genbound._base.errors import (
-    InputError,
-    argument,
-    check_choice,
-    check_count,
-    check_positive,
-    reraise,
-)
+from genbound._base.errors import InputError, argument, check_choice, check_positive, reraise
 from genbound._base.files import PathLike, check_outputs, write_pair
 from genbound._base.notes import Note, assumed, recomputing, settle
 from genbound._base.options import Options, TrainingOptions, entry_point
@@ -32,14 +25,10 @@ from genbound._data.rows import Sample
 from genbound._data.sample import open_sample
 from genbound._models.answers import Answers
 from genbound._models.evaluation import evaluate
+from genbound._models.model import check_own_preprocessing
 from genbound._models.predictor import open_predictor
 from genbound._models.torch import zoo
-from genbound._models.torch.backbones import (
-    Backbone,
-    check_own_preprocessing,
-    is_backbone,
-    open_backbone,
-)
+from genbound._models.torch.backbones import Backbone, is_backbone, open_backbone
 from genbound._network.margins import class_logits
 from genbound._network.normalize import Normalize
 from genbound._network.onnx_writer import to_onnx
@@ -207,8 +196,8 @@ def _usual_bound(recipe: TrainingRecipe, classes: int) -> str:
 
 
 _REGULARIZER_OF = {"penalty": "spectral", "limit": "projection", "bound": "bound"}
-_MOST_EPOCHS = 10**6
-_LARGEST_SETTING = 1e30  # It must fit a float32.
+# The last four must fit a float32.
+_LARGEST = {"epochs": 10**6, "lr": 1e30, "weight_decay": 1e30, "strength": 1e30, "limit": 1e30}
 
 
 @entry_point(without=("weights", "trust", "input_shape", "output", "threshold", "positive"))
@@ -319,7 +308,7 @@ def as_examples(
     steps = Preprocessing.declared(options)
     backbone = None
     if features and is_backbone(features):
-        check_own_preprocessing(features, steps)
+        check_own_preprocessing(f"The backbone {features}", steps)
         backbone = open_backbone(features, samples[0], device)
         samples = [backbone.apply(sample) for sample in samples]
     first = bind(samples[0], classes=options.get("classes"), preprocessing=steps)
@@ -334,10 +323,9 @@ def _check_settings(recipe: TrainingRecipe, radius: float | None) -> None:
             raise InputError(f"{argument(name)} has no effect without {needed}.")
     if recipe.strength is not None and recipe.regularize == "none":
         raise InputError(f"{argument('strength')} has no effect without {argument('regularize')}.")
-    check_count(argument("epochs"), recipe.epochs, 0, _MOST_EPOCHS)
-    for name in ("lr", "weight_decay", "strength", "limit"):
-        if (getattr(recipe, name) or 0) > _LARGEST_SETTING:
-            raise InputError(f"{argument(name)} must be at most {_LARGEST_SETTING:g}.")
+    for name, largest in _LARGEST.items():
+        if (getattr(recipe, name) or 0) > largest:
+            raise InputError(f"{argument(name)} must be at most {largest:,}.")
     if radius is None:
         return
     check_positive(argument("radius"), radius)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genbound._base.errors import reraise
+from genbound._base.errors import InputError, reraise
 from genbound._certify.job import Assessment, count
 from genbound._certify.methods.offsets import (
     WIDEST_SCALE,
@@ -25,7 +25,7 @@ from genbound._certify.methods.offsets import (
     descend,
     scale_price,
 )
-from genbound._certify.recipe import File, ForgedError, Indices
+from genbound._certify.recipe import File, Indices
 from genbound.theory._guarantee import Ledger
 from genbound.theory._pac_bayes import occam_bound
 
@@ -75,7 +75,7 @@ class Compression(OffsetsJob):
         with reraise(f"{File.CODE} does not decode"):
             seed, scales, layers = decode(content, space.sizes)
         if seed != self.recipe.seed or max(map(abs, scales)) > WIDEST_SCALE:
-            raise ForgedError(f"{File.CODE} holds another seed, or a scale that is out of range.")
+            raise InputError(f"{File.CODE} holds another seed, or a scale that is out of range.")
         z = torch.tensor(np.concatenate(layers)).to(space.centre)
         network = space.network(space.centre + space.step(torch.tensor(scales)) * z)
         errors = count(self.shortfalls(network[1], self.inputs, self.y), "errors", self.stated)

@@ -19,13 +19,14 @@ from onnx import NodeProto, helper, numpy_helper, parser
 from scipy.special import log_softmax
 from torch import Tensor
 
+from genbound._base.errors import InputError
 from genbound._base.notes import Note
 from genbound._base.progress import track
 from genbound._base.version import __version__
 from genbound._certify.fit import fitted, model_files, train_after_trial
 from genbound._certify.job import LEARNED_APART, Assessment, Job, mark_errors
 from genbound._certify.predicting import typed_labels
-from genbound._certify.recipe import Arch, CertificateRecipe, File, ForgedError, Indices
+from genbound._certify.recipe import Arch, CertificateRecipe, File, Indices
 from genbound.theory import binomial_upper
 from genbound.theory._guarantee import Ledger
 from genbound.theory._means import mean_bound
@@ -78,7 +79,7 @@ class HoldOut(Job):
     def replay(self) -> tuple[Note, ...]:
         """Train the user's model again, unless it is at hand."""
         if not self.recipe.prior_fraction:
-            raise ForgedError("The certificate holds no rows out: none trained the model.")
+            raise InputError("The certificate holds no rows out: none trained the model.")
         if self.recipe.arch not in Arch.USERS_MODELS or self.model is not None:
             return (LEARNED_APART,)
         self._train_users_model()

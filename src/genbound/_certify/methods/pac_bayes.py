@@ -47,7 +47,6 @@ from genbound._certify.recipe import (
     FEWEST_ROWS,
     Arch,
     File,
-    ForgedError,
     Indices,
     Neighbour,
     Part,
@@ -194,11 +193,11 @@ class PosteriorJob(OffsetsJob):
             posterior = Posterior(found[-1].as_prior() if found else self.space)
             for key, values in posterior.requires_grad_(False).named_parameters(prefix=str(i)):
                 if key not in stored or stored[key].shape != values.shape:
-                    raise ForgedError(f"{File.POSTERIOR} does not fit the architecture.")
+                    raise InputError(f"{File.POSTERIOR} does not fit the architecture.")
                 values.copy_(stored[key])
             whole = posterior.scales.equal(posterior.whole_scales())
             if not whole or not _kl(posterior.mean, posterior.log_std).isfinite():
-                raise ForgedError(f"{File.POSTERIOR} holds a value that is out of range.")
+                raise InputError(f"{File.POSTERIOR} holds a value that is out of range.")
             found.append(posterior)
         return found
 
@@ -237,7 +236,7 @@ class SingleDraw(PosteriorJob):
             index = int(json.loads(self.files[File.DRAW])["draw"])
         if not 0 <= index < self.candidates:
             paid = f"only {self.candidates} are paid for"
-            raise ForgedError(f"{File.DRAW} names draw {index}, but {paid}.")
+            raise InputError(f"{File.DRAW} names draw {index}, but {paid}.")
         return index
 
     def learn(self) -> None:

@@ -18,7 +18,7 @@ from genbound._base.version import __version__
 from genbound._certify.fit import model_files, train, train_after_trial
 from genbound._certify.job import LEARNED_APART, Assessment, Job, count, learning_rate, shortfall
 from genbound._certify.modules import in_batches
-from genbound._certify.recipe import Arch, File, ForgedError
+from genbound._certify.recipe import Arch, File
 from genbound._models.torch.module import evaluating
 from genbound._network.margins import class_logits, margins
 from genbound._train.loop import SavedProgress, Settings, cross_entropy, fit
@@ -110,7 +110,7 @@ class PickToLearn(Job):
         picks = [row for step in steps for row in step]
         too_large = any(len(x) > size for x, size in zip(steps, learner.sizes, strict=False))
         if len(steps) not in learner.stops or too_large or len(set(picks)) < len(picks):
-            raise ForgedError(f"{File.PICKS} does not follow the plan of steps and stops.")
+            raise InputError(f"{File.PICKS} does not follow the plan of steps and stops.")
         return track(steps, "Replaying")
 
     def _at_stored_picks(self) -> "Learner":
@@ -141,7 +141,7 @@ class PickToLearn(Job):
             scores, size = learner.scores(), learner.sizes[number - 1]
             if rows != learner.wrong(scores)[:size]:
                 if not _within_rounding(learner, scores, rows, size):
-                    raise ForgedError(f"Step {number} of {File.PICKS} did not pick the worst rows.")
+                    raise InputError(f"Step {number} of {File.PICKS} did not pick the worst rows.")
                 followed += 1
             learner.take(rows)
         message = (
