@@ -14,7 +14,7 @@ from torch import nn
 import genbound
 from genbound._certify.job import count
 from genbound._certify.methods import pac_bayes, pick_to_learn
-from genbound._certify.predicting import compare_graphs
+from genbound._certify.predicting import check_same_graph
 from genbound._certify.recipe import RULES
 from tests.models.examples import Net
 
@@ -89,7 +89,7 @@ def test_the_same_operations_and_weights_are_the_same_predictor_however_they_are
         model = onnx.load_model_from_string(own)
         for edit in edits:
             edit(model.graph)
-        return compare_graphs("model.onnx", model.SerializeToString(), own, DATA[0][:20])
+        return check_same_graph("model.onnx", model.SerializeToString(), own, DATA[0][:20])
 
     def nudge(graph):
         graph.node[-1].attribute.append(onnx.helper.make_attribute("alpha", 1.00001))
@@ -100,7 +100,9 @@ def test_the_same_operations_and_weights_are_the_same_predictor_however_they_are
             onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(weight), weight.name)
         )
 
-    assert (compared(respell), compared(respell, nudge)) == ("same", "other")
+    assert compared(respell)
+    with pytest.raises(genbound.InputError, match="does not have the operations"):
+        compared(respell, nudge)
     with pytest.raises(genbound.InputError, match="its weight"):
         compared(negate, respell)
 

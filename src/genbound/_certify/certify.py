@@ -164,7 +164,8 @@ def _issue(
 
 def _check_feasible(job: Job) -> None:
     """Before the long work, find out whether there are rows enough and the model can be written."""
-    recipe, n, _ = job.recipe, len(job.certifying), job.shape
+    recipe, n = job.recipe, len(job.certifying)
+    _ = job.shape  # This refuses features that do not fit the rows.
     if (recipe.passes or 0) * n > MOST_DRAWS:
         raise InputError(
             f"{argument('passes')} times the {n:,} certifying rows must be at most {MOST_DRAWS:,}."

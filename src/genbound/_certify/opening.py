@@ -187,12 +187,12 @@ class Request:
         if not isinstance(arch, str | None) or arch in (Arch.FIT, Arch.GAUSSIAN):
             raise InputError(f"{argument('arch')} names a network. Give a module as the model.")
         if arch == Arch.ESTIMATOR and not is_estimator(self.model):
-            raise InputError(f"{argument('arch', arch)} needs a scikit-learn estimator as model.")
+            raise InputError(f"With {argument('arch', arch)}, the model must be scikit-learn's.")
         if self.posterior is not None or isinstance(self.prior, Gaussian):
             if not isinstance(self.prior, Gaussian) or not isinstance(self.posterior, Gaussian):
                 raise InputError(f"{prior} and {posterior} go together, each a genbound.Gaussian.")
         elif (self.near is None) != (self.init is None):
-            raise InputError(f"{near} and {init} go together: a trained model and where it began.")
+            raise InputError(f"{near} and {init} go together: a model after and before training.")
         elif self.near is not None:
             self.refuse(f"With {near} the prior is {init}, so certify", "prior", "prior_fraction")
         elif not self.given("fit", "model", "prior"):

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -209,17 +209,14 @@ class StoredPredictor:
         return self.files[name]
 
 
-def compare_graphs(
-    name: str, stored: bytes, rebuilt: bytes, x: Array
-) -> Literal["same", "rounded", "other"]:
-    """How a stored file stands to the one rebuilt here. Another predictor is refused.
+def check_same_graph(name: str, stored: bytes, rebuilt: bytes, x: Array) -> bool:
+    """Refuse a stored graph that is not the rebuilt one. Returns whether the weights are equal.
 
     Names, the order of nodes and attributes left at their defaults make no difference. Another
-    processor may have rounded the weights otherwise. If the operations differ, the file is
-    `other`: all that is known is that it answers alike on some of the rows `x`.
+    processor may have rounded the weights otherwise. Both must answer alike on some rows of `x`.
     """
     if stored == rebuilt:
-        return "same"
+        return True
     with reraise(f"{name} is not a valid ONNX model"):
         models = [onnx.load_model_from_string(content) for content in (stored, rebuilt)]
         (operations, weights), (own_operations, own_weights) = map(_canonical_form, models)
@@ -237,8 +234,13 @@ def compare_graphs(
         if a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=2e-3 * np.abs(b).max()):
             raise InputError(f"{name} is not the certified predictor: it answers differently.")
     if not alike:
-        return "other"
-    return "same" if all(np.array_equal(*pair) for pair in pairs) else "rounded"
+        raise IncompleteError(
+            f"The bound was recomputed, but {name} does not have the operations that this "
+            "installation writes for the certified predictor. The two agree on random training "
+            "rows, which shows nothing of other inputs. Verify with the versions of genbound, "
+            "torch and onnxscript that wrote it."
+        )
+    return all(np.array_equal(*pair) for pair in pairs)
 
 
 def _canonical_form(model: onnx.ModelProto) -> tuple[list[object] | None, list[Array]]:

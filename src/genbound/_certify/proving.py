@@ -24,7 +24,7 @@ from genbound._certify.job import Assessment, Job, is_code
 from genbound._certify.methods import METHODS, job_class
 from genbound._certify.modules import distance
 from genbound._certify.opening import Request, own_module
-from genbound._certify.predicting import StoredPredictor, compare_graphs, not_stored, unpickled
+from genbound._certify.predicting import StoredPredictor, check_same_graph, not_stored, unpickled
 from genbound._certify.recipe import (
     ASSUMES,
     CERTIFY,
@@ -99,15 +99,15 @@ def check_supplied(job: Job, test: LabelledRows | None) -> None:
         return Counts(len(rows.y), job.errors_at(weights, rows))
 
     # The rows are shuffled, and a few thousand show a leak as well as all of them would.
-    rows = job.rows.take(job.certifying[:_CHECKED_ROWS])
-    own = counts(start, rows)
+    some = job.rows.take(job.certifying[:_CHECKED_ROWS])
+    own = counts(start, some)
     sign = sign_of_having_seen(own, None if test is None else counts(start, test))
     close = trained is not None and distance(trained, start) <= _CLOSE * distance({}, start)
     if trained is not None and close and not sign:
         # Fine-tuning moves little too, but there the start has yet to learn the task.
-        guessing = _baseline_error(rows.y)
+        guessing = _baseline_error(some.y)
         learned = stats.binom.cdf(own.errors, own.n, guessing) < _CHANCE
-        if learned and own.errors < (guessing * own.n + counts(trained, rows).errors) / 2:
+        if learned and own.errors < (guessing * own.n + counts(trained, some).errors) / 2:
             sign = "has nearly the trained weights, and does nearly as well as they do"
     if sign:
         doubt(
@@ -544,19 +544,11 @@ def _compare_files(
         if job.recipe.arch == Arch.KERNEL and name not in job.files:
             job.files[name] = content
             continue
-        match compare_graphs(name, job.files[name], content, job.rows.x):
-            case "same":
-                checked.append(f"that {name} is the certified predictor, node for node")
-            case "rounded":
-                message = (
-                    f"The weights in {name} differ from those recomputed here by rounding "
-                    "alone. The two give the same answers on random training rows."
-                )
-                unchecked.append(Note("rounded-weights", message))
-            case "other":
-                raise IncompleteError(
-                    f"The bound was recomputed, but {name} does not have the operations that this "
-                    "installation writes for the certified predictor. The two agree on random "
-                    "training rows, which shows nothing of other inputs. Verify with the versions "
-                    "of genbound, torch and onnxscript that wrote it."
-                )
+        if check_same_graph(name, job.files[name], content, job.rows.x):
+            checked.append(f"that {name} is the certified predictor, node for node")
+        else:
+            message = (
+                f"The weights in {name} differ from those recomputed here by rounding alone. The "
+                "two give the same answers on random training rows."
+            )
+            unchecked.append(Note("rounded-weights", message))

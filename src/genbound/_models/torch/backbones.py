@@ -322,7 +322,7 @@ def _sentence(cell: object) -> str:
 
 
 def as_picture(cell: Any, layout: str | None) -> Image.Image:
-    """Each picture is read by itself, so that no other row bears on its features."""
+    """A picture or its pixels, in RGB. No other row bears on how it is read."""
     if isinstance(cell, Image.Image):
         if cell.mode[0] not in "IF":
             return (cell.convert("RGBA") if cell.mode == "P" else cell).convert("RGB")
@@ -340,8 +340,8 @@ def as_picture(cell: Any, layout: str | None) -> Image.Image:
     shares = pixels.dtype.kind in "bf" and high <= 1
     if not 0 <= low <= high <= 255 or not (shares or (pixels == pixels.round()).all()):
         raise InputError(
-            f"its pixels run from {low:.4g} to {high:.4g}. A backbone "
-            "does its own preprocessing, so give whole numbers to 255, or shares from 0 to 1."
+            f"the pixels run from {low:.4g} to {high:.4g}. A pretrained model does its own "
+            "preprocessing, so give whole numbers to 255, or floats from 0 to 1."
         )
     pixels = (pixels * 255.0 if shares else pixels).round().astype(np.uint8)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).convert("RGB")
