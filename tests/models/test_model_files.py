@@ -77,6 +77,13 @@ CHECKPOINTS = {
     "any one prefix": lambda model: {"state_dict": prefixed("system._module.", model)},
     "averaged": lambda model: torch.optim.swa_utils.AveragedModel(model).state_dict(),
     "any one key": with_optimizer,
+    "beside results": lambda model: [
+        {
+            "net": {"model": model.state_dict()},
+            "confusion": torch.eye(2),
+            "log": {"a": torch.ones(3)},
+        }
+    ],
 }
 
 
@@ -117,6 +124,8 @@ def test_of_two_sets_of_weights_the_choice_is_told_or_refused(saved, factory):
         assert result.errors == errors_of(wanted)
     with pytest.raises(InputError, match="several sets of weights: 'student', 'teacher'"):
         judged(saved({"student": model.state_dict(), "teacher": other.state_dict()}), arch="mlp")
+    with pytest.raises(InputError, match="several sets of weights: 'model', 'ema'"):
+        judged(saved({"model": [model.state_dict()] * 2, "ema": other.state_dict()}), arch="mlp")
     with pytest.raises(InputError, match="Unexpected key"):
         judged(saved(prefixed("net.", model) | prefixed("ema.", other)), arch=factory("plain"))
 

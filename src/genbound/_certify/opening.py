@@ -123,7 +123,8 @@ class Request:
         self.method = check_choice("method", self.method or default, METHODS)
         for key in self.given("passes", "near", "group", "radius"):
             self._check_method_takes(key, argument(key))
-        self.check_learner(self.arch)
+        named = self.options.get("arch") if self.posterior is None else Arch.GAUSSIAN
+        self.check_learner(named if self.fit is None else Arch.FIT)
 
     def given(self, *keys: str) -> list[str]:
         """Those of these arguments that the user gave."""
@@ -134,13 +135,6 @@ class Request:
         """Refuse any of these arguments, which `what` would ignore."""
         for key in self.given(*keys):
             raise InputError(f"{what} has no use for {argument(key)}. Leave it out.")
-
-    @property
-    def arch(self) -> Any:
-        """The architecture that the arguments name, if they name one."""
-        if self.fit is not None:
-            return Arch.FIT
-        return self.options.get("arch") if self.posterior is None else Arch.GAUSSIAN
 
     @property
     def preprocessing(self) -> Preprocessing | None:

@@ -33,12 +33,8 @@ ASSUMES = "It assumes the following."
 """In a certificate's statement, what stands between the claim and the assumptions."""
 
 
-class ForgedError(InputError):
-    """The files contradict the data or each other."""
-
-
 class IncompleteError(InputError):
-    """The certificate may be true, but this run cannot show it. The message says what would."""
+    """The certificate may be true, but this run cannot show it. Any other refusal fails it."""
 
 
 class File:

@@ -34,7 +34,6 @@ from genbound._base.text import listing, quote, tidy
 from genbound._data.examples import features_of
 from genbound._data.rows import Chunk, Sample, channels_last, is_sparse, is_table, to_array
 from genbound._models.model import STORE_IN_USE, BackboneRecord, Reads, seeded, with_rows
-from genbound._models.model import check_own_preprocessing as check_own_preprocessing
 from genbound._models.torch.features import FEATURES
 from genbound._models.torch.module import evaluating, open_device
 
