@@ -46,8 +46,8 @@ _MOST_VALUES = 8
 """A setting with more values than this gets no colour or tick for each."""
 _MOST_CURVES = 200
 _SPREAD = (
-    "Dots are means over the seeds and the other settings, and the band runs from the least value "
-    "to the greatest."
+    "Dots are means over the seeds and the other settings. Bars reach one standard deviation each "
+    "way, and the band runs from the least value to the greatest."
 )
 _ROW_HEIGHT = 0.8
 Legend = list[tuple[str, Style]]
@@ -459,12 +459,16 @@ class SettingPlots:
         return self._plot("measures", "Measures", draw, height=1.2 + 0.24 * len(self.measures))
 
     def _band(self, quantity: Quantity) -> tuple[list[int], NDArray[np.float64]]:
-        """The places where a quantity has values, and for each their least, mean and greatest."""
+        """The places where a quantity has values, and for each a row that `_draw_band` takes."""
         rows = {}
         for place, runs in enumerate(self.groups.values()):
             if values := [value for value in map(quantity, runs) if value is not None]:
-                rows[place] = min(values), statistics.mean(values), max(values)
-        return list(rows), np.array(list(rows.values())).reshape(-1, 3)
+                least, mean, greatest = min(values), statistics.mean(values), max(values)
+                deviation = statistics.stdev(values) if values[1:] else 0
+                # A bar stays inside the band, or it could pass zero on a logarithmic axis.
+                bar = max(mean - deviation, least), min(mean + deviation, greatest)
+                rows[place] = least, mean, greatest, *bar
+        return list(rows), np.array(list(rows.values())).reshape(-1, 5)
 
     def _plot(self, name: str, title: str, draw: Callable[["Axes"], None], **options: Any) -> Plot:
         """A figure that `draw` fills, with the setting on its horizontal axis."""
@@ -484,6 +488,7 @@ class SettingPlots:
 def _draw_band(
     axes: "Axes", places: list[int], values: NDArray[np.float64], color: str, linestyle: str = "-"
 ) -> None:
-    least, mean, greatest = values.T
+    least, mean, greatest, low, high = values.T
+    axes.vlines(places, low, high, color=color, linewidth=1.2)
     axes.fill_between(places, least, greatest, color=color, alpha=0.15, lw=0)
     axes.plot(places, mean, marker="o", markersize=3, color=color, linestyle=linestyle)
