@@ -124,6 +124,13 @@ def test_many_layers_give_finite_logarithms(gain, depth):
     json.dumps(report.to_dict(), allow_nan=False)
 
 
+def test_a_norm_that_overflows_leaves_the_bounds_that_need_no_norm():
+    x, y = task(300)
+    model = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2)).double()
+    model[2].weight.data *= 1e200
+    assert "vc" in genbound.analyze(model, (x, y)).bounds
+
+
 def test_distances_are_from_the_initialisation_and_nothing_learned_enters_it():
     def make():
         return nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 2)).eval()

@@ -3,6 +3,7 @@
 import math
 import numbers
 import warnings
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import partial
@@ -30,7 +31,7 @@ from genbound._network.lipschitz import Lipschitz, lipschitz_bounds
 from genbound.theory import binomial_upper, log10_spectral_complexity
 from genbound.theory._guarantee import IID, Guarantee, Ledger
 from genbound.theory._means import rate_bound
-from genbound.theory._profile import REFERENCE, Profile
+from genbound.theory._profile import REFERENCE, NotApplicable, Profile
 
 _ARCHITECTURE = Note("fixed-architecture", "The architecture was chosen without the training data.")
 _QUANTILES = 201
@@ -273,8 +274,10 @@ def _lipschitz(evaluated: EvaluatedModel, stored: Report | None) -> tuple[Lipsch
 
 
 def _margins(profile: Profile) -> Margins:
+    complexity = math.inf
     with np.errstate(divide="ignore", invalid="ignore"):
-        complexity = log10_spectral_complexity(profile)
+        with suppress(NotApplicable):  # A norm overflowed, which some bounds do not mind.
+            complexity = log10_spectral_complexity(profile)
         spread = np.log10(np.linalg.norm(profile.input_norms) / len(profile.margins))
     logs = [float(x) if math.isfinite(x) else None for x in (complexity, complexity + spread)]
     quantiles = np.quantile(profile.margins, np.linspace(0, 1, _QUANTILES))

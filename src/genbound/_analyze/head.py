@@ -82,21 +82,24 @@ def head_theorem(
 
 def _joined(pieces: Iterable[Matrix], n: int) -> Matrix:
     """All rows in one matrix, which stays sparse only where it is wide."""
-    kept = []
+    sparse, dense, start = [], None, 0
     for piece in pieces:
         width = piece.shape[1]
         if not np.isfinite(piece.data if is_sparse(piece) else piece).all():
             raise Withdrawn("the features are not all finite")
         if is_sparse(piece) and (width > WIDEST_ROTATED or n * width > MOST_VALUES // 8):
-            kept.append(piece)
+            sparse.append(piece)
         elif n * width > MOST_VALUES:
             raise NotApplicable(
                 f"it holds the features in memory, and {n * width:,} numbers are past its limit "
                 f"of {MOST_VALUES:,}"
             )
         else:
-            kept.append(piece.toarray() if is_sparse(piece) else np.array(piece, order="C"))
-    return join(kept)
+            # Filling one array takes half the memory of joining the pieces at the end.
+            dense = np.empty((n, width), piece.dtype) if dense is None else dense
+            dense[start : start + piece.shape[0]] = piece.toarray() if is_sparse(piece) else piece
+            start += piece.shape[0]
+    return join(sparse) if dense is None else dense
 
 
 def _lost_to_rounding(

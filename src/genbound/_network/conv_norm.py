@@ -139,7 +139,7 @@ def conv_norm(weight: Tensor, geometry: ConvGeometry, *, tight: bool = False) ->
     witness = Witness(kernel, rings, wave, effort.density)
     lower = witness.plain()
     if upper > lower * (1 + effort.gap):
-        lower = max(lower, witness.plain(polished=True))
+        lower = max(lower, witness.polished())
     if upper > lower * (1 + effort.gap):
         flops = effort.worth(lower, upper) / 4
         lower = max(lower, witness.refined(flops, effort.gap / 5, upper / (1 + effort.gap)))
@@ -222,39 +222,58 @@ FLOPS_PER_PASS = 16
 class Operator:
     """A convolution as a linear map, made of plain matrix products, whose rounding is known.
 
-    Its outputs have shape (groups, channels, height, width).
+    It works on one tap at a time, since all patches at once would take many times the memory.
+    Its inputs and outputs have shape (groups, channels, height, width).
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel, (down, across) = kernel, kernel.axes
-        self._matrix = kernel.taps.permute(2, 3, 4, 0, 1).flatten(2)
-        dilation, stride = (down.dilation, across.dilation), (down.stride, across.stride)
-        self._window = (down.taps, across.taps), dilation, 0, stride
-        # Only the inputs that are read take part, so they are numbered afresh from 1. The zeros of
-        # the padding have the number 0.
-        ranks = (np.unique([-1, *x.sources()], return_inverse=True)[1][1:] for x in kernel.axes)
-        self._rows, self._columns = (torch.from_numpy(x).to(kernel.taps.device) for x in ranks)
+        self._kernel = kernel
+        self._extent = tuple(axis.stop - axis.start for axis in kernel.axes)
+        windows = itertools.product(*map(_slices, kernel.axes))
+        self._taps = list(zip(kernel.taps.flatten(0, 1), windows, strict=True))
+        # Only the inputs that are read take part, so they are numbered afresh.
+        ranks = (np.unique(axis.sources(), return_inverse=True)[1] for axis in kernel.axes)
+        self._sources = [torch.from_numpy(rank).to(kernel.taps.device) for rank in ranks]
 
     def square(self, y: Tensor) -> Tensor:
         """W Wᵀy."""
-        padded = self._transposed(y)[self._rows[:, None], self._columns].permute(2, 3, 0, 1)
-        return (self._matrix @ functional.unfold(padded, *self._window)).view(y.shape)
+        x = self.transposed(y)
+        for dim, axis, sources in zip((2, 3), self._kernel.axes, self._sources, strict=True):
+            if axis.mode == "zeros":
+                ends = (max(0, -axis.start), max(0, axis.stop - axis.size))
+                x = functional.pad(x, (0, 0) * (3 - dim) + ends)
+            else:
+                x = x.index_select(dim, sources)
+        image = y.new_zeros(y.flatten(2).shape)
+        for tap, (rows, columns) in self._taps:
+            image.baddbmm_(tap, x[:, :, rows, columns].flatten(2))
+        return image.view(y.shape)
+
+    def transposed(self, y: Tensor) -> Tensor:
+        x = y.new_zeros(len(y), self._kernel.taps.shape[4], *self._extent)
+        flat = y.flatten(2)
+        for tap, (rows, columns) in self._taps:
+            x[:, :, rows, columns].add_(torch.bmm(tap.mT, flat).unflatten(2, y.shape[2:]))
+        for dim, axis, sources in zip((2, 3), self._kernel.axes, self._sources, strict=True):
+            if axis.mode == "zeros":
+                first = max(0, -axis.start)
+                x = x.narrow(dim, first, min(axis.stop, axis.size) - axis.start - first)
+            else:
+                x = x.movedim(dim, 0)
+                merged = x.new_zeros(int(sources.max()) + 1, *x.shape[1:])
+                x = merged.index_put_((sources,), x, accumulate=True).movedim(0, dim)
+        return x
 
     def witnessed(self, y: Tensor) -> float:
         """The lower bound that an output proves."""
-        height, width, _, outputs, _ = self._kernel.taps.shape
-        copies = math.prod(axis.copies() for axis in self._kernel.axes)
-        error = slack(outputs + height * width + copies) * self._kernel.unsigned_norm
-        return gain(y, self._transposed(y), error) if y.any() else 0.0
+        return gain(y, self.transposed(y), _allowance(self._kernel))
 
-    def _transposed(self, y: Tensor) -> Tensor:
-        """Wᵀy, with the height and the width as its first axes."""
-        rows, columns, patches = self._rows, self._columns, self._matrix.mT @ y.flatten(2)
-        padded = functional.fold(patches, (len(rows), len(columns)), *self._window)
-        x = padded.new_zeros(len(rows) + 1, len(columns) + 1, *padded.shape[:2])
-        x.index_put_((rows[:, None], columns), padded.permute(2, 3, 0, 1), accumulate=True)
-        x[0] = x[:, 0] = 0
-        return x
+
+def _allowance(kernel: Kernel) -> float:
+    """Bounds the rounding error of the transposed convolution, on an output of norm 1."""
+    height, width, _, outputs, _ = kernel.taps.shape
+    copies = math.prod(axis.copies() for axis in kernel.axes)
+    return slack(outputs + height * width + copies) * kernel.unsigned_norm
 
 
 class Witness(NamedTuple):
@@ -265,15 +284,26 @@ class Witness(NamedTuple):
     wave: Wave
     density: int
 
-    def plain(self, *, polished: bool = False) -> float:
-        """What the wave proves in its own group, if `polished` after a step of power iteration."""
-        part = self._own_group(self._corners()[0])
-        operator, output = Operator(part), self._output(part)[None]
-        return operator.witnessed(operator.square(output) if polished else output)
+    def plain(self) -> float:
+        """What the wave itself proves, in its own group."""
+        part = self._own_group(next(self._corners()))
+        channels, planes = self._factors(part)
+        # The wave lies in two directions of channel space, so only those need be convolved.
+        image = Operator(replace(part, taps=channels.T @ part.taps)).transposed(planes[None])
+        output = torch.tensordot(channels, planes, 1)
+        spread = float(channels.norm() * planes.norm() / output.norm())
+        return gain(output, image, 2 * spread * _allowance(part))
+
+    def polished(self) -> float:
+        """What the wave proves after one step of power iteration."""
+        part = self._own_group(next(self._corners()))
+        operator = Operator(part)
+        output = operator.square(self._output(part)[None])
+        return operator.witnessed(output) if output.any() else 0.0
 
     def refined(self, flops: float, tolerance: float, enough: float) -> float:
         """What Lanczos reaches from the wave, stopping once it has `enough`."""
-        parts = self._corners()
+        parts = list(self._corners())
         flops_each = flops / len(parts)
         too_dear = _affordable_steps(parts[0], flops_each) < FEW_STEPS
         if too_dear and len(parts) > 1 and self.density > 1:  # Edge modes fit in small corners.
@@ -298,10 +328,10 @@ class Witness(NamedTuple):
     def _own_group(self, part: Kernel) -> Kernel:
         return replace(part, taps=part.taps[:, :, self.wave.group, None])
 
-    def _corners(self) -> list[Kernel]:
+    def _corners(self) -> Iterator[Kernel]:
         """The convolution with only some of a large map's outputs: their norm is no larger."""
-        corners = itertools.product(*map(self._ends, self.kernel.axes, self.rings))
-        return [replace(self.kernel, axes=(down, across)) for down, across in corners]
+        for down, across in itertools.product(*map(self._ends, self.kernel.axes, self.rings)):
+            yield replace(self.kernel, axes=(down, across))
 
     def _ends(self, axis: Axis, ring: Ring) -> list[Axis]:
         outputs = 3 + self.density * axis.degree * axis.spacing
@@ -315,6 +345,11 @@ class Witness(NamedTuple):
 
     def _output(self, part: Kernel) -> Tensor:
         """The wave as a real output of one group, fading toward any edge."""
+        wave: Tensor = torch.tensordot(*self._factors(part), 1)
+        return wave
+
+    def _factors(self, part: Kernel) -> tuple[Tensor, Tensor]:
+        """That output as the product of channels × 2 and 2 × height × width."""
         profiles = []
         for axis, ring, step in zip(part.axes, self.rings, self.wave.steps, strict=True):
             places = torch.arange(axis.outputs, dtype=torch.float64, device=part.taps.device)
@@ -324,7 +359,8 @@ class Witness(NamedTuple):
         # Of all its complex multiples, take the one whose real part is largest.
         square = math.prod(complex(each.square().sum()) for each in (self.wave.channels, *profiles))
         channels = self.wave.channels * cmath.exp(-0.5j * cmath.phase(square))
-        return (channels[:, None, None] * torch.outer(*profiles)).real.contiguous()
+        plane = torch.outer(*profiles)
+        return torch.view_as_real(channels), torch.stack([plane.real, -plane.imag])
 
 
 def _affordable_steps(kernel: Kernel, flops: float) -> int:
@@ -333,6 +369,13 @@ def _affordable_steps(kernel: Kernel, flops: float) -> int:
     per_tap = 4 * outputs * inputs + 4 * FLOPS_PER_PASS * (outputs + inputs)
     steps = int(flops / (height * width * (positions * per_tap + FLOPS_PER_TAP)))
     return min(steps, MOST_STEPS, MOST_BASIS_ENTRIES // (positions * outputs))
+
+
+def _slices(axis: Axis) -> list[slice]:
+    """The positions that each tap reads, counted from the axis's start."""
+    length = (axis.outputs - 1) * axis.stride + 1
+    firsts = range(0, axis.reach + 1, axis.dilation)
+    return [slice(first, first + length, axis.stride) for first in firsts]
 
 
 SMALLEST_BLOCK = 64

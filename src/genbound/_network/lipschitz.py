@@ -334,7 +334,7 @@ def _radii(
 ) -> NDArray[np.float64]:
     examples, epsilon = predictor.examples(sample), predictor.model.epsilon(sample.first)
     gains = _declared_gains(examples, network)
-    constants = pair_constants(network.after(gains).to(device))
+    constants = pair_constants(network.after(gains).to(device)).to(device)
     if network.nodes[-1].size == 1:  # One output f stands for the logits (0, f).
         constants = constants[[1, 0, 1]][:, [1, 0, 1]]
     pairs, singles = constants[:-1, :-1], constants[-1, :-1]
