@@ -6,7 +6,7 @@ import pytest
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC
 
-from genbound import InputError, holdout
+from genbound import InputError, Loss, holdout
 
 
 def test_the_training_file_is_not_held_out(cli, train, scored, tmp_path):
@@ -105,6 +105,17 @@ def test_ordinary_mix_ups_are_refused(scored):
     }.items():
         with pytest.raises(InputError, match=words):
             holdout(table, **asked)
+
+
+def test_balanced_classes_are_refused_for_every_metric_that_depends_on_their_shares():
+    row = np.arange(1200)
+    table = pd.DataFrame({"label": row % 4, "p": (row + (row % 11 == 0)) % 4})
+    train = pd.DataFrame({"label": row * (row < 40) % 4})
+    asked = {"prediction": "p", "train": train, "assume": "train-not-compared"}
+    cost = Loss(lambda y, answers: 5.0 * (y != answers), 0, 5, name="cost")
+    with pytest.raises(InputError, match="would misstate cost"):
+        holdout(table, metrics=cost, **asked)
+    assert holdout(table, metrics=["recall[1]", "balanced-error"], **asked).value > 0.8
 
 
 def test_evidence_in_the_outcomes():

@@ -47,7 +47,6 @@ _MISSING = re.compile(r"nan|n/?a|#n/a|<na>|null|none|nil|\\n|\?|-", re.IGNORECAS
 _SENTINELS = ("-1", "-99", "-100", "-999")
 _NO_CLASS = -3  # A verdict that equals no guess.
 _FALSE_ALARM = 1e-4
-_NEED_SHARES = ("error", "accuracy", "precision", "f1", "macro-f1")
 
 
 def read_answers(
@@ -484,7 +483,7 @@ def _is_renumbered(rows: Outcomes) -> bool:
 
 def _check_class_shares(rows: Outcomes, held: HeldOut, gate: Gate) -> None:
     """Refuse a test set that seems to have been balanced, since the training data is not."""
-    asked = [x.name for x in gate.metrics if x.kind in _NEED_SHARES]
+    asked = [x.name for x in gate.metrics if not (x.base or x).within_classes]
     if not asked or not rows.classes or rows.labelled is not None:
         return
     cells, train = None, held.call.train

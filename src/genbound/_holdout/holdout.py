@@ -24,7 +24,7 @@ from genbound._results.result import RECORD_FILE, read_document
 from genbound.theory._guarantee import IID, UNSEEN, Guarantee
 from genbound.theory._means import rate_bound
 
-_SOURCES = ("model", "prediction", "score", "value")
+_KINDS_OF_ANSWERS = ("model", "prediction", "score", "value")
 _CHECKS_PASSED = ("repeated-rows", "shared-rows", "index-column")
 _WITH_COUNTS = ("errors", "samples", "metrics", "require", "tries", "delta", "strict", "sequential")
 _HARMLESS = ("out", "assume", "seed", "trust")
@@ -214,8 +214,8 @@ def _holdout(
 
 def _check_arguments(call: Call, *, lenient: bool) -> None:
     """Refuse a call that lacks an argument or, unless `lenient`, has one that nothing would use."""
-    if len(sources := [name for name in _SOURCES if name in call.given]) != 1:
-        raise InputError(f"Give exactly one of {', '.join(map(argument, _SOURCES))}.")
+    if len(sources := [name for name in _KINDS_OF_ANSWERS if name in call.given]) != 1:
+        raise InputError(f"Give exactly one of {', '.join(map(argument, _KINDS_OF_ANSWERS))}.")
     if isinstance(call.label, list) or len(getattr(call.label, "shape", ())):
         raise InputError(
             f"{argument('label')} takes a column's name. Give an array of labels with the data, as "

@@ -230,7 +230,7 @@ class Metric:
     side: Side = "upper"
     """The bad side, which is bounded unless a rule asks for the other."""
     condition_reads: Literal["label", "answer", "both"] = "both"
-    """Saying that it reads only one of them allows a paired difference and shares, or a judge."""
+    """With `label`, `shares` and paired differences work for it. With `answer`, a judge does."""
     low: float = 0.0
     high: float = 1.0
     reads: Reads = "classes"
@@ -248,20 +248,36 @@ class Metric:
     paired: bool = False
     """Whether it compares two models."""
 
+    @property
+    def within_classes(self) -> bool:
+        """Whether it is measured class by class, and so does not depend on the class shares."""
+        return self.form in ("balanced", "auc") or self.condition_reads == "label"
+
 
 def _recall(label: str) -> Metric:
-    return Metric(lambda rows: ~rows.wrong, lambda rows: rows.has(label), "lower", "label")
+    return Metric(
+        lambda rows: ~rows.wrong,
+        lambda rows: rows.has(label),
+        side="lower",
+        condition_reads="label",
+    )
 
 
 def _precision(label: str) -> Metric:
     return Metric(
-        lambda rows: rows.has(label), lambda rows: rows.answered(label), "lower", "answer"
+        lambda rows: rows.has(label),
+        lambda rows: rows.answered(label),
+        side="lower",
+        condition_reads="answer",
     )
 
 
 def _false_positive_rate(label: str) -> Metric:
     return Metric(
-        lambda rows: rows.answered(label), lambda rows: ~rows.has(label), "upper", "label"
+        lambda rows: rows.answered(label),
+        lambda rows: ~rows.has(label),
+        side="upper",
+        condition_reads="label",
     )
 
 
@@ -300,9 +316,10 @@ def _distance(text: str) -> float:
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of metric. In `phrase` and `meaning`, {} stands for what is in its brackets."""
+    """A kind of metric. In `phrase` and `meaning`, {} or {0} is what is in its brackets."""
 
     bracket: str
+    """What users put in its brackets, if anything. `CLASS` is checked against the classes."""
     make: Callable[[str], Metric]
     phrase: str
     meaning: str = ""
