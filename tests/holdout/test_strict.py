@@ -114,7 +114,7 @@ def test_balanced_classes_are_refused_for_every_metric_that_depends_on_their_sha
     asked = {"prediction": "p", "train": train, "assume": "train-not-compared"}
     cost = Loss(lambda y, answers: 5.0 * (y != answers), 0, 5, name="cost")
     with pytest.raises(InputError, match="would misstate cost"):
-        holdout(table, metrics=cost, **asked)
+        holdout(table, metrics=cost, classes=range(4), **asked)
     assert holdout(table, metrics=["recall[1]", "balanced-error"], **asked).value > 0.8
 
 
@@ -153,3 +153,33 @@ def test_rows_that_the_model_stores_are_not_held_out(kind, values):
     if values > 3:
         with pytest.raises(InputError, match="itself stores"):
             holdout((x[:300], y[:300]), model=model)
+
+
+def test_copies_are_found_in_the_picked_rows_of_a_nested_column():
+    values = np.random.default_rng(0).normal(size=300).tolist()
+    rows = [{"task": "reg", "d": {"y": x, "p": x + 0.1}} for x in values] * 2
+    rows += [{"task": "chat", "d": {"y": "yes", "p": "no"}}] * 5
+    with pytest.raises(InputError, match="copied-rows"):
+        holdout(
+            pd.DataFrame(rows), label="d.y", prediction="d.p", where="task=reg", metrics="within[2]"
+        )
+
+
+def test_ids_that_differ_only_in_leading_zeros_are_refused():
+    ids = [*map(str, range(300)), *(f"{at:04}" for at in range(300))]
+    table = pd.DataFrame({"id": ids, "label": np.arange(600) % 2, "p": 0})
+    with pytest.raises(InputError, match="leading zeros"):
+        holdout(table, prediction="p")
+
+
+def test_a_resampled_column_is_not_paired_by_position():
+    table = pd.DataFrame({"label": np.arange(600) % 2, "p": 0})
+    sites = pd.Series(np.arange(600) % 3).sample(frac=1, replace=True, random_state=0)
+    with pytest.raises(InputError, match="index-order"):
+        holdout(table, prediction="p", by=sites)
+
+
+def test_labels_that_are_lists_are_refused():
+    labels = pd.Series([[1, 0], [0, 1]] * 10)
+    with pytest.raises(InputError, match="one value"):
+        holdout((np.eye(20), labels), model=lambda x: x[:, :2])

@@ -15,7 +15,7 @@ from genbound._data import evidence
 from genbound._data.digests import row_hashes
 from genbound._data.evidence import SPLIT, Columns, Data, Scan, title_words
 from genbound._data.examples import Preprocessing, as_numbers
-from genbound._data.labels import Array, label_text
+from genbound._data.labels import Array, check_zeros, label_text
 from genbound._data.rows import Sample, join, take
 from genbound._data.sample import Membership
 from genbound._data.tables import find_column
@@ -94,6 +94,8 @@ def _check_ids(own: Columns) -> None:
         cells: Any = pd.Series(own.cells(name))
         if cells.dtype == object:
             cells = cells.where(cells.notna() & (cells != "")).astype("string")
+        if cells.dtype.kind == "O":
+            check_zeros(cells.dropna().unique(), f"the column {quote(name)} of {own.data.name}")
         known = cells.notna().to_numpy()
         # For millions of numbers, sorting is several times as fast as hashing.
         if np.diff(np.sort(cells)).all() if cells.dtype == int else cells[known].is_unique:

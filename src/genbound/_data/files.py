@@ -80,7 +80,7 @@ def read_utf8(path: Path, encoding: str | None) -> bytes:
     data = b"".join(pieces)
     if encoding is None and data.isascii() and b"\0" not in data[:8]:
         return data
-    with suppress(LookupError, UnicodeError):
+    with reraise(f"Cannot read {path}"), suppress(UnicodeError):
         text = data.decode(encoding or "utf-8").removeprefix("\ufeff")
         if "\0" not in text[:8]:  # UTF-16 often passes for UTF-8 with these between letters.
             return text.encode()

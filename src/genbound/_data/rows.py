@@ -318,8 +318,8 @@ def read_pair(x: Any, y: Any, name: str, label: str | None = None) -> Sample:
 
 def check_index_order(what: str, column: Any, rows: Any) -> None:
     """Doubt a pandas column that has the index of the rows, but in another order."""
-    indexed = hasattr(column, "iloc") and hasattr(rows, "iloc")
-    if indexed and not column.index.equals(rows.index) and set(column.index) == set(rows.index):
+    indexed = hasattr(column, "iloc") and hasattr(rows, "iloc") and len(column) == len(rows)
+    if indexed and not column.index.equals(rows.index) and column.index.isin(rows.index).all():
         doubt(
             "index-order",
             f"{what} have the examples' index in another order, and are paired by position.",

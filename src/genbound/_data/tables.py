@@ -320,7 +320,12 @@ class _SomeRows(Table):
         return self._whole.row_numbers(label)
 
     def _cut(self, cells: Any) -> Any:
-        return cells.iloc[self._rows].reset_index(drop=True)
+        cells = cells.iloc[self._rows].reset_index(drop=True)
+        # A path into nested records has no type of its own, so it takes that of the rows kept.
+        paths = {path.name for path in self._whole._paths.values()}
+        if cells.ndim == 1:
+            return cells.infer_objects() if cells.name in paths else cells
+        return cells.assign(**{x: cells[x].infer_objects() for x in paths & set(cells)})
 
 
 def check_no_sheet(name: object, sheet: str | None, main: bool) -> None:
