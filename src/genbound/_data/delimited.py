@@ -76,6 +76,7 @@ class DelimitedTable(Table):
         self._nameless = [x for x, at in self._places.items() if not names[at].strip()]
         self._cells = {x: columns[at] for x, at in self._places.items()}
         self._readings: dict[str, Readings] = {}
+        self._typed: dict[str, pd.Series[Any]] = {}
         self.check_rows(pd.DataFrame({x: ArrowExtensionArray(y) for x, y in self._cells.items()}))
         self._check_units()
 
@@ -173,6 +174,11 @@ class DelimitedTable(Table):
         return np.array(texts, object).take(np.concatenate([x.indices for x in coded.chunks]))
 
     def _column(self, name: str) -> "pd.Series[Any]":
+        if name not in self._typed:
+            self._typed[name] = self._as_typed(name)
+        return self._typed[name]
+
+    def _as_typed(self, name: str) -> "pd.Series[Any]":
         """A column as numbers, by the decimal mark that the table uses, or else as text."""
         found, cells = self._read(name), self._cells[name]
         european = self._separator == ";"
@@ -262,7 +268,7 @@ class Workbook(DelimitedTable):
         clean._cells = {
             name: pc.if_else(pc.is_in(x, errors), "", x) for name, x in self._cells.items()
         }
-        clean._readings = {}
+        clean._readings, clean._typed = {}, {}
         return clean
 
 

@@ -259,9 +259,14 @@ class Table:
     def _joined_columns(self, names: list[str], step: int) -> Iterator["pd.DataFrame"]:
         import pandas as pd
 
-        whole = pd.concat([self._series(name) for name in names], axis=1)
+        # Slicing arrays of numbers is several times as quick as joining series, if there are many.
+        series = [self._series(name) for name in names]
+        columns = [x.to_numpy() if x.dtype in (np.int64, np.float64) else x for x in series]
+        titles = pd.Index([x.name for x in series])
         for start in range(0, self.n, step):
-            yield whole.iloc[start : start + step].copy()  # A model may change its input.
+            cut = {at: column[start : start + step] for at, column in enumerate(columns)}
+            frame = pd.DataFrame(cut, index=series[0].index[start : start + step])
+            yield frame.set_axis(titles, axis=1)
 
     _frames = _joined_columns
     """Frames of `step` rows. A subclass may know a way that reads no whole columns."""
