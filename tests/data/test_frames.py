@@ -51,7 +51,9 @@ def test_a_text_table_has_the_types_of_read_csv(write, monkeypatch, encoding, bl
     assert (sample.shape, sample.columns[0]) == ((8,), "count")
 
 
-@pytest.mark.parametrize(("encoding", "message"), [("ascii", "not ascii"), ("hex", "not hex")])
+@pytest.mark.parametrize(
+    ("encoding", "message"), [("ascii", "not ascii"), ("hex", "not a text encoding")]
+)
 def test_a_wrong_encoding_is_named(write, encoding, message):
     with pytest.raises(InputError, match=message):
         table_of(write(TEXT), {"encoding": encoding})

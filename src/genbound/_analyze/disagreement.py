@@ -29,9 +29,8 @@ from genbound._certify.certificate import Certificate, load_certificate
 from genbound._certify.certify import learn_surrogate
 from genbound._certify.fit import Fit
 from genbound._certify.opening import Request
-from genbound._certify.proving import Surrogate
+from genbound._certify.proving import Surrogate, open_surrogate
 from genbound._certify.recipe import Arch, File
-from genbound._certify.recompute import open_surrogate
 from genbound._data.labels import Array, positions
 from genbound._models.answers import UNKNOWN, Answers, sign_of_having_seen
 from genbound._models.estimator import Estimator

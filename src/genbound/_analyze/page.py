@@ -10,7 +10,7 @@ from genbound._analyze.figures import COUNTED, examples_needed, factors, ranked
 from genbound._base.errors import argument, on_command_line
 from genbound._base.notes import Note
 from genbound._base.text import sentence, shorten
-from genbound._certify.page import PlottedBound, guarantees_plot
+from genbound._certify.certificate import PlottedBound, guarantees_plot
 from genbound._results import numbers
 from genbound._results.page import (
     Page,

@@ -11,8 +11,7 @@ from genbound._base.files import PathLike
 from genbound._base.notes import Note
 from genbound._base.text import printable
 from genbound._base.version import __version__
-from genbound._certify.certificate import Certificate
-from genbound._certify.page import PlottedBound, guarantee, guarantees_plot
+from genbound._certify.certificate import Certificate, PlottedBound, guarantee, guarantees_plot
 from genbound._results import numbers
 from genbound._results.page import Page, Section, Table, promise, sources
 from genbound._results.result import Counts, Layer, Record, Result

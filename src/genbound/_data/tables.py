@@ -327,7 +327,7 @@ class _SomeRows(Table):
     def _cut(self, cells: Any) -> Any:
         cells = cells.iloc[self._rows].reset_index(drop=True)
         # A path into nested records has no type of its own, so it takes that of the rows kept.
-        paths = {path.name for path in self._whole._paths.values()}
+        paths = {str(path.name) for path in self._whole._paths.values()}
         if cells.ndim == 1:
             return cells.infer_objects() if cells.name in paths else cells
         return cells.assign(**{x: cells[x].infer_objects() for x in paths & set(cells)})
