@@ -206,7 +206,7 @@ def layer_plots(networks: Networks) -> list[Plot]:
     ]
     caption = (
         "Proven upper bounds on how much each layer can stretch its input. Along a path through "
-        "the network they multiply. The margin bounds read that product over the margin, so "
+        "the network they multiply. The margin bounds divide that product by the margin, so "
         "scaling a layer down shrinks no bound if the margins shrink with it."
     )
     layers = next(iter(networks.values())) if len(networks) == 1 else ()

@@ -37,10 +37,15 @@ _SEARCHED = {
 """Where no choice of these terms beats guessing, the one that was found is arbitrary."""
 _COLUMNS = (
     "Each row is a different theorem about the same error. “Uncapped” is its formula at the median "
-    "margin, even above 100 %, and serves to compare networks. “Examples needed” is how many "
+    "margin, where 1 means 100 %, and serves to compare networks. “Examples needed” is how many "
     "training rows it would need to beat a random guess, if the network stayed the same. “Largest "
-    "factor” is the part of its formula that adds most."
+    "factor” is the biggest multiplier in its formula."
 )
+_FACTORS = {
+    "distances and widths": ", from the layers' widths and how far the weights are from their "
+    "initial values, or from zero",
+    "row norms and widths": ", from the layers' widths and the norms of their matrices' rows",
+}
 _LIPSCHITZ = (
     "A Lipschitz constant of L means that moving the input by a Euclidean distance d moves the "
     "scores by at most L times d."
@@ -236,7 +241,7 @@ def _bound_remarks(record: "Report") -> list[str]:
             why = "since it is always the holdout bound if there is one"
         remarks.append(f"The bound in the first line is above the lowest one in the table, {why}.")
     remarks += [
-        f"{name} was skipped, as it would not beat guessing. Its examples needed are a best case."
+        f"{name} was skipped, as it would not beat guessing. It needs at least the rows shown."
         for name, bound in record.bounds.items()
         if bound.checked and bound.terms.get("passes") == 0
     ]
@@ -364,7 +369,7 @@ def _diagnosis(record: "Report") -> Section:
         first = f"The best bound, {names[0]}, beats a random guess but not the commonest class."
     else:
         rows = f"{numbers.count_power(max(needed, math.log10(n)))} training rows"
-        first = f"The nearest bound, {names[0]}, would need about {rows}, and there are {n:,}."
+        first = f"The best computed bound, {names[0]}, would need about {rows}, and has {n:,}."
     title = "Why the training data alone proves nothing here"
     return Section(title=title, remarks=[" ".join([first, *causes])], shown="everywhere")
 
@@ -378,7 +383,7 @@ def _causes(name: str, bound: Bound, layers: Sequence[Layer]) -> Iterator[str]:
             "or fewer features or classes, would bring it closer."
         )
     elif factor:
-        yield f"In {name}, the largest factor is “{factor}” ({size})."
+        yield f"In {name}, the largest factor is “{factor}” ({size}){_FACTORS.get(factor, '')}."
     if len(bound.layer_shares) == len(layers) > 1:
         share, heaviest = max(zip(bound.layer_shares, (x.name for x in layers), strict=True))
         yield f"Layer {heaviest} accounts for {numbers.percent(share)} of that bound's complexity."
@@ -408,10 +413,10 @@ def _disagreement_terms(record: "Report") -> Section:
         advice = f"More unlabelled rows would help more than a better surrogate, and save {points}."
     return Section(
         title="How the disagreement bound adds up",
-        table=Table(("Where your model may be wrong", "Rows", "Counted", "Adds"), "lrrr", rows),
+        table=Table(("Where your model may be wrong", "Rows", "Measured", "At most"), "lrrr", rows),
         remarks=[
-            f"The surrogate, a second model with a bound of its own, is {surrogate.name}. Only the "
-            f"sum of the two parts is a bound. {advice}"
+            f"The surrogate, a second model, is {surrogate.name}. Only the sum of the two parts "
+            f"bounds your model's error. {advice}"
         ],
         shown="everywhere",
     )

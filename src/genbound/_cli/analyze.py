@@ -44,7 +44,8 @@ def analyze(
     ] = None,
     delta: flags.Delta = 0.05,
     gamma: Annotated[
-        float | None, Option(help="The margin for the uncapped values, in place of the median.")
+        float | None,
+        Option(help="The margin for the column Uncapped. By default, the median margin."),
     ] = None,
     require: flags.Require = None,
     strict: Annotated[

@@ -123,18 +123,16 @@ class Page:
 # Several assumptions often ask the same of the user, so the terminal gives one sentence for them.
 _GROUPS = {
     "The rows are independent draws from the data that the model will meet.": ("iid",),
-    "The architecture, the settings and any starting weights were chosen without these rows.": (
+    "The architecture, its fixed parts and any starting weights were chosen without these rows.": (
         "fixed-architecture",
         "fixed-buffers",
         "fixed-features",
         "fixed-preprocessing",
-        "fixed-settings",
         "fixed-steps",
         "frozen-part",
         "independent-reference",
         "independent-surrogate",
         "supplied-init",
-        "unfitted-estimator",
         "unseen-init",
     ),
 }
