@@ -8,12 +8,13 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 BLOCK = re.compile(
-    r'^```(python|sh|\w+(?= title))(?: title="([^"]+)")?\n(.*?)^```', re.DOTALL | re.MULTILINE
+    r'^```(python|sh|output|\w+(?= title))(?: title="([^"]+)")?\n(.*?)^```',
+    re.DOTALL | re.MULTILINE,
 )
 
 
 def blocks(page):
-    """The Python, the commands and the files that a page shows. A `text` block is not run."""
+    """The Python, commands, output and files that a page shows. A `text` block is not run."""
     return BLOCK.findall((ROOT / page).read_text(encoding="utf-8"))
 
 
@@ -21,19 +22,23 @@ PAGES = ["README.md", *(x.relative_to(ROOT).as_posix() for x in sorted(ROOT.glob
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
-def test_examples_run(page, tmp_path, monkeypatch, cli, request):
+def test_examples_run(page, tmp_path, monkeypatch, cli, capsys, request):
     if page.endswith("engineer.md"):
         for file in (request.getfixturevalue("shared") / "data").glob("adult_*.csv"):
             (tmp_path / file.name).symlink_to(file)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    scripts, names = {}, {"__name__": "__main__"}
+    scripts, names, printed = {}, {"__name__": "__main__"}, ""
     for language, file, code in blocks(page):
         if file:
             scripts[file] = code
             Path(file).write_text(code, encoding="utf-8")
         elif language == "python":
             exec(compile(code, page, "exec"), names)
+            printed = capsys.readouterr().out
+        elif language == "output":
+            for paragraph in code.split("\n\n"):
+                assert " ".join(paragraph.split()) in " ".join(printed.split())
         else:
             for line in code.replace("\\\n", " ").splitlines():
                 program, *arguments = shlex.split(line, comments=True)
@@ -42,6 +47,7 @@ def test_examples_run(page, tmp_path, monkeypatch, cli, request):
                 else:
                     assert program == "genbound"
                     run = cli(*arguments)
+                    printed = run.out
                     expected = re.search(r"# exit status (\d)", line)
                     assert run.status == (int(expected[1]) if expected else 0), run.out + run.err
 

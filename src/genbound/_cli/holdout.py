@@ -40,7 +40,7 @@ def holdout(  # type: ignore[misc]
         ),
     ] = None,
     value: Annotated[
-        str | None, flag(_ANSWERS, "A column of outcomes that need no label, such as pass flags.")
+        str | None, flag(_ANSWERS, "A column that grades each answer, such as pass flags.")
     ] = None,
     range: Annotated[
         str | None, flag(_ANSWERS, "The least and greatest possible --value. By default, 0,1.")
@@ -66,7 +66,7 @@ def holdout(  # type: ignore[misc]
         list[str] | None,
         flag(
             _GATE,
-            "Exit with status 1 unless this is proved: a limit on the error, or a rule such as "
+            "Exit with status 1 unless this is proved: a highest error, as in 0.05, or a rule like "
             "'recall[CLASS]>=0.7'. Repeat it for several.",
         ),
     ] = None,

@@ -31,9 +31,9 @@ _TRIES = ("epoch", "trial", "attempt", "repeat", "try", "rollout", "run", "seed"
 _RUNS = {"doc_id": "filter", "testIdx": "promptIdx"}
 """In the logs of lm-evaluation-harness and promptfoo, the columns of the question and the run."""
 _NOT_PROVED = {
-    ("sequential", "judge"): "the judge's rows are shuffled anew at each look",
+    ("sequential", "judge"): "the bound with a judge is proved only for a single look",
     ("sequential", "choose"): "each look would choose another threshold",
-    ("sequential", "auc"): "the rows are shuffled anew at each look",
+    ("sequential", "auc"): "the bound on AUC is proved only for a single look",
     ("group", "judge"): "its proof needs independent rows. Keep one row of each group",
     ("group", "auc"): "its proof needs independent rows. Keep one row of each group",
     ("group", "f1"): "F1 is no average over groups. Bound the precision and the recall",

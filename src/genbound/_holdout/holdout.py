@@ -30,7 +30,7 @@ _WITH_COUNTS = ("errors", "samples", "metrics", "require", "tries", "delta", "st
 _HARMLESS = ("out", "assume", "seed", "trust")
 _CURVE_STEPS = 20
 _RANDOM_SPLIT = Note(
-    "random-split", "The data was not altered in order to get a luckier shuffle of its rows."
+    "random-split", "Nobody edited the data in order to change how genbound shuffles the rows."
 )
 
 
@@ -382,6 +382,8 @@ def _assumptions(gate: Gate, design: Design) -> Iterator[Note]:
             f"At most {gate.tries:,} models were tried on the held-out examples, and none was made "
             "after seeing how another did on them."
         )
+    if gate.call.threshold == CHOOSE:
+        message += " genbound's own choice of the threshold is allowed for."
     if gate.call.data is not None and gate.call.source != "model":
         message += " The given answers or values are really the model's, and none was edited."
     yield Note(UNSEEN.code, message)

@@ -295,7 +295,7 @@ def _draw_page(record: Plan) -> Page:
     if record.samples < (record.differing or record.rows or 0):
         summary.append(
             "For more labels later, run plan on the filled-in file with a larger --budget. If you "
-            "may want that, use --sequential from the first look."
+            "may want that, give holdout --sequential from its first run, and use no --judge."
         )
     if record.escaped:
         summary.append(

@@ -303,9 +303,9 @@ def _why(result: Holdout, rule: Requirement) -> str:
     if worst is None:
         return "it has no guarantee"
     asked = f"the rule asks for {_WORDS[_side(rule)]} {_number(rule.metric, rule.limit)}"
+    others = ", the worst subgroup" if worst.subset and rule.outcome != "broken" else ""
     if rule.outcome == "undecided":
-        return f"{asked}, but these rows only prove that {_claim(worst)}"
-    others = ", the worst subgroup" if rule.met and worst.subset is not None else ""
+        return f"{asked}, but these rows only prove that {_claim(worst)}{others}"
     return f"{_claim(worst)}{others}, and {asked}"
 
 
@@ -425,10 +425,11 @@ def _advice(result: Holdout, rule: Requirement) -> str:
             "A new test with about",
             (result.groups or result.labelled or result.n) + more,
         )
+    size = numbers.counted(int(float(f"{count:.2g}")), unit)
+    size += "" if result.sequential else " in all"
     return (
-        f"{start} {numbers.counted(int(float(f'{count:.2g}')), unit)} would prove that {rule.rule} "
-        f"is {ending}, if the value measured{_place(worst)} stays at "
-        f"{_number(rule.metric, worst.estimate)}."
+        f"{start} {size} would prove that {rule.rule} is {ending}, if the measured values "
+        f"stay the same, such as {_number(rule.metric, worst.estimate)}{_place(worst)}."
     )
 
 
@@ -452,7 +453,7 @@ def _proved(result: Holdout, claims: list[list[Guarantee]], *, on_page: bool) ->
     rows = [
         (
             one.metric,
-            shorten(one.subset or "all rows", 60) + (" (too small)" if too_small(one) else ""),
+            shorten(one.subset or "overall", 60) + (" (too small)" if too_small(one) else ""),
             f"{one.n:,}",
             _number(one.metric, one.estimate).replace("percentage ", ""),
             _bound(one).replace("percentage ", ""),
@@ -460,7 +461,7 @@ def _proved(result: Holdout, claims: list[list[Guarantee]], *, on_page: bool) ->
         for own in claims
         for one in own[:most]
     ]
-    header = ("Metric", "Subset", "Groups" if result.group else "Rows", "Measured", "Proved")
+    header = ("Metric", "Subset", "Groups" if result.group else "Out of", "Measured", "Proved")
     together = f"With {numbers.confidence(result.delta)} confidence all of these hold together."
     return Section(
         title="What is proved",
@@ -495,7 +496,7 @@ def _plot(result: Holdout, own: Sequence[Guarantee]) -> Plot:
         axes.margins(x=0.1)
         axes.locator_params(axis="x", nbins=5)
         axes.set_xlabel(drawing.label(first.metric, 32) + (", %" if scale == 100 else ""))
-        drawing.name_rows(axes, [drawing.label(one.subset or "all rows") for one in shown])
+        drawing.name_rows(axes, [drawing.label(one.subset or "overall") for one in shown])
 
     caption = f"The true value is {_WORDS[first.side]} the proved one."
     if len(own) > 2:
