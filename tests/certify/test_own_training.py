@@ -298,3 +298,23 @@ def test_a_network_is_trained_for_a_radius_in_the_units_of_the_data(arch, tmp_pa
     assert genbound.verify(tmp_path, (100 * x, y)).metric == "robust-error[50]"
     with pytest.raises(InputError, match="Lipschitz"):
         genbound.certify(train=(x, y), radius=1, features="random")
+
+
+def test_each_draw_reaches_a_layer_that_replaces_its_own_weights():
+    class MaxNorm(nn.Linear):
+        def forward(self, x):
+            self.weight.data = torch.renorm(self.weight.data, 2, 0, 100.0)  # It never binds.
+            return super().forward(x)
+
+    x = np.random.default_rng(1).standard_normal((2000, 4)).astype(np.float32)
+    mean = torch.tensor([[-1.0, 0, 0, 0], [1, 0, 0, 0]])
+    gaussians = {
+        "prior": Gaussian({"weight": torch.zeros(2, 4)}, 1.0),
+        "posterior": Gaussian({"weight": mean}, 0.8),
+    }
+    values = []
+    for layer in (nn.Linear(4, 2, bias=False), MaxNorm(4, 2, bias=False)):
+        layer.weight.data.copy_(mean)
+        values.append(genbound.certify(layer, (x, x[:, 0] > 0), passes=1, **gaussians).value)
+        assert layer.weight.equal(mean)
+    assert values[0] == values[1]

@@ -77,6 +77,7 @@ CHECKPOINTS = {
     "any one prefix": lambda model: {"state_dict": prefixed("system._module.", model)},
     "averaged": lambda model: torch.optim.swa_utils.AveragedModel(model).state_dict(),
     "any one key": with_optimizer,
+    "beside widths": lambda model: {"state_dict": model.state_dict(), "net": [4, 2]},
     "beside results": lambda model: [
         {
             "net": {"model": model.state_dict()},
@@ -95,6 +96,18 @@ def test_a_checkpoint_loads(saved, factory, form, arch):
     assert report.holdout.errors == errors_of(model)
     assert len(report.layers) == 3
     assert "checkpoint-choice" not in [note.code for note in report.warnings]
+
+
+def test_a_set_of_weights_is_chosen_beside_a_loose_matrix(saved):
+    model = build()
+    path = saved({"ema": model.state_dict(), "confusion": torch.eye(2)})
+    assert judged(path, arch="mlp", weights="ema").holdout.errors == errors_of(model)
+
+
+def test_keys_that_differ_only_in_a_wrapper_are_not_merged(saved):
+    path = saved({"weight": torch.ones(2, 4), "module.weight": torch.zeros(2, 4)})
+    with pytest.raises(InputError):
+        judged(path, arch="linear")
 
 
 def test_tied_weights_are_stored_once_or_alike(tmp_path, saved, factory):

@@ -201,3 +201,10 @@ def test_a_numpy_function_imports_no_torch():
         "sys.exit('torch' in sys.modules)"
     )
     assert not subprocess.run([sys.executable, "-c", code], env=os.environ).returncode
+
+
+def test_probabilities_with_a_mark_for_a_failed_row_are_not_read_as_logits():
+    rng = np.random.default_rng(0)
+    x = np.append(rng.random(5000), -1.0)[:, None]
+    with pytest.raises(InputError, match="threshold"):
+        genbound.holdout((x, rng.random(5001) < 0.98), model=lambda rows: rows[:, 0])

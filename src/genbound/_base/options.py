@@ -149,7 +149,7 @@ def listed(given: Any) -> list[Any]:
 def load_function(source: str) -> Callable[..., Any]:
     """The function or class that `file.py:name` names. The file is run."""
     file, _, name = source.rpartition(":")
-    if not file:
+    if not file.endswith(".py"):
         raise InputError(f"Name your function as file.py:function, not {source!r}.")
     with reraise(f"Cannot run {file}"):
         names = runpy.run_path(str(existing(file)))

@@ -186,17 +186,18 @@ def _compare_with_init(fixed: Mapping[str, Tensor], init: Any, trust: bool) -> N
 
 @contextmanager
 def overwritable(module: nn.Module, means: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """The values of the drawn parameters, to overwrite. After the block they are as they were.
+    """The drawn parameters, to overwrite. After the block they are as they were.
 
     A copy of the module would not do: a closure or a hook in it could still read the original.
+    Look up a parameter's `data` at each write, since `forward` may have replaced that tensor.
     """
-    values = {name: x.data for name, x in drawn_parameters(module, means).items()}
-    saved = {name: x.clone() for name, x in values.items()}
+    values = drawn_parameters(module, means)
+    saved = {name: x.detach().clone() for name, x in values.items()}
     try:
         yield values
     finally:
         for name, x in values.items():
-            x.copy_(saved[name])
+            x.data.copy_(saved[name])
 
 
 def draw_scores(
@@ -213,7 +214,7 @@ def draw_scores(
         for batch in track(list(batches), "Drawing weights"):
             for name, mean in gaussian.means.items():
                 noise = torch.from_numpy(np.asarray(rng.standard_normal(mean.shape, np.float32)))
-                values[name].copy_(mean + gaussian.stds[name] * noise)
+                values[name].data.copy_(mean + gaussian.stds[name] * noise)
             with reraise(f"{predictor.name} fails with weights that were drawn from the posterior"):
                 said = feed.ask(take(rows, batch))
             if said.ndim == 1:  # One output is the second class's score, against the threshold.

@@ -358,7 +358,9 @@ def _at_own_threshold(predictor: Predictor, said: Answers) -> Answers:
         if len(said.classes) > 2:
             raise InputError(f"{seen}, and these are not the data's labels. Is it a regressor?")
         for_second = predictor.positive == 1 or model.classes is not None
-        if len(said.classes) != 2 or not for_second or not low < 0 < high:
+        # Probabilities can take both signs too, if a few failed rows are marked with −1.
+        signed = low < 0 < high and np.mean((scores >= 0) & (scores <= 1)) < 0.95
+        if len(said.classes) != 2 or not for_second or not signed:
             raise InputError(
                 f"{seen}, and it does not say whether that is a logit or a probability. Say above "
                 f"which value it means the positive class, as in {argument('threshold', 0.5)}."

@@ -545,7 +545,7 @@ class OwnPosterior(Job):
         # These weights are not the predictor's, so doubts about their scores do not count.
         with recomputing(), inference(self.model), overwritable(self.model, weights) as values:
             for name, x in values.items():
-                x.copy_(weights[name])
+                x.data.copy_(weights[name])
             return int((self.stored_shortfalls(rows) >= 0).sum())
 
     def fingerprint(self) -> Fingerprint:

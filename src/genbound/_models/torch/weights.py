@@ -111,11 +111,11 @@ def _weight_sets(content: Any, place: str, usual: bool = True) -> Iterator[tuple
     if isinstance(content, list | tuple) and len(content) == 1:
         yield from _weight_sets(content[0], place, usual)
     elif isinstance(content, Mapping) and "param_groups" not in content:  # That is an optimiser.
-        inner = [key for key in _CONTAINERS if isinstance(content.get(key), Mapping | list | tuple)]
+        inner = [key for key in _CONTAINERS if _may_hold_weights(content.get(key))]
         only_tensors = usual and all(isinstance(x, Tensor) for x in content.values())
         if only_tensors or (_has_matrix(content.values()) and not inner):
             yield place, content
-        elif place.count(".") < _DEEPEST:
+        if not only_tensors and place.count(".") < _DEEPEST:
             for key in dict.fromkeys([*inner, *content]):
                 yield from _weight_sets(content[key], f"{place}{key}.", usual and key in inner)
     elif (
@@ -123,6 +123,12 @@ def _weight_sets(content: Any, place: str, usual: bool = True) -> Iterator[tuple
     ):
         # This is no state dict, but it may be the model that the user means.
         yield place, {type(content).__name__: content}
+
+
+def _may_hold_weights(part: Any) -> bool:
+    """A list of plain numbers or words, such as a network's widths, is only a setting."""
+    listed = isinstance(part, list | tuple) and not all(map(np.isscalar, part))
+    return listed or isinstance(part, Mapping)
 
 
 def _has_matrix(parts: Iterable[Any]) -> bool:
@@ -244,7 +250,10 @@ def _stem(key: str) -> str:
 def _dense_model(state: State, name: str, arch: zoo.Arch, bias: bool) -> TorchModule:
     _refuse_adapter(state, name)
     # The wrappers are `DataParallel`, `torch.compile` and `AveragedModel`.
-    state = {_WRAPPERS.sub("", key): x for key, x in state.items() if key != "n_averaged"}
+    state = {key: x for key, x in state.items() if key != "n_averaged"}
+    plain = {_WRAPPERS.sub("", key): x for key, x in state.items()}
+    # If two keys differ only in a wrapper, they stay apart, so that no tensor is dropped.
+    state = plain if len(plain) == len(state) else state
     keys = _chain(state, name)
     layers = [(key, state[key], state.get(key.removesuffix("weight") + "bias")) for key in keys]
     widths = tuple(len(weight) for _, weight, _ in layers[:-1])
