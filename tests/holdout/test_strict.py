@@ -181,5 +181,18 @@ def test_a_resampled_column_is_not_paired_by_position():
 
 def test_labels_that_are_lists_are_refused():
     labels = pd.Series([[1, 0], [0, 1]] * 10)
-    with pytest.raises(InputError, match="one value"):
+    with pytest.raises(InputError):
         holdout((np.eye(20), labels), model=lambda x: x[:, :2])
+
+
+def test_labels_with_an_index_of_their_own_are_paired_by_position():
+    x = pd.DataFrame({"a": np.random.default_rng(0).normal(size=600)})
+    for index in (np.arange(600) % 300, pd.MultiIndex.from_product([range(2), range(300)])):
+        y = (x.a > 0).astype(int).set_axis(index)
+        assert holdout((x, y), model=lambda rows: (rows.a > 0).astype(int)).errors == 0
+
+
+def test_true_beside_one_is_another_spelling():
+    labels = np.array([0, 1, 2, True] * 50, object)
+    with pytest.raises(InputError, match="similar-labels"):
+        holdout((np.eye(200), labels), model=lambda rows: np.zeros(len(rows), int))

@@ -203,8 +203,9 @@ def test_a_numpy_function_imports_no_torch():
     assert not subprocess.run([sys.executable, "-c", code], env=os.environ).returncode
 
 
-def test_probabilities_with_a_mark_for_a_failed_row_are_not_read_as_logits():
+@pytest.mark.parametrize("marks", [[-1.0], [-99.0] * 600])
+def test_probabilities_with_marks_for_failed_rows_are_not_read_as_logits(marks):
     rng = np.random.default_rng(0)
-    x = np.append(rng.random(5000), -1.0)[:, None]
+    x = np.append(rng.random(5000), marks)[:, None]
     with pytest.raises(InputError, match="threshold"):
-        genbound.holdout((x, rng.random(5001) < 0.98), model=lambda rows: rows[:, 0])
+        genbound.holdout((x, rng.random(len(x)) < 0.98), model=lambda rows: rows[:, 0])

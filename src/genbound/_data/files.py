@@ -282,10 +282,11 @@ def _files(folder: Path, parts: str = "") -> Iterator[str]:
         raise InputError(f"{folder} links back to itself, or lies over {_MAX_DEPTH} folders deep.")
     with reraise(f"Cannot read {folder}"), os.scandir(folder) as found:
         entries = sorted(found, key=lambda entry: (tidy(entry.name), entry.name))
+        folders = {entry.name for entry in entries if entry.is_dir()}
     for entry in entries:
         if entry.name.startswith(".") or entry.name == "__MACOSX":
             continue
-        if entry.is_dir():
+        if entry.name in folders:
             yield from _files(Path(entry), f"{parts}{entry.name}/")
         elif not _SIDE_FILE.fullmatch(entry.name):
             yield parts + entry.name

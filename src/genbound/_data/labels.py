@@ -14,7 +14,7 @@ from unicodedata import normalize
 import numpy as np
 from numpy.typing import NDArray
 
-from genbound._base.errors import InputError, argument, reraise
+from genbound._base.errors import InputError, argument
 from genbound._base.notes import Note, doubt
 from genbound._base.text import listing, tidy
 
@@ -97,8 +97,10 @@ class Membership:
         import pandas as pd
 
         unusual = cells.dtype.kind == "T" or not cells.dtype.isnative  # pandas cannot hash these.
-        with reraise(f"Each row must have one value for {name}, not a list"):
-            codes, found = pd.factorize(cells.astype(object) if unusual else cells)
+        if cells.dtype == object and pd.api.types.infer_dtype(cells).startswith("mixed"):
+            # pandas would take True for 1, and cannot hash a list.
+            cells = np.array([x if isinstance(x, str) else label_text(x) for x in cells], object)
+        codes, found = pd.factorize(cells.astype(object) if unusual else cells)
         check_zeros(found, name)
         texts = [label_text(value) for value in found] + [""] * bool((codes < 0).any())
         places = {text: place for place, text in enumerate(in_order(texts))}

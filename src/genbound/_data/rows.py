@@ -316,10 +316,15 @@ def read_pair(x: Any, y: Any, name: str, label: str | None = None) -> Sample:
     return Sample(name, n, shape, read, labels, columns, label=label)
 
 
-def check_index_order(what: str, column: Any, rows: Any) -> None:
-    """Doubt a pandas column that has the index of the rows, but in another order."""
-    indexed = hasattr(column, "iloc") and hasattr(rows, "iloc") and len(column) == len(rows)
-    if indexed and not column.index.equals(rows.index) and column.index.isin(rows.index).all():
+def check_index_order(what: str, column: Any, rows: Any, resampled: bool = False) -> None:
+    """Doubt a pandas column that has the index of the rows, but in another order.
+
+    With `resampled`, it may also have only a part of that index.
+    """
+    if not (hasattr(column, "iloc") and hasattr(rows, "iloc")) or column.index.equals(rows.index):
+        return
+    own, other = set(column.index), set(rows.index)
+    if len(column) == len(rows) and (own == other or (resampled and own < other)):
         doubt(
             "index-order",
             f"{what} have the examples' index in another order, and are paired by position.",

@@ -282,7 +282,7 @@ def check_order(keyword: str, given: Any, data: Any) -> None:
 
         check_sampler_order(keyword, data)
     rows = data[0] if isinstance(data, tuple | list) and data else data
-    check_index_order(f"The values of {argument(keyword)}", given, rows)
+    check_index_order(f"The values of {argument(keyword)}", given, rows, resampled=True)
 
 
 def split(codes: Array) -> list[Array]:

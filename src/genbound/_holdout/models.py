@@ -36,7 +36,7 @@ class Run:
             options |= {"output": None, "weights": None}
             # With one seed, its noise on a row could be the first model's on another row.
             self.seed ^= 2**31
-        with seeded(self.seed):
+        with seeded(self.seed, exclusive=False):
             opened, labelled = self._open(call.against if rival else call.model, options)
             either = gate.reads == "either" and (opened.is_regressor or _measured(labelled))
             self.numeric = options["threshold"] is None and (gate.reads == "numbers" or either)
@@ -86,7 +86,7 @@ class Run:
         """Run the model on every row."""
         held, predictor = self.held, self.predictor
         needs = partial(self.gate.needs, of_rival=self.rival)
-        with seeded(self.seed):
+        with seeded(self.seed, exclusive=False):
             scores = needs("scores") or self.uncut
             answers = evaluate(predictor, self.sample, scores=scores, checked=not self.uncut)
         rows = Outcomes(**answers.fields(), labelled=self.filled, uncut=self.uncut)
@@ -111,7 +111,7 @@ class Run:
         """Run the model on the training data too, to see whether the two were swapped."""
         errors = n = 0
         # The training data need not have labels, and its other faults are no concern here.
-        with suppress(InputError), recomputing(), seeded(self.seed):
+        with suppress(InputError), recomputing(), seeded(self.seed, exclusive=False):
             sample = self.held.training(self.held.call.train, self.predictor.model.columns, True)
             # After a swap the training data is seldom the larger, so a long pass is spared.
             if sample.n <= 2 * self.sample.n:

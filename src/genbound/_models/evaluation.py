@@ -349,6 +349,13 @@ def _check_agreement(predictor: Predictor, said: Answers) -> None:
         )
 
 
+def _are_probabilities(scores: Array) -> bool:
+    """Whether scores lie in [0, 1], apart from a few, or from marks such as −99 for failed rows."""
+    inside = (scores >= 0) & (scores <= 1)
+    marked = len(np.unique(scores[~inside])) <= 2 < len(np.unique(scores[inside]))
+    return marked or bool(inside.mean() >= 0.95)
+
+
 def _at_own_threshold(predictor: Predictor, said: Answers) -> Answers:
     """One output, for which the user gave no threshold: a probability or a logit, or a refusal."""
     model, scores, threshold = predictor.model, said.guesses, predictor.threshold
@@ -358,8 +365,7 @@ def _at_own_threshold(predictor: Predictor, said: Answers) -> Answers:
         if len(said.classes) > 2:
             raise InputError(f"{seen}, and these are not the data's labels. Is it a regressor?")
         for_second = predictor.positive == 1 or model.classes is not None
-        # Probabilities can take both signs too, if a few failed rows are marked with −1.
-        signed = low < 0 < high and np.mean((scores >= 0) & (scores <= 1)) < 0.95
+        signed = low < 0 < high and not _are_probabilities(scores)
         if len(said.classes) != 2 or not for_second or not signed:
             raise InputError(
                 f"{seen}, and it does not say whether that is a logit or a probability. Say above "

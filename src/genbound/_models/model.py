@@ -223,10 +223,11 @@ _RANDOM_STATE = threading.RLock()
 
 
 @contextmanager
-def seeded(seed: int, device: object = "cpu") -> Iterator[None]:
+def seeded(seed: int, device: object = "cpu", *, exclusive: bool = True) -> Iterator[None]:
     """Seed torch's generators inside the block, if torch is loaded, and put them back after it.
 
-    Initialisers and dropout take no generator, so threads take turns at the global one.
+    Initialisers and dropout take no generator, so threads take turns at the global one, unless
+    `exclusive` is false.
     """
     seed = check_count("seed", seed, 0, 2**64 - 1)
     if (torch := sys.modules.get("torch")) is None:
@@ -234,7 +235,8 @@ def seeded(seed: int, device: object = "cpu") -> Iterator[None]:
         return
     on_gpu = str(device).startswith("cuda") or torch.cuda.is_initialized()
     gpus = range(torch.cuda.device_count() if on_gpu else 0)
-    with _RANDOM_STATE, torch.random.fork_rng(gpus, device_type="cuda"):
+    lock = _RANDOM_STATE if exclusive else nullcontext()
+    with lock, torch.random.fork_rng(gpus, device_type="cuda"):
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             torch.cuda.default_generators[gpu].manual_seed(seed)

@@ -359,7 +359,9 @@ def _with_columns(model: UserModel, sample: Sample, titles: Mapping[int, Any]) -
     whole = list(titles) == list(range(sample.first.shape[1]))
 
     def pick(rows: Rows) -> Rows:
-        return (rows if whole else rows.iloc[:, list(titles)]).set_axis(titles.values(), axis=1)
+        frame, wanted = rows if whole else rows.iloc[:, list(titles)], list(titles.values())
+        # The frame's own columns are kept where they fit, since their levels may have names.
+        return frame.set_axis(frame.columns if list(frame.columns) == wanted else wanted, axis=1)
 
     @cache
     def written(title: Any) -> Any:
