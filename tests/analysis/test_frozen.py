@@ -305,3 +305,32 @@ def test_a_transformer_with_a_loader_of_dictionaries():
     report = genbound.analyze(model, DataLoader(rows, 50), init=init.state_dict())
     assert report.verdict.value < 0.4 and report.bounds["head"].value < 0.4
     assert [layer.name for layer in report.layers] == ["classifier"]
+
+
+def test_trained_weights_in_a_subclass_of_list_are_not_taken_for_frozen():
+    class Pile(list):
+        pass
+
+    class Stacked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.front, self.head = nn.Linear(64, 256), nn.Linear(8, 2)
+            self.weight = nn.Parameter(0.1 * torch.randn(8, 256))
+
+        def forward(self, x):
+            hidden = self.front(x).relu() @ torch.cat(Pile([self.weight])).T
+            return self.head(hidden.relu())
+
+    torch.manual_seed(0)
+    x, coins, model = torch.randn(400, 64), torch.randint(2, (400,)), Stacked()
+    init, optimizer = (
+        copy.deepcopy(model),
+        torch.optim.Adam([model.weight, model.head.weight], 0.01),
+    )
+    for _ in range(400):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), coins).backward()
+        optimizer.step()
+    report = genbound.analyze(model, (x, coins), init=init)
+    assert report.train.errors < 20
+    assert all(bound.value >= 0.5 for bound in report.bounds.values())

@@ -203,3 +203,17 @@ def test_flat_pixels_share_one_spread_and_other_columns_do_not():
     assert len(Rescale.fitted(pixels, 64).std.unique()) == 1
     columns = pixels * torch.logspace(-3, 3, 64)
     assert Rescale.fitted(columns, 64)(columns).std(0).tolist() == pytest.approx([1] * 64, rel=0.02)
+
+
+def test_a_module_that_keeps_its_activations_can_be_compressed():
+    class Keeps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Linear(4, 8), nn.Linear(8, 2)
+
+        def forward(self, x):
+            self.hidden = self.first(x).relu()
+            return self.last(self.hidden)
+
+    x = np.random.default_rng(0).standard_normal((1000, 4)).astype(np.float32)
+    assert genbound.certify(Keeps(), (x, x[:, 0] > 0), method="compression", epochs=5).value < 0.7

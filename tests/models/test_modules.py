@@ -253,9 +253,9 @@ def test_weights_load_strictly_into_a_factory_or_the_zoo(tmp_path):
     cnn = build("cnn:3,4", (1, 9, 9), 3, seed=5)
     assert uppers(cnn.state_dict(), (1, 9, 9), arch="cnn") == uppers(cnn, (1, 9, 9))
     for weights, keywords, words in [
-        (mlp(5, 3, 3), {"arch": arch}, "also holds 2.weight"),
-        (nn.Sequential(nn.Linear(5, 3, bias=False)), {"arch": arch}, "lacks 0.bias"),
-        (mlp(5, 4), {"arch": arch}, r"0.weight is \(4, 5\), not \(3, 5\)"),
+        (mlp(5, 3, 3), {"arch": arch}, "Unexpected.*2.weight"),
+        (nn.Sequential(nn.Linear(5, 3, bias=False)), {"arch": arch}, "Missing.*0.bias"),
+        (mlp(5, 4), {"arch": arch}, "size mismatch for 0.weight"),
         (mlp(5, 4, 3), {"arch": "mlp:6"}, "hidden widths"),
         (mlp(5, 4, 3), {"arch": "linear"}, "hidden widths"),
         (model, {"arch": "linear", "no_bias": True}, "has biases"),

@@ -345,6 +345,9 @@ class _Trace(TorchFunctionMode):
         if not self.running:
             return func(*args, **kwargs)
         inputs, here = tensors_in((args, kwargs)), self.running[-1]
+        # torch's `tree_map`, which rebuilds the calls, does not enter a subclass of `list`.
+        if len(inputs) > sum(isinstance(x, Tensor) for x in tree_leaves((args, kwargs))):
+            self.obstacle = f"{here} passes tensors in a container of its own"
         marks = [self._mark(tensor) for tensor in inputs]
         name = getattr(func, "__name__", "")
         mark = _combined(name, marks)

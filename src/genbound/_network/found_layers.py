@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from genbound._base.errors import InputError, summary, trying
 from genbound._models.model import seeded
@@ -53,8 +53,12 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in nested lists, tuples and dictionaries."""
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    """The tensors in nested lists, tuples and dictionaries, and in their subclasses."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [x for item in value for x in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def layer_name(path: str) -> str:

@@ -20,6 +20,7 @@ from genbound._base.notes import Note
 from genbound._base.text import listing
 from genbound._certify.job import Job
 from genbound._certify.modules import Interceptor, LayerSummary, LayerUse, find_layers, in_batches
+from genbound._network.found_layers import tensors_in
 from genbound._network.margins import class_logits
 from genbound._train.loop import Settings, fit
 from genbound.theory import kl_inverse
@@ -97,7 +98,9 @@ class Space:
 
     def network(self, weights: Tensor) -> nn.Sequential:
         """An ordinary network with these weights: the trunk, then the body."""
-        body = copy.deepcopy(self.body)
+        # A module may keep its last activations, and torch cannot copy those that have a gradient.
+        kept = tensors_in([vars(module) for module in self.body.modules()])
+        body = copy.deepcopy(self.body, {id(x): x.detach() for x in kept if x.grad_fn})
         body.load_state_dict(self.named(weights), strict=False)
         return nn.Sequential(self.trunk, body).eval()
 

@@ -182,6 +182,7 @@ class PosteriorJob(OffsetsJob):
             tensors |= dict(posterior.named_parameters(prefix=str(i)))
             space = posterior.as_prior()
         self.files[File.POSTERIOR] = packed(tensors)
+        del self.space  # The bound starts from a fresh module, as it does in `verify`.
 
     @cached_property
     def posteriors(self) -> list[Posterior]:
