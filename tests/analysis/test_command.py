@@ -91,6 +91,16 @@ def test_help_loads_nothing_heavy():
     assert not {"torch", "numpy", "pandas", "pydantic", "matplotlib"} & set(loaded.stdout.split())
 
 
+def test_a_network_is_analysed_without_importing_scikit_learn():
+    code = (
+        "import sys, genbound; genbound.analyze('m.pt', 'd.npz', arch='mlp'); print(*sys.modules)"
+    )
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert not {"sklearn", "scipy.stats"} & set(loaded.stdout.split())
+
+
 def test_the_version(cli):
     assert cli("--version").out == f"{genbound.__version__}\n"
 

@@ -16,9 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection._search import BaseSearchCV
 
 from genbound._analyze.evaluated import EvaluatedModel
 from genbound._analyze.result import SurrogateRecord
@@ -184,6 +181,9 @@ class Disagreement:
 
     def _use_copy(self, model: Estimator, stored: str) -> str:
         """Use a certified copy of an estimator, or return why there is none."""
+        from sklearn.base import clone
+        from sklearn.exceptions import ConvergenceWarning
+
         changed = dict(_changed_settings(model.source))
         by_hand = [key for key in changed if key.rpartition("__")[2] not in _RESET]
         evidence = f"its settings {listing(by_hand, 3)} may have been tuned on the training data"
@@ -267,6 +267,8 @@ def _certificate_or_path(path: Path) -> Certificate | Path:
 
 def _changed_settings(estimator: Any) -> Iterator[tuple[str, Any]]:
     """Each setting that is not at its default, with that default. A search tunes itself again."""
+    from sklearn.model_selection._search import BaseSearchCV
+
     parts = {"": estimator} | {f"{key}__": x for key, x in estimator.get_params().items()}
     searches = tuple(path for path, part in parts.items() if isinstance(part, BaseSearchCV))
     for path, part in parts.items():

@@ -10,9 +10,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy import sparse
-from sklearn.feature_selection import SelectorMixin
-from sklearn.linear_model._base import LinearClassifierMixin
-from sklearn.utils import _safe_indexing
 
 from genbound._analyze.evaluated import EvaluatedModel
 from genbound._analyze.frozen import MOST_VALUES
@@ -214,6 +211,8 @@ def read_pipeline(steps: Steps, first: Any) -> tuple[Callable[[Any], Matrix], He
 
 def _linear_rule(step: Any) -> tuple[Any, Any]:
     """The weights and bias of a classifier that answers with the largest of linear scores."""
+    from sklearn.linear_model._base import LinearClassifierMixin
+
     kind = _kind(step)
     two_sided = kind in ("SVC", "NuSVC") and step.kernel == "linear" and len(step.classes_) == 2
     if two_sided or (kind and isinstance(step, LinearClassifierMixin)):
@@ -230,6 +229,8 @@ def _linear_rule(step: Any) -> tuple[Any, Any]:
 
 def _fixed_and_affine(steps: Steps, first: Any) -> tuple[Maps, Maps]:
     """The steps as fixed maps, and after them affine ones that may have been fitted."""
+    from sklearn.feature_selection import SelectorMixin
+
     fixed: Maps = []
     affine: Maps = []
     for name, step in steps:
@@ -258,6 +259,8 @@ def _fixed_and_affine(steps: Steps, first: Any) -> tuple[Maps, Maps]:
 
 def _branches(step: Any, first: Any) -> tuple[Maps, Maps]:
     """The branches' fixed parts beside each other, and then each one's affine part on its own."""
+    from sklearn.utils import _safe_indexing
+
     listed = getattr(step, "transformers_", None) or [(*x, None) for x in step.transformer_list]
     fronts, backs, gains = [], [], []
     for name, part, columns in listed:

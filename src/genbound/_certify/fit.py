@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
-from scipy import stats
+from scipy.special import bdtrc
 from torch import Tensor, nn
 
 from genbound._base.errors import InputError, argument, reraise
@@ -213,7 +213,7 @@ def _answers(job: Job, rows: LabelledRows) -> _Said:
 def _beats_chance(guesses: Array, y: Array) -> bool:
     """Whether more are right than if the guesses had nothing to do with the labels."""
     by_chance = float(np.mean(guesses[:, None] == y))
-    return bool(stats.binom.sf((guesses == y).sum() - 1, len(y), by_chance) < _CHANCE)
+    return bool(bdtrc((guesses == y).sum() - 1, len(y), by_chance) < _CHANCE)
 
 
 def _sign_of_other_rows(trials: list[_Said], real: _Said, y: Array) -> str:
@@ -223,7 +223,7 @@ def _sign_of_other_rows(trials: list[_Said], real: _Said, y: Array) -> str:
     right, real_right = worst == y, real[0] == y
     lost, won = int((real_right & ~right).sum()), int((right & ~real_right).sum())
     knows = _beats_chance(trials[-1][0], y)
-    if knows and stats.binom.sf(lost - 1, lost + won, 0.5) > _NO_BETTER:
+    if knows and bdtrc(lost - 1, lost + won, 0.5) > _NO_BETTER:
         return f"is still right on {right.sum()} of {len(y)} other rows, as often as the real one"
     return ""
 

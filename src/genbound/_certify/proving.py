@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import torch
 from pydantic_core import to_jsonable_python
-from scipy import stats
+from scipy.special import bdtr, bdtrc
 
 from genbound._base.errors import InputError, argument, out_of_memory
 from genbound._base.notes import Note, asking, assumed, doubt, recomputing, vouched
@@ -106,7 +106,7 @@ def check_supplied(job: Job, test: LabelledRows | None) -> None:
     if trained is not None and close and not sign:
         # Fine-tuning moves little too, but there the start has yet to learn the task.
         guessing = _baseline_error(some.y)
-        learned = stats.binom.cdf(own.errors, own.n, guessing) < _CHANCE
+        learned = bdtr(own.errors, own.n, guessing) < _CHANCE
         if learned and own.errors < (guessing * own.n + counts(trained, some).errors) / 2:
             sign = "has nearly the trained weights, and does nearly as well as they do"
     if sign:
@@ -123,7 +123,7 @@ def check_refuted(job: Job, bound: float, test: Counts) -> None:
     """Refuse a bound that rests on the user's assumptions, if the test data contradicts it."""
     on_trust = job.recipe.supplied or job.recipe.arch in (Arch.FIT, Arch.GAUSSIAN)
     independent = job.groups is None
-    if on_trust and independent and stats.binom.sf(test.errors - 1, test.n, bound) < _CHANCE:
+    if on_trust and independent and bdtrc(test.errors - 1, test.n, bound) < _CHANCE:
         doubt(
             "refuted-by-test",
             f"The predictor errs on {numbers.rate(test.errors, test.n)} of the test data, which is "

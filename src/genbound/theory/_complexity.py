@@ -14,7 +14,6 @@ from itertools import dropwhile, pairwise
 from typing import Any
 
 import numpy as np
-from scipy.special import gammaln, ndtri
 
 from genbound._base.errors import InputError, check_count
 from genbound.theory._profile import Graph, LayerShape, NotApplicable, Step
@@ -230,6 +229,8 @@ def even_noise(graph: Graph, log_norms: Any, log_biases: Any, epsilon: Any, xp: 
     log_ts = [np.log(-2 * np.log(share)) / 2] * len(log_norms)
     # Where a dense layer gives the logits, only k − 1 differences of them matter, on one side.
     if dense := head is not None and head.positions == head.groups == 1:
+        from scipy.special import ndtri  # Slow to import.
+
         log_ts[-1] = np.log(-ndtri(share / (graph.classes - 1)))
     return Noise(graph, log_norms, log_biases, log_ts, xp, dense)
 
@@ -264,7 +265,7 @@ def frobenius_constant(graph: Graph) -> float:
         raise NotApplicable(f"it needs two classes; this model has {graph.classes}")
     a = np.array(_linear_shares(graph))
     p = np.arange(1, len(a) + 2)
-    log_moment = (gammaln(2 * p + 1) - gammaln(p + 1) - p * math.log(2)) / (2 * p)
+    log_moment = np.cumsum(np.log(2 * p - 1)) / (2 * p)  # A normal's moment 2p is (2p − 1)!!.
     log_peeling = np.log(a + (1 - a) * 2 ** (0.5 / p[:, None])).sum(-1)
     best = np.argmin(log_moment + log_peeling)
     rademacher = math.exp(log_moment[best] + log_peeling[best])
