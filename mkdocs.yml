@@ -22,7 +22,9 @@ plugins:
             heading_level: 3
             show_root_heading: true
             show_source: false
+            members_order: source
             show_labels: false
+            show_attribute_values: false
             show_if_no_docstring: true
             docstring_section_style: list
             show_bases: false
