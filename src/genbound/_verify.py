@@ -191,7 +191,7 @@ def _verify_record(stored: Holdout | Report, given: Mapping[str, Any]) -> Verifi
         keyword = keywords[name]
         if name in DATA:
             if (rows := as_recorded(keyword, arguments, was)) is None:
-                changed = "a cell, or the number or order of its rows, has changed."
+                changed = "a cell has changed, or the number or order of its rows or columns."
                 return _ended("failed", _not_the_same(name, changed + _PRECISION))
             arguments[keyword] = rows
         elif (now := fingerprint(keyword, arguments)).of != was.of or was.of == "nothing":
@@ -218,6 +218,7 @@ def _verify_record(stored: Holdout | Report, given: Mapping[str, Any]) -> Verifi
         of="record",
         status="verified",
         claim=page.headline,
+        summary=tuple(page.summary),
         metric=own.guarantees[0].metric if own.guarantees else "error",
         value=own.guarantees[0].value if own.guarantees else None,
         delta=own.delta,

@@ -91,6 +91,10 @@ MISTAKES = {
     "oversampled": (oversampled, "copied-rows"),
     "renumbered": (lambda: oversampled().assign(id=range(1150)), "copied-rows"),
     "ids": (lambda: floats(400).assign(userId=np.arange(400) // 4), "repeated-ids"),
+    "names": (
+        lambda: floats(400).assign(customer_name=[f"Ann {i % 100}" for i in range(400)]),
+        "repeated-ids",
+    ),
     "sensors": (sensors, "dependent-rows"),
     "no id": (lambda: patients(4).drop(columns="patient_id"), "dependent-rows"),
     "shuffled": (

@@ -34,6 +34,27 @@ def test_lm_evaluation_harness_logs_are_joined_by_their_ids(cli, tmp_path):
     assert "no row with this 'doc_id'" in cli(*flags, "--against", short, "--id", "doc_id").err
 
 
+@pytest.mark.parametrize("name", ["question", "Prompt", "doc.problem"])
+def test_tries_are_known_by_their_question_alone(name, tmp_path):
+    rng = np.random.default_rng(0)
+
+    def log(asked):
+        right = rng.random(len(asked)) < 0.8
+        return pd.DataFrame({name: [f"What is {i} squared?" for i in asked], "right": right})
+
+    tries = log(rng.permutation(np.repeat(range(100), rng.integers(2, 7, 100))))
+    with pytest.raises(InputError, match=f"only 100 different values.*group='{name}'"):
+        holdout(tries, value="right")
+    assert holdout(tries, value="right", group=name).groups == 100
+    [warning] = genbound.plan(tries, budget=50, out=tmp_path / "some.csv").warnings
+    assert warning.code == "repeated-ids"
+
+    # In real traffic a few questions are popular, and the rows are independent all the same.
+    traffic = log(rng.zipf(1.3, 500))
+    assert traffic[name].nunique() < 250 and holdout(traffic, value="right").n == 500
+    assert not genbound.plan(traffic, budget=50, out=tmp_path / "other.csv").warnings
+
+
 def test_repeated_tries_are_never_taken_for_independent(tmp_path):
     tries = [(i, epoch) for i in range(50) for epoch in (1, 2, 3)]
     inspect = [

@@ -245,3 +245,26 @@ def test_a_requirement_on_a_record_holds_in_every_subgroup(cli, tmp_path):
     holdout(path, label="y", prediction="p", by="g", out=tmp_path / "record")
     checked = ("verify", tmp_path / "record", "--holdout", path)
     assert (cli(*checked).status, cli(*checked, "--require", 0.1).status) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("asked", "headline", "anywhere"),
+    [
+        ({"where": "job=clerk"}, "only for rows with job=clerk", "rows with job=clerk"),
+        ({"group": "branch"}, "average over the groups by branch", "counts no more than"),
+        ({"by": "job", "subgroups": "clerk,smith"}, "Passed", "rows with other values count only"),
+    ],
+)
+def test_verify_says_what_a_record_covers(scored, tmp_path, asked, headline, anywhere):
+    rows = scored.assign(branch=np.arange(len(scored)) % 200)
+    made = holdout(rows, label="loan", prediction="p", require=0.4, out=tmp_path, **asked)
+    for result in (made, verify(tmp_path, holdout=rows)):
+        text = " ".join(str(result).split())
+        assert headline in result._page().headline and anywhere in text
+
+
+def test_verify_says_that_a_certificate_missed_its_limit(train, tmp_path):
+    made = genbound.certify(train=train, label="loan", require=0.01, out=tmp_path)
+    found = verify(tmp_path, train)
+    assert found and found.passed is False and "did not pass" in str(found)
+    assert "at most 1 % was required" in str(made)

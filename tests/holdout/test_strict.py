@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC
 
@@ -196,3 +197,12 @@ def test_true_beside_one_is_another_spelling():
     labels = np.array([0, 1, 2, True] * 50, object)
     with pytest.raises(InputError, match="similar-labels"):
         holdout((np.eye(200), labels), model=lambda rows: np.zeros(len(rows), int))
+
+
+def test_two_models_may_take_different_columns(held, train, pipeline):
+    old = LogisticRegression().fit(train[["income"]], train.loan)
+    asked = {"label": "loan", "model": pipeline, "against": old, "strict": True}
+    assert holdout(held, drop="sex", **asked).passed
+    assert holdout(held, **asked).voided_by == ("unused-columns",)
+    with pytest.raises(InputError, match="not those of Pipeline: the data lacks 'job'"):
+        holdout(held, drop=["sex", "job"], **asked)

@@ -142,7 +142,7 @@ def test_certificate():
 
 
 def test_the_terminal_groups_assumptions_unless_asked_for_all(capsys):
-    codes = ("fixed-settings", "fixed-steps", "random-split", "other")
+    codes = ("fixed-architecture", "fixed-steps", "random-split", "other")
     result = records.certificate(assumptions=tuple(Note(code, f"{code}!") for code in codes))
     assert re.findall(r"\S+!", str(result)) == ["other!"] and words(result).count("chosen") == 1
     finish(result, assumptions=True)

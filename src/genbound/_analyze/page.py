@@ -19,6 +19,7 @@ from genbound._results.page import (
     Tile,
     against_baseline,
     confidence_explained,
+    gate_line,
     promise,
     source_of,
 )
@@ -42,8 +43,8 @@ _COLUMNS = (
     "factor” is the biggest multiplier in its formula."
 )
 _FACTORS = {
-    "distances and widths": ", from the layers' widths and how far the weights are from their "
-    "initial values, or from zero",
+    "distances and widths": ", from the layers' widths and how far each layer is from its initial "
+    "weights, or from zero, relative to its norm",
     "row norms and widths": ", from the layers' widths and the norms of their matrices' rows",
 }
 _LIPSCHITZ = (
@@ -123,6 +124,8 @@ def analysis_page(record: "Report") -> Page:
     lipschitz = [text] if (text := _lipschitz(record)) else _other_parameters(record)
     causes = figures.factors_plot(alone) + figures.shares_plot(record) + figures.margins_plot(alone)
     layer_plots = figures.layer_plots({"": record.layers})
+    # The summary covers this warning, unless it may be the reason why a strict check failed.
+    already_said = "above-baseline" if record.passed is not False else None
     return Page(
         title=f"Analysis of {record.model}",
         headline=_headline(record, informative),
@@ -131,8 +134,7 @@ def analysis_page(record: "Report") -> Page:
         tiles=tiles,
         assumed=record.assumed,
         date=record.record.date if record.record else None,
-        # The summary has already said this one.
-        warnings=[note.message for note in record.warnings if note.code != "above-baseline"],
+        warnings=[note.message for note in record.warnings if note.code != already_said],
         sections=[
             _next_steps(record),
             _each_bound(record),
@@ -160,14 +162,9 @@ def _headline(record: "Report", informative: bool) -> str:
 
 
 def _gate(record: "Report") -> list[str]:
-    if record.passed is None:
-        return []
-    limit = numbers.upper_percent(record.require or 1)
-    if record.passed:
-        return [f"Passed: the error had to be at most {limit}."]
-    if record.verdict and record.verdict.value <= (record.require or 1):
+    if record.passed is False and record.verdict and record.verdict.value <= (record.require or 1):
         return ["Not passed: the check was strict, and there is a warning or an override."]
-    return [f"Not passed: an error of at most {limit} was required, and that is not proved."]
+    return gate_line(record.passed, record.require)
 
 
 def _summary(record: "Report", informative: bool) -> tuple[list[str], list[Tile]]:
@@ -193,7 +190,8 @@ def _summary(record: "Report", informative: bool) -> tuple[list[str], list[Tile]
         )
     if verdict:
         proved = numbers.upper_percent(verdict.value)
-        tiles.insert(0, Tile("Proved at most", proved, f"by {verdict.bound}"))
+        source = f"by {verdict.bound}" if verdict.value < 1 else "true of any model"
+        tiles.insert(0, Tile("Proved at most", proved, source))
     return [guessing, f"{counted}."], tiles
 
 
@@ -241,7 +239,7 @@ def _bound_remarks(record: "Report") -> list[str]:
             why = "since it is always the holdout bound if there is one"
         remarks.append(f"The bound in the first line is above the lowest one in the table, {why}.")
     remarks += [
-        f"{name} was skipped, as it would not beat guessing. It needs at least the rows shown."
+        f"{name} was skipped, as it needs at least that many examples, and maybe far more."
         for name, bound in record.bounds.items()
         if bound.checked and bound.terms.get("passes") == 0
     ]

@@ -35,6 +35,7 @@ from genbound._results.page import (
     Tile,
     against_baseline,
     confidence_explained,
+    gate_line,
     promise,
     sources,
 )
@@ -366,12 +367,13 @@ def _certificate_page(record: Certificate) -> Page:
             ),
             Section(
                 title="Where the confidence went",
-                intro=f"The chances of failure add up to δ = {numbers.upper(record.delta)}.",
-                pairs=spent,
+                intro="Each step of the proof has a small chance of being false. These chances add "
+                f"up to {numbers.upper(record.delta)}.",
+                pairs=spent if len(spent) > 1 else (),
             ),
             Section(
                 title="Which rows did what",
-                intro=f"Positions are in the shuffle of the rows, with seed {record.recipe.seed}.",
+                intro=f"The rows were shuffled with seed {record.recipe.seed}, and then divided.",
                 table=Table(("Role", "From", "Up to", "Rows"), "lrrr", split),
             ),
             Section(
@@ -396,7 +398,7 @@ def guarantee(record: Certificate) -> PlottedBound:
 
 
 def _summary_lines(record: Certificate) -> list[str]:
-    recipe, lines = record.recipe, []
+    recipe, lines = record.recipe, gate_line(record.passed, record.require)
     if record.predictor == "stochastic":
         lines.append("The predictor is stochastic: it draws new weights for each answer.")
     if record.label is not None:

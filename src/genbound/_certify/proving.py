@@ -52,6 +52,7 @@ from genbound._models.torch.module import open_device, unwrap
 from genbound._network.lipschitz import Radii
 from genbound._network.ops import NoRuleError
 from genbound._results import numbers
+from genbound._results.page import gate_line
 from genbound._results.result import Counts, differences
 from genbound._results.verification import Verification
 from genbound.theory._guarantee import Guarantee, Spent
@@ -483,7 +484,9 @@ def _recompute(
         value=assessment.value,
         metric=job.recipe.metric,
         delta=record.delta,
-        claim=headline if job.recipe.group or job.recipe.radius else None,
+        claim=headline if job.recipe.group or job.recipe.radius or record.require else None,
+        summary=tuple(gate_line(record.passed, record.require)),
+        passed=record.passed,
         claims=(headline,),
         checked=tuple(checked),
         unchecked=(*own["assumptions"], *unchecked, *_on_trust(record, job, sample), *notes),

@@ -46,7 +46,7 @@ def verify(
     device: flags.Device = "cpu",
     require: Annotated[
         float | None,
-        Option(help="Exit with status 1 if the bound on the error in any subgroup is above this."),
+        Option(help="Exit with status 1 if any of its bounds on the error is above this."),
     ] = None,
     **options: Unpack[Options],
 ) -> Gated:

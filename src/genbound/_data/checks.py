@@ -48,7 +48,7 @@ def check_rows(
     own = Columns(rows, label, answers, groups)
     other = None if train is None else Columns(train, own.label)
     scan = own.scan(own.distinguishing())
-    _check_ids(own)
+    check_ids(own)
     if own.names and not groups:
         _check_index(own)
     if not answers:
@@ -88,36 +88,40 @@ def _check_distributions(own: Columns, train: Columns) -> None:
         )
 
 
-def _check_ids(own: Columns) -> None:
+def check_ids(own: Columns) -> None:
     """Refuse an id that several rows share, unless the groups already tie those rows together."""
-    for name, certainty in own.ids.items():
+    for name in dict.fromkeys((*own.ids, *own.subjects)):
+        certainty = own.ids.get(name)
         cells: Any = pd.Series(own.cells(name))
         if cells.dtype == object:
             cells = cells.where(cells.notna() & (cells != "")).astype("string")
-        if cells.dtype.kind == "O":
+        if certainty and cells.dtype.kind == "O":
             check_zeros(cells.dropna().unique(), f"the column {quote(name)} of {own.data.name}")
         known = cells.notna().to_numpy()
         # For millions of numbers, sorting is several times as fast as hashing.
         if np.diff(np.sort(cells)).all() if cells.dtype == int else cells[known].is_unique:
             continue
         codes, values = pd.factorize(cells[known])
-        units = len(codes)
+        separate = codes  # The code of each row, or once for each group that has it.
         if groups := own.groups:
-            units = len(np.unique(codes * len(groups.values) + groups.codes[known]))
+            count = len(groups.values)
+            separate = np.unique(codes * count + groups.codes[known]) // count
         # Ids that are drawn at random collide now and then, and a few values are a category.
         least = _fewest_ids(name) if certainty == "sure" else 20
         least = max(least, math.isqrt(len(codes))) if certainty == "likely" else least
-        spare = 0 if title_words(name) == "id" else units / 100
-        if len(values) < least or units - len(values) <= spare:
+        spare = 0 if title_words(name) == "id" else len(separate) / 100
+        if len(values) < least or len(separate) - len(values) <= spare:
             continue
-        if certainty != "possible" or any(
-            evidence.clustered(codes, x[known]) for x in own.outcomes()
-        ):
+        # A popular question or a common name recurs by chance, but most then still occur once.
+        tied = name in own.subjects and np.median(np.bincount(separate)) > 1
+        if certainty == "possible" and not tied:
+            tied = any(evidence.clustered(codes, x[known]) for x in own.outcomes())
+        if tied or certainty in ("sure", "likely"):
             doubt(
                 "repeated-ids",
                 f"The column {quote(name)} of {own.data.name} has only {len(values):,} different "
-                f"values in {len(codes):,} rows, and rows with the same id are not independent.",
-                f"To count each id once, pass {argument('group', name)}.",
+                f"values in {len(codes):,} rows, and rows that share one are not independent.",
+                f"To count each value once, pass {argument('group', name)}.",
             )
 
 
@@ -307,6 +311,7 @@ def _compare(own: Columns, train: Columns, train_groups: Membership | None) -> t
     ours, theirs = own.common(train)
     scan, other = own.scan(ours), train.scan(theirs)
     reason = None if by_id else "the two share neither their features nor an id"
+    remedy = "Give each of them the model's features, or an id that is not just the row's number."
     if scan and other and scan.width == other.width:
         # A subgroup's column alone cannot show that two rows are the same.
         whole = not own.answers or scan.width == len(train.features)
@@ -314,12 +319,12 @@ def _compare(own: Columns, train: Columns, train_groups: Membership | None) -> t
             if (pair := _on_one_scale(scan, other)) is not None:
                 return _compare_rows(*pair)
             reason = "most of their columns are on another scale"
+            remedy = "Scale the two in the same way."
     if reason:
         doubt(
             "train-not-compared",
             f"The rows of {name} could not be compared with the training data, since {reason}.",
-            "Give both the features in the form that the model takes, or an id that is not just "
-            f"the row's number, or leave out {argument('train')}.",
+            f"{remedy} Or leave out {argument('train')}.",
         )
     return ()
 

@@ -62,6 +62,9 @@ _PERHAPS_ID = re.compile(
     rf"{_ENTITY}|subj|cust|mail$|video|recording|slide|scan|^group$|\b(p?id|path|file|image|img)\b"
 )
 
+_PERSON = re.compile(rf"{_ENTITY} ?(name|e ?mail)|e ?mail( address)?")
+_QUESTION = re.compile(r"(question|prompt|problem|query|instruction|input)( text| raw)?")
+
 _FALSE_ALARM = 1e-5
 _LAG = 20
 _NEIGHBOURS, _QUERIES = 30, 400
@@ -185,6 +188,17 @@ class Columns:
                 likely = words.endswith((" id", "uid")) and not _PLACE.search(words)
                 found[name] = "likely" if likely else "possible"
         return found
+
+    @cached_property
+    def subjects(self) -> tuple[str, ...]:
+        """The columns that name a row's person or, in a log of answers, hold its question."""
+        kinds = (_PERSON, _QUESTION) if isinstance(self.data, Table) else (_PERSON,)
+        words = {name: (name, name.rpartition(".")[2]) for name in self.marks}
+        return tuple(
+            name
+            for name, titles in words.items()
+            if any(kind.fullmatch(title_words(x)) for kind in kinds for x in titles)
+        )
 
 
 def title_words(title: str) -> str:

@@ -330,13 +330,15 @@ def value_order(sample: Sample, input_shape: Shape, model_columns: Sequence[str]
     return order
 
 
-def other_columns(sample: Sample, lacking: Sequence[str], extra: Sequence[str] = ()) -> InputError:
+def other_columns(
+    sample: Sample, lacking: Sequence[str], extra: Sequence[str] = (), model: str = "the model"
+) -> InputError:
     """The refusal of a table whose columns are not those that the model names."""
-    problems = [f"it lacks {listing(lacking)}"] if lacking else []
+    problems = [f"the data lacks {listing(lacking)}"] if lacking else []
     problems += [f"the model does not take {listing(extra)}"] if extra else []
     return InputError(
-        f"The columns of {sample.name} are not the model's: {', and '.join(problems)}. "
-        f"Rename or remove columns, or name the label column with {argument('label')}."
+        f"The columns of {sample.name} are not those of {model}: {', and '.join(problems)}. "
+        f"Check their names, and which ones {argument('label')} and {argument('drop')} take away."
     )
 
 

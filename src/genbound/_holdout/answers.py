@@ -73,6 +73,10 @@ def read_answers(
     notes = _check_rows(held, None if isinstance(first, Column) else first, groups, stored)
     settle()
     found = [x if isinstance(x, Outcomes) else x.outcomes() for x in read]
+    unused = [run.unused_columns() for run in sources if not isinstance(run, Column)]
+    if len(unused) == 2 and not unused[0] & unused[1]:  # Two models may take different columns.
+        kept = (tuple(x for x in rows.warnings if x.code != "unused-columns") for rows in found)
+        found = [replace(rows, warnings=own) for rows, own in zip(found, kept, strict=True)]
     for run, rows in zip(sources, found, strict=True):
         # The evaluator checks a model's scores against the labels, but only if it has them all.
         if not isinstance(run, Column) and rows.labelled is not None:

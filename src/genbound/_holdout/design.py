@@ -113,7 +113,7 @@ def groups_of(held: HeldOut) -> Membership | None:
     if (table := held.table) is None:
         return groups
     remedy = f"Name the column that identifies the question with {argument('group')}."
-    for evidence in _signs_of_tries(table, held.ids, groups):
+    for evidence in signs_of_tries(table, held.ids, groups):
         doubt("repeated-ids", evidence, remedy)
     for mark, name in _RUNS.items():
         unpicked = {mark, name} <= set(table.columns) and name not in held.aside
@@ -126,7 +126,7 @@ def groups_of(held: HeldOut) -> Membership | None:
     return groups
 
 
-def _signs_of_tries(table: Table, ids: Sequence[str], groups: Membership | None) -> Iterator[str]:
+def signs_of_tries(table: Table, ids: Sequence[str], groups: Membership | None) -> Iterator[str]:
     units = np.arange(table.n) if groups is None else groups.codes
     # promptfoo gives each repeat of a test a number of its own, so only the prompt tells.
     is_promptfoo = table.find("testIdx") is not None and table.find("prompt.raw") is not None
@@ -280,10 +280,11 @@ def settle_labels(
     if draw is None:
         doubt(
             "random-labels",
-            f"{np.count_nonzero(~labelled):,} of the {rows.n:,} rows have no label, and nothing "
-            "shows that the labelled rows were picked at random.",
-            f"The first is {blank}. Fill the blanks in, or let genbound plan draw the rows to "
-            "label.",
+            f"{np.count_nonzero(~labelled):,} of the {rows.n:,} rows have no "
+            f"{'value' if gate.reads == 'values' else 'label'}, and nothing shows that the others "
+            "were picked at random.",
+            f"The first is {blank}. Fill the blanks in, and count a failed run as the worst "
+            "outcome. To label only some rows, let genbound plan draw them.",
         )
     if judged:
         return replace(design, labels="judged"), None

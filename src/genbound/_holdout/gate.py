@@ -143,8 +143,9 @@ class Gate:
         found = open_metric(name, self.losses, span or (0.0, 1.0))
         if (span is None) == (found.reads == "values"):
             raise InputError(
-                f"{found.name} does not fit these arguments. A column of outcomes, given as "
-                f"{argument('value')}, has the metric mean. Other metrics need labels and answers."
+                f"The metric {found.name} does not fit these arguments. A column of outcomes, "
+                f"given as {argument('value')}, has the metric mean, and rules such as "
+                "'mean>=0.7'. Other metrics need labels and answers."
             )
         if found.paired and self.call.against is None:
             raise InputError(f"{found.name} needs a second model: give {argument('against')}.")

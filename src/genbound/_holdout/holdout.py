@@ -406,10 +406,17 @@ def _assumptions(gate: Gate, design: Design) -> Iterator[Note]:
             "not depend on how many there are. If it did, the chance of a false bound is at most "
             "twice the stated one.",
         )
-    if design.by and not design.listed:
-        by = " and ".join(column.name for column in design.by)
-        message = f"The values of {by} that matter all occur in these rows."
-        yield Note("seen-subgroups", f"{message} Nothing is claimed of any other.")
+    for column in design.by:
+        if not design.listed:
+            message = f"Every value of {column.name} that you care about occurs in these rows."
+            yield Note("seen-subgroups", f"{message} A value without rows gets no bound.")
+        elif others := np.count_nonzero(column.codes < 0):
+            yield Note(
+                "listed-subgroups",
+                f"The only values of {column.name} that you care about are {listing(column.values)}"
+                f", and they were listed beforehand. The {others:,} rows with other values count "
+                "only in the overall bounds.",
+            )
     if any(metric.kind in AVERAGED for metric in gate.metrics):
         yield Note("listed-classes", "There is no class besides the model's, or those in the data.")
     if any(metric.kind not in KINDS or metric.reads == "values" for metric in gate.metrics):

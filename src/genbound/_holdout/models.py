@@ -11,6 +11,7 @@ from genbound._base.errors import InputError, argument
 from genbound._base.notes import recomputing
 from genbound._base.options import Options, listed
 from genbound._data.sample import Sample, open_sample
+from genbound._data.tables import find_column
 from genbound._holdout.gate import CHOOSE, Gate
 from genbound._holdout.metrics import Outcomes
 from genbound._holdout.sources import HeldOut, blank_cells
@@ -81,6 +82,11 @@ class Run:
         estimator = steps[0][1] if len(steps) == 1 else None
         kept = (getattr(estimator, name, None) for name in ("_fit_X", "support_vectors_"))
         return next((rows for rows in kept if isinstance(rows, np.ndarray) and rows.size), None)
+
+    def unused_columns(self) -> set[str]:
+        """The features that a model which names its columns does not name."""
+        own, named = self.sample.columns or (), self.predictor.model.columns
+        return {x for x in own if named and find_column(named, x) is None}
 
     def outcomes(self) -> Outcomes:
         """Run the model on every row."""

@@ -5,12 +5,13 @@ import shlex
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from scipy.special import betainc, betaincc
 
 from genbound._base.errors import InputError, argument, check_count, check_delta, check_share
 from genbound._base.files import PathLike
+from genbound._base.notes import Note, recomputing
 from genbound._base.options import DataOptions, entry_point
 from genbound._base.text import printable
 from genbound._base.version import __version__
@@ -19,6 +20,9 @@ from genbound._results import numbers
 from genbound._results.page import Page, Section, Table
 from genbound._results.result import Result
 from genbound.theory._binomial import binary_kl
+
+if TYPE_CHECKING:
+    from genbound._data.tables import Table as Rows
 
 _MOST_SAMPLES = 10**12
 _LEAST_GAP = 1e-3
@@ -70,6 +74,7 @@ class Plan(Result):
     """Whether it extends an earlier draw."""
     escaped: int = 0
     """How many cells got a leading apostrophe, so that a spreadsheet does not run them."""
+    warnings: tuple[Note, ...] = ()
 
     def _page(self) -> Page:
         return _size_page(self) if self.out is None else _draw_page(self)
@@ -165,8 +170,25 @@ def plan(
         label=printable(label),
         differing=draw.pool if draw.among_differing else None,
         extended=not draw.fixed_size,
+        warnings=() if draw.budget == draw.pool else _tied_rows(table, label),
         escaped=write_draw(frame, out),
     )
+
+
+def _tied_rows(table: "Rows", label: str) -> tuple[Note, ...]:
+    """What `holdout` would refuse once the labels are in. Its `where` may yet mend that."""
+    from genbound._data.checks import check_ids
+    from genbound._data.evidence import Columns
+    from genbound._holdout.design import signs_of_tries
+
+    with recomputing() as seen:
+        check_ids(Columns(table, label))
+    signs = [*(note.message for note in seen), *signs_of_tries(table, (), None)]
+    remedy = (
+        "holdout refuses such rows unless all of them have labels. Before you label any, keep one "
+        "row of each question or person, and draw again."
+    )
+    return tuple(Note("repeated-ids", f"{sign} {remedy}") for sign in signs[:1])
 
 
 def _size(base: Plan, metric: str, expect: float, require: float, share: float | None) -> Plan:
@@ -308,5 +330,6 @@ def _draw_page(record: Plan) -> Page:
         headline=f"Label the first {numbers.counted(record.samples, 'row')} of {record.out}.",
         tone="neutral",
         summary=summary,
+        warnings=[note.message for note in record.warnings],
         sections=[Section(title="The draw", table=Table(("Rows", "To label"), "rr", [row]))],
     )

@@ -30,6 +30,10 @@ _WORDS = {"upper": "at most", "lower": "at least"}
 _MEASURED: Style = {"color": INK, "marker": "x", "linestyle": ""}
 _PROVED: Style = {"color": drawing.colour(0), "marker": "o", "linestyle": ""}
 _MISSES: Style = {"color": drawing.colour(1), "marker": "s", "linestyle": ""}
+_HOW_TO_CHECK = (
+    "This page only repeats what the record says. Given the record's folder and the inputs below, "
+    "the command “genbound verify” recomputes every number."
+)
 _GAFFKE = "Gaffke (2005), proved in a preprint by Vlassis and Thomas (2026)"
 _SOURCES = {
     "binomial": "the exact binomial tail. Clopper and Pearson (1934).",
@@ -191,7 +195,7 @@ def _holdout_page(result: Holdout) -> Page:
     metrics, first = _worst_first(result), result.guarantees[0]
     rules = [_outcome(result, rule) for rule in result.rules]
     used = dict.fromkeys(one.bound for one in result.guarantees)
-    meanings = [_meaning(name) for name in dict.fromkeys(x.metric for x in result.guarantees)]
+    meanings = list(dict.fromkeys(x for one in result.guarantees for x in _meanings(one.metric)))
     if any(rule.outcome == "undecided" for rule in result.rules):
         meanings.append("“Undecided” means that the rows prove neither the rule nor its opposite.")
     hashes = [
@@ -206,13 +210,13 @@ def _holdout_page(result: Holdout) -> Page:
         Section(title="Robustness at other radii", plots=_curve(result)),
         Section(title="Seen, and found harmless", items=[note.message for note in result.remarks]),
         Section(title="What the words mean", items=[*meanings, confidence_explained(result.delta)]),
-        Section(title="Record", items=hashes, shown="appendix"),
+        Section(title="Record", intro=_HOW_TO_CHECK, items=hashes, shown="appendix"),
     ]
     worst_possible = _in_percent(first.metric) and first.value == (first.side == "upper")
     trivial = worst_possible or too_small(first)
     return Page(
         title=f"Held-out bounds for {result.model}" if result.model else "Held-out bound",
-        headline=_headline(result),
+        headline=_headline(result) + _scope(result),
         tone="proved" if result.passed and (result.rules or not trivial) else "weak",
         summary=_summary(result),
         assumed=result.assumed,
@@ -269,16 +273,16 @@ def _phrase(metric: str) -> str:
     return f"the largest gap between subgroups in {phrase}" if suffix else phrase
 
 
-def _meaning(metric: str) -> str:
+def _meanings(metric: str) -> list[str]:
     kind, inside, suffix = split_name(metric)
     base = f"{kind}[{inside}]" if inside else kind
     known = KINDS.get(kind)
     meaning = (known.meaning or known.phrase) if known else "the average of your own loss"
     derived = {
-        "difference": f" {metric} is the first model's {base} minus the second model's.",
-        "gap": f" {metric} is the largest difference in it between two subgroups.",
+        "difference": f"{metric} is the first model's {base} minus the second model's.",
+        "gap": f"{metric} is the largest difference in {base} between two subgroups.",
     }
-    return f"{base} is {meaning.format(inside)}.{derived.get(suffix, '')}"
+    return [f"{base} is {meaning.format(inside)}.", *([derived[suffix]] if suffix else [])]
 
 
 def _place(one: Guarantee) -> str:
@@ -303,7 +307,7 @@ def _why(result: Holdout, rule: Requirement) -> str:
     if worst is None:
         return "it has no guarantee"
     asked = f"the rule asks for {_WORDS[_side(rule)]} {_number(rule.metric, rule.limit)}"
-    others = ", the worst subgroup" if worst.subset and rule.outcome != "broken" else ""
+    others = " (the weakest bound)" if worst.subset and rule.outcome != "broken" else ""
     if rule.outcome == "undecided":
         return f"{asked}, but these rows only prove that {_claim(worst)}{others}"
     return f"{_claim(worst)}{others}, and {asked}"
@@ -326,6 +330,13 @@ def _headline(result: Holdout) -> str:
     return f"With {confidence} {_claim(result.guarantees[0])}."
 
 
+def _scope(result: Holdout) -> str:
+    """What narrows the headline, which is often quoted alone."""
+    parts = [f"an average over the groups by {result.group}"] if result.group else []
+    parts += [f"only for rows with {shorten(result.where, 80)}"] if result.where else []
+    return f" This is {', and '.join(parts)}." if parts else ""
+
+
 def _summary(result: Holdout) -> list[str]:
     first, rows = result.guarantees[0], numbers.counted(result.n, "held-out row")
     if result.where:
@@ -344,6 +355,8 @@ def _summary(result: Holdout) -> list[str]:
     if len(result.guarantees) == 1 and not plain:
         measured = "With the judge, the measured" if result.judge else "The measured"
         measured = "Averaged over groups, the measured" if result.group else measured
+        if any(note.code == "class-shares" for note in result.assumptions):
+            measured = "Weighted by the true class shares, the measured"
         lines[0] += f" {measured} {first.metric} is {_number(first.metric, first.estimate)}."
     if any(split_name(one.metric)[0] == "robust-error" for one in result.guarantees):
         lines.append(
@@ -428,8 +441,8 @@ def _advice(result: Holdout, rule: Requirement) -> str:
     size = numbers.counted(int(float(f"{count:.2g}")), unit)
     size += "" if result.sequential else " in all"
     return (
-        f"{start} {size} would prove that {rule.rule} is {ending}, if the measured values "
-        f"stay the same, such as {_number(rule.metric, worst.estimate)}{_place(worst)}."
+        f"{start} {size} would prove that {rule.rule} is {ending}, if the measured value "
+        f"stays at {_number(rule.metric, worst.estimate)}{_place(worst)}."
     )
 
 
@@ -499,7 +512,7 @@ def _plot(result: Holdout, own: Sequence[Guarantee]) -> Plot:
         drawing.name_rows(axes, [drawing.label(one.subset or "overall") for one in shown])
 
     caption = f"The true value is {_WORDS[first.side]} the proved one."
-    if len(own) > 2:
+    if len(own) > len(shown):
         caption += f" The {len(shown) - 1:,} worst of {len(own) - 1:,} subgroups are shown."
     both = any(x.metric == first.metric and x.side != first.side for x in result.guarantees)
     name = f"{first.metric}, {first.side} bound" if both else first.metric

@@ -241,7 +241,7 @@ class Predictor:
                     )
                 return replace(feed, output=output, first=first)
         cause = failures[0][1] if failures else None
-        raise with_notes(_why_none_runs(sample, columns, failures), sample) from cause
+        raise with_notes(_why_none_runs(model.name, sample, columns, failures), sample) from cause
 
     def _shapes(self, sample: Sample) -> list[Shape]:
         if self.model.input_shape:
@@ -298,11 +298,13 @@ def _from_a_library(error: Exception) -> bool:
     return package in ("sklearn", "xgboost", "lightgbm", "catboost")
 
 
-def _why_none_runs(sample: Sample, columns: Sequence[str] | None, failures: _Failures) -> str:
+def _why_none_runs(
+    name: str, sample: Sample, columns: Sequence[str] | None, failures: _Failures
+) -> str:
     if columns and sample.columns:
         found = find_columns((*sample.columns, *sample.row_numbers, *sample.aside), columns)
         if lacking := [column for column, at in zip(columns, found, strict=True) if at is None]:
-            return str(other_columns(sample, lacking))
+            return str(other_columns(sample, lacking, model=name))
     calls = [(feed, summary(error)) for feed, error in failures if feed is not None]
     if not calls:
         return str(failures[0][1])
@@ -334,7 +336,7 @@ def _choices_of_columns(
         found = zip(columns, find_columns(titles, columns), strict=True)
         chosen = {at: name for name, at in found if at is not None}
         if unused := [x for x in sample.columns if x not in {titles[at] for at in chosen}]:
-            message = f"The model does not take these columns of {sample.name}: {listing(unused)}."
+            message = f"{model.name} leaves out these columns of {sample.name}: {listing(unused)}."
             sample = replace(sample, notes=(*sample.notes, Note("unused-columns", message)))
         if chosen:
             yield _with_columns(model, sample, chosen), ()

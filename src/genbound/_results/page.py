@@ -178,6 +178,16 @@ def missed_limit(value: float | None, require: float | None, subgroup: str = "")
     return [f"{argument('require', require)} was missed: {why}."]
 
 
+def gate_line(passed: bool | None, require: float | None) -> list[str]:
+    """A sentence on whether a limit on the error was proved, if there was one."""
+    if passed is None:
+        return []
+    limit = numbers.upper_percent(require or 1)
+    if passed:
+        return [f"Passed: the error had to be at most {limit}."]
+    return [f"Not passed: an error of at most {limit} was required, and that is not proved."]
+
+
 def against_baseline(baseline: float, value: float | None = None) -> str:
     """The error of the simplest classifier, and whether the bound `value` fails to beat it."""
     ending = ", so the bound is no better." if value is not None and value >= baseline else "."

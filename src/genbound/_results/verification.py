@@ -29,6 +29,8 @@ class Verification(Result):
     delta: float | None = None
     claim: str | None = None
     """A record's first sentence, as recomputed. A record of a missed rule verifies too."""
+    summary: tuple[str, ...] = ()
+    """Which model and rows a record is about, and how its bounds are to be read."""
     checked: tuple[str, ...] = ()
     unchecked: tuple[Note, ...] = ()
     """The assumptions, in today's wording. No computation can check them."""
@@ -40,7 +42,7 @@ class Verification(Result):
     evidence: tuple[Note, ...] = ()
     """Evidence against an assumption that the maker did not override. It meets no requirement."""
     passed: bool | None = None
-    """Whether the record met its own rules, if it has any."""
+    """Whether the record or certificate met its own rules, if it has any."""
     missed: tuple[str, ...] = ()
     """Why `require` was not met, if it was not."""
 
@@ -53,9 +55,8 @@ class Verification(Result):
         if verified and self.claim is not None:
             headline = f"Verified: the {self.of} is accurate. {self.claim}"
             if self.passed is False:
-                headline = (
-                    f"The record is accurate, and shows that the model did not pass. {self.claim}"
-                )
+                headline = f"The {self.of} is accurate, and shows that the model did not pass."
+                headline += f" {self.claim}"
         elif verified and self.value is not None and self.delta is not None:
             headline = (
                 f"Verified: with {numbers.confidence(self.delta)} confidence the error is at most "
@@ -76,7 +77,7 @@ class Verification(Result):
             title=f"Verification of a {self.of}",
             headline=headline,
             tone="proved" if self and not self.evidence and self.passed is not False else "weak",
-            summary=[self.reason] if self.reason else self.missed,
+            summary=[self.reason] if self.reason else [*self.missed, *self.summary],
             assumed=self.assumed,
             warnings=[note.message for note in self.warnings],
             sections=[
