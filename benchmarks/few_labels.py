@@ -105,15 +105,15 @@ def two_models(rows):
     models = {"prediction": "new", "against": "old"}
     whole = genbound.holdout(table.assign(label=y), label="label", **models)
     print(f"Two models, all {rows:,} labels: {whole.value:.6f}")
+    few = genbound.holdout(table.assign(label=np.where(new != old, y, np.nan)), **models)
+    print(f"  the {rows // 20} rows on which they differ: {few.value:.6f}")
     with tempfile.TemporaryDirectory() as folder:
         for budget in (rows // 20, rows // 50):
             out = Path(folder, f"{budget}.csv")
             genbound.plan(table, budget=budget, out=out, **models)
             drawn = pd.read_csv(out)
             drawn["label"] = np.where(drawn.to_label == "yes", y[drawn.id], np.nan)
-            print(
-                f"  {budget} labels: {genbound.holdout(drawn, label='label', **models).value:.6f}"
-            )
+            print(f"  a draw of {budget}: {genbound.holdout(drawn, **models).value:.6f}")
 
 
 if __name__ == "__main__":

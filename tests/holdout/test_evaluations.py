@@ -139,6 +139,15 @@ def filled(path, rivals):
     return path
 
 
+def test_the_number_of_differing_rows_never_chooses_the_inequality(rivals, tmp_path):
+    pair, differing = {"prediction": "new", "against": "old"}, (rivals.new != rivals.old).sum()
+    for budget in (differing - 1, differing, 1000):
+        out = tmp_path / f"{budget}.csv"
+        genbound.plan(rivals.drop(columns="label"), budget=budget, out=out, **pair)
+        [found] = holdout(filled(out, rivals), **pair).guarantees
+        assert (found.bound, found.n) == ("sampled-difference", min(budget, differing))
+
+
 @pytest.mark.parametrize("against", [None, "old"])
 def test_a_draw_of_plans_is_recognised_and_a_larger_one_is_a_second_look(rivals, tmp_path, against):
     pair = {"prediction": "new", "against": against}

@@ -190,12 +190,7 @@ def test_labels_where_two_models_differ_up_to_a_budget_fail_no_more_than_delta()
         bounds[differing] = (
             counts,
             np.array(
-                [
-                    metrics.sampled_difference_bound(x, differing, n, delta, "upper")
-                    if differing > budget
-                    else mean_bound(np.pad(x, (0, n - differing)), delta, "upper", low=-1)
-                    for x in samples
-                ]
+                [metrics.sampled_difference_bound(x, differing, n, delta, "upper") for x in samples]
             ),
         )
 

@@ -113,7 +113,7 @@ def check_ids(own: Columns) -> None:
         if len(values) < least or len(separate) - len(values) <= spare:
             continue
         # A popular question or a common name recurs by chance, but most then still occur once.
-        tied = name in own.subjects and np.median(np.bincount(separate)) > 1
+        tied = name in own.subjects and bool(np.median(np.bincount(separate)) > 1)
         if certainty == "possible" and not tied:
             tied = any(evidence.clustered(codes, x[known]) for x in own.outcomes())
         if tied or certainty in ("sure", "likely"):

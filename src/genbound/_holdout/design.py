@@ -263,9 +263,11 @@ def settle_labels(
     comparable = of_errors and differ is not None and not judged
     if comparable and design.shares is None:
         complete = labelled[differ].all()
-        # If labels may still be added at random, the inequality must not change between looks.
+        # Whether a budget covers all the differing rows depends on the data, and so does the look
+        # at which they are complete. Neither may choose the inequality. Groups have only this one.
         growing = design.sequential and (draw is not None or vouched("random-labels"))
-        if complete and not growing and (draw is None or draw.among_differing):
+        budgeted = draw is not None and not (design.groups and draw.among_differing)
+        if complete and not growing and not budgeted:
             return replace(design, labels="differing"), None
     only_differing = differ is not None and differ[labelled].all() and differ.mean() < 0.9
     if (draw.among_differing if draw else only_differing) and not comparable:

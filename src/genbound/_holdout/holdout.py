@@ -402,9 +402,9 @@ def _assumptions(gate: Gate, design: Design) -> Iterator[Note]:
     if design.labels in ("differing", "sampled"):
         yield Note(
             "labelling-plan",
-            "Whether to label all the rows on which the models differ, or only some of them, did "
-            "not depend on how many there are. If it did, the chance of a false bound is at most "
-            "twice the stated one.",
+            "You chose between labelling every row on which the models differ, and drawing a "
+            "budget of them, before you knew how many there are. If not, the chance of a false "
+            "bound is at most twice the stated one.",
         )
     for column in design.by:
         if not design.listed:
