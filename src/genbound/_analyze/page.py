@@ -239,7 +239,7 @@ def _bound_remarks(record: "Report") -> list[str]:
             why = "since it is always the holdout bound if there is one"
         remarks.append(f"The bound in the first line is above the lowest one in the table, {why}.")
     remarks += [
-        f"{name} was skipped, as it needs at least that many examples, and maybe far more."
+        f"{name} was skipped: it needs at least the examples in the table, and maybe far more."
         for name, bound in record.bounds.items()
         if bound.checked and bound.terms.get("passes") == 0
     ]
