@@ -14,6 +14,7 @@ from genbound._base.errors import InputError, argument, check_share
 from genbound._base.files import PathLike
 from genbound._base.notes import Note, recomputing
 from genbound._base.options import Options, entry_point
+from genbound._base.text import listing
 from genbound._certify.certificate import Certificate
 from genbound._holdout.gate import IllegitimateClaims
 from genbound._holdout.plan import Plan
@@ -148,13 +149,15 @@ def verify(
         found = verify_certificate(stored, **given)
     else:
         raise InputError(f"{folder} is of kind {stored.kind!r}, which holds nothing to verify.")
-    return found if require is None else replace(found, missed=_missed(stored, found, require))
+    if require is None or found.status != "verified":
+        return found
+    if missed := _missed(stored, found, require):
+        return replace(found, missed=missed)
+    return replace(found, summary=(f"Your {argument('require', require)} is met.", *found.summary))
 
 
 def _missed(stored: Any, found: Verification, require: float) -> tuple[str, ...]:
     """Why a verified result does not prove that the error is at most `require`."""
-    if found.status != "verified":
-        return ()
     if found.evidence or getattr(stored, "voided_by", ()):
         why = "the data contradicts what the bound assumes"
         return (f"{argument('require', require)} was missed: {why}.",)
@@ -226,10 +229,18 @@ def _verify_record(stored: Holdout | Report, given: Mapping[str, Any]) -> Verifi
         claims=_claims(own),
         checked=(*checked, "every count, bound and rule in the record"),
         unchecked=(*(x for x in page.assumptions if isinstance(x, Note)), *unchecked, _AUTHOR),
-        warnings=own.warnings,
+        warnings=(*own.warnings, *_omitted(stored, own)),
         assumed=own.assumed,
         evidence=tuple(dict.fromkeys(evidence)),
     )
+
+
+def _omitted(stored: Holdout | Report, own: Holdout | Report) -> Iterator[Note]:
+    """A warning about assumptions that the record hides. Another release may have had others."""
+    codes = {x.code for x in own.assumptions} - {x.code for x in stored.assumptions}
+    if codes and stored.genbound_version == own.genbound_version:
+        message = f"The record leaves out the assumptions {listing(sorted(codes))}."
+        yield Note("omitted-assumptions", f"{message} Rely on those that verify lists.")
 
 
 def _once_guessed(stored: Holdout | Report) -> dict[str, Any]:

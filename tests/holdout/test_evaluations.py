@@ -40,19 +40,36 @@ def test_tries_are_known_by_their_question_alone(name, tmp_path):
 
     def log(asked):
         right = rng.random(len(asked)) < 0.8
-        return pd.DataFrame({name: [f"What is {i} squared?" for i in asked], "right": right})
+        return pd.DataFrame({name: [f"What is the square of {i}?" for i in asked], "right": right})
 
     tries = log(rng.permutation(np.repeat(range(100), rng.integers(2, 7, 100))))
-    with pytest.raises(InputError, match=f"only 100 different values.*group='{name}'"):
+    with pytest.raises(InputError, match=r"only 100 different questions.*group="):
         holdout(tries, value="right")
     assert holdout(tries, value="right", group=name).groups == 100
     [warning] = genbound.plan(tries, budget=50, out=tmp_path / "some.csv").warnings
     assert warning.code == "repeated-ids"
 
     # In real traffic a few questions are popular, and the rows are independent all the same.
-    traffic = log(rng.zipf(1.3, 500))
-    assert traffic[name].nunique() < 250 and holdout(traffic, value="right").n == 500
+    traffic = log(np.where(rng.random(500) < 0.2, rng.zipf(2, 500), rng.integers(10**6, size=500)))
+    assert traffic[name].nunique() < 450 and holdout(traffic, value="right").n == 500
     assert not genbound.plan(traffic, budget=50, out=tmp_path / "other.csv").warnings
+
+
+def test_questions_may_be_chats_and_categories_are_no_questions():
+    rng, numbers = np.random.default_rng(0), np.arange(500)
+    log = pd.DataFrame({"right": rng.random(500) < 0.8})
+    chats = [[{"role": "user", "content": f"What is the square of {i}?"}] for i in numbers]
+    with pytest.raises(InputError, match="only 100 different questions"):
+        holdout(log.assign(prompt=chats[:100] * 5), value="right")
+    honest = [
+        {"input": ["Plain text comes before the chats.", *chats[1:]]},
+        {"input": [bytes([255, i // 256, i % 256]) for i in numbers]},
+        {"input": rng.normal(size=500).round(1)},
+        {"problem": rng.choice([f"fault {i}" for i in range(25)], 500)},
+        {"instruction": [f"Do the task with number {i % 30}." for i in numbers], "input": numbers},
+    ]
+    for columns in honest:
+        assert holdout(log.assign(**columns), value="right").n == 500
 
 
 def test_repeated_tries_are_never_taken_for_independent(tmp_path):
@@ -146,6 +163,12 @@ def test_the_number_of_differing_rows_never_chooses_the_inequality(rivals, tmp_p
         genbound.plan(rivals.drop(columns="label"), budget=budget, out=out, **pair)
         [found] = holdout(filled(out, rivals), **pair).guarantees
         assert (found.bound, found.n) == ("sampled-difference", min(budget, differing))
+    apart = rivals[rivals.new != rivals.old]
+    for budget in (50, len(apart)):
+        out = tmp_path / f"apart{budget}.csv"
+        genbound.plan(apart.drop(columns="label"), budget=budget, out=out, **pair)
+        found = holdout(filled(out, rivals), assume="weak-rival", **pair).guarantees[0]
+        assert found.bound == "sampled-difference"
 
 
 @pytest.mark.parametrize("against", [None, "old"])

@@ -144,7 +144,7 @@ def test_the_advice_names_the_subgroup_that_measures_below_the_rule():
     right = np.append(np.arange(1000) < 790, np.arange(20) < 17)
     table = pd.DataFrame({"ok": right, "site": ["large"] * 1000 + ["small"] * 20})
     text = " ".join(str(holdout(table, value="ok", by="site", require="mean>=0.8")).split())
-    assert "is broken, if the measured value stays at 0.79 for site=large" in text
+    assert "is broken, if the true value is the measured 0.79 for site=large" in text
 
 
 def test_a_rules_direction_decides_the_side_and_only_that_takes_a_share():

@@ -267,4 +267,11 @@ def test_verify_says_that_a_certificate_missed_its_limit(train, tmp_path):
     made = genbound.certify(train=train, label="loan", require=0.01, out=tmp_path)
     found = verify(tmp_path, train)
     assert found and found.passed is False and "did not pass" in str(found)
-    assert "at most 1 % was required" in str(made)
+    assert "Not passed" in str(made)
+
+
+def test_verify_warns_of_assumptions_that_were_deleted(scored, tmp_path):
+    holdout(scored, label="loan", prediction="p", out=tmp_path)
+    assert not verify(tmp_path, holdout=scored).warnings
+    edit(tmp_path, "assumptions", to=[])
+    assert [x.code for x in verify(tmp_path, holdout=scored).warnings] == ["omitted-assumptions"]

@@ -158,7 +158,8 @@ def _headline(record: "Report", informative: bool) -> str:
     if not informative and not all(x.vacuous for x in record.bounds.values() if x.checked):
         value = numbers.upper_percent(record.verdict.value)
         return f"The verdict, an error of at most {value}, does not beat guessing."
-    return promise(record.verdict.value, record.delta, vacuous=not informative)
+    scope = f" This is an average over the groups by {record.group}." if record.group else ""
+    return promise(record.verdict.value, record.delta, vacuous=not informative) + scope
 
 
 def _gate(record: "Report") -> list[str]:

@@ -211,6 +211,13 @@ class Certificate(Result):
     def _page(self) -> Page:
         return _certificate_page(self)
 
+    def _qualifiers(self) -> list[str]:
+        """What belongs beside the headline wherever that is repeated."""
+        lines = gate_line(self.passed, self.require)
+        if self.predictor == "stochastic":
+            lines.append("The predictor is stochastic: it draws new weights for each answer.")
+        return lines
+
 
 def load_certificate(path: PathLike) -> Certificate:
     """The certificate in a folder or a JSON file. Its other files are read when first needed."""
@@ -293,7 +300,10 @@ def _parts_plot(record: Certificate) -> list[Plot]:
         drawing.name_rows(axes, list(parts))
 
     more = "held-out rows" if record.method == "holdout" else "rows, or a simpler predictor,"
-    caption = f"A better predictor lowers the error on the sample. More {more} lower the price."
+    caption = (
+        "A better predictor lowers the error on the sample. The price of the proof is the "
+        f"allowance for luck, and more {more} lower it."
+    )
     return [Plot("parts", "What the certificate is made of", caption, draw, 1.61)]
 
 
@@ -336,10 +346,11 @@ def _certificate_page(record: Certificate) -> Page:
     # The page lists the assumptions in a section of their own.
     proved = record.statement.partition(ASSUMES)[0].strip()
     claim, *details = re.split(r"(?<=\.) (?=That predictor |It |The )", proved)
+    useful = not record.vacuous and record.value < record.baseline_error
     return Page(
         title=f"Certificate by {record.method}",
         headline=_headline(record),
-        tone="weak" if record.vacuous or record.value >= record.baseline_error else "proved",
+        tone="proved" if useful and record.passed is not False else "weak",
         summary=_summary_lines(record),
         tiles=_tiles(record),
         assumed=record.assumed,
@@ -398,9 +409,7 @@ def guarantee(record: Certificate) -> PlottedBound:
 
 
 def _summary_lines(record: Certificate) -> list[str]:
-    recipe, lines = record.recipe, gate_line(record.passed, record.require)
-    if record.predictor == "stochastic":
-        lines.append("The predictor is stochastic: it draws new weights for each answer.")
+    recipe, lines = record.recipe, record._qualifiers()
     if record.label is not None:
         lines.append(f"The model predicts the column {record.label!r}.")
     if record.method == "holdout" and len(record.split) == 2:
@@ -414,6 +423,8 @@ def _summary_lines(record: Certificate) -> list[str]:
     lines.append(against_baseline(record.baseline_error, None if record.vacuous else record.value))
     if record.vacuous:
         lines[-1] += " Try more examples, a smaller architecture or another method."
+    if (test := record.test) and test.errors > record.value * test.n:
+        lines.append("The test error is above the bound. A test set can be unlucky by chance.")
     if recipe.arch == Arch.FIT and IGNORED_ARGUMENTS not in (note.code for note in record.assumed):
         lines.append(_TRIAL)
     return [*lines, *_neighbour(record)]

@@ -52,7 +52,6 @@ from genbound._models.torch.module import open_device, unwrap
 from genbound._network.lipschitz import Radii
 from genbound._network.ops import NoRuleError
 from genbound._results import numbers
-from genbound._results.page import gate_line
 from genbound._results.result import Counts, differences
 from genbound._results.verification import Verification
 from genbound.theory._guarantee import Guarantee, Spent
@@ -485,7 +484,7 @@ def _recompute(
         metric=job.recipe.metric,
         delta=record.delta,
         claim=headline if job.recipe.group or job.recipe.radius or record.require else None,
-        summary=tuple(gate_line(record.passed, record.require)),
+        summary=tuple(record._qualifiers()),
         passed=record.passed,
         claims=(headline,),
         checked=tuple(checked),

@@ -212,8 +212,7 @@ FEWEST_ROWS = 8  # Maurer's bound needs them.
 _ONE_IN = 16
 RANDOM_SPLIT = Note(
     "random-split",
-    "The split is as good as random: nobody could have guessed the exact rows in advance, and no "
-    "other seed was tried.",
+    "Nobody arranged the rows, or tried other seeds, to get a favourable split.",
 )
 
 

@@ -21,6 +21,7 @@ from genbound._data.sample import Membership
 from genbound._data.tables import find_column
 
 _SMALLEST_IMAGE = 64
+_MOST_CATEGORIES = 20
 _FLAGS = dict.fromkeys(
     ("train", "is train", "is training", "in train"), frozenset({"1", "true"})
 ) | dict.fromkeys(("is test", "in test"), frozenset({"0", "false"}))
@@ -90,39 +91,59 @@ def _check_distributions(own: Columns, train: Columns) -> None:
 
 def check_ids(own: Columns) -> None:
     """Refuse an id that several rows share, unless the groups already tie those rows together."""
-    for name in dict.fromkeys((*own.ids, *own.subjects)):
-        certainty = own.ids.get(name)
-        cells: Any = pd.Series(own.cells(name))
-        if cells.dtype == object:
-            cells = cells.where(cells.notna() & (cells != "")).astype("string")
-        if certainty and cells.dtype.kind == "O":
+    for name, certainty in own.ids.items():
+        cells: Any = evidence.as_text(pd.Series(own.cells(name)))
+        if cells.dtype.kind == "O":
             check_zeros(cells.dropna().unique(), f"the column {quote(name)} of {own.data.name}")
         known = cells.notna().to_numpy()
         # For millions of numbers, sorting is several times as fast as hashing.
         if np.diff(np.sort(cells)).all() if cells.dtype == int else cells[known].is_unique:
             continue
         codes, values = pd.factorize(cells[known])
-        separate = codes  # The code of each row, or once for each group that has it.
-        if groups := own.groups:
-            count = len(groups.values)
-            separate = np.unique(codes * count + groups.codes[known]) // count
+        times = _times(codes, own.groups, known)
         # Ids that are drawn at random collide now and then, and a few values are a category.
-        least = _fewest_ids(name) if certainty == "sure" else 20
+        least = _fewest_ids(name) if certainty == "sure" else _MOST_CATEGORIES
         least = max(least, math.isqrt(len(codes))) if certainty == "likely" else least
-        spare = 0 if title_words(name) == "id" else len(separate) / 100
-        if len(values) < least or len(separate) - len(values) <= spare:
+        spare = 0 if title_words(name) == "id" else times.sum() / 100
+        if len(values) < least or times.sum() - len(values) <= spare:
             continue
-        # A popular question or a common name recurs by chance, but most then still occur once.
-        tied = name in own.subjects and bool(np.median(np.bincount(separate)) > 1)
-        if certainty == "possible" and not tied:
-            tied = any(evidence.clustered(codes, x[known]) for x in own.outcomes())
-        if tied or certainty in ("sure", "likely"):
+        if (
+            certainty != "possible"
+            or (evidence.PERSON.fullmatch(title_words(name)) and np.median(times) > 1)
+            or any(evidence.clustered(codes, x[known]) for x in own.outcomes())
+        ):
             doubt(
                 "repeated-ids",
                 f"The column {quote(name)} of {own.data.name} has only {len(values):,} different "
-                f"values in {len(codes):,} rows, and rows that share one are not independent.",
-                f"To count each value once, pass {argument('group', name)}.",
+                f"values in {len(codes):,} rows, and rows with the same id are not independent.",
+                f"To count each id once, pass {argument('group', name)}.",
             )
+            return
+    _check_questions(own)
+
+
+def _check_questions(own: Columns) -> None:
+    """Refuse a log in which most questions recur. By chance, only the popular ones would."""
+    if not (columns := own.questions()):
+        return
+    parts = pd.DataFrame({name: pd.factorize(cells)[0] for name, cells in columns.items()})
+    known = (parts >= 0).any(axis=1).to_numpy()
+    codes = parts[known].groupby(list(parts)).ngroup().to_numpy()
+    times = _times(codes, own.groups, known)
+    if len(times) >= _MOST_CATEGORIES and np.median(times) > 1:
+        doubt(
+            "repeated-ids",
+            f"The {len(codes):,} rows of {own.data.name} have only {len(times):,} different "
+            f"questions in {listing(columns)}, and tries of one question are not independent.",
+            f"Name a column that identifies the question with {argument('group')}.",
+        )
+
+
+def _times(codes: Array, groups: Membership | None, known: Array) -> Array:
+    """How many rows have each code or, if there are groups, how many groups do."""
+    if groups:
+        codes = np.unique(codes * len(groups.values) + groups.codes[known]) // len(groups.values)
+    return np.bincount(codes)
 
 
 def _fewest_ids(name: str) -> int:

@@ -62,7 +62,7 @@ _PERHAPS_ID = re.compile(
     rf"{_ENTITY}|subj|cust|mail$|video|recording|slide|scan|^group$|\b(p?id|path|file|image|img)\b"
 )
 
-_PERSON = re.compile(rf"{_ENTITY} ?(name|e ?mail)|e ?mail( address)?")
+PERSON = re.compile(rf"{_ENTITY} ?(name|e ?mail)|e ?mail( address)?")
 _QUESTION = re.compile(r"(question|prompt|problem|query|instruction|input)( text| raw)?")
 
 _FALSE_ALARM = 1e-5
@@ -189,16 +189,31 @@ class Columns:
                 found[name] = "likely" if likely else "possible"
         return found
 
-    @cached_property
-    def subjects(self) -> tuple[str, ...]:
-        """The columns that name a row's person or, in a log of answers, hold its question."""
-        kinds = (_PERSON, _QUESTION) if isinstance(self.data, Table) else (_PERSON,)
-        words = {name: (name, name.rpartition(".")[2]) for name in self.marks}
-        return tuple(
-            name
-            for name, titles in words.items()
-            if any(kind.fullmatch(title_words(x)) for kind in kinds for x in titles)
-        )
+    def questions(self) -> dict[str, "pd.Series[Any]"]:
+        """The columns of a log that are named like its question, with each cell as text."""
+        found: dict[str, pd.Series[Any]] = {}
+        if not isinstance(self.data, Table):
+            return found
+        for name in dict.fromkeys((*self.marks, *self.names)):
+            titles = (title_words(x) for x in (name, name.rpartition(".")[2]))
+            if name not in (self.label, *self.answers) and any(map(_QUESTION.fullmatch, titles)):
+                with suppress(InputError):  # A column that nobody asked for may be unreadable.
+                    found[name] = as_text(self.data.column(name))
+        # Under a name such as `problem`, words or numbers alone are a category.
+        asked = any(re.search("question|prompt", name, re.IGNORECASE) for name in found)
+        return found if asked or any(map(_is_wordy, found.values())) else {}
+
+
+def as_text(cells: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Cells of any type as text, which can be counted. Blank ones are missing."""
+    if cells.dtype != object:
+        return cells
+    texts = cells.map(lambda x: str(x.tolist() if hasattr(x, "tolist") else x), na_action="ignore")
+    return texts.where(texts != "").astype("string")
+
+
+def _is_wordy(cells: "pd.Series[Any]") -> bool:
+    return bool(_sentences(cells.iloc[:100].to_numpy(object)).mean() > 0.5)
 
 
 def title_words(title: str) -> str:
@@ -251,7 +266,7 @@ def _seldom_repeats(column: Any) -> bool:
     """Whether a column holds fractions or sentences, which seldom repeat by chance."""
     if column.dtype.kind == "f":
         return bool(_has_fractions(column.to_numpy(float, na_value=0)))
-    return bool(column.dtype.kind == "O" and _sentences(column.iloc[:100].to_numpy()).mean() > 0.5)
+    return column.dtype.kind == "O" and _is_wordy(column)
 
 
 def _has_fractions(values: Array) -> Any:

@@ -270,7 +270,7 @@ def settle_labels(
         if complete and not growing and not budgeted:
             return replace(design, labels="differing"), None
     only_differing = differ is not None and differ[labelled].all() and differ.mean() < 0.9
-    if (draw.among_differing if draw else only_differing) and not comparable:
+    if (draw.pool < draw.rows if draw else only_differing) and not comparable:
         raise InputError(
             "Only rows on which two models differ have labels, so they can only compare those two, "
             f"with the second given as {argument('against')}. They serve error-difference and "

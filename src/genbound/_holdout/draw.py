@@ -27,7 +27,8 @@ from genbound.theory._metrics import keyed_order
 TO_LABEL, PLACE = "to_label", "genbound_draw"
 
 _MARK = re.compile(
-    r"row-(\d{1,12})-of-(\d{1,12})-pool-(\d{1,12})-budget-(\d{1,12})(-extended)?", re.ASCII
+    r"row-(\d{1,12})-of-(\d{1,12})-pool-(\d{1,12})-budget-(\d{1,12})(-extended)?(-paired)?",
+    re.ASCII,
 )
 # A spreadsheet may run a cell that starts with one of these signs, unless the cell is a number or
 # only the sign. Such a cell with apostrophes before it gets one more, so that this can be undone.
@@ -46,11 +47,13 @@ class Draw:
     budget: int
     fixed_size: bool
     """Whether the number of labels was fixed before any came in. If not, looks must be paid for."""
+    paired: bool = False
+    """Whether it was made for two models. They may differ on every row, so `pool` cannot tell."""
 
     @property
     def among_differing(self) -> bool:
         """Whether the labels serve only the difference between two models."""
-        return self.pool < self.rows
+        return self.paired or self.pool < self.rows
 
 
 def draw_rows(
@@ -97,8 +100,10 @@ def draw_rows(
     frame = frame.iloc[order].reset_index(drop=True)
     frame[TO_LABEL] = np.where(frame.index < budget, "yes", "no")
     ending = f"of-{table.n}-pool-{pool}-budget-{budget}{'' if fixed_size else '-extended'}"
+    paired = earlier[1].among_differing if earlier else answers is not None
+    ending += "-paired" if paired else ""
     frame[PLACE] = [f"row-{at + 1:0{len(str(table.n))}}-{ending}" for at in range(table.n)]
-    return frame, Draw(table.n, pool, budget, fixed_size)
+    return frame, Draw(table.n, pool, budget, fixed_size, paired)
 
 
 def _cells(table: Table) -> pd.DataFrame:
@@ -149,7 +154,8 @@ def recognise_draw(table: Table, labelled: Array, differ: Array | None = None) -
     if labelled.all() and (len(places) == draw.rows or not draw.among_differing):
         # No row is left blank, so the table is a plain sample if it is the start of the draw.
         whole = draw.budget == draw.pool and len(places) == draw.rows
-        draw = Draw(len(places), len(places), draw.rows if whole else draw.budget, draw.fixed_size)
+        budget = draw.rows if whole else draw.budget
+        draw = Draw(len(places), len(places), budget, draw.fixed_size, draw.paired and whole)
     _check_complete(table, places, draw, differ)
     count = int(np.count_nonzero(labelled & (places <= draw.pool)))
     if (skipped := ~labelled & (places <= max(count, 1))).any():
@@ -176,7 +182,8 @@ def _read_marks(table: Table) -> tuple[Array, Draw] | None:
             )
         places.append(int(found[1]))
     assert ending is not None
-    return np.array(places), Draw(int(ending[0]), int(ending[1]), int(ending[2]), not ending[3])
+    rows, pool, budget = map(int, ending[:3])
+    return np.array(places), Draw(rows, pool, budget, not ending[3], bool(ending[4]))
 
 
 def _check_complete(table: Table, places: Array, draw: Draw, differ: Array | None) -> None:

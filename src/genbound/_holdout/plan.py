@@ -3,6 +3,7 @@
 import math
 import shlex
 from bisect import bisect_left
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
@@ -170,23 +171,23 @@ def plan(
         label=printable(label),
         differing=draw.pool if draw.among_differing else None,
         extended=not draw.fixed_size,
-        warnings=() if draw.budget == draw.pool else _tied_rows(table, label),
+        warnings=_tied_rows(table, label, answers or ()) if answers or budget < table.n else (),
         escaped=write_draw(frame, out),
     )
 
 
-def _tied_rows(table: "Rows", label: str) -> tuple[Note, ...]:
+def _tied_rows(table: "Rows", label: str, answers: tuple[str, ...]) -> tuple[Note, ...]:
     """What `holdout` would refuse once the labels are in. Its `where` may yet mend that."""
     from genbound._data.checks import check_ids
     from genbound._data.evidence import Columns
     from genbound._holdout.design import signs_of_tries
 
-    with recomputing() as seen:
-        check_ids(Columns(table, label))
+    with suppress(InputError), recomputing() as seen:
+        check_ids(Columns(table, label, answers))
     signs = [*(note.message for note in seen), *signs_of_tries(table, (), None)]
     remedy = (
-        "holdout refuses such rows unless all of them have labels. Before you label any, keep one "
-        "row of each question or person, and draw again."
+        "holdout cannot use a draw from such rows. Before you label any, keep one row of each "
+        "question or person, and draw again."
     )
     return tuple(Note("repeated-ids", f"{sign} {remedy}") for sign in signs[:1])
 

@@ -34,6 +34,7 @@ _HOW_TO_CHECK = (
     "This page only repeats what the record says. Given the record's folder and the inputs below, "
     "the command “genbound verify” recomputes every number."
 )
+_APART = "The proof that a rule is broken is a separate claim, with its own chance of being false."
 _GAFFKE = "Gaffke (2005), proved in a preprint by Vlassis and Thomas (2026)"
 _SOURCES = {
     "binomial": "the exact binomial tail. Clopper and Pearson (1934).",
@@ -406,14 +407,14 @@ def _next_steps(result: Holdout) -> list[str]:
         steps.append(
             "Add the new rows to these, and run the same command again."
             if result.sequential
-            else "Collect new rows for that test, and leave out the rows used here: adding to them "
+            else "Collect a new test set, and leave out the rows used here: adding to them "
             "after seeing this result would void the guarantee. To be free to add rows to the new "
             f"test later, use {argument('sequential', True)} from its first run."
         )
     if result.voided_by:
         steps.append(
-            f"Remove the cause of {' and '.join(result.voided_by)}, or leave out "
-            f"{argument('strict', True)}."
+            f"Remove the cause of each warning or override ({', '.join(result.voided_by)}), or "
+            f"leave out {argument('strict', True)}. The manual's page of codes says how."
         )
     return steps
 
@@ -424,6 +425,9 @@ def _advice(result: Holdout, rule: Requirement) -> str:
         return f"Improve the model: more labels will not make it meet {rule.rule}."
     unit, sign = "labelled group" if result.group else "label", _SIGN[_side(rule)]
     measured = [one for one in _of_rule(result, rule) if one.estimate is not None]
+    for one in _of_rule(result, rule):
+        if not one.n:
+            return f"No row counts for {rule.metric}{_place(one)}, so the test needs such rows."
     if rule.more_labels is None or not measured:
         return f"There is no telling how many {unit}s would settle {rule.rule}."
     worst, ending = max(measured, key=lambda one: sign * (one.estimate or 0)), "broken"
@@ -441,8 +445,8 @@ def _advice(result: Holdout, rule: Requirement) -> str:
     size = numbers.counted(int(float(f"{count:.2g}")), unit)
     size += "" if result.sequential else " in all"
     return (
-        f"{start} {size} would prove that {rule.rule} is {ending}, if the measured value "
-        f"stays at {_number(rule.metric, worst.estimate)}{_place(worst)}."
+        f"{start} {size} would have an even chance of proving that {rule.rule} is {ending}, if "
+        f"the true value is the measured {_number(rule.metric, worst.estimate)}{_place(worst)}."
     )
 
 
@@ -481,6 +485,7 @@ def _proved(result: Holdout, claims: list[list[Guarantee]], *, on_page: bool) ->
         plots=[_plot(result, own) for own in claims[:_PLOTS]] if on_page else (),
         table=Table(header, "llrrr", rows),
         remarks=([together] if len(rows) > 1 else [])
+        + ([_APART] if any(rule.outcome == "broken" for rule in result.rules) else [])
         + numbers.left_out(len(result.guarantees) - len(rows), "guarantee"),
         shown="page" if on_page else "terminal",
     )

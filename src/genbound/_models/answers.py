@@ -96,7 +96,7 @@ def near_chance(answers: Answers) -> tuple[Note, ...]:
         return ()
     message = (
         f"The model errs on {error:.0%} of examples, about as often as guessing would. If you "
-        f"expected better, check the preprocessing and the order of {argument('classes')}."
+        "expected better, check the preprocessing and the order of the classes."
     )
     return (Note("near-chance", message),)
 

@@ -179,13 +179,11 @@ def missed_limit(value: float | None, require: float | None, subgroup: str = "")
 
 
 def gate_line(passed: bool | None, require: float | None) -> list[str]:
-    """A sentence on whether a limit on the error was proved, if there was one."""
+    """A sentence on whether the result met the limit that it was made with, if any."""
     if passed is None:
         return []
-    limit = numbers.upper_percent(require or 1)
-    if passed:
-        return [f"Passed: the error had to be at most {limit}."]
-    return [f"Not passed: an error of at most {limit} was required, and that is not proved."]
+    task = "a bound" if require is None else f"an error of at most {numbers.upper_percent(require)}"
+    return [f"{'Passed' if passed else 'Not passed'}: this result was made to prove {task}."]
 
 
 def against_baseline(baseline: float, value: float | None = None) -> str:

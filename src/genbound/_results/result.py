@@ -188,7 +188,7 @@ def read_document(path: PathLike) -> dict[str, Any]:
     def refuse(constant: str) -> None:
         raise ValueError(f"it holds {constant}")
 
-    with reraise(f"{path} is not a genbound result"):
+    with reraise(f"{path} is not a genbound result, which is a JSON file or an --out folder"):
         document = json.loads(existing(path).read_bytes(), parse_constant=refuse)
     if not isinstance(document, dict) or not isinstance(document.get("kind"), str):
         raise InputError(f"{path} is not a genbound result: it has no 'kind'.")

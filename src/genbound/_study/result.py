@@ -143,7 +143,7 @@ class Study(Result):
             headline=headline,
             tone="neutral" if done else "weak",
             summary=[
-                f"In {self.name}, {numbers.counted(len(done), 'run')} finished and "
+                f"In the study {self.name!r}, {numbers.counted(len(done), 'run')} finished and "
                 f"{len(self.runs) - len(done):,} failed{varied}.",
                 "These are measures, not bounds: they rank networks, and say nothing certain about "
                 "any one network.",

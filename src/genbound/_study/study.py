@@ -265,7 +265,7 @@ def _warnings(done: Sequence[Run], axes: Sequence[str], over_n: bool) -> Iterato
         for code, note in {note.code: note for note in run.warnings}.items():
             by_code[code].append(note.message)
     for code, messages in by_code.items():
-        yield Note(code, f"In {len(messages):,} of the runs, as in this one: {messages[0]}")
+        yield Note(code, f"{messages[0]} Such a warning is in {len(messages):,} of the runs.")
     repeats = Counter(tuple(run.settings.get(axis) for axis in axes) for run in done)
     if axes and done and max(repeats.values()) < _SEEDS:
         message = f"With fewer than {_SEEDS} seeds for each setting, the sign errors are noisy."
