@@ -55,7 +55,7 @@ def test_tries_are_known_by_their_question_alone(name, tmp_path):
     assert not genbound.plan(traffic, budget=50, out=tmp_path / "other.csv").warnings
 
 
-def test_questions_may_be_chats_and_categories_are_no_questions():
+def test_questions_may_be_chats_and_categories_are_no_questions(tmp_path):
     rng, numbers = np.random.default_rng(0), np.arange(500)
     log = pd.DataFrame({"right": rng.random(500) < 0.8})
     chats = [[{"role": "user", "content": f"What is the square of {i}?"}] for i in numbers]
@@ -64,12 +64,15 @@ def test_questions_may_be_chats_and_categories_are_no_questions():
     honest = [
         {"input": ["Plain text comes before the chats.", *chats[1:]]},
         {"input": [bytes([255, i // 256, i % 256]) for i in numbers]},
+        {"email": rng.integers(30, size=500)},
         {"input": rng.normal(size=500).round(1)},
         {"problem": rng.choice([f"fault {i}" for i in range(25)], 500)},
         {"instruction": [f"Do the task with number {i % 30}." for i in numbers], "input": numbers},
     ]
     for columns in honest:
         assert holdout(log.assign(**columns), value="right").n == 500
+    with pytest.raises(InputError, match="raw bytes"):
+        genbound.plan(log.assign(**honest[1]), budget=9, out=tmp_path / "a.csv")
 
 
 def test_repeated_tries_are_never_taken_for_independent(tmp_path):

@@ -107,9 +107,10 @@ def check_ids(own: Columns) -> None:
         spare = 0 if title_words(name) == "id" else times.sum() / 100
         if len(values) < least or times.sum() - len(values) <= spare:
             continue
+        personal = cells.dtype.kind == "O" and evidence.PERSON.fullmatch(title_words(name))
         if (
             certainty != "possible"
-            or (evidence.PERSON.fullmatch(title_words(name)) and np.median(times) > 1)
+            or (personal and np.median(times) > 1)  # By chance, only common names would recur.
             or any(evidence.clustered(codes, x[known]) for x in own.outcomes())
         ):
             doubt(

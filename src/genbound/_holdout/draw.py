@@ -124,6 +124,8 @@ def _flattened(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _plain(cell: Any) -> Any:
+    if isinstance(cell, bytes):
+        raise InputError("A table to label cannot hold raw bytes. Give file names instead.")
     cell = cell.tolist() if isinstance(cell, np.ndarray) else cell
     return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list) else cell
 
