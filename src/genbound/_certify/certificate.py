@@ -424,7 +424,10 @@ def _summary_lines(record: Certificate) -> list[str]:
     if record.vacuous:
         lines[-1] += " Try more examples, a smaller architecture or another method."
     if (test := record.test) and test.errors > record.value * test.n:
-        lines.append("The test error is above the bound. A test set can be unlucky by chance.")
+        lines.append(
+            "The test error is above the bound. A small excess can be bad luck. A large one means "
+            "that the test rows are unlike the training rows, or that an assumption is false."
+        )
     if recipe.arch == Arch.FIT and IGNORED_ARGUMENTS not in (note.code for note in record.assumed):
         lines.append(_TRIAL)
     return [*lines, *_neighbour(record)]

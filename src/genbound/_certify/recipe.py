@@ -212,7 +212,8 @@ FEWEST_ROWS = 8  # Maurer's bound needs them.
 _ONE_IN = 16
 RANDOM_SPLIT = Note(
     "random-split",
-    "Nobody arranged the rows, or tried other seeds, to get a favourable split.",
+    "Nobody could have guessed the exact rows in advance, and nobody tried other seeds to get a "
+    "favourable split.",
 )
 
 
