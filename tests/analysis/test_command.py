@@ -83,22 +83,19 @@ def test_demo(cli):
     assert {"vc", "pac-bayes-spectral", "pac-bayes-margin", "covering"} < set(report["bounds"])
 
 
+def modules_after(code):
+    command = [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+
+
 def test_help_loads_nothing_heavy():
-    code = "import sys, genbound._cli; print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
-    assert not {"torch", "numpy", "pandas", "pydantic", "matplotlib"} & set(loaded.stdout.split())
+    loaded = modules_after("import genbound._cli")
+    assert not {"torch", "numpy", "pandas", "pydantic", "matplotlib"} & loaded
 
 
 def test_a_network_is_analysed_without_importing_scikit_learn():
-    code = (
-        "import sys, genbound; genbound.analyze('m.pt', 'd.npz', arch='mlp'); print(*sys.modules)"
-    )
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
-    assert not {"sklearn", "scipy.stats"} & set(loaded.stdout.split())
+    loaded = modules_after("import genbound; genbound.analyze('m.pt', 'd.npz', arch='mlp')")
+    assert not {"sklearn", "scipy.stats"} & loaded
 
 
 def test_the_version(cli):

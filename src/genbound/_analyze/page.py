@@ -21,6 +21,7 @@ from genbound._results.page import (
     confidence_explained,
     gate_line,
     promise,
+    scope,
     source_of,
 )
 from genbound._results.result import Layer
@@ -158,8 +159,9 @@ def _headline(record: "Report", informative: bool) -> str:
     if not informative and not all(x.vacuous for x in record.bounds.values() if x.checked):
         value = numbers.upper_percent(record.verdict.value)
         return f"The verdict, an error of at most {value}, does not beat guessing."
-    scope = f" This is an average over the groups by {record.group}." if record.group else ""
-    return promise(record.verdict.value, record.delta, vacuous=not informative) + scope
+    return promise(record.verdict.value, record.delta, vacuous=not informative) + scope(
+        record.group
+    )
 
 
 def _gate(record: "Report") -> list[str]:

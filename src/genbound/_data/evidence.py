@@ -208,8 +208,11 @@ def as_text(cells: "pd.Series[Any]") -> "pd.Series[Any]":
     """Cells of any type as text, which can be counted. Blank ones are missing."""
     if cells.dtype != object:
         return cells
-    texts = cells.map(lambda x: str(x.tolist() if hasattr(x, "tolist") else x), na_action="ignore")
-    return texts.where(texts != "").astype("string")
+    if pd.api.types.infer_dtype(cells) != "string":  # Going cell by cell is slow.
+        cells = cells.map(
+            lambda x: str(x.tolist() if hasattr(x, "tolist") else x), na_action="ignore"
+        )
+    return cells.where(cells != "").astype("string")
 
 
 def _is_wordy(cells: "pd.Series[Any]") -> bool:

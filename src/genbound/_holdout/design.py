@@ -5,6 +5,7 @@ A combination that has no proof is refused here, with the reason.
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,11 @@ import numpy as np
 import pandas as pd
 
 from genbound._base.errors import InputError, argument
-from genbound._base.notes import ask, doubt, vouched
+from genbound._base.notes import Note, ask, doubt, recomputing, vouched
 from genbound._base.options import listed
 from genbound._base.text import fold, listing, quote
+from genbound._data.checks import check_ids
+from genbound._data.evidence import Columns
 from genbound._data.labels import Array, check_spellings, label_text
 from genbound._data.rows import numbered_row
 from genbound._data.sample import Membership, open_groups
@@ -113,7 +116,7 @@ def groups_of(held: HeldOut) -> Membership | None:
     if (table := held.table) is None:
         return groups
     remedy = f"Name the column that identifies the question with {argument('group')}."
-    for evidence in signs_of_tries(table, held.ids, groups):
+    for evidence in _signs_of_tries(table, held.ids, groups):
         doubt("repeated-ids", evidence, remedy)
     for mark, name in _RUNS.items():
         unpicked = {mark, name} <= set(table.columns) and name not in held.aside
@@ -126,7 +129,7 @@ def groups_of(held: HeldOut) -> Membership | None:
     return groups
 
 
-def signs_of_tries(table: Table, ids: Sequence[str], groups: Membership | None) -> Iterator[str]:
+def _signs_of_tries(table: Table, ids: Sequence[str], groups: Membership | None) -> Iterator[str]:
     units = np.arange(table.n) if groups is None else groups.codes
     # promptfoo gives each repeat of a test a number of its own, so only the prompt tells.
     is_promptfoo = table.find("testIdx") is not None and table.find("prompt.raw") is not None
@@ -146,6 +149,18 @@ def signs_of_tries(table: Table, ids: Sequence[str], groups: Membership | None) 
             counts = table.column(name).value_counts()
             if len(counts) > 1 and counts.min() == counts.max() > 1:
                 yield f"The column {quote(name)} shows {len(counts):,} tries of the same rows."
+
+
+def tied_rows(table: Table, label: str, answers: Sequence[str]) -> tuple[Note, ...]:
+    """For `plan`: what `holdout` would refuse once the labels are in. `where` may yet mend that."""
+    with suppress(InputError), recomputing() as seen:
+        check_ids(Columns(table, label, answers))
+    signs = [*(note.message for note in seen), *_signs_of_tries(table, (), None)]
+    remedy = (
+        "holdout cannot use a draw from such rows. Before you label any, keep one row of each "
+        "question or person, and draw again."
+    )
+    return tuple(Note("repeated-ids", f"{sign} {remedy}") for sign in signs[:1])
 
 
 def subgroups_of(held: HeldOut, gate: Gate) -> list[Membership]:

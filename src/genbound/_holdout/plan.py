@@ -3,16 +3,15 @@
 import math
 import shlex
 from bisect import bisect_left
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Unpack
+from typing import Any, ClassVar, Unpack
 
 from scipy.special import betainc, betaincc
 
 from genbound._base.errors import InputError, argument, check_count, check_delta, check_share
 from genbound._base.files import PathLike
-from genbound._base.notes import Note, recomputing
+from genbound._base.notes import Note
 from genbound._base.options import DataOptions, entry_point
 from genbound._base.text import printable
 from genbound._base.version import __version__
@@ -21,9 +20,6 @@ from genbound._results import numbers
 from genbound._results.page import Page, Section, Table
 from genbound._results.result import Result
 from genbound.theory._binomial import binary_kl
-
-if TYPE_CHECKING:
-    from genbound._data.tables import Table as Rows
 
 _MOST_SAMPLES = 10**12
 _LEAST_GAP = 1e-3
@@ -157,6 +153,7 @@ def plan(
     budget = check_count(argument("budget"), budget, 1)
     # These import pandas, which working out a size does not need.
     from genbound._data.sample import table_of
+    from genbound._holdout.design import tied_rows
     from genbound._holdout.draw import draw_rows, write_draw
 
     if (table := table_of(data, options)) is None:
@@ -171,25 +168,9 @@ def plan(
         label=printable(label),
         differing=draw.pool if draw.among_differing else None,
         extended=not draw.fixed_size,
-        warnings=_tied_rows(table, label, answers or ()) if answers or budget < table.n else (),
+        warnings=tied_rows(table, label, answers or ()) if answers or budget < table.n else (),
         escaped=write_draw(frame, out),
     )
-
-
-def _tied_rows(table: "Rows", label: str, answers: tuple[str, ...]) -> tuple[Note, ...]:
-    """What `holdout` would refuse once the labels are in. Its `where` may yet mend that."""
-    from genbound._data.checks import check_ids
-    from genbound._data.evidence import Columns
-    from genbound._holdout.design import signs_of_tries
-
-    with suppress(InputError), recomputing() as seen:
-        check_ids(Columns(table, label, answers))
-    signs = [*(note.message for note in seen), *signs_of_tries(table, (), None)]
-    remedy = (
-        "holdout cannot use a draw from such rows. Before you label any, keep one row of each "
-        "question or person, and draw again."
-    )
-    return tuple(Note("repeated-ids", f"{sign} {remedy}") for sign in signs[:1])
 
 
 def _size(base: Plan, metric: str, expect: float, require: float, share: float | None) -> Plan:

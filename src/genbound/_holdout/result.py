@@ -14,7 +14,7 @@ from genbound._holdout.metrics import KINDS, split_name
 from genbound._results import figures as drawing
 from genbound._results import numbers
 from genbound._results.figures import GUESSING, INK, Style
-from genbound._results.page import Page, Plot, Section, Table, confidence_explained
+from genbound._results.page import Page, Plot, Section, Table, confidence_explained, scope
 from genbound._results.result import Record, Result
 from genbound.theory._guarantee import Guarantee, Side, Spent
 
@@ -196,7 +196,8 @@ def _holdout_page(result: Holdout) -> Page:
     metrics, first = _worst_first(result), result.guarantees[0]
     rules = [_outcome(result, rule) for rule in result.rules]
     used = dict.fromkeys(one.bound for one in result.guarantees)
-    meanings = list(dict.fromkeys(x for one in result.guarantees for x in _meanings(one.metric)))
+    names = dict.fromkeys(one.metric for one in result.guarantees)
+    meanings = list(dict.fromkeys(x for name in names for x in _meanings(name)))
     if any(rule.outcome == "undecided" for rule in result.rules):
         meanings.append("“Undecided” means that the rows prove neither the rule nor its opposite.")
     hashes = [
@@ -217,7 +218,7 @@ def _holdout_page(result: Holdout) -> Page:
     trivial = worst_possible or too_small(first)
     return Page(
         title=f"Held-out bounds for {result.model}" if result.model else "Held-out bound",
-        headline=_headline(result) + _scope(result),
+        headline=_headline(result) + scope(result.group, result.where),
         tone="proved" if result.passed and (result.rules or not trivial) else "weak",
         summary=_summary(result),
         assumed=result.assumed,
@@ -329,13 +330,6 @@ def _headline(result: Holdout) -> str:
         every = "both" if count == 2 else f"all {count}"
         return f"Passed: {every} rules are met, with {confidence}."
     return f"With {confidence} {_claim(result.guarantees[0])}."
-
-
-def _scope(result: Holdout) -> str:
-    """What narrows the headline, which is often quoted alone."""
-    parts = [f"an average over the groups by {result.group}"] if result.group else []
-    parts += [f"only for rows with {shorten(result.where, 80)}"] if result.where else []
-    return f" This is {', and '.join(parts)}." if parts else ""
 
 
 def _summary(result: Holdout) -> list[str]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from genbound._base.errors import argument
 from genbound._base.notes import Note
+from genbound._base.text import shorten
 from genbound._results import numbers
 
 if TYPE_CHECKING:
@@ -165,6 +166,13 @@ def promise(value: float, delta: float, *, vacuous: bool = False) -> str:
     if vacuous:
         return f"Nothing here beats guessing: the best bound on the error is {error}."
     return f"With {numbers.confidence(delta)} confidence the error is at most {error}."
+
+
+def scope(group: str | None, where: str | None = None) -> str:
+    """What narrows the first sentence, which is often quoted alone."""
+    parts = [f"an average over the groups by {group}"] if group else []
+    parts += [f"only for rows with {shorten(where, 80)}"] if where else []
+    return f" This is {', and '.join(parts)}." if parts else ""
 
 
 def missed_limit(value: float | None, require: float | None, subgroup: str = "") -> list[str]:
